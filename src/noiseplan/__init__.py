@@ -1,0 +1,1 @@
+"""Certified noise plans for differentially private training."""

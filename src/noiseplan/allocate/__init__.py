@@ -1,0 +1,1 @@
+"""Allocators: they propose shapes, and never certify."""

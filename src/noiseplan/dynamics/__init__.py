@@ -1,0 +1,1 @@
+"""Design models: how noise travels from a step to the final model."""

@@ -1,0 +1,5 @@
+"""The error that noiseplan raises on purpose."""
+
+
+class NoiseplanError(Exception):
+    """Bad input, or a request that cannot be met safely. The message names the cause and the remedy."""

@@ -1,0 +1,1 @@
+"""Budgets, sampling, accounting and the plan: all that a certificate rests on."""
