@@ -1,0 +1,58 @@
+"""Bounds in closed form: the Gaussian curve and Renyi divergences, turned into epsilon by dp-accounting.
+
+It is imported on first use, as it takes longer to import than most certificates take to compute.
+"""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from noiseplan.privacy.checks import Floats
+from noiseplan.privacy.levels import Levels
+
+_ANY_ORDERS = 1 + np.geomspace(0.011, 1e14, 1500)
+_WHOLE_ORDERS = np.unique(np.geomspace(2, 4096, 90).astype(int))
+
+
+def gaussian_epsilon(rho: float, delta: float) -> float:
+    """Exact for one Gaussian mechanism, or several composed, with this total charge."""
+    from dp_accounting import get_epsilon_gaussian
+
+    with np.errstate(divide="ignore"):
+        epsilon = float(get_epsilon_gaussian(1 / math.sqrt(2 * rho), delta))
+    if epsilon == 0 and math.erf(math.sqrt(rho) / 2) * (1 + 1e-12) <= delta:
+        return 0.0
+    return epsilon * (1 + 1e-9) + 1e-11  # the root finder may stop on either side
+
+
+def zcdp_epsilon(rho: float, delta: float) -> float:
+    """Holds for every rho-zCDP mechanism, Gaussian or not."""
+    return _convert(_ANY_ORDERS, rho * _ANY_ORDERS, delta)
+
+
+def renyi_epsilon(levels: Levels, rate: float, delta: float, selection_rho: float) -> float:
+    """The worst group of Poisson-sampled Gaussian steps, with rate below 1."""
+    hits = np.arange(2, _WHOLE_ORDERS[-1] + 1)
+    exponent = np.outer(levels.knots**2 / 2, hits * (hits - 1.0))
+    log_expm1 = exponent + np.log(-np.expm1(-exponent))
+    log_factorial = special.gammaln(np.arange(_WHOLE_ORDERS[-1] + 1) + 1)
+    # The binomial sum for E[likelihood ratio ** order] - 1. Its terms are all positive, so round-off
+    # cannot make a divergence zero or negative, which dp-accounting would report as epsilon 0.
+    log_excess = np.empty((len(levels.knots), len(_WHOLE_ORDERS)))
+    for column, order in enumerate(_WHOLE_ORDERS):
+        k = hits[: order - 1]
+        log_choose = log_factorial[order] - log_factorial[k] - log_factorial[order - k]
+        terms = log_expm1[:, : order - 1] + (
+            log_choose + k * math.log(rate) + (order - k) * math.log1p(-rate)
+        )
+        peak = terms.max(axis=1)
+        log_excess[:, column] = peak + np.log(np.exp(terms - peak[:, None]).sum(axis=1))
+    worst = (levels.counts @ np.logaddexp(0, levels.log_mix(log_excess))).max(axis=0)
+    return _convert(_WHOLE_ORDERS, worst / (_WHOLE_ORDERS - 1) + selection_rho * _WHOLE_ORDERS, delta)
+
+
+def _convert(orders: Floats, divergences: Floats, delta: float) -> float:
+    from dp_accounting.rdp import compute_epsilon
+
+    return float(compute_epsilon(orders.tolist(), (divergences * (1 + 1e-9) + 1e-300).tolist(), delta)[0])

@@ -1,0 +1,54 @@
+"""The total privacy to spend."""
+
+from dataclasses import dataclass
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import checks
+from noiseplan.privacy.sampling import Poisson, Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """`Budget(epsilon=, delta=)`, or `Budget(rho=)` in zCDP, where a delta only serves to report an epsilon.
+
+    `selection_rho` is the zCDP charge of earlier choices that read the private data. It comes out of
+    the budget: the certificate includes it, and training gets the rest.
+    """
+
+    epsilon: float | None = None
+    delta: float | None = None
+    rho: float | None = None
+    selection_rho: float = 0.0
+
+    def __post_init__(self) -> None:
+        if (self.epsilon is None) == (self.rho is None):
+            raise NoiseplanError(
+                "A budget takes either epsilon and delta, or rho. Give exactly one of the two."
+            )
+        for name in ("epsilon", "rho"):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, checks.positive(name, getattr(self, name)))
+        if self.delta is not None:
+            object.__setattr__(self, "delta", checks.delta(self.delta))
+        elif self.epsilon is not None:
+            raise NoiseplanError("An epsilon budget needs a delta too. A usual choice is below 1 / records.")
+        selection = checks.positive("selection_rho", self.selection_rho, or_zero=True)
+        object.__setattr__(self, "selection_rho", selection)
+        if self.rho is not None and selection >= self.rho:
+            raise NoiseplanError(
+                f"selection_rho {selection:g} leaves nothing of rho {self.rho:g} for training. Raise the budget."
+            )
+
+    def __str__(self) -> str:
+        return f"rho {self.rho:g}" if self.rho else f"epsilon {self.epsilon:g} at delta {self.delta:g}"
+
+
+def check_budget(budget: Budget, sampling: Sampling) -> None:
+    """Refuse a budget in units that this sampling is not certified in."""
+    if not isinstance(budget, Budget):
+        raise NoiseplanError(f"budget must be Budget(epsilon=, delta=) or Budget(rho=), not {budget!r}.")
+    if budget.rho is not None and isinstance(sampling, Poisson):
+        raise NoiseplanError(
+            "A rho budget cannot express the privacy that Poisson sampling adds. "
+            "Use Budget(epsilon=, delta=), or keep rho and use FixedOrder or AnyBatches."
+        )

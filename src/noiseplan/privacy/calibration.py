@@ -1,0 +1,143 @@
+"""Scales a shape until it spends the budget. Allocators give shapes; only this gives multipliers."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import bounds, checks
+from noiseplan.privacy.budget import Budget, check_budget
+from noiseplan.privacy.certificate import by_group, spent_epsilon, training_rho
+from noiseplan.privacy.checks import MAX_MULTIPLIER, MIN_MULTIPLIER, Floats
+from noiseplan.privacy.sampling import Poisson, Sampling, check_sampling
+
+RHO_ROUND_OFF = 1e-14  # 80 floors of rho / 80 do not add up to exactly rho
+
+# Shares of an epsilon budget to land between. The gap below 1 lets a plan load where round-off differs.
+_CLOSED_FORM, _NUMERICAL, _ROUGH = (1 - 1e-8, 1 - 1e-10), (0.997, 0.999), (0.995, 1.015)
+
+
+def calibrate(
+    shape: ArrayLike, sampling: Sampling, budget: Budget, *, floor: float = 0.0, bands: int = 1
+) -> Floats:
+    """The multipliers whose charges are max(floor, k * shape), with the one k that spends the budget."""
+    check_sampling(sampling)
+    check_budget(budget, sampling)
+    period = sampling.period(bands)
+    floor = checks.positive("floor", floor, or_zero=True)
+    weights = _weights(shape, floor)
+    least, most = (sampling.unit_charge / sigma**2 for sigma in (MAX_MULTIPLIER, MIN_MULTIPLIER))
+
+    def multipliers(log_k: float) -> Floats:
+        charges = np.maximum(max(floor, least), math.exp(log_k) * weights)
+        return np.clip(np.sqrt(sampling.unit_charge / charges), MIN_MULTIPLIER, MAX_MULTIPLIER)
+
+    def used(log_k: float, rough: bool = False) -> float:
+        """The share of the budget spent."""
+        sigmas = multipliers(log_k)
+        if budget.epsilon is None or budget.delta is None:
+            return training_rho(sigmas, sampling, bands) / ((budget.rho or 0) - budget.selection_rho)
+        return spent_epsilon(sigmas, sampling, budget.delta, bands, budget.selection_rho, rough=rough)[0] / (
+            budget.epsilon
+        )
+
+    limits = math.log(max(floor, least)), math.log(max(floor, most))
+    rho = budget.rho or _gaussian_rho(budget)
+    start, slope = math.log(rho) - math.log(by_group(weights, period).sum(axis=1).max()), 1.0
+    if budget.rho is not None:
+        window = (1 - 1e-13, 1 - 1e-15)
+    elif isinstance(sampling, Poisson) or budget.selection_rho:
+        window = _NUMERICAL
+        if isinstance(sampling, Poisson):  # steer by the central limit: the cost is rate^2 (e^(2 charge) - 1)
+            per_step = 2 * rho / (bands * sampling.rate) ** 2 / math.ceil(len(weights) / period)
+            start = math.log(max(math.log1p(per_step) / 2, least) / math.sqrt(np.mean(weights**2)))
+        start, _, slope = _search(lambda log_k: used(log_k, rough=True), start, 0.7, limits, _ROUGH)
+    else:
+        window = _CLOSED_FORM
+    log_k, share, _ = _search(used, start, slope, limits, window)
+
+    if not share <= 1 + (RHO_ROUND_OFF if budget.rho else 0):
+        raise NoiseplanError(_overspent(share, budget, floor, len(weights)))
+    if share < 0.99 and log_k >= limits[1]:
+        raise NoiseplanError(
+            f"A budget of {budget} is not spent even with multipliers down to {MIN_MULTIPLIER:g}, the least "
+            "supported. Lower the budget, and check that delta is well below the sampling rate."
+        )
+    return multipliers(log_k)
+
+
+def _weights(shape: ArrayLike, floor: float) -> Floats:
+    weights = checks.array("The shape", shape)
+    checks.step_count(len(weights))
+    if not (np.all(np.isfinite(weights) & (weights >= 0)) and weights.max() > 0):
+        raise NoiseplanError(
+            "The weights of a shape must be finite, none negative and at least one above zero."
+        )
+    if floor == 0 and weights.min() == 0:
+        raise NoiseplanError(
+            f"Step {weights.argmin()} has weight zero, so it would get infinite noise. Set a floor above zero."
+        )
+    return weights / weights.max()
+
+
+def _gaussian_rho(budget: Budget) -> float:
+    """Roughly the charge that an epsilon budget buys without sampling: a place to start the search."""
+    epsilon, log_delta = min(max(budget.epsilon or 0, 1e-12), 1e12), -math.log(budget.delta or 0)
+    return 1.5 * (epsilon / (math.sqrt(log_delta + epsilon) + math.sqrt(log_delta))) ** 2
+
+
+def _search(
+    used: Callable[[float], float],
+    x: float,
+    slope: float,
+    limits: tuple[float, float],
+    window: tuple[float, float],
+) -> tuple[float, float, float]:
+    """Secant steps on log(used), kept inside a bracket. Returns x, used(x) and the last slope.
+
+    If no x lands in the window, returns the largest x seen below it, or else the lower limit. The caller
+    relies on the returned share alone, so `used` need not be smooth or monotonic.
+    """
+    under: tuple[float, float] | None = None
+    over, last, stride = math.inf, None, 2.0
+    for attempt in range(200):
+        x = min(max(x, limits[0]), limits[1])
+        share = used(x)
+        miss = math.log(max(share, 1e-300) / (sum(window) / 2))
+        if last is not None and x != last[0]:
+            slope = max((miss - last[1]) / (x - last[0]), 1e-9)
+        if window[0] <= share <= window[1] or x == limits[share < window[0]]:
+            return x, share, slope
+        if share < window[0]:
+            under = x, share
+        else:
+            over = x
+        last = x, miss
+        x -= min(max(miss / slope, -stride), stride)
+        stride *= 1.5
+        if under is not None and over < math.inf:
+            if over - under[0] < (window[1] - window[0]) / 100:
+                break
+            if not under[0] < x < over or (attempt > 5 and attempt % 2):
+                x = (under[0] + over) / 2
+    x, share = under or (limits[0], used(limits[0]))
+    return x, share, slope
+
+
+def _overspent(share: float, budget: Budget, floor: float, steps: int) -> str:
+    selection = budget.selection_rho
+    if budget.epsilon and budget.delta and selection:
+        alone = bounds.zcdp_epsilon(selection, budget.delta)
+        if alone > budget.epsilon or not floor:
+            return (
+                f"selection_rho {selection:g} alone spends epsilon {alone:.4g}, which leaves nothing of "
+                f"{budget} for training. Raise the budget."
+            )
+    if floor:
+        return (
+            f"A floor of {floor:g} on each of {steps:,} steps already exceeds the budget of {budget}: it "
+            f"spends {share:.6g} times as much. Lower the floor or raise the budget."
+        )
+    return f"A budget of {budget} needs multipliers above {MAX_MULTIPLIER:g}, the most supported. Raise it."

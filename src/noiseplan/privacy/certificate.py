@@ -1,0 +1,117 @@
+"""An upper bound on the privacy that any schedule spends. The proofs are in docs/certificate.md."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import bounds, checks
+from noiseplan.privacy.checks import Floats
+from noiseplan.privacy.levels import make_levels
+from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson, Sampling, check_sampling
+
+_FINE, _ROUGH = 0.015, 0.15  # spacings of the knots
+
+
+@dataclass(frozen=True)
+class Certificate:
+    """The run is (epsilon, delta)-DP and rho-zCDP, each None where it is not stated.
+
+    `bound` names what gave epsilon: "gaussian", "pld" or "renyi"; or "zcdp" where there is only rho.
+    """
+
+    epsilon: float | None
+    delta: float | None
+    rho: float | None
+    bound: str
+    adjacency: str
+    assumptions: tuple[str, ...]
+
+
+def certify(
+    noise_multipliers: ArrayLike,
+    sampling: Sampling,
+    delta: float | None = None,
+    *,
+    bands: int = 1,
+    selection_rho: float = 0.0,
+) -> Certificate:
+    """Bound the privacy spent by one step for each multiplier, plus any declared selection charge."""
+    sigmas = checks.multipliers(noise_multipliers)
+    check_sampling(sampling)
+    sampling.period(bands)
+    selection_rho = checks.positive("selection_rho", selection_rho, or_zero=True)
+    if selection_rho > 1e9:
+        raise NoiseplanError(
+            f"selection_rho {selection_rho:g} is past the limit of 1e9, and promises no privacy."
+        )
+    poisson = isinstance(sampling, Poisson)
+    if delta is None and poisson:
+        raise NoiseplanError("Poisson sampling is certified in (epsilon, delta). Give a delta, such as 1e-5.")
+    epsilon, bound = None, "zcdp"
+    if delta is not None:
+        delta = checks.delta(delta)
+        epsilon, bound = spent_epsilon(sigmas, sampling, delta, bands, selection_rho)
+    rho = None if poisson else training_rho(sigmas, sampling, bands) + selection_rho
+    return Certificate(
+        epsilon, delta, rho, bound, sampling.adjacency, _assumptions(sampling, bands, selection_rho)
+    )
+
+
+def by_group(per_step: Floats, period: int) -> Floats:
+    """Row g holds steps g, g + period, ...: all that one record can take part in. Padded with zeros."""
+    period = min(period, len(per_step))
+    return np.ascontiguousarray(np.pad(per_step, (0, -len(per_step) % period)).reshape(-1, period).T)
+
+
+def training_rho(sigmas: Floats, sampling: Sampling, bands: int) -> float:
+    """The charge of a record that is in every batch it can be in."""
+    return float(by_group(sampling.unit_charge / sigmas**2, sampling.period(bands)).sum(axis=1).max())
+
+
+def spent_epsilon(
+    sigmas: Floats, sampling: Sampling, delta: float, bands: int, selection_rho: float, *, rough: bool = False
+) -> tuple[float, str]:
+    """The least of the bounds that apply, and its name. `rough` is faster and looser, and still a bound."""
+    rho = training_rho(sigmas, sampling, bands)
+    rate = bands * sampling.batch_size / sampling.records if isinstance(sampling, Poisson) else 1.0
+    if selection_rho:
+        best = bounds.zcdp_epsilon(rho + selection_rho, delta), "renyi"
+    else:
+        best = bounds.gaussian_epsilon(rho, delta), "gaussian"
+    if best[0] == 0 or (rate == 1 and not selection_rho):
+        return best
+    mus = by_group(1 / sigmas, bands) if rate < 1 else np.array([[math.sqrt(2 * rho)]])
+    levels = make_levels(mus, _ROUGH)
+    if rate < 1:
+        best = min(best, (bounds.renyi_epsilon(levels, rate, delta, selection_rho), "renyi"))
+    return best
+
+
+def _assumptions(sampling: Sampling, bands: int, selection_rho: float) -> tuple[str, ...]:
+    if isinstance(sampling, AnyBatches):
+        batches = "Batches are chosen without looking at the data, and hold a record at most once."
+    elif isinstance(sampling, FixedOrder):
+        batches = (
+            f"The order is fixed without looking at the data, and repeats every {sampling.max_bands:,} steps."
+        )
+    elif bands == 1:
+        batches = (
+            f"Each record joins each batch independently and in secret, with probability {sampling.rate:.6g}."
+        )
+    else:
+        batches = (
+            f"Each record is put independently in one of {bands:,} groups. Steps visit the groups in turn, and "
+            f"take each record of the group independently and in secret, with probability {bands * sampling.rate:.6g}."
+        )
+    selection = f"that read it were {selection_rho:g}-zCDP in all" if selection_rho else "did not read it"
+    return (
+        batches,
+        "A record's gradient depends on no other record of its batch, and is clipped before it is summed.",
+        "The noise is ideal Gaussian, fresh and secret; floating-point arithmetic is not modelled.",
+        "Only the noisy sums, and what is computed from them, are released. The plan is run once.",
+        "The batch size, the stated number of records and the design data are public.",
+        f"Choices made before training on the private data {selection}.",
+    )

@@ -1,0 +1,75 @@
+"""Checks on privacy parameters. Each comparison is written so that NaN fails it."""
+
+import math
+from numbers import Integral, Real
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from noiseplan.errors import NoiseplanError
+
+Floats = NDArray[np.float64]
+
+MAX_STEPS = 10_000_000
+MIN_MULTIPLIER, MAX_MULTIPLIER = 1e-4, 1e12
+
+
+def positive(name: str, value: object, *, or_zero: bool = False) -> float:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        if 0 < number < math.inf or (or_zero and number == 0):
+            return number
+    least = "zero or more" if or_zero else "above zero"
+    raise NoiseplanError(f"{name} must be a finite number {least}, not {value!r}.")
+
+
+def count(name: str, value: object) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1:
+        return int(value)
+    raise NoiseplanError(f"{name} must be an integer of at least 1, not {value!r}.")
+
+
+def step_count(value: object) -> int:
+    steps = count("steps", value)
+    if steps > MAX_STEPS:
+        raise NoiseplanError(f"{steps:,} steps is past the limit of {MAX_STEPS:,}. Use a shorter run.")
+    return steps
+
+
+def delta(value: object) -> float:
+    number = positive("delta", value)
+    if not 1e-300 <= number < 1:
+        raise NoiseplanError(
+            f"delta must be at least 1e-300 and below 1, not {value!r}. A usual choice is below 1 / records."
+        )
+    return number
+
+
+def array(name: str, values: ArrayLike, ndim: int = 1) -> Floats:
+    """A float64 copy, so that the caller cannot change it after it is certified."""
+    try:
+        given = np.asarray(values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise NoiseplanError(f"{name} must be an array of numbers: {error}") from error
+    if given.dtype.kind not in "fiu":
+        raise NoiseplanError(f"{name} must be a list or an array of real numbers, not {values!r:.60}.")
+    if given.ndim != ndim or given.size == 0:
+        raise NoiseplanError(f"{name} must be a non-empty {ndim}-D array; its shape is {given.shape}.")
+    return np.array(given, dtype=np.float64, order="C")
+
+
+def multipliers(values: ArrayLike) -> Floats:
+    sigmas = array("noise_multipliers", values)
+    step_count(len(sigmas))
+    bad = np.flatnonzero(~((sigmas >= MIN_MULTIPLIER) & (sigmas <= MAX_MULTIPLIER)))
+    if bad.size:
+        raise NoiseplanError(
+            f"The noise multiplier of step {bad[0]} (counting from 0) is {sigmas[bad[0]]:g}. "
+            f"Each must be between {MIN_MULTIPLIER:g} and {MAX_MULTIPLIER:g}."
+        )
+    return sigmas
+
+
+def read_only(values: Floats) -> Floats:
+    """A copy backed by bytes: unlike a cleared `writeable` flag, this cannot be switched back."""
+    return np.frombuffer(values.tobytes()).reshape(values.shape)

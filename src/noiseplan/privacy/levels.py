@@ -1,0 +1,78 @@
+"""Replaces any number of distinct multipliers by mixtures of a few, never to the certificate's advantage.
+
+Write mu = 1 / sigma. A step between two knots becomes a coin flip between them, weighted to keep its
+total variation. The flip reveals at least as much as the step, at every epsilon: see "Many distinct
+multipliers" in docs/certificate.md. The loss is of second order in the spacing of the knots.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse, special
+
+from noiseplan.privacy.checks import Floats
+
+WEIGHTS = 32  # a weight is rounded up to a multiple of 1 / WEIGHTS
+
+
+@dataclass(frozen=True)
+class Levels:
+    """Level i is knots[upper[i]] with probability weight[i], and otherwise the knot below it."""
+
+    knots: Floats  # increasing values of mu
+    upper: NDArray[np.intp]  # never decreasing
+    weight: Floats
+    counts: sparse.csc_array  # steps, by group and level
+
+    @property
+    def longest(self) -> int:
+        return int(self.counts.sum(axis=1).max())
+
+    def log_mix(self, log_moments: Floats) -> Floats:
+        """From log E[...] with a row for each knot to the same with a row for each level."""
+        weight = self.weight[:, None]
+        with np.errstate(divide="ignore"):
+            return np.logaddexp(
+                np.log(weight) + log_moments[self.upper],
+                np.log1p(-weight) + log_moments[np.maximum(self.upper - 1, 0)],
+            )
+
+
+def make_levels(mus: Floats, spacing: float) -> Levels:
+    """`mus` has a row for each group, padded with zeros. Knots are at most a factor 1 + spacing apart."""
+    mus = np.sort(mus, axis=1)
+    mus = np.array(list({row.tobytes(): row for row in mus}.values()))
+    group, _ = np.nonzero(mus)
+    # Steps this faint hardly count, so one knot serves them all.
+    faint = 0.01 * np.sqrt(np.mean(np.minimum(mus, 1) ** 2))
+    steps = np.maximum(mus[mus > 0], faint)
+    knots = _knots(np.unique(steps), spacing)
+    upper = np.searchsorted(knots, steps)
+    share = _share(knots[np.maximum(upper - 1, 0)], steps, knots[upper])
+    notch = np.minimum(np.floor(share * WEIGHTS + 1e-3).astype(np.intp), WEIGHTS - 1)
+    keys, level = np.unique(upper * WEIGHTS + notch, return_inverse=True)
+    counts = sparse.csc_array((np.ones(len(steps)), (group, level)))
+    return Levels(knots, keys // WEIGHTS, (keys % WEIGHTS + 1) / WEIGHTS, counts)
+
+
+def _knots(values: Floats, spacing: float) -> Floats:
+    """Knots are taken from the values, so a schedule of a few phases is not changed at all."""
+    chosen = [0]
+    while chosen[-1] < len(values) - 1:
+        last = values[chosen[-1]]
+        # Total variation saturates as mu grows, and the weights then need closer knots.
+        reach = last * (1 + spacing * min(max(6 / last, 1 / 8), 1))
+        chosen.append(max(int(np.searchsorted(values, reach, side="right")) - 1, chosen[-1] + 1))
+    return values[chosen]
+
+
+def _share(low: Floats, mu: Floats, high: Floats) -> Floats:
+    """Where mu's total variation lies between its knots', from 0 to 1. It is 1 where round-off could hide it."""
+    at_low, at_mu, at_high = (
+        np.where(high < 1, special.erf(x / np.sqrt(8)), -special.erfc(x / np.sqrt(8)))
+        for x in (low, mu, high)
+    )
+    width = at_high - at_low
+    clear = width > 1e-7 * np.abs(at_low) + 1e-290
+    return np.divide(at_mu - at_low, width, out=np.ones_like(mu), where=clear)

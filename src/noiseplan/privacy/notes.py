@@ -1,0 +1,33 @@
+"""How a plan was designed. Nothing here enters the certificate."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    """Frozen data that JSON can hold exactly."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Gain(Record):
+    """The relative reduction of `measure` against uniform noise (0.05 is 5% lower), with a 95% interval."""
+
+    measure: str
+    estimate: float
+    low: float
+    high: float
+
+
+class DesignNotes(Record):
+    """`method` made the plan; `requested` is what the user asked for, such as "auto"."""
+
+    method: str
+    requested: str
+    objective: str
+    floor: float
+    seed: int
+    evidence: Literal["exact", "public-data", "optimizer-only", "none"]
+    verdict: str
+    gain: Gain | None = None

@@ -1,0 +1,173 @@
+"""A certified plan: everything that training needs, and no data."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from dataclasses import KW_ONLY, dataclass, fields
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import checks, planfile
+from noiseplan.privacy.budget import Budget, check_budget
+from noiseplan.privacy.certificate import Certificate, certify
+from noiseplan.privacy.checks import Floats
+from noiseplan.privacy.notes import DesignNotes
+from noiseplan.privacy.sampling import Sampling
+from noiseplan.privacy.strategy import Strategy
+
+
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Plan:
+    """Noise multipliers, their correlation and the run that they are certified for.
+
+    A plan certifies itself when it is made or loaded, and cannot exist over its budget.
+    `lr_scale` is advice on the learning rate, and is never applied for you.
+    """
+
+    noise_multipliers: Floats
+    _: KW_ONLY
+    sampling: Sampling
+    budget: Budget
+    clip: float
+    notes: DesignNotes
+    correlation: Strategy
+    smooth_clip: bool
+    loss_reduction: Literal["mean", "sum"]
+    lr_scale: float
+
+    def __init__(
+        self,
+        noise_multipliers: ArrayLike,
+        *,
+        sampling: Sampling,
+        budget: Budget,
+        clip: float,
+        notes: DesignNotes,
+        correlation: Strategy | None = None,
+        smooth_clip: bool = False,
+        loss_reduction: Literal["mean", "sum"] = "mean",
+        lr_scale: float = 1.0,
+    ) -> None:
+        sigmas = checks.multipliers(noise_multipliers)
+        check_budget(budget, sampling)
+        if correlation is None:
+            correlation = Strategy.identity(len(sigmas))
+        if not isinstance(correlation, Strategy) or correlation.steps != len(sigmas):
+            raise NoiseplanError(
+                f"correlation must be a Strategy of {len(sigmas):,} steps, not {correlation!r}."
+            )
+        if loss_reduction not in ("mean", "sum"):
+            raise NoiseplanError(f'loss_reduction must be "mean" or "sum", not {loss_reduction!r}.')
+        if not isinstance(notes, DesignNotes):
+            raise NoiseplanError(f"notes must be DesignNotes, not {notes!r}.")
+        vars(self).update(
+            noise_multipliers=checks.read_only(sigmas),
+            sampling=sampling,
+            budget=budget,
+            clip=checks.positive("clip", clip),
+            notes=notes,
+            correlation=correlation,
+            smooth_clip=bool(smooth_clip),
+            loss_reduction=loss_reduction,
+            lr_scale=checks.positive("lr_scale", lr_scale),
+        )
+        unit, spent, allowed = (
+            ("rho", self.rho, budget.rho) if budget.rho else ("epsilon", self.epsilon, budget.epsilon)
+        )
+        if spent is None or allowed is None or not spent <= allowed * (1 + 1e-13):  # a sum's round-off
+            raise NoiseplanError(
+                f"The plan is overspent: its noise spends {unit} {spent:.9g}, over its budget of {budget}. "
+                "Design it again for the budget you mean."
+            )
+
+    @cached_property
+    def certificate(self) -> Certificate:
+        return certify(
+            self.noise_multipliers,
+            self.sampling,
+            self.budget.delta,
+            bands=self.bands,
+            selection_rho=self.budget.selection_rho,
+        )
+
+    @property
+    def epsilon(self) -> float | None:
+        return self.certificate.epsilon
+
+    @property
+    def delta(self) -> float | None:
+        return self.certificate.delta
+
+    @property
+    def rho(self) -> float | None:
+        return self.certificate.rho
+
+    @property
+    def steps(self) -> int:
+        return len(self.noise_multipliers)
+
+    @property
+    def bands(self) -> int:
+        return self.correlation.bands
+
+    @property
+    def charges(self) -> Floats:
+        """The zCDP charge of each step to a record in its batch."""
+        return checks.read_only(self.sampling.unit_charge / self.noise_multipliers**2)
+
+    def strategy(self) -> sparse.csr_array:
+        """C, where the noise is clip * diag(noise_multipliers) @ inv(C) @ z."""
+        return self.correlation.sparse()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the training run. Checkpoints store it, so what it covers can never change."""
+        sampling = self.sampling
+        settings = (
+            f"{planfile.sampling_kind(sampling)} {sampling.batch_size} {getattr(sampling, 'records', 0)} "
+            f"{self.clip.hex()} {self.smooth_clip:d} {self.loss_reduction} {self.steps} {self.bands}\n"
+        )
+        numbers = np.concatenate([self.noise_multipliers, self.correlation.values.ravel()]) + 0.0  # no -0.0
+        return hashlib.sha256(settings.encode() + numbers.astype("<f8").tobytes()).hexdigest()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON. An existing file is replaced whole or not at all."""
+        planfile.write(path, self.certificate, **self._arguments())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Plan:
+        """Read a plan and certify it again: the file's own certificate is checked, never trusted."""
+        with planfile.blame(path):
+            document = planfile.read(path)
+            plan = cls(**document.arguments())
+            document.check_claims(plan.certificate)
+        return plan
+
+    def _arguments(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def _content(self) -> tuple[object, ...]:
+        return self.fingerprint, self.budget, self.notes, self.lr_scale
+
+    def __eq__(self, other: object) -> bool:
+        return self._content() == other._content() if isinstance(other, Plan) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._content())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, noise_multipliers=checks.read_only(state["noise_multipliers"]))
+
+    def __repr__(self) -> str:
+        spent = (
+            f"rho={self.rho:.6g}" if self.budget.rho else f"epsilon={self.epsilon:.6g}, delta={self.delta:g}"
+        )
+        return (
+            f"Plan({self.notes.method!r}, steps={self.steps}, bands={self.bands}, {spent}, {self.sampling})"
+        )
