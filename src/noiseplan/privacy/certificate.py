@@ -10,9 +10,11 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import bounds, checks
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.levels import make_levels
+from noiseplan.privacy.pld import pld_epsilon
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson, Sampling, check_sampling
 
-_FINE, _ROUGH = 0.015, 0.15  # spacings of the knots
+# The spacing of the knots and the tolerance of the grid. The rough pass finds the scale for the fine one.
+_ROUGH, _FINE = (0.12, 5e-3), (0.015, 1e-3)
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,16 @@ def spent_epsilon(
     if best[0] == 0 or (rate == 1 and not selection_rho):
         return best
     mus = by_group(1 / sigmas, bands) if rate < 1 else np.array([[math.sqrt(2 * rho)]])
-    levels = make_levels(mus, _ROUGH)
-    if rate < 1:
-        best = min(best, (bounds.renyi_epsilon(levels, rate, delta, selection_rho), "renyi"))
+    for spacing, tolerance in (_ROUGH,) if rough else (_ROUGH, _FINE):
+        levels = make_levels(mus, spacing)
+        if rate < 1 and best[1] != "pld":
+            best = min(best, (bounds.renyi_epsilon(levels, rate, delta, selection_rho), "renyi"))
+        for _ in range(6):  # the grid is fitted to the answer, so repeat while the answer moves
+            if (guess := best[0]) == 0:
+                return best
+            best = min(best, (pld_epsilon(levels, rate, delta, selection_rho, guess, tolerance), "pld"))
+            if best[0] > 0.7 * guess:
+                break
     return best
 
 
