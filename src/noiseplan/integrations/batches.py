@@ -1,0 +1,64 @@
+"""A plan's batches as arrays of record indices, for any framework."""
+
+from collections.abc import Iterator
+
+from numpy.typing import ArrayLike
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._arguments import check_count, check_plan
+from noiseplan.integrations._randomness import Randomness
+from noiseplan.integrations._sampler import Indices, Sampler
+from noiseplan.privacy.plan import Plan
+
+__all__ = ["BatchIndices"]
+
+
+class BatchIndices(Iterator[Indices]):
+    """Yields the indices of each step's records, once. Poisson batches vary in size and may be empty.
+
+    Args:
+        plan: The plan whose sampling is drawn.
+        records: The length of the dataset.
+        start: To resume, the number of steps already taken.
+        assignment: To resume, the `.assignment` of the interrupted run.
+        secure: Draw from a cryptographic generator.
+        insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        records: int,
+        *,
+        start: int = 0,
+        assignment: ArrayLike | None = None,
+        secure: bool = False,
+        insecure_seed: int | None = None,
+    ) -> None:
+        check_plan(plan)
+        check_count("records", records, 1)
+        check_count("start", start, 0)
+        if start > plan.steps:
+            raise NoiseplanError(f"start is {start}, past the end of the plan's {plan.steps} steps.")
+        if start and assignment is None:
+            raise NoiseplanError(
+                "A resumed run must keep its order or groups. Pass assignment=, saved from the "
+                "interrupted run's BatchIndices.assignment."
+            )
+        randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
+        self._sampler = Sampler(plan, records, randomness, assignment)
+        self._step, self._steps = start, plan.steps
+
+    @property
+    def assignment(self) -> Indices:
+        """The records' order or groups, to save with a checkpoint. It is secret."""
+        return self._sampler.assignment
+
+    def __len__(self) -> int:
+        return self._steps - self._step
+
+    def __next__(self) -> Indices:
+        if self._step == self._steps:
+            raise StopIteration
+        self._step += 1
+        return self._sampler.batch(self._step - 1)

@@ -1,0 +1,5 @@
+"""Trains a PyTorch model under a plan, through Opacus."""
+
+from noiseplan.integrations.opacus._make_private import make_private
+
+__all__ = ["make_private"]

@@ -1,0 +1,57 @@
+"""Turns a backward pass into the sum of its records' clipped gradients."""
+
+from collections import defaultdict
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus._gradients import Gradients, combine, working_dtype
+from noiseplan.integrations.opacus._layers import Call, gradients_of
+from noiseplan.privacy.plan import Plan
+
+Clipping = Literal["flat", "ghost", "per-layer"]
+
+
+class Clipper:
+    def __init__(self, plan: Plan, mode: Clipping, parameters: list[nn.Parameter]) -> None:
+        if mode not in get_args(Clipping):
+            raise NoiseplanError(
+                f"clipping must be 'flat', 'ghost' or 'per-layer', not {mode!r}. The bound is always the "
+                "plan's: adaptive clipping is outside its certificate."
+            )
+        self._plan, self._mode = plan, mode
+        self.parameters, self.sizes = parameters, [p.numel() for p in parameters]
+        self._dtype = working_dtype(parameters)
+
+    def clipped_sum(self, calls: list[Call], rows: int, loss_scale: float) -> Tensor:
+        """One vector over all parameters. Those that the batch did not use get zero."""
+        total = torch.zeros(sum(self.sizes), dtype=self._dtype, device=self.parameters[0].device)
+        if not rows:
+            return total
+        gradients = self._gradients(calls, rows)
+        # What turns the backward pass's rows into gradients of the records' own losses.
+        scale = (rows if self._plan.loss_reduction == "mean" else 1) / loss_scale
+        squares = torch.stack([g.squared_norms().to(total.device) for g in gradients.values()])
+        squares *= (scale / self._plan.clip) ** 2
+        whole = squares.sum(0)
+        excess = squares * len(self.parameters) if self._mode == "per-layer" else whole
+        weights = scale * (excess + 1 if self._plan.smooth_clip else excess.clamp(min=1)).rsqrt()
+        # Zero times NaN is NaN, so a broken record is left out rather than given no weight.
+        finite = whole.isfinite()
+        all_finite = bool(finite.all())
+        parts: dict[Tensor, Tensor] = dict(zip(self.parameters, total.split(self.sizes), strict=True))
+        for (parameter, gradient), weight in zip(gradients.items(), weights.expand_as(squares), strict=True):
+            keep = slice(None) if all_finite else finite.to(parameter.device)
+            parts[parameter].copy_(gradient.weighted_sum(weight.to(parameter.device), keep))
+        return total
+
+    def _gradients(self, calls: list[Call], rows: int) -> dict[Tensor, Gradients]:
+        uses: dict[Tensor, list[Gradients]] = defaultdict(list)
+        for call in calls:
+            for parameter, use in gradients_of(call, rows, self._dtype, self._mode == "ghost").items():
+                uses[parameter].append(use)
+                if self._mode != "ghost":  # a recurrent layer has many uses: hold only their sum
+                    uses[parameter] = [combine(uses[parameter])]
+        return {parameter: combine(found) for parameter, found in uses.items()}

@@ -1,0 +1,116 @@
+"""Per-record gradients of one layer call, by Opacus's rule for the layer or else by torch.func."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from opacus import GradSampleModule
+from opacus.layers.dp_rnn import DPRNNBase, RNNLinear
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+from torch.utils._pytree import TreeSpec, tree_leaves, tree_unflatten
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus._gradients import Dense, Gradients, Lookup, Outer
+from noiseplan.integrations.opacus._validation import describe
+
+
+@dataclass(eq=False)
+class Layer:
+    """A module whose parameters, its descendants' too, get their gradients from its inputs and backprops."""
+
+    module: nn.Module
+    title: str
+    parameters: dict[str, nn.Parameter]
+    has_rule: bool
+
+
+@dataclass
+class Call:
+    """One call of a layer, as the backward pass saw it."""
+
+    layer: Layer
+    inputs: list[Any]  # the leaves of (args, kwargs)
+    structure: TreeSpec
+    backprops: dict[int, Tensor]  # by position among the leaves of the output
+
+    def has_rows(self, rows: int) -> bool:
+        return all(backprop.shape[:1] == (rows,) for backprop in self.backprops.values())
+
+
+def find_layers(module: nn.Module, name: str = "") -> Iterator[Layer]:
+    # Containers are never called, so their parameters count as their parent's.
+    containers = [c for c in module.children() if isinstance(c, nn.ParameterList | nn.ParameterDict)]
+    owned = [p for owner in (module, *containers) for p in owner.parameters(recurse=False)]
+    if any(p.requires_grad for p in owned) and not isinstance(module, DPRNNBase):
+        parameters = {key: p for key, p in module.named_parameters() if p.requires_grad}
+        yield Layer(module, describe(name, module), parameters, _has_rule(module))
+        return
+    for key, child in module.named_children():
+        yield from find_layers(child, f"{name}.{key}" if name else key)
+
+
+def _has_rule(module: nn.Module) -> bool:
+    if type(module) not in GradSampleModule.GRAD_SAMPLERS:
+        return False
+    # Opacus's rules are wrong, or fail, in these cases.
+    return not (
+        any(name not in ("weight", "bias") for name, _ in module.named_parameters())
+        or getattr(module, "padding_mode", "zeros") != "zeros"
+        or (isinstance(module, nn.LayerNorm) and module.bias is None)
+        or isinstance(module, nn.EmbeddingBag)
+    )
+
+
+def gradients_of(call: Call, rows: int, dtype: torch.dtype, ghost: bool) -> dict[Tensor, Gradients]:
+    if not call.layer.has_rule:
+        return {p: Dense(g.reshape(rows, -1).to(dtype)) for p, g in _by_vmap(call, rows).items()}
+    module = call.layer.module
+    activations = [_cast(leaf, dtype) for leaf in call.inputs if isinstance(leaf, Tensor)]
+    backprops = call.backprops[0].to(dtype)
+    if type(module) is nn.Embedding:
+        indices = activations[0].reshape(rows, -1).long()
+        backprops = backprops.reshape(rows, -1, module.embedding_dim)
+        if module.padding_idx is not None:
+            backprops = backprops.masked_fill((indices == module.padding_idx)[:, :, None], 0)
+        lookup = Lookup(backprops, indices, module.num_embeddings)
+        return {module.weight: lookup if ghost else Dense(lookup.dense())}
+    if ghost and type(module) in (nn.Linear, RNNLinear):
+        backprops = backprops.reshape(rows, -1, backprops.shape[-1])
+        weight = Outer(backprops, activations[0].reshape(rows, -1, activations[0].shape[-1]))
+        return {
+            p: weight if name == "weight" else Dense(backprops.sum(1))
+            for name, p in call.layer.parameters.items()
+        }
+    samples = GradSampleModule.GRAD_SAMPLERS[type(module)](module, activations, backprops)
+    return {p: Dense(sample.reshape(rows, -1)) for p, sample in samples.items()}
+
+
+def _by_vmap(call: Call, rows: int) -> dict[Tensor, Tensor]:
+    """Runs the layer again on each record alone."""
+    layer = call.layer
+    values = {name: p.detach() for name, p in layer.parameters.items()}
+    inputs = [_cast(leaf, next(iter(values.values())).dtype) for leaf in call.inputs]
+    batched = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.shape[:1] == (rows,)}
+
+    def pairing(values: dict[str, Tensor], record: dict[int, Tensor], backprops: dict[int, Tensor]) -> Tensor:
+        leaves = [record[i][None] if i in record else leaf for i, leaf in enumerate(inputs)]
+        outputs = tree_leaves(functional_call(layer.module, values, *tree_unflatten(leaves, call.structure)))
+        products = [
+            (outputs[i].reshape(backprop.shape) * backprop).sum() for i, backprop in backprops.items()
+        ]
+        return torch.stack(products).sum()
+
+    try:
+        samples = vmap(grad(pairing), in_dims=(None, 0, 0))(values, batched, call.backprops)
+    except (RuntimeError, AssertionError) as error:
+        raise NoiseplanError(
+            f"{layer.title} holds parameters of its own and cannot be run one record at a time ({error}). "
+            "Move those parameters into a small module that takes the batch first and has no dropout."
+        ) from error
+    return {layer.parameters[name]: sample for name, sample in samples.items()}
+
+
+def _cast(leaf: Any, dtype: torch.dtype) -> Any:
+    return leaf.to(dtype) if isinstance(leaf, Tensor) and leaf.is_floating_point() else leaf

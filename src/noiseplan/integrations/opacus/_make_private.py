@@ -1,0 +1,81 @@
+"""Puts a model, an optimizer and a dataset under one plan."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import Dataset
+
+from noiseplan.integrations._arguments import NOISE_MEMORY, check_count, check_plan
+from noiseplan.integrations._randomness import Randomness
+from noiseplan.integrations._sampler import Sampler
+from noiseplan.integrations.opacus._clipping import Clipper, Clipping
+from noiseplan.integrations.opacus._cursor import Cursor
+from noiseplan.integrations.opacus._loader import PlanLoader
+from noiseplan.integrations.opacus._module import PlanModule
+from noiseplan.integrations.opacus._noise import NoiseStream
+from noiseplan.integrations.opacus._optimizer import PlanOptimizer
+from noiseplan.integrations.opacus._ranks import unwrap
+from noiseplan.integrations.opacus._validation import check_model, dataset_length, trained_parameters
+from noiseplan.privacy.plan import Plan
+
+
+def make_private(
+    plan: Plan,
+    model: nn.Module,
+    optimizer: Optimizer,
+    dataset: Dataset[Any],
+    *,
+    clipping: Clipping = "flat",
+    max_physical_batch_size: int | None = None,
+    noise_memory: int = NOISE_MEMORY,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    num_workers: int = 0,
+    secure: bool = False,
+    insecure_seed: int | None = None,
+) -> tuple[PlanModule, PlanOptimizer, PlanLoader]:
+    """Returns the model, optimizer and loader that train with exactly the plan's clipping, noise and batches.
+
+    For each batch of the loader, call `backward()` on its loss and then `optimizer.step()`. Whatever would
+    depart from the certificate raises NoiseplanError before any update.
+
+    Args:
+        plan: From `design` or `Plan.load`. Its `lr_scale` is advice, which is not applied here.
+        model: Trained in place. For several processes, wrap it in DistributedDataParallel first.
+        optimizer: A torch optimizer over all the model's trainable parameters.
+        dataset: The private records, with a length and indices. Every process passes all of them.
+        clipping: "flat" bounds each record's whole gradient. "ghost" gives the same result without building
+            per-record gradients for Linear and Embedding layers. "per-layer" gives each of K parameter
+            tensors the bound clip / sqrt(K).
+        max_physical_batch_size: Splits larger batches. The loader yields the parts, and the last part's
+            `step()` updates the model.
+        noise_memory: The most bytes that a correlated plan's noise history may take.
+        collate_fn: As in DataLoader. It must give one row for each record.
+        num_workers: As in DataLoader.
+        secure: Draw noise and batches from a cryptographic generator.
+        insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
+    """
+    check_plan(plan)
+    check_count("num_workers", num_workers, 0)
+    if max_physical_batch_size is not None:
+        check_count("max_physical_batch_size", max_physical_batch_size, 1)
+    randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
+    records = dataset_length(dataset)
+    model, ranks = unwrap(model)
+    check_model(model)
+    parameters = trained_parameters(model, optimizer)
+    randomness = ranks.agree(randomness, plan, records, parameters)
+
+    cursor = Cursor(Sampler(plan, records, randomness))
+    clipper = Clipper(plan, clipping, parameters)
+    noise = NoiseStream(plan, parameters, randomness, noise_memory)
+    # Only now, when nothing is left to refuse, is the user's model changed.
+    module = PlanModule(model, plan.loss_reduction)
+    return (
+        module,
+        PlanOptimizer(optimizer, plan, module.recorder, cursor, clipper, noise, ranks),
+        PlanLoader(
+            dataset, plan, cursor, module.recorder, ranks, max_physical_batch_size, collate_fn, num_workers
+        ),
+    )

@@ -1,0 +1,248 @@
+"""Opacus's optimizer, held to a plan."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from opacus.optimizers import DPOptimizer
+from torch import Tensor
+from torch.optim import Optimizer
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._sampler import Sampler
+from noiseplan.integrations.opacus._checkpoint import KEY, VERSION, Checkpoint, damaged
+from noiseplan.integrations.opacus._clipping import Clipper
+from noiseplan.integrations.opacus._cursor import Cursor
+from noiseplan.integrations.opacus._noise import NoiseStream
+from noiseplan.integrations.opacus._ranks import Ranks
+from noiseplan.integrations.opacus._recorder import Recorder
+from noiseplan.integrations.opacus._validation import trainable
+from noiseplan.privacy import bounds, checks
+from noiseplan.privacy.certificate import certify
+from noiseplan.privacy.plan import Plan
+
+
+def _set_by_plan(meaning: str, read: Callable[["PlanOptimizer"], object]) -> Any:
+    """An attribute that Opacus lets its schedulers, and anyone else, overwrite."""
+
+    def write(optimizer: "PlanOptimizer", value: object) -> None:
+        if value != read(optimizer):
+            raise NoiseplanError(
+                f"The plan fixes the {meaning} at {read(optimizer)}, and its certificate does not cover "
+                f"{value}. Remove the assignment or scheduler, or design a plan with that {meaning}."
+            )
+
+    return property(read, write)
+
+
+class PlanOptimizer(DPOptimizer):
+    """Clips, adds entry k of the plan's noise to release k, and lets the user's optimizer apply it."""
+
+    _plan: Plan
+    _noise: NoiseStream
+
+    noise_multiplier = _set_by_plan(
+        "noise multiplier", lambda o: float(o._plan.noise_multipliers[min(o.steps_taken, o._plan.steps - 1)])
+    )
+    max_grad_norm = _set_by_plan("clip", lambda o: o._plan.clip)
+    expected_batch_size = _set_by_plan("batch size", lambda o: o._plan.sampling.batch_size)
+    loss_reduction = _set_by_plan("loss reduction", lambda o: o._plan.loss_reduction)
+    secure_mode = _set_by_plan("secure mode", lambda o: o._noise.randomness.secure)
+
+    # GradScaler then leaves unscaling to step(), and never skips it because of what a batch holds.
+    _step_supports_amp_scaling = True
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        plan: Plan,
+        recorder: Recorder,
+        cursor: Cursor,
+        clipper: Clipper,
+        noise: NoiseStream,
+        ranks: Ranks,
+    ) -> None:
+        self._plan, self._recorder, self._cursor = plan, recorder, cursor
+        self._clipper, self._noise, self._ranks = clipper, noise, ranks
+        self._partial_sum: Tensor | None = None
+        self._rates: list[Any] = []
+        self._first_loss_scale: float | None = None
+        self._updated = False
+        self._resumed_from = 0
+        super().__init__(
+            optimizer,
+            noise_multiplier=self.noise_multiplier,
+            max_grad_norm=self.max_grad_norm,
+            expected_batch_size=self.expected_batch_size,
+            loss_reduction=self.loss_reduction,
+            secure_mode=self.secure_mode,
+        )
+
+    @property
+    def steps_taken(self) -> int:
+        """How many of the plan's steps have been released."""
+        return self._cursor.step
+
+    @property
+    def updated(self) -> bool:
+        """Whether the latest step() updated the model, as only the last physical batch of a step does."""
+        return self._updated
+
+    def epsilon_spent(self, delta: float | None = None) -> float:
+        """An upper bound on the epsilon of the steps taken and any selection charge, at the plan's delta."""
+        plan = self._plan
+        delta = plan.delta if delta is None else delta
+        if delta is None:
+            raise NoiseplanError("This plan's budget is in rho and has no delta. Call epsilon_spent(delta).")
+        multipliers, selection = plan.noise_multipliers[: self.steps_taken], plan.budget.selection_rho
+        if not self.steps_taken:
+            delta = checks.delta(delta)
+            return bounds.zcdp_epsilon(selection, delta) if selection else 0.0
+        spent = certify(multipliers, plan.sampling, delta, bands=plan.bands, selection_rho=selection).epsilon
+        # Both are upper bounds, and a numerical one for part of the run can be the looser.
+        known = [spent, plan.epsilon if delta == plan.delta else None]
+        return min(bound for bound in known if bound is not None)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._recorder.clear()
+        self.original_optimizer.zero_grad(set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if self.pre_step():
+            self.original_optimizer.step()
+        return loss
+
+    def pre_step(self, closure: object = None) -> bool:
+        """Takes in a physical batch. After a step's last, puts the release in `.grad` and returns True."""
+        self._updated = False
+        if self.steps_taken == self._plan.steps:
+            raise NoiseplanError(
+                f"All {self._plan.steps} steps of the plan are taken, and the budget is spent. To train for "
+                "longer, design a plan with more steps."
+            )
+        ticket = self._cursor.check_due(self._recorder.ticket)
+        self._check_parameters()
+        self._check_rates()
+        calls = self._recorder.calls_for(ticket)
+        device_type = self._clipper.parameters[0].device.type
+        with torch.no_grad(), torch.autocast(device_type, enabled=False), self._recorder.paused():
+            total = self._clipper.clipped_sum(calls, ticket.rows, self._loss_scale())
+            if self._partial_sum is not None:
+                total += self._partial_sum
+            if ticket.is_last:
+                total = self._ranks.total(total, (ticket.step, self._resumed_from))
+                self._hand_over(self._noise.add(total, ticket.step).div_(self.expected_batch_size))
+        self._partial_sum = None if ticket.is_last else total
+        self._cursor.advance(ticket)
+        self._recorder.expect(None)
+        self._recorder.clear()
+        self._updated = ticket.is_last
+        if self._updated and self.step_hook:
+            self.step_hook(self)
+        return self._updated
+
+    def signal_skip_step(self, do_skip: bool = True) -> NoReturn:
+        raise NoiseplanError(
+            "Merging batches would release them at the price of one. To split a batch instead, pass "
+            "max_physical_batch_size to make_private."
+        )
+
+    def _hand_over(self, release: Tensor) -> None:
+        self.original_optimizer.zero_grad(set_to_none=True)  # a frozen parameter may hold an old gradient
+        for parameter, part in zip(self._clipper.parameters, release.split(self._clipper.sizes), strict=True):
+            parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+
+    def _check_parameters(self) -> None:
+        if list(map(id, trainable(self))) != list(map(id, self._clipper.parameters)):
+            raise NoiseplanError(
+                "The set of trained parameters changed after make_private. Freeze, unfreeze and add "
+                "parameters before it; to hold some still for a while, give their group a zero learning rate."
+            )
+
+    def _check_rates(self) -> None:
+        """A scheduler stepped for each physical batch runs ahead, at a pace that reveals batch sizes."""
+        if not self._cursor.part:
+            self._rates = [group.get("lr") for group in self.param_groups]
+        for group, rate in zip(self.param_groups, self._rates, strict=True):
+            # Most torch schedulers write a new object even while the rate is flat, which shows them early.
+            if group.get("lr") is not rate and ("initial_lr" in group or group.get("lr") != rate):
+                raise NoiseplanError(
+                    "The learning rate was set between the physical batches of one step. Step the scheduler "
+                    "once an update: `if optimizer.updated: scheduler.step()`."
+                )
+
+    def _loss_scale(self) -> float:
+        if not hasattr(self, "found_inf"):  # GradScaler.step sets this and grad_scale
+            return 1.0
+        if self.grad_scale is None:
+            raise NoiseplanError(
+                "GradScaler.unscale_ cannot reach per-record gradients. Remove that call: step() unscales "
+                "and clips them."
+            )
+        scale = float(self.grad_scale)
+        self._first_loss_scale = self._first_loss_scale or scale
+        if scale > self._first_loss_scale:
+            warnings.warn(
+                "The loss scale grew, and will never back off, because overflows are private. Records that "
+                "overflow contribute nothing. Build GradScaler with growth_interval=2**31 - 1.",
+                stacklevel=2,
+            )
+        return scale
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's state and the run's, as of the latest update. It is as secret as the data."""
+        checkpoint = Checkpoint(
+            version=VERSION,
+            plan=self._plan.fingerprint,
+            steps_taken=self.steps_taken,
+            records=self._cursor.sampler.records,
+            sizes=self._clipper.sizes,
+            assignment=torch.tensor(self._cursor.sampler.assignment),
+            noise_history=self._noise.history.to("cpu", copy=True),
+        )
+        return {**self.original_optimizer.state_dict(), KEY: dict(checkpoint)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Resumes a run. The loader follows, and the steps to come draw fresh noise."""
+        saved = Checkpoint.read(state_dict)
+        self._check_resumable(saved)
+        sampler = Sampler(self._plan, saved.records, self._noise.randomness, saved.assignment.cpu().numpy())
+        try:
+            self.original_optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != KEY})
+        except (KeyError, ValueError) as error:
+            raise NoiseplanError(
+                f"The checkpoint does not fit this optimizer ({error}). Build it as the interrupted run did."
+            ) from error
+        self._noise.history.copy_(saved.noise_history)
+        self._cursor.restore(sampler, saved.steps_taken)
+        self._partial_sum, self._updated = None, False
+        self._resumed_from = zlib.crc32(
+            saved.noise_history[:1].cpu().numpy().tobytes() + sampler.assignment.tobytes()
+        )
+
+    def _check_resumable(self, saved: Checkpoint) -> None:
+        if saved.plan != self._plan.fingerprint:
+            raise NoiseplanError(
+                "The checkpoint belongs to another plan. Resume with the plan it was made with."
+            )
+        if saved.records != self._cursor.sampler.records or saved.sizes != self._clipper.sizes:
+            raise NoiseplanError(
+                "The checkpoint was made with another dataset length or other trained parameters. Resume "
+                "with the same records, in the same order, and the same model."
+            )
+        if saved.steps_taken > self._plan.steps:
+            raise damaged("its position is past the end of the plan")
+        history = saved.noise_history
+        if history.shape != self._noise.history.shape or not history.isfinite().all():
+            raise damaged("its noise history does not fit the plan")
+        if history.dtype not in (torch.float32, torch.float64):
+            raise damaged(f"its noise history was rounded to {history.dtype}")
+        if self.steps_taken not in (0, saved.steps_taken):
+            raise NoiseplanError(
+                f"This optimizer is at step {self.steps_taken}, and moving it to step {saved.steps_taken} "
+                "would spend more than the certificate says. Load checkpoints straight after make_private."
+            )

@@ -1,0 +1,87 @@
+"""Tries the model on its first batches, for leaks that its structure does not show."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus._layers import Call, Layer
+
+# Zero weights downstream leave a trial without evidence, so a layer gets a few.
+TRIALS = 3
+
+
+class Probe:
+    def __init__(self, layers: list[Layer]) -> None:
+        self._trials_left = dict.fromkeys(layers, TRIALS)
+        self._due: set[Layer] = set()
+        self._buffers: dict[str, Tensor] | None = {}
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._due)
+
+    def before(self, model: nn.Module) -> None:
+        self._due.clear()
+        if self._buffers is not None:
+            self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+    def note(self, layer: Layer) -> bool:
+        """Notes that the layer ran, and says whether this pass needs a trial."""
+        if self._trials_left[layer]:
+            self._due.add(layer)
+        return self.is_due
+
+    def check_buffers(self, model: nn.Module) -> None:
+        if self._buffers is None:
+            return
+        for name, buffer in model.named_buffers():
+            before = self._buffers.get(name, buffer)
+            if before.shape != buffer.shape or not torch.equal(before.nan_to_num(), buffer.nan_to_num()):
+                buffer.data = before
+                raise NoiseplanError(
+                    f"The forward pass changes buffer '{name}', which could keep records without noise. "
+                    "Compute it from public data before training, and leave it fixed."
+                )
+        if model.training:
+            self._buffers = None
+
+    def check_rows(
+        self,
+        rows: int,
+        outputs: list[Tensor],
+        last_layer_outputs: list[Tensor],
+        pull_back: Callable[[list[Tensor], list[Tensor]], list[Call]],
+    ) -> None:
+        """Clipping row by row bounds a record only if no row of a layer reaches another row of the output."""
+        # A model that returns only its loss is tried as far as its last trained layer.
+        outputs = _by_record(outputs, rows) or _by_record(last_layer_outputs, rows)
+        if rows < 2 or not outputs:
+            return
+        generator = torch.Generator().manual_seed(0)
+        half = torch.randperm(rows, generator=generator) < rows // 2
+        reached = set()
+        for silent in (half, ~half):
+            cotangents = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+            for cotangent in cotangents:
+                cotangent[silent] = 0
+            for call in pull_back(outputs, cotangents):
+                if not call.has_rows(rows):  # step() refuses this, if the loss depends on it
+                    continue
+                for backprop in call.backprops.values():
+                    touched = backprop.nan_to_num(0, 0, 0).reshape(rows, -1).ne(0).any(1).cpu()
+                    if touched[silent].any():
+                        raise NoiseplanError(
+                            f"{call.layer.title} affects other records' outputs, so clipping cannot bound a "
+                            "record. Keep the batch in the first dimension of every trained layer, and "
+                            "remove statistics or attention across the batch."
+                        )
+                    if touched.any():
+                        reached.add(call.layer)
+        for layer in self._due:
+            self._trials_left[layer] = 0 if layer in reached else self._trials_left[layer] - 1
+
+
+def _by_record(tensors: list[Tensor], rows: int) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor.requires_grad and tensor.shape[:1] == (rows,)]

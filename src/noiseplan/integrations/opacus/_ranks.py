@@ -1,0 +1,80 @@
+"""Shares one run among the processes of a torch.distributed group.
+
+All ranks hold one key. Each takes its share of the same batch and adds the same noise to the same total, so
+neither the batches nor the noise depend on the number of ranks, and any rank's checkpoint is complete.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._randomness import Randomness
+from noiseplan.integrations._sampler import Indices
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling import Poisson, Sampling
+
+
+@dataclass(frozen=True)
+class Ranks:
+    group: Any = None
+    rank: int = 0
+    count: int = 1
+
+    def agree(
+        self, randomness: Randomness, plan: Plan, records: int, parameters: list[nn.Parameter]
+    ) -> Randomness:
+        """The first rank's randomness, once all ranks are seen to start the same run."""
+        if self.count == 1:
+            return randomness
+        run = plan.fingerprint, records, [(p.shape, p.dtype) for p in parameters], randomness.secure
+        offers: list[Any] = [None] * self.count
+        dist.all_gather_object(offers, (run, randomness), group=self.group)
+        if any(other != run for other, _ in offers):
+            raise NoiseplanError(
+                "The ranks differ in their plan, dataset length, parameters or `secure`. Give every rank the "
+                "same plan and the whole dataset."
+            )
+        return offers[0][1]
+
+    def share(self, batch: Indices, sampling: Sampling) -> Indices:
+        if isinstance(sampling, Poisson):
+            return batch[batch % self.count == self.rank]
+        return batch[self.rank :: self.count]
+
+    def total(self, clipped_sum: Tensor, state: tuple[int, ...]) -> Tensor:
+        """The sum over ranks, which must all be in the same `state`."""
+        if self.count == 1:
+            return clipped_sum
+        own = torch.tensor(state, device=clipped_sum.device)
+        states = [torch.empty_like(own) for _ in range(self.count)]
+        dist.all_gather(states, own, group=self.group)
+        if not all(torch.equal(own, other) for other in states):
+            raise NoiseplanError(
+                "The ranks are at different steps, or resumed different runs. Load the same checkpoint on "
+                "every rank."
+            )
+        dist.all_reduce(clipped_sum, group=self.group)
+        return clipped_sum
+
+
+def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
+    """Takes off a distributed wrapper: it has synchronised the weights, but would average raw gradients."""
+    if not isinstance(model, nn.Module):
+        raise NoiseplanError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, nn.DataParallel):
+        raise NoiseplanError("DataParallel hides per-record gradients. Use DistributedDataParallel.")
+    if isinstance(model, DistributedDataParallel | DifferentiallyPrivateDistributedDataParallel):
+        group = getattr(model, "process_group", None)
+        return model.module, Ranks(group, dist.get_rank(group), dist.get_world_size(group))
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        raise NoiseplanError(
+            "Each process would spend the whole budget on a run of its own. Wrap the model in "
+            "DistributedDataParallel before make_private."
+        )
+    return model, Ranks()

@@ -1,0 +1,216 @@
+"""Records each layer's inputs and backprops, in place of the model's ordinary gradients.
+
+Opacus's own hooks take any first dimension for the batch, miss a parameter used outside its layer, and leave
+the unclipped gradient in `.grad`. Here a layer runs with its parameters frozen and a tap on its output, so
+no unclipped gradient exists, and one that still reaches a parameter is known to have bypassed the taps.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils.hooks import RemovableHandle
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus._cursor import Ticket
+from noiseplan.integrations.opacus._layers import Call, Layer, find_layers
+from noiseplan.integrations.opacus._origins import Origins, tensors_in
+from noiseplan.integrations.opacus._probe import Probe
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What is known of the model's latest forward pass."""
+
+    ticket: Ticket | None = None
+    fits: bool | None = None
+    """Whether the inputs could be the ticket's batch; None if no input tensor was seen."""
+
+
+class Recorder:
+    def __init__(self, model: nn.Module) -> None:
+        self.enabled = True
+        self._model = model
+        self._layers = list({layer.module: layer for layer in find_layers(model)}.values())
+        self._probe, self._origins = Probe(self._layers), Origins()
+        self._pass = Pass()
+        self._calls: list[tuple[Pass, Call]] = []
+        self._problem: str | None = None
+        self._running: Layer | None = None
+        self._last_output: list[Tensor] = []
+        # Makes every tap part of the graph, though nothing before it may need a gradient.
+        self._anchor = torch.zeros((), requires_grad=True)
+
+    def attach(self) -> list[RemovableHandle]:
+        handles = [self._model.register_forward_pre_hook(self._before_model, with_kwargs=True)]
+        for layer in self._layers:
+            # A rule knows the bare layer, so its tap goes before any hook that edits the output.
+            after = partial(layer.module.register_forward_hook, prepend=layer.has_rule)
+            handles += [
+                layer.module.register_forward_pre_hook(partial(self._freeze, layer), prepend=True),
+                after(partial(self._tap, layer), with_kwargs=True, always_call=True),
+            ]
+        handles.append(self._model.register_forward_hook(self._after_model))
+        trained = ((name, p) for name, p in self._model.named_parameters() if p.requires_grad)
+        return handles + [p.register_hook(partial(self._bypassed, name)) for name, p in trained]
+
+    @property
+    def ticket(self) -> Ticket | None:
+        """The loader's latest batch, until a step uses it."""
+        return self._pass.ticket
+
+    def expect(self, ticket: Ticket | None, batch: Any = None) -> None:
+        self._pass = Pass(ticket)
+        if ticket:
+            self._origins.assign(tensors_in(batch), ticket)
+
+    def clear(self) -> None:
+        self._calls, self._problem = [], None
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        enabled, self.enabled = self.enabled, False
+        try:
+            yield
+        finally:
+            self.enabled = enabled
+
+    def calls_for(self, ticket: Ticket) -> list[Call]:
+        """The calls since the last `clear`, if they are what the ticket's batch would give."""
+        if self._problem:
+            raise NoiseplanError(self._problem)
+        if ticket.rows and not self._calls:
+            raise NoiseplanError("This batch has no gradients. Call backward() on its loss before step().")
+        for seen, call in self._calls:
+            if seen.ticket != ticket or seen.fits is False:
+                raise NoiseplanError(
+                    "The gradients are not from the loader's latest batch. Give the model that batch, whole "
+                    f"and with its {ticket.rows} records in the first dimension, and call zero_grad() after "
+                    "any other backward pass."
+                )
+            if ticket.rows and not call.has_rows(ticket.rows):
+                shapes = ", ".join(str(tuple(backprop.shape)) for backprop in call.backprops.values())
+                raise NoiseplanError(
+                    f"{call.layer.title} returned shape {shapes} for the loader's batch of {ticket.rows} "
+                    "records. Every trained layer needs the batch as its first dimension: use batch_first, "
+                    "do not merge the batch with another dimension, and give position ids the shape "
+                    "(1, length)."
+                )
+        return [call for _, call in self._calls]
+
+    @property
+    def _active(self) -> bool:
+        return self.enabled and torch.is_grad_enabled()
+
+    @property
+    def _rows(self) -> int | None:
+        """The size of the batch in the model, if it is the loader's."""
+        return self._pass.ticket.rows if self._pass.ticket and self._pass.fits else None
+
+    def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
+        ticket = self.ticket
+        if not self._active or not ticket:
+            return None
+        inputs = list(tensors_in((args, kwargs)))
+        records = [tensor for tensor in inputs if tensor.shape[:1] == (ticket.rows,)]
+        self._pass = Pass(ticket, self._origins.claim(records, ticket) if inputs else None)
+        self._probe.before(model)
+        if self._rows == 0:
+            # Many models fail on no rows (`view(n, -1)` does), so they get a blank one, which is ignored.
+            return tree_map_only(Tensor, _with_blank_row, (args, kwargs))
+        return None
+
+    def _after_model(self, model: nn.Module, _: Any, output: Any) -> Any:
+        last_output, self._last_output = self._last_output, []
+        if not self._active or self._rows is None:
+            return None
+        self._probe.check_buffers(model)
+        if self._rows == 0:
+            return tree_map_only(Tensor, lambda t: t[:0] if t.shape[:1] == (1,) else t, output)
+        if self._probe.is_due:
+            self._probe.check_rows(self._rows, list(tensors_in(output)), last_output, self._pull_back)
+        return None
+
+    def _pull_back(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Call]:
+        kept, self._calls = self._calls, []
+        try:
+            torch.autograd.grad(outputs, self._anchor, cotangents, retain_graph=True, allow_unused=True)
+            return [call for _, call in self._calls]
+        finally:
+            self._calls = kept
+
+    def _freeze(self, layer: Layer, *_: Any) -> None:
+        if self._active and self._running is None and all(p.requires_grad for p in layer.parameters.values()):
+            self._running = layer
+            for parameter in layer.parameters.values():
+                parameter.requires_grad_(False)
+
+    def _tap(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
+        if self._running is not layer:
+            return None
+        self._running = None
+        for parameter in layer.parameters.values():
+            parameter.requires_grad_(True)
+        if output is None:  # the layer raised
+            return None
+        inputs, structure = tree_flatten((args, kwargs))
+        if type(module) is nn.Embedding and (self._rows or 0) > 1 and inputs[0].shape[:-1] == (1,):
+            # Position ids shared by the batch: broadcast here, before autograd sums over the records.
+            inputs, output = [inputs[0].expand(self._rows, -1)], output.repeat(self._rows, 1, 1)
+        leaves, form = tree_flatten(output)
+        places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+        if not places:
+            raise NoiseplanError(f"{layer.title} must return its tensors alone, or in tuples or dicts.")
+        record = partial(self._record, self._pass, Call(layer, [], structure, {}), places)
+        tapped = _Tap.apply(record, inputs, self._anchor, *(leaves[i] for i in places))
+        for place, tensor in zip(places, tapped, strict=True):
+            leaves[place] = tensor
+        if self._probe.note(layer):
+            self._last_output = list(tapped)
+        return tree_unflatten(leaves, form)
+
+    def _record(self, seen: Pass, call: Call, places: list[int], inputs: list[Any], backprops: Any) -> None:
+        if torch.is_grad_enabled():
+            self._problem = "A loss built on gradients (create_graph=True) has no per-record gradients here."
+        found = {i: g.detach() for i, g in zip(places, backprops, strict=True) if g is not None}
+        if found:
+            self._calls.append((seen, replace(call, inputs=inputs, backprops=found)))
+        # GradScaler insists on a gradient to inspect. This one tells it nothing about the records.
+        smallest = min(call.layer.parameters.values(), key=Tensor.numel)
+        if smallest.grad is None:
+            smallest.grad = torch.zeros_like(smallest)
+
+    def _bypassed(self, name: str, gradient: Tensor) -> Tensor:
+        self._problem = (
+            f"Parameter '{name}' is used outside the layer that holds it, where its gradient cannot be split "
+            "by record. Tie weights by assignment (head.weight = embedding.weight), call layers as "
+            "layer(x), and use the optimizer's weight_decay in place of a penalty in the loss."
+        )
+        return torch.zeros_like(gradient)
+
+
+def _with_blank_row(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(1, *tensor.shape[1:]) if tensor.shape[:1] == (0,) else tensor
+
+
+class _Tap(torch.autograd.Function):
+    """Passes a layer's outputs through, and hands its inputs and backprops to `record` on the way back."""
+
+    @staticmethod
+    def forward(ctx: Any, record: Any, inputs: list[Any], anchor: Tensor, *outputs: Tensor) -> Any:
+        ctx.record, ctx.others = record, [None if isinstance(leaf, Tensor) else leaf for leaf in inputs]
+        ctx.save_for_backward(*(leaf.detach() if isinstance(leaf, Tensor) else None for leaf in inputs))
+        ctx.set_materialize_grads(False)
+        # Not the outputs themselves, which would become views that an in-place ReLU may not touch.
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *backprops: Tensor | None) -> Any:
+        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
+        ctx.record([other if tensor is None else tensor for tensor, other in pairs], backprops)
+        return None, None, None, *backprops
