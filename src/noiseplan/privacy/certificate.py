@@ -10,7 +10,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import bounds, checks
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.levels import make_levels
-from noiseplan.privacy.pld import pld_epsilon
+from noiseplan.privacy.pld import pld_epsilons
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson, Sampling, check_sampling
 
 # The spacing of the knots and the tolerance of the grid. The rough pass finds the scale for the fine one.
@@ -79,13 +79,11 @@ def spent_epsilon(
     """The least of the bounds that apply, and its name. `rough` is faster and looser, and still a bound."""
     rho = training_rho(sigmas, sampling, bands)
     rate = bands * sampling.batch_size / sampling.records if isinstance(sampling, Poisson) else 1.0
-    if selection_rho:
-        best = bounds.zcdp_epsilon(rho + selection_rho, delta), "renyi"
-    else:
-        best = bounds.gaussian_epsilon(rho, delta), "gaussian"
-    if best[0] == 0 or (rate == 1 and not selection_rho):
-        return best
+    if rate == 1 and not selection_rho:
+        return bounds.gaussian_epsilon(rho, delta), "gaussian"
+    best = bounds.zcdp_epsilon(rho + selection_rho, delta), "renyi"
     mus = by_group(1 / sigmas, bands) if rate < 1 else np.array([[math.sqrt(2 * rho)]])
+    adding = math.inf
     for spacing, tolerance in (_ROUGH,) if rough else (_ROUGH, _FINE):
         levels = make_levels(mus, spacing)
         if rate < 1 and best[1] != "pld":
@@ -93,9 +91,12 @@ def spent_epsilon(
         for _ in range(6):  # the grid is fitted to the answer, so repeat while the answer moves
             if (guess := best[0]) == 0:
                 return best
-            best = min(best, (pld_epsilon(levels, rate, delta, selection_rho, guess, tolerance), "pld"))
+            removing, adding = pld_epsilons(levels, rate, delta, selection_rho, guess, tolerance, adding)
+            best = min(best, (max(removing, adding), "pld"))
             if best[0] > 0.7 * guess:
                 break
+    if best[1] != "pld" and not selection_rho:  # sampling can only help
+        best = min(best, (bounds.gaussian_epsilon(rho, delta), "gaussian"))
     return best
 
 

@@ -6,6 +6,7 @@ multipliers" in docs/certificate.md. The loss is of second order in the spacing 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +26,17 @@ class Levels:
     weight: Floats
     counts: sparse.csc_array  # steps, by group and level
 
-    @property
+    @cached_property
     def longest(self) -> int:
         return int(self.counts.sum(axis=1).max())
+
+    def dense_counts(self, start: int, stop: int) -> Floats:
+        """counts[:, start:stop], many times faster than SciPy slices it."""
+        ends = self.counts.indptr[start : stop + 1]
+        entries, columns = slice(ends[0], ends[-1]), np.repeat(np.arange(stop - start), np.diff(ends))
+        dense = np.zeros((self.counts.shape[0], stop - start))
+        dense[self.counts.indices[entries], columns] = self.counts.data[entries]
+        return dense
 
     def log_mix(self, log_moments: Floats) -> Floats:
         """From log E[...] with a row for each knot to the same with a row for each level."""
@@ -40,12 +49,12 @@ class Levels:
 
 
 def make_levels(mus: Floats, spacing: float) -> Levels:
-    """`mus` has a row for each group, padded with zeros. Knots are at most a factor 1 + spacing apart."""
+    """`mus` has a row for each group, padded with zeros. Knots are about a factor 1 + spacing apart."""
     mus = np.sort(mus, axis=1)
     mus = np.array(list({row.tobytes(): row for row in mus}.values()))
     group, _ = np.nonzero(mus)
     # Steps this faint hardly count, so one knot serves them all.
-    faint = 0.01 * np.sqrt(np.mean(np.minimum(mus, 1) ** 2))
+    faint = 0.02 * np.sqrt(np.mean(np.minimum(mus, 1) ** 2))
     steps = np.maximum(mus[mus > 0], faint)
     knots = _knots(np.unique(steps), spacing)
     upper = np.searchsorted(knots, steps)
@@ -61,8 +70,9 @@ def _knots(values: Floats, spacing: float) -> Floats:
     chosen = [0]
     while chosen[-1] < len(values) - 1:
         last = values[chosen[-1]]
-        # Total variation saturates as mu grows, and the weights then need closer knots.
-        reach = last * (1 + spacing * min(max(6 / last, 1 / 8), 1))
+        closer = min(max(6 / last, 1 / 8), 1)  # total variation saturates as mu grows
+        wider = min(max(0.5 * min(values[-1], 1) / last, 1), 5)  # fainter steps do not shape the tail
+        reach = last * (1 + spacing * closer * wider)
         chosen.append(max(int(np.searchsorted(values, reach, side="right")) - 1, chosen[-1] + 1))
     return values[chosen]
 

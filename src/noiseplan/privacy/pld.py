@@ -16,15 +16,26 @@ from noiseplan.privacy.losses import Losses, gaussian_losses, gaussian_range, zc
 
 MIN_DELTA, MAX_SELECTION_RHO = 1e-30, 200.0  # beyond these, only the closed forms are used
 _SLACK = 1e-4  # the share of delta given to each of: cut tails, the window, relative round-off
-_MAX_POINTS, _MAX_WORK = 2**21, 4e7  # in a grid; in all grids of one composition
+_MAX_POINTS = 2**21
+_NEGLIGIBLE = 1e-22  # a transform's size at a frequency that is dropped
 
 
-def pld_epsilon(
-    levels: Levels, rate: float, delta: float, selection_rho: float, guess: float, tolerance: float
-) -> float:
-    """A bound for the worst group, or infinity. It is about `tolerance` loose if `guess` is near the answer."""
+def pld_epsilons(
+    levels: Levels,
+    rate: float,
+    delta: float,
+    selection_rho: float,
+    guess: float,
+    tolerance: float,
+    adding: float,
+) -> tuple[float, float]:
+    """Bounds for removing and for adding a record in the worst group; infinite where none is found.
+
+    They are about `tolerance` loose if `guess` is near the answer. `adding` is a bound already known for
+    adding a record, which is improved only if it is the larger of the two.
+    """
     if delta < MIN_DELTA or selection_rho > MAX_SELECTION_RHO:
-        return math.inf
+        return math.inf, adding
     mus = levels.knots
     if selection_rho:
         selection_rho = max(selection_rho, 1e-24)
@@ -34,20 +45,23 @@ def pld_epsilon(
     # Rounding adds about width^2 / 6 to a step's variance, and at most width to its loss.
     slope = 1 + 2 * (2 - math.log(delta)) / guess
     width = max(math.sqrt(12 * tolerance * guess / (slope * steps)), tolerance * guess / steps)
-    most = min(_MAX_POINTS, _MAX_WORK / (len(mus) + levels.counts.shape[0]))
+    # Past this many points in all grids together, the grid gets coarser instead of the answer slower.
+    work = min(1e4 + levels.counts.data.sum() / 20, 5e4) / tolerance
+    most = min(_MAX_POINTS, work / (len(mus) + levels.counts.shape[0] + 4))
     low, high = gaussian_range(mus[-1], rate, tail)
     width = max(width, (high - low) / most, 2 * zcdp_reach(selection_rho, tail) / most)
     for _ in range(4):
         pairs = [gaussian_losses(mu, rate, width, tail) for mu in mus]
         selection = [zcdp_losses(selection_rho, width, tail)] if selection_rho else []
-        sums = [
-            _Sum([*losses, *selection], levels, width, delta, guess) for losses in zip(*pairs, strict=True)
-        ]
-        points = max(total.points for total in sums)
-        if points <= 1.25 * most:
-            return max(total.epsilon() for total in sums)  # of removing and of adding a record
-        width *= points / most
-    return math.inf
+        total = _Sum([pair[0] for pair in pairs] + selection, levels, width, delta, guess)
+        if total.points <= 1.25 * most:
+            removing = total.epsilon()
+            if adding > removing:
+                total = _Sum([pair[1] for pair in pairs] + selection, levels, width, delta, guess)
+                adding = min(adding, total.epsilon() if total.points <= 4 * most else math.inf)
+            return removing, adding
+        width *= total.points / most
+    return math.inf, adding
 
 
 def _with_one_more_step(levels: Levels) -> Levels:
@@ -66,8 +80,8 @@ class _Sum:
         self, losses: list[Losses], levels: Levels, width: float, delta: float, guess: float
     ) -> None:
         self.losses, self.levels, self.width, self.delta = losses, levels, width, delta
-        rates = np.geomspace(0.1, 1e4, 28) / guess
-        tilts, falls = np.append(0, rates), rates[::2]
+        rates = np.geomspace(0.1, 1e4, 40) / guess
+        tilts, falls = np.append(0, rates), rates[::3]
         moments = self._log_moments(np.concatenate([tilts, -falls]))
         worst = (levels.counts @ levels.log_mix(moments)).max(axis=0)
         rising, falling = worst[: len(tilts)], worst[len(tilts) :]
@@ -78,30 +92,34 @@ class _Sum:
         bottom = min(np.max((log_slack - falling) / falls), top)
 
         # Weighting a loss x by exp(tilt * x) lifts a far tail clear of round-off. It also magnifies what
-        # wraps around, so take the least tilt that will do, and widen the window to match.
-        aim = min(0.9 * guess, top)
-        round_off = self._round_off((top - bottom) / width + 2)
-        errors = (rising - tilts * aim)[:-1] + math.log(round_off / delta)
-        pick = int(np.argmax(errors <= max(math.log(3e-3), errors.min() + 2)))
+        # wraps around, so take the least tilt that will do, among those that need no much wider window.
+        aim, span = min(0.9 * guess, top), top - bottom + 2 * width
+        gaps = np.maximum(tilts - tilts[:, None], 1e-100)
+        spans = np.maximum(span, (np.maximum(rising - tilts * aim - log_slack, 1) / gaps).min(axis=1))
+        spans[0] = span
+        reach = np.minimum(span, 0.6 / (tilts + 1e-100))  # how far the kernel of `epsilon` extends
+        round_off = self._round_off(span / width, 0.1) * np.minimum(reach, 1) * np.sqrt(reach / width)
+        errors = np.where(spans <= 2 * span, rising - tilts * aim + np.log(round_off / delta), np.inf)
+        pick = int(np.argmax(errors <= max(math.log(3e-3), errors.min() + 0.5)))
         self.tilt, self.moments = tilts[pick], moments[:, pick : pick + 1]
-        span = top - bottom
-        if pick:
-            higher = tilts[pick + 1 :]
-            span = max(span, np.min((rising[pick + 1 :] - higher * aim - log_slack) / (higher - self.tilt)))
-        self.first, self.points = math.floor(bottom / width), math.ceil(span / width) + 2
+        self.first, self.points = math.floor(bottom / width), math.ceil(spans[pick] / width)
 
     def epsilon(self) -> float:
         size = fft.next_fast_len(self.points, real=True)
-        tilted = np.roll(fft.irfft(self._spectra(size), size), -self.first % size, axis=1)
+        spectra = self._spectra(size)
+        tilted = np.roll(fft.irfft(spectra, size), -self.first % size, axis=1)
         log_scale = (self.levels.counts @ self.levels.log_mix(self.moments))[:, 0]
         above = np.arange(size) * self.width
         kernel = -np.expm1(-above) * np.exp(-self.tilt * above)
+        round_off = self._round_off(
+            size, np.mean(np.abs(spectra).max(axis=0) > _NEGLIGIBLE)
+        ) * np.linalg.norm(kernel)
         cut_off = self.levels.longest * max(losses.infinite for losses in self.losses)
         allowed = self.delta * (1 - 2 * _SLACK) - cut_off
 
         def delta_at(index: int) -> float:
             scale = np.exp(np.minimum(log_scale - self.tilt * (self.first + index) * self.width, 700))
-            return float(np.max(scale * (tilted[:, index:] @ kernel[: size - index] + self._round_off(size))))
+            return float(np.max(scale * (tilted[:, index:] @ kernel[: size - index] + round_off)))
 
         low, high = min(max(-self.first, 0), size - 1), size - 1
         if not delta_at(high) <= allowed:
@@ -115,13 +133,19 @@ class _Sum:
         share = (allowed - delta_at(high)) / (delta_at(low) - delta_at(high))
         return (self.first + high) * self.width + math.log1p(min(share, 1 - 1e-9) * math.expm1(-self.width))
 
-    def _round_off(self, size: float) -> float:
-        """Bounds the summed error of the tilted masses.
+    def _round_off(self, size: float, live: float) -> float:
+        """Bounds the Euclidean norm of the error in the tilted masses.
 
         An FFT of masses that sum to 1 is off by under 1e-15 log2(size) at each frequency. The errors of a
-        product's factors add, and by Parseval the masses' errors sum to at most sqrt(size) times as much.
+        product's factors add, and by Parseval the inverse transform's error is no larger in norm. Only
+        a share `live` of the frequencies count in full: where the product is negligible, so are the errors
+        of all but its few smallest factors.
         """
-        return (self.levels.longest + 2) * 1e-15 * (math.log2(size) + 4) * math.sqrt(size)
+        return (
+            (self.levels.longest * math.sqrt(2 * live) + min(self.levels.longest + 2, 20))
+            * 1e-15
+            * (math.log2(size) + 4)
+        )
 
     def _log_moments(self, tilts: Floats) -> Floats:
         """At least log E[exp(tilt * loss)] over finite losses, by knot and tilt."""
@@ -162,11 +186,11 @@ class _Sum:
             upper, lower = lower, self._spectrum(max(knot - 1, 0), size)
             block = slice(starts[knot], starts[knot + 1])
             mixed = lower[live] + weights[block, None] * (upper[live] - lower[live])
-            counts = levels.counts[:, block].toarray()
+            counts = levels.dense_counts(block.start, block.stop)
             log_size += counts @ np.log(mixed.real**2 + mixed.imag**2 + 1e-300) / 2
             angle += counts @ np.arctan2(mixed.imag, mixed.real)
             # No factor exceeds 1, so a frequency that is far below round-off stays there.
-            keep = log_size.max(axis=0) > -50
+            keep = log_size.max(axis=0) > math.log(_NEGLIGIBLE)
             if keep.mean() < 0.9:
                 live, log_size, angle = live[keep], log_size[:, keep], angle[:, keep]
         spectra = np.zeros((len(log_size), size // 2 + 1), complex)
