@@ -36,7 +36,8 @@ class Budget:
         object.__setattr__(self, "selection_rho", selection)
         if self.rho is not None and selection >= self.rho:
             raise NoiseplanError(
-                f"selection_rho {selection:g} leaves nothing of rho {self.rho:g} for training. Raise the budget."
+                f"selection_rho {selection:g} leaves nothing of rho {self.rho:g} for training. "
+                "Raise the budget."
             )
 
     def __str__(self) -> str:

@@ -77,7 +77,7 @@ def _weights(shape: ArrayLike, floor: float) -> Floats:
         )
     if floor == 0 and weights.min() == 0:
         raise NoiseplanError(
-            f"Step {weights.argmin()} has weight zero, so it would get infinite noise. Set a floor above zero."
+            f"Step {weights.argmin()} has weight zero, and would get infinite noise. Set a floor above zero."
         )
     return weights / weights.max()
 

@@ -113,15 +113,18 @@ def _assumptions(sampling: Sampling, bands: int, selection_rho: float) -> tuple[
         )
     else:
         batches = (
-            f"Each record is put independently in one of {bands:,} groups. Steps visit the groups in turn, and "
-            f"take each record of the group independently and in secret, with probability {bands * sampling.rate:.6g}."
+            f"Each record is put independently in one of {bands:,} groups. Steps visit the groups in turn, "
+            "and take each record of the group independently and in secret, "
+            f"with probability {bands * sampling.rate:.6g}."
         )
-    selection = f"that read it were {selection_rho:g}-zCDP in all" if selection_rho else "did not read it"
+    selection = "No earlier choice, such as tuning, read the private data."
+    if selection_rho:
+        selection = f"Earlier choices that read the private data were {selection_rho:g}-zCDP in all."
     return (
         batches,
         "A record's gradient depends on no other record of its batch, and is clipped before it is summed.",
         "The noise is ideal Gaussian, fresh and secret; floating-point arithmetic is not modelled.",
         "Only the noisy sums, and what is computed from them, are released. The plan is run once.",
         "The batch size, the stated number of records and the design data are public.",
-        f"Choices made before training on the private data {selection}.",
+        selection,
     )

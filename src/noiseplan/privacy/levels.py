@@ -78,7 +78,7 @@ def _knots(values: Floats, spacing: float) -> Floats:
 
 
 def _share(low: Floats, mu: Floats, high: Floats) -> Floats:
-    """Where mu's total variation lies between its knots', from 0 to 1. It is 1 where round-off could hide it."""
+    """Where mu's total variation lies between its knots', from 0 to 1; 1 if round-off could hide it."""
     at_low, at_mu, at_high = (
         np.where(high < 1, special.erf(x / np.sqrt(8)), -special.erfc(x / np.sqrt(8)))
         for x in (low, mu, high)

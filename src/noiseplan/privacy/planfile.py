@@ -98,11 +98,13 @@ class Document(Record):
 
     def check_claims(self, actual: Certificate) -> None:
         """Refuse a file that promises more than its noise gives, beyond what differs between machines."""
-        for name, slack in (("adjacency", None), ("delta", None), ("rho", 1e-12), ("epsilon", 1e-3)):
+        slack = {"rho": 1e-12, "epsilon": 1e-3}
+        for name in ("adjacency", "delta", *slack):
             stated, true = getattr(self.certificate, name), getattr(actual, name)
-            if stated != true and (None in (slack, stated, true) or stated < true * (1 - slack)):
+            comparable = name in slack and None not in (stated, true)
+            if stated < true * (1 - slack[name]) if comparable else stated != true:
                 raise NoiseplanError(
-                    f"Its certificate states {name} {stated}, but certifying it again gives {true}. {_RESTORE}"
+                    f"Its certificate states {name} {stated}, but certifying again gives {true}. {_RESTORE}"
                 )
 
 
@@ -119,10 +121,8 @@ def write(path: str | os.PathLike[str], certificate: Certificate, **plan: Any) -
         noise_multipliers=plan["noise_multipliers"].tolist(),
         correlation={"kind": kind, "bands": bands, "values": plan["correlation"].values.tolist()},
     )
-    document = Document(
-        format=FORMAT, version=VERSION, privacy_unit="record", certificate=asdict(certificate), **plan
-    )  # type: ignore[arg-type]
-    content = document.model_dump()
+    plan.update(format=FORMAT, version=VERSION, privacy_unit="record", certificate=asdict(certificate))
+    content = Document(**plan).model_dump()
     content["checksum"] = checksum(content)
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
     _replace(Path(path), "{\n" + ",\n".join(lines) + "\n}\n")
@@ -137,7 +137,8 @@ def read(path: str | os.PathLike[str]) -> Document:
     version = content.get("version")
     if isinstance(version, int) and version > VERSION:
         raise NoiseplanError(
-            f"It has format version {version}, newer than the {VERSION} that this release reads. Upgrade noiseplan."
+            f"It has format version {version}, newer than the {VERSION} that this release reads. "
+            "Upgrade noiseplan."
         )
     if version != VERSION or content.pop("checksum", None) != checksum(content):
         raise NoiseplanError(

@@ -29,8 +29,8 @@ class AnyBatches:
         """Steps t and t + period can use the same record."""
         if checks.count("bands", bands) > 1:
             raise NoiseplanError(
-                f"Correlated noise with {bands} bands needs a separation of {bands} steps between the uses of "
-                "a record, and AnyBatches may use one in every step. Use FixedOrder or Poisson, or one band."
+                f"Correlated noise with {bands} bands needs a separation of {bands} steps between the uses "
+                "of a record, and AnyBatches may use one in every step. Use FixedOrder or Poisson, or one band."
             )
         return 1
 
@@ -47,7 +47,8 @@ class _FromRecords:
             object.__setattr__(self, name, checks.count(name, getattr(self, name)))
         if self.batch_size > self.records:
             raise NoiseplanError(
-                f"batch_size {self.batch_size:,} is more than the {self.records:,} records. Use a smaller batch."
+                f"batch_size {self.batch_size:,} is more than the {self.records:,} records. "
+                "Use a smaller batch."
             )
         if self.records > self.batch_size * 10**15:
             raise NoiseplanError(
@@ -69,8 +70,8 @@ class FixedOrder(_FromRecords):
         """Steps t and t + period can use the same record."""
         if checks.count("bands", bands) > self.max_bands:
             raise NoiseplanError(
-                f"Correlated noise with {bands} bands needs a separation of {bands} steps between the uses of "
-                f"a record, and an epoch has only {self.max_bands}. Use fewer bands or smaller batches."
+                f"Correlated noise with {bands} bands needs a separation of {bands} steps between the uses "
+                f"of a record, and an epoch has only {self.max_bands}. Use fewer bands or smaller batches."
             )
         return self.max_bands
 
@@ -92,8 +93,9 @@ class Poisson(_FromRecords):
         """Steps t and t + period can use the same record."""
         if checks.count("bands", bands) > self.max_bands:
             raise NoiseplanError(
-                f"A separation of {bands} bands leaves groups too small to fill a batch of {self.batch_size:,} "
-                f"from {self.records:,} records. Use at most {self.max_bands} bands, or smaller batches."
+                f"A separation of {bands} bands leaves groups too small to fill a batch of "
+                f"{self.batch_size:,} from {self.records:,} records. "
+                f"Use at most {self.max_bands} bands, or smaller batches."
             )
         if bands > MAX_POISSON_BANDS:
             raise NoiseplanError(

@@ -1,0 +1,1 @@
+"""What the command line reads and prints. Nothing here imports torch."""
