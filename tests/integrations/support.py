@@ -38,12 +38,12 @@ def numbered(records):
     return TensorDataset(torch.zeros(records, 1), torch.arange(records))
 
 
-def noise_only(plan, width=20_000, records=18, dtype=torch.float32, **options):
+def noise_only(plan, width=20_000, records=18, dtype=torch.float32, wrap=lambda model: model, **options):
     """A run whose gradients are all zero, so that its weights move by the noise alone."""
     model = nn.Linear(1, width, bias=False, dtype=dtype)
     nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    return make_private(plan, model, optimizer, numbered(records), **options)
+    return make_private(plan, wrap(model), optimizer, numbered(records), **options)
 
 
 def observe(plan, model, optimizer, loader, until=None):
@@ -66,11 +66,11 @@ def observe(plan, model, optimizer, loader, until=None):
     return noises, batches
 
 
-def classifier(plan, records=18, optimizer=torch.optim.SGD, **options):
+def classifier(plan, records=18, optimizer=torch.optim.SGD, wrap=lambda model: model, **options):
     torch.manual_seed(0)
     dataset = TensorDataset(torch.randn(records, 5), torch.randint(3, (records,)))
     model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
-    return make_private(plan, model, optimizer(model.parameters(), lr=0.1), dataset, **options)
+    return make_private(plan, wrap(model), optimizer(model.parameters(), lr=0.1), dataset, **options)
 
 
 def train_step(model, optimizer, batch):

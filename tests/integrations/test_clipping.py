@@ -282,7 +282,8 @@ def test_the_norm_of_millions_of_entries_keeps_the_bound():
     assert share == pytest.approx(1, abs=2e-5)
 
 
-def test_the_clipped_sum_is_stock_opacuss():
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+def test_the_clipped_sum_matches_stock_opacus():
     plan, inputs = fixed(), vectors()
     model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
     stock = GradSampleModule(copy.deepcopy(model))

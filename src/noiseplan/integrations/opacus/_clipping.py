@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.opacus._gradients import Gradients, combine, working_dtype
+from noiseplan.integrations.opacus._gradients import Gradients, combine, without, working_dtype
 from noiseplan.integrations.opacus._layers import Call, gradients_of
 from noiseplan.privacy.plan import Plan
 
@@ -38,13 +38,12 @@ class Clipper:
         whole = squares.sum(0)
         excess = squares * len(self.parameters) if self._mode == "per-layer" else whole
         weights = scale * (excess + 1 if self._plan.smooth_clip else excess.clamp(min=1)).rsqrt()
-        # Zero times NaN is NaN, so a broken record is left out rather than given no weight.
-        finite = whole.isfinite()
-        all_finite = bool(finite.all())
+        if (broken := ~whole.isfinite()).any():
+            gradients = {parameter: without(gradient, broken) for parameter, gradient in gradients.items()}
+            weights = weights.masked_fill(broken, 0)
         parts: dict[Tensor, Tensor] = dict(zip(self.parameters, total.split(self.sizes), strict=True))
         for (parameter, gradient), weight in zip(gradients.items(), weights.expand_as(squares), strict=True):
-            keep = slice(None) if all_finite else finite.to(parameter.device)
-            parts[parameter].copy_(gradient.weighted_sum(weight.to(parameter.device), keep))
+            parts[parameter].copy_(gradient.weighted_sum(weight.to(parameter.device)))
         return total
 
     def _gradients(self, calls: list[Call], rows: int) -> dict[Tensor, Gradients]:

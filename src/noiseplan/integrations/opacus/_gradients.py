@@ -1,7 +1,7 @@
 """One parameter's per-record gradients, written out or kept as factors. Records are the first dimension."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,8 +22,8 @@ class Dense:
     def squared_norms(self) -> Tensor:
         return _squared_norms(self.values)
 
-    def weighted_sum(self, weights: Tensor, keep: Tensor | slice) -> Tensor:
-        return weights[keep] @ self.values[keep]
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return weights @ self.values
 
     def dense(self) -> Tensor:
         return self.values
@@ -41,9 +41,9 @@ class Outer:
             return _squared_norms(self.backprops[:, 0]) * _squared_norms(self.activations[:, 0])
         return _gram_total(_gram(self.backprops) * _gram(self.activations))
 
-    def weighted_sum(self, weights: Tensor, keep: Tensor | slice) -> Tensor:
-        weighted = self.backprops[keep] * weights[keep, None, None]
-        return (weighted.flatten(0, 1).T @ self.activations[keep].flatten(0, 1)).flatten()
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        weighted = self.backprops * weights[:, None, None]
+        return (weighted.flatten(0, 1).T @ self.activations.flatten(0, 1)).flatten()
 
     def dense(self) -> Tensor:
         return (self.backprops.mT @ self.activations).flatten(1)
@@ -60,10 +60,10 @@ class Lookup:
     def squared_norms(self) -> Tensor:
         return _gram_total(_gram(self.backprops) * (self.rows[:, :, None] == self.rows[:, None, :]))
 
-    def weighted_sum(self, weights: Tensor, keep: Tensor | slice) -> Tensor:
-        weighted = (self.backprops[keep] * weights[keep, None, None]).flatten(0, 1)
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        weighted = (self.backprops * weights[:, None, None]).flatten(0, 1)
         table = weighted.new_zeros(self.height, weighted.shape[1])
-        return table.index_add_(0, self.rows[keep].flatten(), weighted).flatten()
+        return table.index_add_(0, self.rows.flatten(), weighted).flatten()
 
     def dense(self) -> Tensor:
         records, _, width = self.backprops.shape
@@ -88,14 +88,23 @@ def combine(uses: list[Gradients]) -> Gradients:
     return Dense(sum((use.dense() for use in uses[1:]), uses[0].dense()))
 
 
+def without(gradients: Gradients, dropped: Tensor) -> Gradients:
+    """Zeroes some records, since a zero weight would not cancel their NaNs."""
+    tensors = {name: value.clone() for name, value in vars(gradients).items() if isinstance(value, Tensor)}
+    for tensor in tensors.values():
+        tensor[dropped.to(tensor.device)] = 0
+    return replace(gradients, **tensors)  # type: ignore[arg-type]
+
+
 def _joined(factors: list[Tensor]) -> Tensor:
     return factors[0] if len(factors) == 1 else torch.cat(factors, dim=1)
 
 
 def _squared_norms(rows: Tensor) -> Tensor:
-    first, *rest = (torch.linalg.vector_norm(block, dim=1).square() for block in rows.split(NORM_BLOCK, 1))
+    if rows.shape[1] > NORM_BLOCK:
+        return torch.stack([_squared_norms(block) for block in rows.split(NORM_BLOCK, 1)], dim=1).sum(1)
     # The floor keeps a factor that underflows from hiding a huge partner.
-    return sum(rest, first).clamp_(min=torch.finfo(rows.dtype).tiny)
+    return torch.linalg.vector_norm(rows, dim=1).square_().clamp_(min=torch.finfo(rows.dtype).tiny)
 
 
 def _gram(factor: Tensor) -> Tensor:

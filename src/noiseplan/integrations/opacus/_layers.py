@@ -92,7 +92,7 @@ def _by_vmap(call: Call, rows: int) -> dict[Tensor, Tensor]:
     layer = call.layer
     values = {name: p.detach() for name, p in layer.parameters.items()}
     inputs = [_cast(leaf, next(iter(values.values())).dtype) for leaf in call.inputs]
-    batched = {i: x for i, x in enumerate(inputs) if isinstance(x, Tensor) and x.shape[:1] == (rows,)}
+    batched = {i: x for i, x in enumerate(inputs) if _is_batched(x, rows)}
 
     def pairing(values: dict[str, Tensor], record: dict[int, Tensor], backprops: dict[int, Tensor]) -> Tensor:
         leaves = [record[i][None] if i in record else leaf for i, leaf in enumerate(inputs)]
@@ -105,11 +105,40 @@ def _by_vmap(call: Call, rows: int) -> dict[Tensor, Tensor]:
     try:
         samples = vmap(grad(pairing), in_dims=(None, 0, 0))(values, batched, call.backprops)
     except (RuntimeError, AssertionError) as error:
-        raise NoiseplanError(
-            f"{layer.title} holds parameters of its own and cannot be run one record at a time ({error}). "
-            "Move those parameters into a small module that takes the batch first and has no dropout."
-        ) from error
+        raise _not_replayable(layer, str(error)) from error
     return {layer.parameters[name]: sample for name, sample in samples.items()}
+
+
+@torch.no_grad()
+def check_replay(call: Call, outputs: list[Any], rows: int) -> None:
+    """A layer without a rule must give a record alone what it gave that record in the batch."""
+    for row in (0, rows - 1):
+        record = [leaf[row : row + 1] if _is_batched(leaf, rows) else leaf for leaf in call.inputs]
+        args, kwargs = tree_unflatten(record, call.structure)
+        try:
+            pairs = zip(outputs, tree_leaves(call.layer.module(*args, **kwargs)), strict=True)
+            same = all(_agree(whole[row], alone[0]) for whole, alone in pairs if _is_batched(whole, rows))
+        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+            raise _not_replayable(call.layer, str(error)) from error
+        if not same:
+            raise _not_replayable(call.layer, "its output is random, or depends on the other records")
+
+
+def _agree(expected: Tensor, found: Tensor) -> bool:
+    # Loose enough for half precision: mixing and dropout change an output by about its own size.
+    expected, found = (tensor.float().nan_to_num(0, 0, 0) for tensor in (expected, found))
+    return expected.shape == found.shape and bool((expected - found).norm() <= 0.05 * expected.norm() + 1e-4)
+
+
+def _not_replayable(layer: Layer, cause: str) -> NoiseplanError:
+    return NoiseplanError(
+        f"{layer.title} holds parameters of its own and cannot be run one record at a time ({cause}). "
+        "Move those parameters into a small module that takes the batch first and has no dropout."
+    )
+
+
+def _is_batched(leaf: Any, rows: int) -> bool:
+    return isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,)
 
 
 def _cast(leaf: Any, dtype: torch.dtype) -> Any:

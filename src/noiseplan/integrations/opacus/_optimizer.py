@@ -14,7 +14,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus._checkpoint import KEY, VERSION, Checkpoint, damaged
 from noiseplan.integrations.opacus._clipping import Clipper
-from noiseplan.integrations.opacus._cursor import Cursor
+from noiseplan.integrations.opacus._cursor import Cursor, Ticket
 from noiseplan.integrations.opacus._noise import NoiseStream
 from noiseplan.integrations.opacus._ranks import Ranks
 from noiseplan.integrations.opacus._recorder import Recorder
@@ -134,10 +134,10 @@ class PlanOptimizer(DPOptimizer):
             if self._partial_sum is not None:
                 total += self._partial_sum
             if ticket.is_last:
-                total = self._ranks.total(total, (ticket.step, self._resumed_from))
-                self._hand_over(self._noise.add(total, ticket.step).div_(self.expected_batch_size))
-        self._partial_sum = None if ticket.is_last else total
-        self._cursor.advance(ticket)
+                self._release(total, ticket)
+            else:
+                self._partial_sum = total
+                self._cursor.advance(ticket)
         self._recorder.expect(None)
         self._recorder.clear()
         self._updated = ticket.is_last
@@ -151,8 +151,18 @@ class PlanOptimizer(DPOptimizer):
             "max_physical_batch_size to make_private."
         )
 
-    def _hand_over(self, release: Tensor) -> None:
-        self.original_optimizer.zero_grad(set_to_none=True)  # a frozen parameter may hold an old gradient
+    def _release(self, clipped_sum: Tensor, ticket: Ticket) -> None:
+        total = self._ranks.total(clipped_sum, (ticket.step, self._resumed_from))
+        noise = self._noise.draw(ticket.step, total.device)
+        release = total.add_(noise, alpha=self.max_grad_norm * self.noise_multiplier)
+        release /= self.expected_batch_size
+        # The step is counted before anyone can see it, whatever fails afterwards.
+        self._noise.keep(ticket.step, noise)
+        self._cursor.advance(ticket)
+        self._partial_sum = None
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.grad = None  # a frozen one may hold an old, unclipped gradient
         for parameter, part in zip(self._clipper.parameters, release.split(self._clipper.sizes), strict=True):
             parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
 

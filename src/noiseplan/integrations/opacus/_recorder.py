@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus._cursor import Ticket
-from noiseplan.integrations.opacus._layers import Call, Layer, find_layers
+from noiseplan.integrations.opacus._layers import Call, Layer, check_replay, find_layers
 from noiseplan.integrations.opacus._origins import Origins, tensors_in
 from noiseplan.integrations.opacus._probe import Probe
 
@@ -141,6 +141,11 @@ class Recorder:
         try:
             torch.autograd.grad(outputs, self._anchor, cotangents, retain_graph=True, allow_unused=True)
             return [call for _, call in self._calls]
+        except RuntimeError as error:
+            raise NoiseplanError(
+                f"The model must allow more than one backward pass, so that it can be checked ({error}). "
+                "For gradient checkpointing, pass use_reentrant=False."
+            ) from error
         finally:
             self._calls = kept
 
@@ -158,7 +163,7 @@ class Recorder:
             parameter.requires_grad_(True)
         if output is None:  # the layer raised
             return None
-        inputs, structure = tree_flatten((args, kwargs))
+        inputs, structure = _flatten_call(args, kwargs)
         if type(module) is nn.Embedding and (self._rows or 0) > 1 and inputs[0].shape[:-1] == (1,):
             # Position ids shared by the batch: broadcast here, before autograd sums over the records.
             inputs, output = [inputs[0].expand(self._rows, -1)], output.repeat(self._rows, 1, 1)
@@ -172,6 +177,8 @@ class Recorder:
             leaves[place] = tensor
         if self._probe.note(layer):
             self._last_output = list(tapped)
+            if not layer.has_rule and (rows := self._rows or 0) > 1:
+                check_replay(Call(layer, inputs, structure, {}), leaves, rows)
         return tree_unflatten(leaves, form)
 
     def _record(self, seen: Pass, call: Call, places: list[int], inputs: list[Any], backprops: Any) -> None:
@@ -192,6 +199,15 @@ class Recorder:
             "layer(x), and use the optimizer's weight_decay in place of a penalty in the loss."
         )
         return torch.zeros_like(gradient)
+
+
+_ONE_ARGUMENT = tree_flatten(((0,), {}))[1]
+
+
+def _flatten_call(args: Any, kwargs: Any) -> tuple[list[Any], TreeSpec]:
+    # On a small model, flattening takes as long as the layer.
+    is_plain = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+    return (list(args), _ONE_ARGUMENT) if is_plain else tree_flatten((args, kwargs))
 
 
 def _with_blank_row(tensor: Tensor) -> Tensor:

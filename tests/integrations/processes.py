@@ -1,0 +1,96 @@
+"""Runs that tests start as real processes: `python -m integrations.processes NAME FOLDER`."""
+
+import os
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.sampling import Poisson
+
+from .plans import plan_of
+from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, observe, train_step
+
+TESTS = Path(__file__).parents[1]
+ENVIRONMENT = {
+    **os.environ,
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+}
+KILLED = ["poisson", "fixed-correlated", "poisson-correlated"]
+
+
+def until_killed(folder):
+    for name in KILLED:
+        plan = named_plan(name)
+        model, optimizer, loader = noise_only(plan)
+        noises, batches = observe(plan, model, optimizer, loader, until=4)
+        saved = {
+            "optimizer": optimizer.state_dict(),
+            "noises": torch.tensor(np.array(noises)),
+            "batches": batches,
+        }
+        torch.save(saved, folder / f"{name}.pt")
+        observe(plan, model, optimizer, loader, until=2)  # lost with the process
+    print("ready", flush=True)
+    sys.stdin.read()
+
+
+def long_plan():
+    return plan_of(Poisson(batch_size=4, records=18), 150, sigma=5.0)
+
+
+def refusal(attempt):
+    try:
+        attempt()
+    except NoiseplanError as error:
+        return str(error)
+    return ""
+
+
+def as_rank(folder):
+    rank, results, store = int(os.environ["RANK"]), {}, (folder / "store").as_uri()
+    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
+    wrap = DistributedDataParallel
+
+    for name in SAMPLINGS:
+        torch.manual_seed(0)
+        plan = named_plan(name)
+        model, optimizer, loader = noise_only(plan, wrap=wrap)
+        noises, batches = observe(plan, model, optimizer, loader, until=4)
+        results["noise", name] = noises, batches, optimizer.state_dict()
+        more_noises, more_batches = observe(plan, model, optimizer, loader)
+        results["whole", name] = noises + more_noises, batches + more_batches
+
+        options = {"insecure_seed": 0, "max_physical_batch_size": 1 + rank, "clipping": "ghost"}
+        model, optimizer, loader = classifier(plan, wrap=wrap, **options)
+        for batch in loader:
+            train_step(model, optimizer, batch)
+        results["weights", name] = flat(model)
+
+    torch.manual_seed(0)
+    results["long"] = observe(long_plan(), *noise_only(long_plan(), width=5, wrap=wrap))[1]
+
+    plan = named_plan("poisson-correlated")
+    results["unwrapped"] = refusal(lambda: noise_only(plan))
+    results["other plans"] = refusal(lambda: noise_only(named_plan("poisson", clip=1.0 + rank), wrap=wrap))
+    model, optimizer, loader = noise_only(plan, wrap=wrap)
+    if rank == 0:
+        optimizer.load_state_dict(results["noise", "poisson-correlated"][2])
+    results["one resumed"] = refusal(lambda: observe(plan, model, optimizer, loader))
+    model, optimizer, loader = noise_only(plan, wrap=wrap)
+    optimizer.load_state_dict(results["noise", "poisson-correlated"][2])
+    results["both resumed"] = observe(plan, model, optimizer, loader)[0]
+
+    torch.save(results, folder / f"{rank}.pt")
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    {"until_killed": until_killed, "as_rank": as_rank}[sys.argv[1]](Path(sys.argv[2]))

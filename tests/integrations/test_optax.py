@@ -1,0 +1,145 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.optax import NoiseState, add_noise, clipped_sum
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling import FixedOrder
+
+from .plans import TOLERATED, covariance_error, plan_of
+
+SAMPLES = Path(__file__).parent / "samples"
+SUM = {"bias": np.full(2000, 8, np.float32), "weight": np.full((100, 80), -4, np.float32)}
+
+
+def plan_with(bands, **options):
+    return plan_of(FixedOrder(batch_size=4, records=18), 9, bands, **options)
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def run(transformation, state, steps, how="eager", total=SUM):
+    """Returns the noise in each update, and the last state."""
+
+    def step(state, _):
+        return transformation.update(total, state)[::-1]
+
+    if how == "scan":
+        state, stacked = jax.lax.scan(step, state, length=steps)
+        updates = [jax.tree.map(lambda leaf, t=t: np.asarray(leaf)[t], stacked) for t in range(steps)]
+    else:
+        updates, step = [], jax.jit(step) if how == "jit" else step
+        for _ in range(steps):
+            state, update = step(state, None)
+            updates.append(update)
+    return [4 * flat(update) - flat(total) for update in updates], state
+
+
+@pytest.mark.parametrize("how", ["eager", "jit", "scan"])
+@pytest.mark.parametrize("bands", [1, 4])
+def test_updates_are_the_sum_plus_the_plans_noise_over_the_batch_size(bands, how):
+    plan = plan_with(bands)
+    noise = add_noise(plan, secure=how == "jit")
+    noises, state = run(noise, noise.init(SUM), plan.steps, how)
+    assert covariance_error(plan, noises) < TOLERATED
+    with pytest.raises(
+        NoiseplanError if how == "eager" else (jax.errors.JaxRuntimeError, ValueError),
+        match="budget is spent",
+    ):
+        run(noise, state, 1, how)
+
+
+def test_noise_never_repeats_unless_a_seed_asks():
+    noise, seeded = add_noise(plan_with(4)), add_noise(plan_with(4), insecure_seed=1)
+    first, second = (run(noise, noise.init(SUM), 1, "jit")[0][0] for _ in range(2))
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.06
+    eager, scanned = (np.array(run(seeded, seeded.init(SUM), 5, how)[0]) for how in ("eager", "scan"))
+    assert np.abs(eager - scanned).max() < 1e-4
+
+
+def test_an_interruption_at_any_step_keeps_the_covariance():
+    plan = plan_with(4)
+    for stop in range(plan.steps):
+        noises, state = run(add_noise(plan), add_noise(plan).init(SUM), stop)
+        more, _ = run(add_noise(plan), jax.tree.map(np.array, state), plan.steps - stop)
+        assert covariance_error(plan, noises + more) < TOLERATED
+
+
+def test_a_state_of_format_1_still_resumes():
+    plan, saved = Plan.load(SAMPLES / "plan.json"), dict(np.load(SAMPLES / "optax-state-1.npz"))
+    noises = saved.pop("noises")
+    total = np.zeros(noises.shape[1], np.float32)
+    more, _ = run(add_noise(plan), NoiseState(**saved), plan.steps - len(noises), total=total)
+    assert covariance_error(plan, [*noises, *more]) < TOLERATED
+
+
+@pytest.mark.parametrize(
+    ("state", "total", "match"),
+    [
+        (lambda: add_noise(plan_with(4, clip=2.0)).init(SUM), SUM, "another plan"),
+        (lambda: add_noise(plan_with(1)).init(SUM), SUM, "another plan"),
+        (lambda: add_noise(plan_with(4)).init(SUM)._replace(version=2), SUM, "Upgrade"),
+        (lambda: add_noise(plan_with(4)).init(np.ones(3)), np.ones((4, 3)), "not per-record"),
+        (lambda: add_noise(plan_with(4)).init(np.ones(3)), np.ones(3, jnp.bfloat16), "rounding"),
+        (lambda: add_noise(plan_with(4), noise_memory=119_999).init(SUM), SUM, "120,000 bytes"),
+    ],
+)
+def test_refusals(state, total, match):
+    with pytest.raises(NoiseplanError, match=match):
+        add_noise(plan_with(4)).update(total, state())
+
+
+def test_a_release_on_each_device_is_refused():
+    noise = add_noise(plan_with(1))
+    with pytest.raises(NoiseplanError, match="each device"):
+        jax.pmap(lambda total: noise.update(total, noise.init(total)))(jnp.ones((1, 3)))
+
+
+@pytest.mark.parametrize("smooth", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_clipped_sum_matches_a_loop_over_records(smooth, dtype):
+    plan = plan_with(1, smooth_clip=smooth)
+    rows = (np.random.default_rng(0).normal(size=(7, 7)) * np.geomspace(1e-3, 1e4, 7)[:, None]).astype(dtype)
+    rows[1, 0], rows[2, 3] = np.nan, np.inf
+    gradients, mask = (rows[:, 0], rows[:, 1:].reshape(7, 2, 3)), np.arange(7) != 4
+    expected = 0
+    for row in rows[[0, 3, 5, 6]].astype(float):
+        ratio = np.linalg.norm(row) / plan.clip
+        expected += row / (np.hypot(1, ratio) if smooth else max(1, ratio))
+    assert flat(jax.jit(lambda g: clipped_sum(plan, g, mask))(gradients)) == pytest.approx(expected, abs=1e-6)
+
+
+def test_clipped_sum_of_no_records_is_zero_and_unbatched_gradients_are_refused():
+    assert flat(clipped_sum(plan_with(1), [np.ones((0, 2)), np.ones(0)])).tolist() == [0, 0, 0]
+    with pytest.raises(NoiseplanError, match="one row for each record"):
+        clipped_sum(plan_with(1), SUM)
+
+
+def test_it_chains_with_an_optimizer():
+    plan = plan_with(4)
+    chained = optax.chain(add_noise(plan), optax.sgd(1.0), optax.scale(-1))
+    assert covariance_error(plan, run(chained, chained.init(SUM), plan.steps, "scan")[0]) < TOLERATED
+
+
+def test_the_example_trains_without_torch(tmp_path):
+    example, path = Path(__file__).parents[2] / "examples" / "optax_digits.py", tmp_path / "plan.json"
+    plan_of(FixedOrder(batch_size=250, records=1500), 30, 6, clip=1.0).save(path)
+    script = (
+        f"import runpy, sys; runpy.run_path({str(example)!r}, run_name='__main__'); "
+        "print('torch' in sys.modules)"
+    )
+    output = subprocess.run(
+        [sys.executable, "-c", script, path], capture_output=True, text=True, check=True
+    ).stdout
+    *_, accuracy, torch_imported = output.split()
+    assert float(accuracy.rstrip("%")) > 60
+    assert torch_imported == "False"

@@ -1,0 +1,160 @@
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling import FixedOrder
+
+from .plans import TOLERATED, covariance_error
+from .processes import ENVIRONMENT, KILLED, TESTS
+from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, observe, train_step
+
+SAMPLES = Path(__file__).parent / "samples"
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def check_run(plan, noises, batches):
+    assert covariance_error(plan, noises) < TOLERATED
+    period = plan.sampling.period(plan.bands)
+    for record in range(18):
+        assert len({step % period for step, batch in enumerate(batches) if record in batch}) <= 1
+    if isinstance(plan.sampling, FixedOrder):
+        assert batches[period:] == batches[:-period]
+
+
+def resumed(plan, checkpoint, **options):
+    model, optimizer, loader = noise_only(plan, **options)
+    optimizer.load_state_dict(checkpoint)
+    assert len(loader) == plan.steps - optimizer.steps_taken
+    return observe(plan, model, optimizer, loader)
+
+
+@pytest.mark.parametrize("name", SAMPLINGS)
+def test_an_interruption_at_any_step_keeps_the_covariance_and_the_separation(name):
+    plan = named_plan(name)
+    for stop in range(plan.steps + 1):
+        model, optimizer, loader = noise_only(plan)
+        noises, batches = observe(plan, model, optimizer, loader, until=stop)
+        more_noises, more_batches = resumed(plan, through_a_file(optimizer.state_dict()))
+        check_run(plan, noises + more_noises, batches + more_batches)
+
+
+@pytest.mark.parametrize("name", SAMPLINGS)
+def test_a_seeded_run_restarted_at_every_step_is_the_same_run(name):
+    options = {"optimizer": torch.optim.Adam, "insecure_seed": 0, "max_physical_batch_size": 3}
+    whole, optimizer, loader = classifier(named_plan(name), **options)
+    saved = through_a_file([whole.state_dict(), optimizer.state_dict()])
+    for batch in loader:
+        train_step(whole, optimizer, batch)
+    for _ in range(9):
+        model, optimizer, loader = classifier(named_plan(name), **options)
+        model.load_state_dict(saved[0])
+        optimizer.load_state_dict(saved[1])
+        while not optimizer.updated:
+            train_step(model, optimizer, next(iter(loader)))
+        saved = through_a_file([model.state_dict(), optimizer.state_dict()])
+    assert np.array_equal(flat(model), flat(whole))
+
+
+def test_a_checkpoint_between_physical_batches_redoes_the_step():
+    plan = named_plan("fixed-correlated")
+    model, optimizer, loader = noise_only(plan, max_physical_batch_size=2)
+    noises, batches = observe(plan, model, optimizer, loader, until=2)
+    model(next(iter(loader))[0]).mean().backward()
+    optimizer.step()
+    more_noises, more_batches = resumed(plan, optimizer.state_dict())
+    check_run(plan, noises + more_noises, batches + more_batches)
+
+
+def test_a_killed_process_resumes(tmp_path):
+    command = [sys.executable, "-m", "integrations.processes", "until_killed", tmp_path]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=TESTS, env=ENVIRONMENT, text=True, **pipes) as process:
+        assert process.stdout.readline() == "ready\n"
+        process.kill()
+    assert process.returncode != 0
+    for name in KILLED:
+        plan, saved = named_plan(name), torch.load(tmp_path / f"{name}.pt")
+        noises, batches = resumed(plan, saved["optimizer"])
+        check_run(plan, [*saved["noises"].numpy(), *noises], saved["batches"] + batches)
+
+
+def test_a_checkpoint_is_a_snapshot_and_replayed_steps_get_fresh_noise():
+    plan = named_plan("fixed-correlated")
+    model, optimizer, loader = noise_only(plan)
+    noises, _ = observe(plan, model, optimizer, loader, until=3)
+    checkpoint = optimizer.state_dict()
+    first_time, second_time = observe(plan, model, optimizer, loader)[0], resumed(plan, checkpoint)[0]
+    assert covariance_error(plan, noises + second_time) < TOLERATED
+    fresh = plan.clip * plan.noise_multipliers[3] / plan.strategy()[3, 3]
+    assert np.var(first_time[0] - second_time[0]) == pytest.approx(2 * fresh**2, rel=0.1)
+    with pytest.raises(NoiseplanError, match="would spend more"):
+        optimizer.load_state_dict(checkpoint)
+
+
+def test_a_batch_drawn_before_loading_is_refused():
+    plan = named_plan("fixed")
+    model, optimizer, loader = classifier(plan)
+    batch = next(iter(loader))
+    optimizer.load_state_dict(classifier(plan)[1].state_dict())
+    with pytest.raises(NoiseplanError, match="outdated iterator"):
+        train_step(model, optimizer, batch)
+
+
+@pytest.mark.parametrize(
+    ("plan_options", "options", "match"),
+    [
+        ({"clip": 0.8}, {}, "another plan"),
+        ({}, {"records": 19}, "dataset length"),
+        ({}, {"width": 9}, "parameters"),
+    ],
+)
+def test_another_runs_checkpoint_is_refused(plan_options, options, match):
+    _, other, _ = noise_only(named_plan("poisson-correlated", **plan_options), **options)
+    with pytest.raises(NoiseplanError, match=match):
+        resumed(named_plan("poisson-correlated"), other.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("edit", "match"),
+    [
+        (lambda state: state.pop("noiseplan"), "no position"),
+        (lambda state: state.pop("param_groups"), "does not fit this optimizer"),
+        (lambda state: state["noiseplan"].pop("noise_history"), "damaged"),
+        (lambda state: state["noiseplan"].update(version=2), "Upgrade"),
+        (lambda state: state["noiseplan"].update(steps_taken=-1), "damaged"),
+        (lambda state: state["noiseplan"].update(steps_taken=10), "past the end"),
+        (lambda state: state["noiseplan"].update(noise_history=torch.zeros(1, 5)), "history"),
+        (lambda state: state["noiseplan"].update(noise_history=torch.zeros(2, 5).half()), "rounded"),
+        (lambda state: state["noiseplan"]["assignment"].fill_(3), "groups"),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_and_changes_nothing(edit, match):
+    plan = named_plan("poisson-correlated")
+    model, optimizer, loader = noise_only(plan, width=5)
+    observe(plan, model, optimizer, loader, until=2)
+    state = optimizer.state_dict()
+    edit(state)
+    _, optimizer, _ = noise_only(plan, width=5)
+    with pytest.raises(NoiseplanError, match=match):
+        optimizer.load_state_dict(state)
+    assert optimizer.steps_taken == 0
+    assert not optimizer.state_dict()["noiseplan"]["noise_history"].any()
+
+
+def test_a_checkpoint_of_format_1_still_resumes():
+    plan, saved = Plan.load(SAMPLES / "plan.json"), torch.load(SAMPLES / "checkpoint-1.pt")
+    assert saved["optimizer"]["noiseplan"]["version"] == 1
+    noises, batches = resumed(plan, saved["optimizer"], width=saved["noises"].shape[1])
+    check_run(plan, [*saved["noises"].numpy(), *noises], saved["batches"] + batches)
