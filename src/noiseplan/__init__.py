@@ -1,1 +1,43 @@
 """Certified noise plans for differentially private training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.options import Options
+from noiseplan.privacy.budget import Budget
+from noiseplan.privacy.certificate import certify
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
+
+if TYPE_CHECKING:
+    from noiseplan.dynamics.linear import Linear
+    from noiseplan.dynamics.recipe import Recipe
+    from noiseplan.planner import design
+
+__all__ = [
+    "AnyBatches",
+    "Budget",
+    "FixedOrder",
+    "Linear",
+    "NoiseplanError",
+    "Options",
+    "Plan",
+    "Poisson",
+    "Recipe",
+    "certify",
+    "design",
+]
+
+# Imported on first use, so that reading and running a plan loads neither torch nor the designers.
+_LAZY = {"Linear": "dynamics.linear", "Recipe": "dynamics.recipe", "design": "planner"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'noiseplan' has no attribute {name!r}")
+    return getattr(import_module(f"noiseplan.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

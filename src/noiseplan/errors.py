@@ -3,3 +3,7 @@
 
 class NoiseplanError(Exception):
     """Bad input, or a request that cannot be met safely. The message names the cause and the remedy."""
+
+
+class DivergenceError(NoiseplanError):
+    """A simulated run, or its derivative, blew up."""

@@ -1,0 +1,174 @@
+"""The design methods by name: what each measures, and on which paths."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from noiseplan.allocate import mirror_descent, nonlinear, rules
+from noiseplan.allocate.correlation import Correlator, band_choices, factor_width, predicted_error
+from noiseplan.allocate.model import Array, Model, Noise, Paths, Propagation
+from noiseplan.allocate.selection import RATE_TRIALS, Candidate, choose_by_closed_form, choose_by_simulation
+from noiseplan.allocate.spending import Spending
+from noiseplan.allocate.square_root import square_root_noise
+from noiseplan.allocate.verdicts import NOT_SIMULATED, Choice, describe, paired_gain
+from noiseplan.errors import DivergenceError
+from noiseplan.options import Options
+
+METHODS = (
+    "auto",
+    "uniform",
+    "learning-rate",
+    "decay",
+    "geometric",
+    "linearized",
+    "pb-amd",
+    "nonlinear",
+    "correlated",
+)
+SIMULATING = ("auto", "geometric", "linearized", "pb-amd", "nonlinear", "correlated")
+CONFIRMING_DRAWS = 4
+SWEEP_RUNS = 4
+"""A forward run and its pull-back cost about this many forward runs."""
+
+# Each use of randomness has its own range of seeds.
+_PROBING, _DESCENDING, _SCREENING, _CONFIRMING = (1_000 * use for use in range(4))
+
+
+@dataclass(frozen=True)
+class Designer:
+    model: Model
+    spending: Spending
+    options: Options
+    objective: str
+    seed: int
+    most_bands: int
+    on_stage: Callable[[str], None]
+
+    def choose(self, method: str) -> Choice:
+        if method in ("auto", "correlated"):
+            return self._select(may_decline=method == "auto")
+        self.on_stage(method)
+        noise = self._schedule(method)
+        if self.model.evidence == "exact":
+            errors = self.model.errors([self.spending.uniform, noise], self.probing)
+            gain = paired_gain(errors[0], errors[1], self.model.measure)
+            return Choice(
+                noise,
+                method,
+                f"Exactly, the {describe(gain)}." if gain else "Noise causes no error here.",
+                gain,
+            )
+        if method == "uniform":
+            return Choice(noise, method, "The same noise at every step, as asked.")
+        verdict = f'The {method} schedule, as asked. It was not tested against uniform noise; method "auto" does that.'
+        is_blind = self.model.evidence == "optimizer-only"
+        return Choice(noise, method, f"{verdict} {NOT_SIMULATED}" if is_blind else verdict)
+
+    def most_runs(self, method: str) -> float:
+        """An upper estimate of the work, in forward runs of one path."""
+        sweep, pair = SWEEP_RUNS * self.probing.count, self._screening.count
+        descent = SWEEP_RUNS * self._descending(method).count
+        selecting = sweep + pair * (RATE_TRIALS + 6 + 2 * CONFIRMING_DRAWS)
+        return {
+            "geometric": rules.GROWTH_TRIALS * pair,
+            "linearized": sweep,
+            "nonlinear": sweep + nonlinear.MAX_SWEEPS * descent,
+            "pb-amd": (mirror_descent.MAX_SWEEPS + 1) * descent
+            + mirror_descent.COMPARED_ITERATES * self._choosing.count,
+            "auto": selecting,
+            "correlated": selecting,
+        }.get(method, 0)
+
+    @property
+    def probing(self) -> Paths:
+        return self._paths(_PROBING, max(2, self.options.paths or self.model.usual_paths))
+
+    def _descending(self, method: str) -> Paths:
+        usual = self.model.usual_paths * (4 if method == "pb-amd" else 2)
+        return self._paths(_DESCENDING, self.options.paths or usual, even=method != "pb-amd")
+
+    @property
+    def _screening(self) -> Paths:
+        return self._paths(_SCREENING, self.probing.count, even=True)
+
+    @property
+    def _choosing(self) -> Paths:
+        return self._paths(_SCREENING, 2 * self._descending("pb-amd").count)
+
+    def _paths(self, use: int, count: int, even: bool = False, draws: int = 1) -> Paths:
+        return Paths(10_000 * self.seed + use, count + count % 2 * even, draws)
+
+    def _schedule(self, method: str) -> Noise:
+        model, spending = self.model, self.spending
+        if method == "uniform":
+            return spending.uniform
+        if method in ("learning-rate", "decay"):
+            return (rules.decay if method == "decay" else rules.learning_rate)(model, spending)
+        if method == "geometric":
+            return rules.geometric(model, spending, self._screening)
+        if method == "pb-amd":
+            paths, fresh = self._descending(method), self.options.fresh_paths
+            return mirror_descent.mirror_descent(model, spending, paths, fresh, self._choosing)
+        gains = model.propagation(spending.uniform, self.probing).gains.mean(0)
+        if method == "linearized":
+            return square_root_noise(gains, spending)
+        return nonlinear.nonlinear(model, spending, gains, self._descending(method))
+
+    def _select(self, may_decline: bool) -> Choice:
+        uniform = self.spending.uniform
+        if self.model.evidence == "exact":
+            best = self.choose("linearized")
+            if best.gain and best.gain.estimate > 1e-9:
+                return best
+            return Choice(uniform, "uniform", "Uniform is as good here: it is the exact optimum.")
+        candidates = self._candidates(timed=may_decline)
+        if not candidates:
+            return Choice(
+                uniform,
+                "uniform",
+                "Uniform noise is kept: the run is too unstable for its derivative to guide a schedule.",
+            )
+        if self.model.evidence == "optimizer-only":
+            return choose_by_closed_form(uniform, candidates, may_decline)
+        self.on_stage("comparing plans")
+        confirming = self._paths(_CONFIRMING, self._screening.count, draws=CONFIRMING_DRAWS)
+        return choose_by_simulation(
+            self.model,
+            uniform,
+            candidates,
+            self._screening,
+            confirming,
+            tune_rate=self.objective == "loss",
+            may_decline=may_decline,
+        )
+
+    def _candidates(self, timed: bool) -> list[Candidate]:
+        bands = [self.options.bands] if self.options.bands else band_choices(self.spending, self.most_bands)
+        correlating = bool(bands) and bands != [1]
+        self.on_stage("measuring propagation")
+        measured: Propagation | None = None
+        with suppress(DivergenceError):  # The closed form still gives a candidate.
+            width = factor_width(self.model.steps) if correlating else 0
+            measured = self.model.propagation(self.spending.uniform, self.probing, width)
+        self.on_stage("fitting plans")
+        found: list[tuple[str, Noise | None]] = []
+        if timed and measured:
+            found.append(("linearized", square_root_noise(measured.gains.mean(0), self.spending)))
+        if correlating:
+            correlator = Correlator(self.spending, bands)
+            found.append(("correlated", prior_fit := correlator.fit(self._prior)))
+            if measured and measured.factors is not None:
+                found.append(
+                    ("correlated", correlator.fit_measured(measured.factors, self._prior, prior_fit))
+                )
+        baseline = predicted_error(self._prior, self.spending.uniform)
+        return [
+            Candidate(method, noise, predicted_error(self._prior, noise) / baseline)
+            for method, noise in found
+            if noise
+        ]
+
+    @cached_property
+    def _prior(self) -> Array:
+        return self.model.prior(factor_width(self.model.steps))

@@ -1,0 +1,55 @@
+"""Banded Toeplitz strategies, fitted in the frequency domain with no steps-by-steps array."""
+
+import numpy as np
+from scipy import fft, signal
+from scipy.optimize import minimize
+
+from noiseplan.allocate.model import Array
+
+POINTS_PER_BAND = 32
+ITERATIONS = 200
+
+
+def power_spectrum(factor: Array) -> Array:
+    """The spectrum of G, summed over the columns of its factor, from frequency 0 to pi."""
+    length = 2 * fft.next_fast_len(max(len(factor), 512))
+    power = sum(np.abs(fft.rfft(column, length)) ** 2 for column in factor.T) * 2 / length
+    power[[0, -1]] /= 2
+    return power
+
+
+def fit_coefficients(power: Array, bands: int) -> Array:
+    """The coefficients with the least error at equal multipliers, leaving aside the ends of the run."""
+    length = 2 * min(len(power) - 1, fft.next_fast_len(POINTS_PER_BAND * bands))
+    # The response of a short filter is smooth, so neighbouring frequencies can be pooled.
+    pooled = np.bincount(np.linspace(0, length // 2, len(power)).round().astype(int), power)
+    ends = np.ones(len(pooled))
+    ends[[0, -1]] = 2
+
+    def objective(coefficients: Array) -> tuple[float, Array]:
+        response = fft.rfft(coefficients, length)
+        strength = np.abs(response) ** 2 + 1e-12
+        error, norm = (pooled / strength).sum(), coefficients @ coefficients
+        slope = -length * fft.irfft(ends * pooled * response / strength**2, length)[:bands]
+        return np.log(error * norm), slope / error + 2 * coefficients / norm
+
+    lags = np.arange(1, bands)
+    start = np.cumprod(np.append(1, 1 - 0.5 / lags))  # The square root of a running sum.
+    found = minimize(objective, start, jac=True, method="L-BFGS-B", options={"maxiter": ITERATIONS})
+    return _minimum_phase(found.x / np.linalg.norm(found.x))
+
+
+def solve_transposed(coefficients: Array, vectors: Array) -> Array:
+    """C^-T vectors, for the Toeplitz C with normalised columns."""
+    steps = len(vectors)
+    norms = np.sqrt(np.cumsum(coefficients**2))[np.minimum(len(coefficients), np.arange(steps, 0, -1)) - 1]
+    inverse = signal.lfilter([1.0], coefficients, signal.unit_impulse(steps) + 1e-200)  # Denormals are slow.
+    return signal.fftconvolve((vectors * norms[:, None])[::-1], inverse[:, None], axes=0)[:steps][::-1]
+
+
+def _minimum_phase(coefficients: Array) -> Array:
+    """The filter with the same magnitudes whose inverse is stable."""
+    length = fft.next_fast_len(max(4096, 64 * len(coefficients))) * 2
+    cepstrum = fft.irfft(np.log(np.abs(fft.rfft(coefficients, length)) + 1e-12), length)[: length // 2]
+    cepstrum[1:] *= 2
+    return fft.irfft(np.exp(fft.rfft(cepstrum, length)), length)[: len(coefficients)]

@@ -1,0 +1,96 @@
+"""Public records held as tensors, and their split into design, objective and selection parts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.data import TensorDataset, default_collate
+
+from noiseplan.errors import NoiseplanError
+
+Batch = Any
+"""A pair (inputs, targets): tensors, or dicts and tuples of tensors, whose first axis is the record."""
+
+MIN_RECORDS = 20
+MAX_RECORDS = 100_000
+HELD_OUT_SHARE = 0.15
+MAX_HELD_OUT = 2_000
+
+
+def records_in(batch: Batch) -> int:
+    return len(tree_leaves(batch)[0])
+
+
+def take(batch: Batch, rows: Tensor | slice | None) -> Batch:
+    inputs, targets = batch
+    if isinstance(rows, Tensor):
+        if isinstance(inputs, Tensor) and isinstance(targets, Tensor):  # Spares a tree walk at each step.
+            return inputs.index_select(0, rows), targets.index_select(0, rows)
+        return tree_map(lambda values: values.index_select(0, rows), batch)
+    return tree_map(lambda values: values[rows], batch)
+
+
+def pieces(batch: Batch, size: int) -> list[Batch]:
+    return [take(batch, slice(start, start + size)) for start in range(0, records_in(batch), size)]
+
+
+@dataclass(frozen=True)
+class PublicData:
+    """Disjoint parts: simulated runs train on one, shapes are fitted to the next, and judged on the last."""
+
+    training: Batch
+    objective: Batch
+    selection: Batch
+
+    @classmethod
+    def read(cls, dataset: Any, seed: int, device: torch.device, memory: int) -> "PublicData":
+        record_bytes = sum(values.nbytes for values in tree_leaves(collate(dataset, [0])))
+        count = min(len(dataset), MAX_RECORDS, max(MIN_RECORDS, memory // record_bytes))
+        rows = np.random.default_rng(seed).permutation(len(dataset))[:count]
+        records = collate(dataset, rows.tolist(), device)
+        for values in tree_leaves(records):
+            if not values.isfinite().all():
+                row = rows[int((~values.isfinite()).nonzero()[0, 0])]
+                raise NoiseplanError(f"Public record {row} holds NaN or infinity. Remove or repair it.")
+        held = min(MAX_HELD_OUT, round(HELD_OUT_SHARE * count))
+        return cls(
+            *(take(records, part) for part in (slice(2 * held, None), slice(held), slice(held, 2 * held)))
+        )
+
+
+def check_dataset(dataset: Any) -> None:
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise NoiseplanError(
+            f"public_data is a {type(dataset).__name__}. Pass a Dataset that has a length and can be indexed "
+            "(for a DataLoader, its .dataset), or None to design from the optimizer alone."
+        )
+    if len(dataset) < MIN_RECORDS:
+        raise NoiseplanError(
+            f"public_data has {len(dataset)} records, and a design needs at least {MIN_RECORDS} so that some "
+            "can be held out. Add records, or pass None to design from the optimizer alone."
+        )
+    collate(dataset, [0])
+
+
+def collate(dataset: Any, rows: list[int], device: torch.device | str = "cpu") -> Batch:
+    try:
+        batch = (
+            dataset[rows]
+            if type(dataset) is TensorDataset
+            else default_collate([dataset[row] for row in rows])
+        )
+    except (RuntimeError, TypeError, KeyError) as error:
+        raise NoiseplanError(
+            f"The public records cannot be stacked into a batch ({error}). Give them all one structure and "
+            "shape, padding sequences to one length."
+        ) from error
+    is_pair = isinstance(batch, tuple | list) and len(batch) == 2
+    if not is_pair or not all(isinstance(values, Tensor) for values in tree_leaves(batch)):
+        raise NoiseplanError(
+            "Each public record must be a pair (inputs, target) of numbers or tensors. Put several inputs "
+            "in one tuple or dict, and tokenise text first."
+        )
+    return tree_map(lambda values: values.detach().to(device), tuple(batch))

@@ -1,0 +1,130 @@
+"""Reads an optimizer's settings at every step of the run, by stepping a copy of its scheduler."""
+
+import copy
+import inspect
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from noiseplan.allocate.model import Array
+from noiseplan.errors import NoiseplanError
+
+KINDS: dict[type[Optimizer], str] = {SGD: "sgd", Adam: "adam", AdamW: "adam", RMSprop: "rmsprop"}
+REPEATED_STEPS = 50
+
+
+@dataclass(frozen=True)
+class Group:
+    """One parameter group. The arrays hold what schedulers change, a value for each step."""
+
+    kind: str
+    parameters: list[Tensor]
+    states: list[dict[str, Any]]
+    options: dict[str, Any]
+    rate: Array
+    momentum: Array
+    weight_decay: Array
+
+    @property
+    def size(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters)
+
+    @property
+    def decoupled(self) -> bool:
+        return bool(self.options.get("decoupled_weight_decay"))
+
+    @property
+    def steps_taken(self) -> int:
+        return max(int(state.get("step", 0)) for state in self.states)
+
+
+def check_optimizer(optimizer: Any, scheduler: Any) -> None:
+    if type(optimizer) not in KINDS:
+        raise NoiseplanError(
+            f"noiseplan cannot model the optimizer {type(optimizer).__name__}. Pass a plain torch.optim.SGD, "
+            "Adam, AdamW or RMSprop, before make_private wraps it."
+        )
+    if scheduler is None:
+        return
+    if not isinstance(scheduler, LRScheduler):
+        raise NoiseplanError(
+            f"scheduler is a {type(scheduler).__name__}. Pass a torch LR scheduler, or None."
+        )
+    if scheduler.optimizer is not optimizer:
+        raise NoiseplanError(
+            "The scheduler belongs to another optimizer. Build it on the recipe's optimizer."
+        )
+    arguments = inspect.signature(scheduler.step).parameters.values()
+    if isinstance(scheduler, ReduceLROnPlateau) or any(
+        argument.default is argument.empty and argument.kind is argument.POSITIONAL_OR_KEYWORD
+        for argument in arguments
+    ):
+        raise NoiseplanError(
+            f"The scheduler {type(scheduler).__name__} depends on the data, and a plan is fixed before "
+            "training. Use a fixed schedule, such as LambdaLR or CosineAnnealingLR."
+        )
+
+
+def read_groups(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int) -> list[Group]:
+    """The groups that have something to train."""
+    table = _tabulate(optimizer, scheduler, steps)
+    if not np.array_equal(
+        table[:REPEATED_STEPS], _tabulate(optimizer, scheduler, min(steps, REPEATED_STEPS))
+    ):
+        raise NoiseplanError(
+            "The scheduler gives other rates each time it runs, and a plan is fixed before training. "
+            "Make the rate a function of the step alone."
+        )
+    groups = []
+    for index, group in enumerate(optimizer.param_groups):
+        trained = list({id(tensor): tensor for tensor in group["params"] if tensor.requires_grad}.values())
+        options = {**group, "decoupled_weight_decay": True} if type(optimizer) is AdamW else group
+        states = [optimizer.state.get(parameter, {}) for parameter in trained]
+        if trained:
+            groups.append(Group(KINDS[type(optimizer)], trained, states, options, *table[:, index].T))
+    if not any(group.rate.any() for group in groups):
+        raise NoiseplanError("The learning rate is zero at every step, so there is no training to plan.")
+    return groups
+
+
+def _tabulate(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int) -> Array:
+    def settings() -> list[tuple[float, ...]]:
+        return [
+            (
+                float(group["lr"]),
+                float(group["betas"][0] if "betas" in group else group["momentum"]),
+                float(group["weight_decay"]),
+            )
+            for group in optimizer.param_groups
+        ]
+
+    rows = [settings()]
+    if scheduler is not None:
+        shared: dict[int, Any] = {
+            id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]
+        }
+        optimizer, scheduler = copy.deepcopy((optimizer, scheduler), shared | {id(optimizer.state): {}})
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # The copy's optimizer never steps, and torch warns of that.
+            try:
+                for _ in range(steps - 1):
+                    scheduler.step()
+                    rows.append(settings())
+            except (ValueError, TypeError, IndexError, ArithmeticError) as error:
+                raise NoiseplanError(
+                    f"The scheduler fails at step {len(rows)} of {steps} ({error}). It must cover the whole "
+                    "run, stepped once an update."
+                ) from error
+    table = np.broadcast_to(rows, (steps, *np.shape(rows[0])))
+    if (bad := np.argwhere(~(np.isfinite(table) & (table >= 0)))).size:
+        step, group, setting = bad[0]
+        name = ("learning rate", "momentum", "weight decay")[setting]
+        raise NoiseplanError(
+            f"The {name} is {table[step, group, setting]:g} at step {step}. It must be finite and not negative."
+        )
+    return table

@@ -1,0 +1,162 @@
+"""Finds the fastest way to a network's per-record gradients that agrees with plain autograd."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from noiseplan.dynamics.batches import Batch, records_in, take
+from noiseplan.dynamics.clipping import RecordGradients, clipped_sum
+from noiseplan.dynamics.layers import rule_for
+from noiseplan.dynamics.network import Network
+from noiseplan.dynamics.randomness import generator_for
+from noiseplan.errors import NoiseplanError
+
+TRIAL_RECORDS = 7
+TOLERANCE = 2e-3
+
+
+@dataclass(frozen=True)
+class Inspection:
+    gradients: RecordGradients
+    has_dropout: bool
+    record_bytes: int
+    """What differentiating one step keeps in memory, for each record and path."""
+    record_work: int
+    """Multiplications in one record's forward pass, roughly."""
+
+
+def inspect_network(network: Network, records: Batch) -> Inspection:
+    batch = take(records, slice(TRIAL_RECORDS))
+    start = network.start()
+    # Off the starting point, where zero weights would hide gradients from the checks.
+    point = start + 0.01 * torch.randn_like(start)
+    try:
+        has_dropout = _draws_randomness(network, point, batch)
+        layerwise, work = _survey(network, point, batch)
+        with network.evaluating():
+            truth = None if _draws_randomness(network, point, batch) else _one_by_one(network, point, batch)
+    except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
+        raise NoiseplanError(
+            f"loss(model(inputs), targets) fails on a batch of public records: {error}"
+        ) from error
+    is_mean = truth[1] if truth else getattr(network.loss, "reduction", "mean") != "sum"
+    failure: Exception | None = None
+    for candidate in _candidates(network, layerwise, is_mean, checkable=truth is not None):
+        try:
+            if truth is None or _agrees(candidate, point, batch, truth[0]):
+                return Inspection(candidate, has_dropout, _record_bytes(candidate, point, batch), work)
+        except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            failure = error
+    raise NoiseplanError(
+        f"The model's per-record gradients cannot be differentiated ({failure}). Replace that operation, "
+        "or pass public_data=None to design from the optimizer alone."
+    ) from failure
+
+
+def _candidates(
+    network: Network, layerwise: frozenset[int], is_mean: bool, checkable: bool
+) -> Iterator[RecordGradients]:
+    if checkable and len(layerwise) == len(network.sizes):
+        yield RecordGradients(network, "together", layerwise, True, is_mean)
+        yield RecordGradients(network, "together", layerwise, False, is_mean)
+    yield RecordGradients(network, "mapped", layerwise, True, is_mean)
+    yield RecordGradients(network, "mapped", frozenset(), True, is_mean)
+    yield RecordGradients(network, "looped", frozenset(), False, is_mean)
+
+
+def _draws_randomness(network: Network, point: Tensor, batch: Batch) -> bool:
+    before = generator_for(point.device).get_state()
+    loss = network.batch_loss(network.split(point), batch)
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise NoiseplanError("The loss must return one number for a batch: the mean or the sum over records.")
+    if not loss.isfinite():
+        raise NoiseplanError(f"The loss is {loss.item()} on public records before any training.")
+    return not torch.equal(before, generator_for(point.device).get_state())
+
+
+def _survey(network: Network, point: Tensor, batch: Batch) -> tuple[frozenset[int], int]:
+    """The parameters whose whole gradient the layer rules explain, and the work of one record."""
+    parameters = [part.clone().requires_grad_() for part in network.split(point)]
+    work = [0]
+
+    def count(layer: torch.nn.Module, _: object, output: Tensor) -> None:
+        weight = getattr(layer, "weight", None)
+        is_product = isinstance(weight, Tensor) and weight.dim() > 1 and not hasattr(layer, "num_embeddings")
+        work[0] += output.numel() * (weight[0].numel() if is_product else 1)  # type: ignore[index]
+
+    hooks = [layer.register_forward_hook(count) for layer in network.module.modules() if rule_for(layer)]
+    with network.watching(
+        {slot.layer for slot in network.slots}, point.new_zeros((), requires_grad=True)
+    ) as calls:
+        loss = network.batch_loss(parameters, take(batch, slice(2)))
+    for hook in hooks:
+        hook.remove()
+    pulled = torch.autograd.grad(loss, [*parameters, *(call.tap for call in calls)], materialize_grads=True)
+    expected = [gradient.flatten() for gradient in pulled[: len(parameters)]]
+    explained = [torch.zeros_like(gradient) for gradient in expected]
+    for call, gradient in zip(calls, pulled[len(parameters) :], strict=True):
+        for layer, name, index in network.slots:
+            if layer is call.layer and (rule := rule_for(layer)):
+                use = rule(layer, call.inputs.detach()[None, None], gradient[None, None], name)
+                explained[index] += use.dense().flatten()
+    # Rounding alone can make up a gradient that is zero in exact arithmetic, like a key's bias in attention.
+    slack = 1e-6 * float(torch.cat(expected).norm())
+    agreeing = (
+        index for index, pair in enumerate(zip(explained, expected, strict=True)) if _close(*pair, slack)
+    )
+    return frozenset(agreeing), max(work[0] // 2, len(point))
+
+
+def _one_by_one(network: Network, point: Tensor, batch: Batch) -> tuple[Tensor, bool]:
+    """Each record's gradient by plain autograd, and whether a batch's loss is their mean or their sum."""
+
+    def gradient(records: Batch) -> Tensor:
+        leaf = point.clone().requires_grad_()
+        return torch.autograd.grad(network.batch_loss(network.split(leaf), records), leaf)[0]
+
+    # Each record twice, since a model that squeezes its output fails on a batch of one.
+    twice = torch.arange(records_in(batch), device=point.device).unsqueeze(1).expand(-1, 2)
+    rows, whole = torch.stack([gradient(take(batch, pair)) for pair in twice]), gradient(batch)
+    if _close(whole, rows.mean(0)):
+        return rows, True
+    if _close(whole, rows.sum(0) / 2):
+        return rows / 2, False
+    raise NoiseplanError(
+        "A record's gradient depends on the other records in its batch, so clipping cannot bound its "
+        "influence. Usual causes: batch statistics, a contrastive loss, or a mean that divides by class "
+        "weights or by the batch's token count. Compute a loss for each record, then take the plain mean."
+    )
+
+
+def _agrees(candidate: RecordGradients, point: Tensor, batch: Batch, truth: Tensor) -> bool:
+    norms = truth.norm(dim=1, keepdim=True)
+    clip = float(norms.mean()) or 1.0
+    expected = (truth / (1 + (norms / clip) ** 2).sqrt()).sum(0)
+    with candidate.network.evaluating():
+        paths = point.repeat(2 if candidate.maps_paths else 1, 1)
+        return _close(clipped_sum(candidate(paths, batch), clip, smooth=True)[-1], expected)
+
+
+def _record_bytes(candidate: RecordGradients, point: Tensor, batch: Batch) -> int:
+    """Differentiate a step at two batch sizes, which also shows that it can be done."""
+    paths = point.repeat(2 if candidate.maps_paths else 1, 1).requires_grad_()
+
+    def kept(count: int) -> int:
+        sizes = {}
+
+        def note(saved: Tensor) -> Tensor:
+            sizes[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+            return saved.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            total = clipped_sum(candidate(paths, take(batch, slice(count))), 1.0, smooth=True)
+        torch.autograd.grad(total.sum(), paths, allow_unused=True)
+        return sum(sizes.values())
+
+    return max(1, (kept(4) - kept(2)) // (2 * len(paths)))
+
+
+def _close(found: Tensor, expected: Tensor, slack: float = 0.0) -> bool:
+    return bool((found - expected).norm() <= TOLERANCE * expected.norm() + slack)

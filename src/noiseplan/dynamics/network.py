@@ -1,0 +1,112 @@
+"""A private copy of the user's model, run as a function of a flat parameter vector."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from noiseplan.dynamics.layers import rule_for
+from noiseplan.dynamics.layout import CrossEntropyByFeature, linear_by_feature
+
+
+class Slot(NamedTuple):
+    """A place where a trained parameter sits. Tied parameters have several."""
+
+    layer: nn.Module
+    name: str
+    parameter: int
+
+
+class Call(NamedTuple):
+    """One call of a watched layer. The gradient at `tap`, a zero added to its output, is the output's."""
+
+    layer: nn.Module
+    inputs: Tensor
+    tap: Tensor
+
+
+class Network:
+    def __init__(self, model: nn.Module, loss: Callable[..., Tensor], trained: Sequence[Tensor]) -> None:
+        self.module, self._parameters = copy.deepcopy((model, list(trained)))
+        self.loss = loss
+        self.shapes = [parameter.shape for parameter in trained]
+        self.sizes = [parameter.numel() for parameter in trained]
+        if not self.module.training:
+            self.module.train()
+        self.module.requires_grad_(False)
+        position = {id(parameter): index for index, parameter in enumerate(self._parameters)}
+        self.slots = [
+            Slot(layer, name, position[id(parameter)])
+            for layer in self.module.modules()
+            for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
+            if id(parameter) in position
+        ]
+        self._signature = inspect.signature(self.module.forward)
+        self._watch: tuple[set[nn.Module], Tensor, list[Call]] | None = None
+        for layer in {slot.layer for slot in self.slots if rule_for(slot.layer)}:
+            layer.register_forward_hook(self._tap, prepend=True, with_kwargs=True)
+            if isinstance(layer, nn.Linear):
+                layer.forward = partial(linear_by_feature, layer)
+
+    def start(self) -> Tensor:
+        return torch.cat([parameter.detach().reshape(-1) for parameter in self._parameters])
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views of each parameter, keeping the leading axes of `flat`."""
+        pieces = zip(flat.split(self.sizes, -1), self.shapes, strict=True)
+        return [piece.reshape((*flat.shape[:-1], *shape)) for piece, shape in pieces]
+
+    def outputs(self, parameters: Sequence[Tensor], inputs: Any) -> Any:
+        # The copy is ours alone, so nothing needs restoring: a fraction of functional_call's cost.
+        for layer, name, index in self.slots:
+            layer._parameters[name] = parameters[index]  # type: ignore[assignment]
+        if isinstance(inputs, Mapping) and self._accepts(**inputs):
+            return self.module(**inputs)
+        if isinstance(inputs, tuple | list) and self._accepts(*inputs):
+            return self.module(*inputs)
+        return self.module(inputs)
+
+    def batch_loss(self, parameters: Sequence[Tensor], batch: Any) -> Tensor:
+        inputs, targets = batch
+        outputs = self.outputs(parameters, inputs)
+        with CrossEntropyByFeature():
+            return self.loss(outputs, targets)
+
+    @contextmanager
+    def watching(self, layers: set[nn.Module], zero: Tensor) -> Iterator[list[Call]]:
+        """Collect the calls of `layers`. Their taps are views of `zero`, so they share its vmap axes."""
+        calls: list[Call] = []
+        self._watch = (layers, zero, calls)
+        try:
+            yield calls
+        finally:
+            self._watch = None
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = {layer: layer.training for layer in self.module.modules()}
+        self.module.eval()
+        try:
+            yield
+        finally:
+            for layer, training in modes.items():
+                layer.training = training
+
+    def _accepts(self, /, *arguments: Any, **keywords: Any) -> bool:
+        try:
+            self._signature.bind(*arguments, **keywords)
+        except TypeError:
+            return False
+        return True
+
+    def _tap(self, layer: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Tensor | None:
+        if self._watch is None or layer not in self._watch[0]:
+            return None
+        _, zero, calls = self._watch
+        calls.append(Call(layer, arguments[0] if arguments else keywords["input"], zero.expand(output.shape)))
+        return output + calls[-1].tap

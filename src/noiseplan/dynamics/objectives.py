@@ -1,0 +1,174 @@
+"""What a design minimises, as functions of final parameters of shape (paths, size)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from noiseplan.dynamics.batches import Batch, pieces, records_in, take
+from noiseplan.dynamics.network import Network
+from noiseplan.dynamics.randomness import normal
+
+FOLDS = 10
+LANCZOS_STEPS = 12
+FISHER_RECORDS = 64
+SHARPNESS = [2 ** (eighth / 8) for eighth in range(-16, 9)]
+
+
+class Objective(Protocol):
+    def values(self, points: Tensor) -> Tensor: ...
+
+    def scores(self, points: Tensor) -> Tensor:
+        """What plans are compared by, on each equal share of the records: (paths, folds)."""
+
+    def gradient(self, points: Tensor) -> Tensor: ...
+
+    def probe(self, points: Tensor, seeds: Sequence[int]) -> Tensor:
+        """Random vectors whose covariance is W, where the objective grows by e^T W e for a small error e."""
+
+
+@dataclass(frozen=True)
+class Tracking:
+    """The squared distance to the end of the noiseless run."""
+
+    noiseless: Callable[[], Tensor]
+
+    def values(self, points: Tensor) -> Tensor:
+        return (points - self.noiseless()).square().sum(1)
+
+    def scores(self, points: Tensor) -> Tensor:
+        return self.values(points).unsqueeze(1)
+
+    def gradient(self, points: Tensor) -> Tensor:
+        return 2 * (points - self.noiseless())
+
+    def probe(self, points: Tensor, seeds: Sequence[int]) -> Tensor:
+        return torch.stack([normal(seed, points.shape[1:], points).sign() for seed in seeds])
+
+
+@dataclass(frozen=True)
+class HeldOutLoss:
+    """The mean loss on records that the simulated run never trains on, without dropout."""
+
+    network: Network
+    records: Batch
+    loss_is_mean: bool
+    piece_size: int
+
+    def values(self, points: Tensor) -> Tensor:
+        return points.new_tensor([self._means(point, self.records, [1.0])[0] for point in points])
+
+    def scores(self, points: Tensor) -> Tensor:
+        """For a classifier, the loss at its best temperature.
+
+        Clipped training grows overconfident, so the raw loss would pick about half of the learning rate
+        that gives the best accuracy.
+        """
+        folds = min(FOLDS, records_in(self.records) // 2)
+        shares = [take(self.records, slice(fold, None, folds)) for fold in range(folds)]
+        sharpness = SHARPNESS if has_class_targets(self.records) else [1.0]
+        table = points.new_tensor(
+            [[self._means(point, share, sharpness) for share in shares] for point in points]
+        )
+        best = table.mean(1).nan_to_num(torch.inf).argmin(1)
+        return table[torch.arange(len(points)), :, best]
+
+    def gradient(self, points: Tensor) -> Tensor:
+        count = records_in(self.records)
+        with self.network.evaluating():
+            rows = [
+                sum(self._gradient(point, piece) for piece in self._pieces(self.records)) for point in points
+            ]
+        return torch.stack(rows) / count  # type: ignore[arg-type]
+
+    def probe(self, points: Tensor, seeds: Sequence[int]) -> Tensor:
+        with self.network.evaluating():
+            return torch.stack([self._probe(point, seed) for point, seed in zip(points, seeds, strict=True)])
+
+    def _pieces(self, batch: Batch) -> list[Batch]:
+        return pieces(batch, self.piece_size)
+
+    def _summed(self, loss: Tensor, batch: Batch) -> Tensor:
+        return loss.sum() * (records_in(batch) if self.loss_is_mean else 1)
+
+    @torch.no_grad()
+    def _means(self, point: Tensor, batch: Batch, sharpness: Sequence[float]) -> list[float]:
+        """The mean loss with the outputs multiplied by each factor."""
+        totals = point.new_zeros(len(sharpness))
+        for piece in self._pieces(batch):
+            with self.network.evaluating():
+                leaves, structure = tree_flatten(self.network.outputs(self.network.split(point), piece[0]))
+            for index, factor in enumerate(sharpness):
+                scaled = [leaf * factor if _is_real(leaf) else leaf for leaf in leaves]
+                totals[index] += self._summed(
+                    self.network.loss(tree_unflatten(scaled, structure), piece[1]), piece
+                )
+        return (totals / records_in(batch)).tolist()
+
+    @torch.enable_grad()
+    def _gradient(self, point: Tensor, batch: Batch) -> Tensor:
+        point = point.detach().requires_grad_()
+        return torch.autograd.grad(
+            self._summed(self.network.batch_loss(self.network.split(point), batch), batch), point
+        )[0]
+
+    def _probe(self, point: Tensor, seed: int) -> Tensor:
+        count = records_in(self.records)
+        parts = enumerate(self._pieces(self.records))
+        total = sum(
+            (self._gauss_newton(point, piece, seed + index) for index, piece in parts),
+            torch.zeros_like(point),
+        )
+        if not total.any():
+            # The loss has no curvature in the outputs (L1, hinge, a model that returns its own loss),
+            # so the covariance of the records' gradients stands in for it.
+            count = min(count, FISHER_RECORDS)
+            for weight, record in zip(normal(seed, (count,), point), pieces(self.records, 1), strict=False):
+                total += weight * self._gradient(point, record)
+        return total / (2 * count) ** 0.5
+
+    @torch.enable_grad()
+    def _gauss_newton(self, point: Tensor, batch: Batch, seed: int) -> Tensor:
+        """J^T H^(1/2) z, for the outputs' Jacobian J and the summed loss's Hessian H in the outputs."""
+        point = point.detach().requires_grad_()
+        leaves, structure = tree_flatten(self.network.outputs(self.network.split(point), batch[0]))
+        live = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+        outputs = torch.cat([leaves[index].reshape(-1) for index in live])
+        free = outputs.detach().requires_grad_()
+        for index, part in zip(live, free.split([leaves[index].numel() for index in live]), strict=True):
+            leaves[index] = part.view_as(leaves[index])
+        loss = self._summed(self.network.loss(tree_unflatten(leaves, structure), batch[1]), batch)
+        [slope] = torch.autograd.grad(loss, free, create_graph=True)
+        if not slope.requires_grad:
+            return torch.zeros_like(point)
+
+        def curvature(vector: Tensor) -> Tensor:
+            return torch.autograd.grad(slope, free, vector, retain_graph=True, materialize_grads=True)[0]
+
+        return torch.autograd.grad(outputs, point, root_times(curvature, normal(seed, free.shape, point)))[0]
+
+
+def has_class_targets(records: Batch) -> bool:
+    return isinstance(records[1], Tensor) and records[1].dtype == torch.int64
+
+
+def _is_real(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_floating_point()
+
+
+def root_times(matrix: Callable[[Tensor], Tensor], vector: Tensor) -> Tensor:
+    """The square root of a symmetric matrix's positive part, times a vector, by Lanczos iteration."""
+    basis, images = [vector / vector.norm()], []
+    while True:
+        images.append(matrix(basis[-1]))
+        known = torch.stack(basis)
+        fresh = images[-1] - (known @ images[-1]) @ known
+        fresh = fresh - (known @ fresh) @ known
+        if len(basis) == LANCZOS_STEPS or not fresh.norm() > 1e-4 * images[-1].norm():
+            break
+        basis.append(fresh / fresh.norm())
+    values, axes = torch.linalg.eigh((known @ torch.stack(images).T).nan_to_num())
+    return vector.norm() * (axes @ (values.clamp(min=0).sqrt() * axes[0])) @ known

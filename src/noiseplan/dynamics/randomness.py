@@ -1,0 +1,95 @@
+"""Design-time randomness, regenerated from seeds. None of it is ever used in private training."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noiseplan.allocate.model import Noise
+
+BLOCK_VALUES = 2**14
+
+
+class Stream(IntEnum):
+    BATCHES = 0
+    DROPOUT = 1
+    NOISE = 2
+    PROBE = 3
+    SKETCH = 4
+
+
+class Path(NamedTuple):
+    """One simulated run. Paths of one `draw` share batches and dropout masks; `sign` mirrors the noise."""
+
+    draw: int
+    number: int
+    sign: int = 1
+
+
+def derived_seed(stream: Stream, *keys: int) -> int:
+    return int(np.random.SeedSequence([stream, *keys]).generate_state(1)[0])
+
+
+def normal(seed: int, shape: Sequence[int], like: Tensor) -> Tensor:
+    generator = torch.Generator(like.device).manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=like.dtype, device=like.device)
+
+
+def generator_for(device: torch.device) -> torch.Generator:
+    """The global generator, which dropout reads."""
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the global generator, and give it back as it was."""
+    generator = generator_for(device)
+    state = generator.get_state()
+    generator.manual_seed(derived_seed(Stream.DROPOUT, seed))
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+class WhiteNoise:
+    """Standard normal noise for any step, in any order. A path's values do not depend on its company."""
+
+    def __init__(self, paths: Sequence[Path], like: Tensor) -> None:
+        self._paths, self._like = paths, like
+        self._seeds = [derived_seed(Stream.NOISE, path.draw, path.number) for path in paths]
+        self._block_steps = max(1, BLOCK_VALUES // len(like))  # Seeding costs more than a small draw.
+        self._held: tuple[int, Tensor] | None = None
+
+    def __call__(self, step: int) -> Tensor:
+        block, offset = divmod(step, self._block_steps)
+        if self._held is None or self._held[0] != block:
+            shape = (self._block_steps, len(self._like))
+            drawn = {seed: normal(seed + block, shape, self._like) for seed in set(self._seeds)}
+            signed = zip(self._seeds, self._paths, strict=True)
+            self._held = (
+                block,
+                torch.stack([drawn[seed] if path.sign > 0 else -drawn[seed] for seed, path in signed], 1),
+            )
+        return self._held[1][offset]
+
+
+class PlannedNoise:
+    """diag(multipliers) C^-1 z, a row at a time. Correlated noise must be asked for in order."""
+
+    def __init__(self, noise: Noise, paths: Sequence[Path], like: Tensor) -> None:
+        self._white, self._strategy = WhiteNoise(paths, like), noise.correlation
+        self._multipliers = noise.multipliers.tolist()
+        self._history = like.new_zeros(noise.bands - 1, len(paths), len(like))
+
+    def __call__(self, step: int) -> Tensor:
+        unit, slots = self._white(step), len(self._history)
+        if self._strategy and slots:
+            row = self._strategy.row(step)
+            weights = unit.new_tensor(row[(step - 1 - np.arange(slots)) % slots + 1])
+            unit = self._history[step % slots] = (unit - torch.tensordot(weights, self._history, 1)) / row[0]
+        return unit * self._multipliers[step]

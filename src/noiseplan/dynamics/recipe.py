@@ -1,0 +1,186 @@
+"""The user's own PyTorch training, as a design model."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from noiseplan.dynamics.batches import PublicData, check_dataset, collate, records_in
+from noiseplan.dynamics.closed_form import OptimizerAlone
+from noiseplan.dynamics.hyperparameters import Group, check_optimizer, read_groups
+from noiseplan.dynamics.inspection import TRIAL_RECORDS, inspect_network
+from noiseplan.dynamics.known_gains import KnownGains
+from noiseplan.dynamics.network import Network
+from noiseplan.dynamics.optimizers import first_moments
+from noiseplan.dynamics.randomness import seeded
+from noiseplan.dynamics.resources import Resources, design_batch_size
+from noiseplan.dynamics.simulation import Simulation
+from noiseplan.dynamics.team import Team, joined
+from noiseplan.dynamics.training import Training
+from noiseplan.errors import NoiseplanError
+from noiseplan.options import Options
+from noiseplan.privacy import checks
+from noiseplan.privacy.sampling import Sampling, check_sampling
+
+MAX_STEPS = 1_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """A model, its loss, optimizer and scheduler, and how it will be trained privately.
+
+    `loss(outputs, targets)` is the mean (or the sum) of a loss for each record. The scheduler is stepped
+    once an update. `public_data` holds `(inputs, target)` records; with None, plans come from the
+    optimizer alone. Designing reads these objects as they are then, and changes none of them.
+    """
+
+    model: nn.Module
+    loss: Callable[..., Tensor]
+    optimizer: Optimizer
+    scheduler: LRScheduler | None = None
+    _: KW_ONLY
+    public_data: Any = None
+    steps: int
+    clip: float
+    sampling: Sampling
+    smooth_clip: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "steps", checks.count("steps", self.steps))
+        object.__setattr__(self, "clip", checks.positive("clip", self.clip))
+        if self.steps > MAX_STEPS:
+            raise NoiseplanError(f"A recipe may have up to {MAX_STEPS:,} steps, and this has {self.steps:,}.")
+        check_sampling(self.sampling)
+        _check_parts(self)
+
+
+def checked_groups(recipe: Recipe) -> list[Group]:
+    """The optimizer's groups as they are now, which may not be as they were when the recipe was made."""
+    _check_parts(recipe)
+    return read_groups(recipe.optimizer, recipe.scheduler, recipe.steps)
+
+
+def optimizer_alone(groups: list[Group]) -> KnownGains:
+    closed = OptimizerAlone(groups)
+    return KnownGains(closed.gains, closed.rates, closed.retention, closed.prior, "optimizer-only", "noise")
+
+
+def loss_reduction(recipe: Recipe) -> str:
+    """Whether the loss is a "mean" or a "sum" over records: tried on public records, if there are any."""
+    if recipe.public_data is None:
+        return "sum" if getattr(recipe.loss, "reduction", None) == "sum" else "mean"
+    trained = _trained(recipe.optimizer)
+    records = collate(recipe.public_data, list(range(TRIAL_RECORDS)), trained[0].device)
+    with _torch_settings(trained[0].device, 0):
+        found = inspect_network(Network(recipe.model, recipe.loss, trained), records)
+    return "mean" if found.gradients.loss_is_mean else "sum"
+
+
+@contextmanager
+def simulated(
+    recipe: Recipe,
+    groups: list[Group],
+    objective: str,
+    seed: int,
+    options: Options,
+    on_step: Callable[[float], None],
+) -> Iterator[Simulation]:
+    """The recipe as a design model. `on_step` hears of the work done, in forward runs."""
+    trained = [parameter for group in groups for parameter in group.parameters]
+    with (
+        joined() if options.distributed else nullcontext(Team()) as team,
+        _torch_settings(trained[0].device, seed),
+    ):
+        data = PublicData.read(recipe.public_data, seed, trained[0].device, options.memory // 4)
+        network = Network(recipe.model, recipe.loss, trained)
+        if team.size > 1:  # Unseeded processes build different weights; as in DDP, the first one's count.
+            weights = {name: values.cpu() for name, values in network.module.state_dict().items()}
+            network.module.load_state_dict(team.leaders(weights))
+        found = inspect_network(network, data.training)
+        wanted = options.batch_size or design_batch_size(recipe.sampling.batch_size, found.record_work)
+        design_batch = min(wanted, records_in(data.training))
+        point_bytes = network.start().nbytes
+        copies = 1 + max(len(first_moments(group)) for group in groups)
+        resources = Resources(
+            options.memory * 3 // 4,
+            recipe.steps,
+            design_batch,
+            found.record_bytes,
+            point_bytes,
+            copies * point_bytes,
+            found.gradients.maps_paths,
+        )
+        training = Training(
+            found.gradients,
+            groups,
+            data.training,
+            recipe.clip,
+            recipe.smooth_clip,
+            recipe.sampling.batch_size,
+            design_batch,
+            resources.piece_size,
+            found.has_dropout,
+        )
+        yield Simulation(training, data, objective, OptimizerAlone(groups), resources, team, on_step)
+
+
+@contextmanager
+def _torch_settings(device: torch.device, seed: int) -> Iterator[None]:
+    """On exit, torch's global state is as it was. Fused attention is off, having no second derivative."""
+    with seeded(device, seed), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        yield
+
+
+def _trained(optimizer: Optimizer) -> list[Tensor]:
+    return [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
+
+
+def _check_parts(recipe: Recipe) -> None:
+    _check_model(recipe.model, recipe.loss)
+    check_optimizer(recipe.optimizer, recipe.scheduler)
+    _check_trained(recipe.model, _trained(recipe.optimizer), simulated=recipe.public_data is not None)
+    if recipe.public_data is not None:
+        check_dataset(recipe.public_data)
+
+
+def _check_model(model: nn.Module, loss: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise NoiseplanError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
+    if not callable(loss) or isinstance(loss, type):
+        raise NoiseplanError("loss must be a function of (outputs, targets), such as nn.CrossEntropyLoss().")
+    for name, layer in model.named_modules():
+        if isinstance(layer, _BatchNorm):
+            raise NoiseplanError(
+                f"The layer {name!r} is a BatchNorm, which mixes records, so clipping cannot bound one record's "
+                "influence. Use GroupNorm or LayerNorm: opacus.validators.ModuleValidator.fix swaps them in."
+            )
+        if isinstance(layer, _NormBase) and layer.track_running_stats:
+            raise NoiseplanError(
+                f"The layer {name!r} keeps running statistics, which no noise protects. "
+                "Build it with track_running_stats=False."
+            )
+
+
+def _check_trained(model: nn.Module, trained: list[Tensor], simulated: bool) -> None:
+    if not trained:
+        raise NoiseplanError("Every parameter of the optimizer is frozen, so there is no training to plan.")
+    if not set(map(id, trained)) <= set(map(id, model.parameters())):
+        raise NoiseplanError(
+            "The optimizer holds parameters that are not the model's. Build it on this model."
+        )
+    kinds = {(tensor.dtype, tensor.device) for tensor in trained}
+    if simulated and (len(kinds) > 1 or trained[0].dtype not in (torch.float32, torch.float64)):
+        raise NoiseplanError(
+            "A design simulates float32 or float64 parameters of one type on one device, and these are "
+            f"{', '.join(sorted(f'{dtype} on {device}' for dtype, device in kinds))}. Design on a float32 "
+            "copy; the plan holds for any precision."
+        )

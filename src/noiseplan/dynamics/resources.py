@@ -1,0 +1,77 @@
+"""How much of a simulation runs at once. Sizes come from counts, never from a clock, so designs repeat."""
+
+import math
+from dataclasses import dataclass
+
+from noiseplan.errors import NoiseplanError
+
+STEP_WORK = 6_000_000
+"""Multiplications in a design batch's forward pass, above which the batch is made smaller."""
+MIN_DESIGN_BATCH = 32
+MAX_BATCH_REDUCTION = 16
+OVERHEAD_BYTES = 2_000_000
+"""A step that touches this much memory takes about as long as its calls into torch."""
+CACHE_BYTES = 24_000_000
+"""More paths together than fit in this are no faster."""
+WHOLE_TAPE_BYTES = 2**30
+WORKING_COPIES = 3
+"""Temporaries and derivatives, for each byte that a step keeps."""
+
+
+def design_batch_size(batch_size: int, record_work: int) -> int:
+    least = max(MIN_DESIGN_BATCH, batch_size // MAX_BATCH_REDUCTION)
+    return min(batch_size, max(least, STEP_WORK // record_work))
+
+
+@dataclass(frozen=True)
+class Resources:
+    memory: int
+    steps: int
+    design_batch: int
+    record_bytes: int
+    point_bytes: int
+    state_bytes: int
+    maps_paths: bool
+
+    def __post_init__(self) -> None:
+        least = 2 * max(self._checkpoint_bytes, WORKING_COPIES * (self.record_bytes + self._update_bytes))
+        if self.memory < least:
+            raise NoiseplanError(
+                f"One simulated path needs about {least:,} bytes, and the memory limit is {self.memory:,}. "
+                "Raise Options(memory=), or pass public_data=None to design from the optimizer alone."
+            )
+
+    @property
+    def piece_size(self) -> int:
+        """Records that pass through the network together. One step may take half of the memory."""
+        return max(1, (self.memory // (2 * WORKING_COPIES) - self._update_bytes) // self.record_bytes)
+
+    @property
+    def cheap_paths(self) -> int:
+        return min(max(OVERHEAD_BYTES // self._step_bytes, 1), 16) if self.maps_paths else 1
+
+    def paths_at_once(self, sweeping: bool, bands: int) -> int:
+        if not self.maps_paths:
+            return 1
+        kept = self._checkpoint_bytes if sweeping else bands * self.point_bytes
+        fitting = self.memory // (kept + WORKING_COPIES * self._step_bytes)
+        return max(1, min(fitting, CACHE_BYTES // self._step_bytes))
+
+    def tape_steps(self, paths: int) -> int:
+        """Steps whose graphs are kept together: all of a small run, otherwise one segment at most."""
+        free = self.memory // paths - self._checkpoint_bytes - (WORKING_COPIES - 1) * self._step_bytes
+        if self.steps * self._step_bytes <= min(free, WHOLE_TAPE_BYTES // paths):
+            return self.steps
+        return max(1, min(free // self._step_bytes, math.isqrt(self.steps) + 1))
+
+    @property
+    def _checkpoint_bytes(self) -> int:
+        return 2 * (math.isqrt(self.steps) + 1) * self.state_bytes
+
+    @property
+    def _update_bytes(self) -> int:
+        return 2 * self.state_bytes + self.point_bytes
+
+    @property
+    def _step_bytes(self) -> int:
+        return self.design_batch * self.record_bytes + self._update_bytes

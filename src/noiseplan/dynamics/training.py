@@ -1,0 +1,120 @@
+"""Clipped training on public records, as a dynamics."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noiseplan.dynamics.adjoint import State
+from noiseplan.dynamics.batches import Batch, pieces, records_in, take
+from noiseplan.dynamics.clipping import RecordGradients, clipped_sum
+from noiseplan.dynamics.hyperparameters import Group
+from noiseplan.dynamics.optimizers import advance, first_moments
+from noiseplan.dynamics.randomness import Stream, derived_seed, generator_for
+
+
+@dataclass(frozen=True)
+class Training:
+    gradients: RecordGradients
+    groups: list[Group]
+    records: Batch
+    clip: float
+    smooth_clip: bool
+    batch_size: int
+    """The recipe's batch size, which the optimizer divides by."""
+    design_batch: int
+    """How many public records stand in for a batch."""
+    piece_size: int
+    """How many records pass through the network at once."""
+    has_dropout: bool
+    draw: int = 0
+    lr_scales: tuple[float, ...] = (1.0,)
+    """A factor on the learning rate, for all paths or for each."""
+
+    @property
+    def steps(self) -> int:
+        return len(self.groups[0].rate)
+
+    def start(self, paths: int) -> State:
+        points = self.gradients.network.start().split([group.size for group in self.groups])
+        return {
+            f"{index}.{name}": values.repeat(paths, 1)
+            for index, (group, point) in enumerate(zip(self.groups, points, strict=True))
+            for name, values in {"point": point, **first_moments(group)}.items()
+        }
+
+    def parameters(self, state: State) -> Tensor:
+        points = [state[f"{index}.point"] for index in range(len(self.groups))]
+        return points[0] if len(points) == 1 else torch.cat(points, 1)
+
+    def batch(self, step: int) -> Batch:
+        count = records_in(self.records)
+        if self.design_batch >= count:
+            return self.records
+        rows = np.random.default_rng((self._seed, step)).choice(count, self.design_batch, replace=False)
+        return take(self.records, torch.from_numpy(rows).to(self._device))
+
+    def query(self, state: State, step: int) -> Tensor:
+        batch, point = self.batch(step), self.parameters(state)
+        count = records_in(batch)
+        if count <= self.piece_size:
+            total = self._clipped_sum(point, batch, self._seed + step)
+        else:
+            parts = enumerate(pieces(batch, self.piece_size))
+            total = torch.zeros_like(point)
+            for index, piece in parts:
+                seed = self._seed + step + index * self.steps
+                total = total + _Replayed.apply(partial(self._clipped_sum, batch=piece, seed=seed), point)
+        return total * (self.batch_size / count / self.clip)
+
+    def update(self, state: State, release: Tensor, step: int) -> State:
+        gradient = release * (self.clip / self.batch_size)
+        parts = gradient.split([group.size for group in self.groups], 1) if self.groups[1:] else [gradient]
+        after = {}
+        for index, (group, part) in enumerate(zip(self.groups, parts, strict=True)):
+            prefix = f"{index}."
+            moments = {
+                name.removeprefix(prefix): values for name, values in state.items() if name.startswith(prefix)
+            }
+            point, moments = advance(group, step, self._lr_scales, moments.pop("point"), moments, part)
+            after |= {prefix + name: values for name, values in {"point": point, **moments}.items()}
+        return after
+
+    @cached_property
+    def _seed(self) -> int:
+        return derived_seed(Stream.BATCHES, self.draw)
+
+    @cached_property
+    def _lr_scales(self) -> Tensor:
+        return self.groups[0].parameters[0].new_tensor(self.lr_scales).unsqueeze(1)
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return self.groups[0].parameters[0].device
+
+    def _clipped_sum(self, point: Tensor, batch: Batch, seed: int) -> Tensor:
+        if self.has_dropout:
+            generator_for(self._device).manual_seed(seed)
+        return clipped_sum(self.gradients(point, batch), self.clip, self.smooth_clip)
+
+
+class _Replayed(torch.autograd.Function):
+    """Keeps no graph, and computes again to differentiate. torch's checkpoint cannot wrap an inner backward."""
+
+    @staticmethod
+    def forward(context: Any, function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
+        context.function = function
+        context.save_for_backward(point)
+        return function(point.detach())
+
+    @staticmethod
+    def backward(context: Any, *pulled: Tensor) -> tuple[None, Tensor]:
+        point = context.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return None, torch.autograd.grad(context.function(point), point, pulled, materialize_grads=True)[
+                0
+            ]

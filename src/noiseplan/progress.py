@@ -1,0 +1,36 @@
+"""A progress bar on stderr, in units of simulated runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+
+class Meter:
+    def __init__(self, bar: Progress) -> None:
+        self._bar, self._task = bar, bar.add_task("preparing", total=None)
+        self.shown = not bar.disable
+
+    def expect(self, runs: float, seconds: float) -> None:
+        self._bar.update(self._task, total=runs)
+        duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+        self._bar.console.print(
+            f"Simulating up to {runs:,.0f} runs on public data, in about {duration} at most."
+        )
+
+    def stage(self, name: str, total: float | None = None) -> None:
+        self._bar.update(self._task, description=name, total=total)
+
+    def advance(self, runs: float) -> None:
+        if self.shown:
+            self._bar.advance(self._task, runs)
+
+
+@contextmanager
+def meter(shown: bool) -> Iterator[Meter]:
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(
+        *columns, console=Console(stderr=True), disable=not shown, transient=True, redirect_stdout=False
+    ) as bar:
+        yield Meter(bar)
