@@ -13,7 +13,7 @@ from noiseplan.privacy.certificate import by_group, spent_epsilon, training_rho
 from noiseplan.privacy.checks import MAX_MULTIPLIER, MIN_MULTIPLIER, Floats
 from noiseplan.privacy.sampling import Poisson, Sampling, check_sampling
 
-RHO_ROUND_OFF = 1e-14  # 80 floors of rho / 80 do not add up to exactly rho
+_ROUND_OFF = 1e-14  # 80 floors of rho / 80 do not add up to exactly rho
 
 # Shares of an epsilon budget to land between. The gap below 1 lets a plan load where round-off differs.
 _CLOSED_FORM, _NUMERICAL, _ROUGH = (1 - 1e-8, 1 - 1e-10), (0.997, 0.999), (0.995, 1.015)
@@ -43,7 +43,7 @@ def calibrate(
             budget.epsilon
         )
 
-    limits = math.log(max(floor, least)), math.log(max(floor, most))
+    limits = math.log(max(floor, least)) - 1e-9, math.log(max(floor, most))
     rho = budget.rho or _gaussian_rho(budget)
     start, slope = math.log(rho) - math.log(by_group(weights, period).sum(axis=1).max()), 1.0
     if budget.rho is not None:
@@ -58,7 +58,8 @@ def calibrate(
         window = _CLOSED_FORM
     log_k, share, _ = _search(used, start, slope, limits, window)
 
-    if not share <= 1 + (RHO_ROUND_OFF if budget.rho else 0):
+    slack = _ROUND_OFF * (budget.rho / (budget.rho - budget.selection_rho) if budget.rho else 1)
+    if not share <= 1 + slack:
         raise NoiseplanError(_overspent(share, budget, floor, len(weights)))
     if share < 0.99 and log_k >= limits[1]:
         raise NoiseplanError(
@@ -138,6 +139,6 @@ def _overspent(share: float, budget: Budget, floor: float, steps: int) -> str:
     if floor:
         return (
             f"A floor of {floor:g} on each of {steps:,} steps already exceeds the budget of {budget}: it "
-            f"spends {share:.6g} times as much. Lower the floor or raise the budget."
+            f"spends {share:.9g} times as much. Lower the floor or raise the budget."
         )
     return f"A budget of {budget} needs multipliers above {MAX_MULTIPLIER:g}, the most supported. Raise it."

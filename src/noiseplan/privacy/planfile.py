@@ -79,7 +79,7 @@ class Document(Record):
                 f"It states {self.steps} steps but has {len(self.noise_multipliers)} multipliers."
             )
         stated = self.correlation
-        if len({np.size(band) if isinstance(band, float) else len(band) for band in stated.values}) != 1:
+        if len({len(band) if isinstance(band, list) else 1 for band in stated.values}) != 1:
             raise NoiseplanError("The correlation's bands are missing or differ in length.")
         correlation = Strategy(np.array(stated.values), self.steps)
         if _describe(correlation) != (stated.kind, stated.bands):
@@ -177,17 +177,17 @@ def blame(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def checksum(content: dict[str, Any]) -> str:
     """Of the content, not the bytes: layout, key order and 1.0 against 1 make no difference."""
+    text = json.dumps(_whole_numbers(content), sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
 
-    def canonical(value: Any) -> Any:
-        if isinstance(value, float):
-            return int(value) if value.is_integer() else value
-        if isinstance(value, dict):
-            return {key: canonical(item) for key, item in value.items()}
-        return list(map(canonical, value)) if isinstance(value, list) else value
 
-    return hashlib.sha256(
-        json.dumps(canonical(content), sort_keys=True, separators=(",", ":")).encode()
-    ).hexdigest()
+def _whole_numbers(value: Any) -> Any:
+    """JSON does not tell 1.0 from 1, and tools that save a file again write either."""
+    if isinstance(value, float):
+        return int(value) if value.is_integer() else value
+    if isinstance(value, dict):
+        return {key: _whole_numbers(item) for key, item in value.items()}
+    return list(map(_whole_numbers, value)) if isinstance(value, list) else value
 
 
 def _describe(correlation: Strategy) -> tuple[str, int]:
@@ -201,7 +201,7 @@ def _parse(text: str) -> Any:
         return dict(pairs)
 
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return _whole_numbers(json.loads(text, object_pairs_hook=unique))
     except (ValueError, RecursionError) as error:
         if not text.strip() or (text.lstrip().startswith("{") and text.count("{") > text.count("}")):
             raise NoiseplanError(f"It is truncated: it ends before the plan does. {_RESTORE}") from error

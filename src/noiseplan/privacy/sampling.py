@@ -30,7 +30,8 @@ class AnyBatches:
         if checks.count("bands", bands) > 1:
             raise NoiseplanError(
                 f"Correlated noise with {bands} bands needs a separation of {bands} steps between the uses "
-                "of a record, and AnyBatches may use one in every step. Use FixedOrder or Poisson, or one band."
+                "of a record, and AnyBatches may use one in every step. "
+                "Use FixedOrder or Poisson, or one band."
             )
         return 1
 
