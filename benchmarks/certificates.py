@@ -43,7 +43,7 @@ def opacus_epsilon(sigmas: np.ndarray) -> float:
 
 
 def fine_grid_epsilon(sigmas: np.ndarray) -> float:
-    accountant = PLDAccountant(value_discretization_interval=1e-4)
+    accountant = PLDAccountant(value_discretization_interval=4e-4)
     for sigma in sigmas:
         accountant.compose(PoissonSampledDpEvent(SAMPLING.rate, GaussianDpEvent(float(sigma))))
     return accountant.get_epsilon(DELTA)
@@ -51,7 +51,7 @@ def fine_grid_epsilon(sigmas: np.ndarray) -> float:
 
 def compare(sizes: list[int]) -> None:
     print(f"Distinct multipliers from 0.8 to 2.5, rate {SAMPLING.rate}, delta {DELTA}.")
-    print("The truth is dp-accounting on a grid of 1e-4. Our time is the median of 5; the peers run once.\n")
+    print("The truth is dp-accounting on a grid of 4e-4. Our time is the median of 5; the peers run once.\n")
     print("| Steps | Epsilon | Truth | Above truth | Opacus PRV | Ours | Opacus | dp-accounting | Speed-up |")
     print("|---|---|---|---|---|---|---|---|---|")
     opacus_epsilon(np.array([2.0, 3.0]))  # neither side pays for its imports

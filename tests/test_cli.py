@@ -42,7 +42,7 @@ def answer(outcome):
 
 def refused(outcome, message):
     status, out, err = outcome
-    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert (status, out, len(err.strip().splitlines())) == (2, "", 1)
     assert message in err
 
 

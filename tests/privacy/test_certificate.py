@@ -131,6 +131,7 @@ def test_falls_back_to_renyi(delta):
 def test_extremes_are_finite_and_cover_their_worst_step(sigmas, rate, delta):
     epsilon = certify(sigmas, poisson(rate), delta).epsilon
     mu = 1 / min(sigmas)
+    assert type(epsilon) is float
     assert 0 <= epsilon < math.inf
     if rate * math.erf(mu / math.sqrt(8)) > delta:  # its total variation alone rules out epsilon 0
         assert epsilon > 0

@@ -39,9 +39,8 @@ def calibrate(
         sigmas = multipliers(log_k)
         if budget.epsilon is None or budget.delta is None:
             return training_rho(sigmas, sampling, bands) / ((budget.rho or 0) - budget.selection_rho)
-        return spent_epsilon(sigmas, sampling, budget.delta, bands, budget.selection_rho, rough=rough)[0] / (
-            budget.epsilon
-        )
+        spent, _ = spent_epsilon(sigmas, sampling, budget.delta, bands, budget.selection_rho, rough=rough)
+        return spent / budget.epsilon
 
     limits = math.log(max(floor, least)) - 1e-9, math.log(max(floor, most))
     rho = budget.rho or _gaussian_rho(budget)
@@ -53,7 +52,8 @@ def calibrate(
         if isinstance(sampling, Poisson):  # steer by the central limit: the cost is rate^2 (e^(2 charge) - 1)
             per_step = 2 * rho / (bands * sampling.rate) ** 2 / math.ceil(len(weights) / period)
             start = math.log(max(math.log1p(per_step) / 2, least) / math.sqrt(np.mean(weights**2)))
-        start, _, slope = _search(lambda log_k: used(log_k, rough=True), start, 0.7, limits, _ROUGH)
+            slope = min(0.55 + 0.3 * math.log1p(per_step), 2.0)
+        start, _, slope = _search(lambda log_k: used(log_k, rough=True), start, slope, limits, _ROUGH)
     else:
         window = _CLOSED_FORM
     log_k, share, _ = _search(used, start, slope, limits, window)
@@ -109,7 +109,7 @@ def _search(
         miss = math.log(max(share, 1e-300) / (sum(window) / 2))
         if last is not None and x != last[0]:
             slope = max((miss - last[1]) / (x - last[0]), 1e-9)
-        if window[0] <= share <= window[1] or x == limits[share < window[0]]:
+        if window[0] <= share <= window[1] or x == limits[1 if share < window[0] else 0]:
             return x, share, slope
         if share < window[0]:
             under = x, share

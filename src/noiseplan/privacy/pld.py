@@ -79,7 +79,7 @@ class _Sum:
     def __init__(
         self, losses: list[Losses], levels: Levels, width: float, delta: float, guess: float
     ) -> None:
-        self.losses, self.levels, self.width, self.delta = losses, levels, width, delta
+        self.losses, self.levels, self.width, self.delta = losses, levels, float(width), delta
         rates = np.geomspace(0.1, 1e4, 40) / guess
         tilts, falls = np.append(0, rates), rates[::3]
         moments = self._log_moments(np.concatenate([tilts, -falls]))
