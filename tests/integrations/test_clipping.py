@@ -97,6 +97,12 @@ MODELS = {
     "tied": (tied, tokens),
     "positions": (positions, tokens),
     "cnn": (cnn, images),
+    "channels-last": (
+        lambda: nn.Sequential(nn.Conv2d(2, 3, 2), nn.Conv2d(3, 2, 2), nn.Flatten()).to(
+            memory_format=torch.channels_last
+        ),
+        images,
+    ),
     "unused": (lambda: Composed(lambda m, x: m.used(x), idle=nn.Linear(2, 2), used=mlp()), vectors),
     "own-parameter": (
         lambda: Composed(lambda m, x: m.body(x) * m.gain, gain=nn.Parameter(torch.ones(3)), body=mlp()),
@@ -199,6 +205,24 @@ def test_settings(sampling, mode, clip, smooth, reduction, physical, seed):
     torch.manual_seed(seed)
     plan = plan_of(sampling, 3, clip=clip, smooth_clip=smooth, loss_reduction=reduction, lr_scale=4.0)
     compare(plan, mlp(), vectors(), mode, seed=seed, max_physical_batch_size=physical)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(data=st.data(), dimensions=st.integers(1, 3), groups=st.integers(1, 2))
+def test_convolutions_of_any_shape_and_layout(data, dimensions, groups):
+    torch.manual_seed(0)
+    sizes = st.tuples(*[st.integers(1, 2)] * dimensions)
+    padding = data.draw(st.sampled_from(["same", "valid", 0]) | sizes)
+    stride = 1 if padding == "same" else data.draw(sizes)
+    kind = [nn.Conv1d, nn.Conv2d, nn.Conv3d][dimensions - 1]
+    layer = kind(groups, 4, data.draw(sizes), stride, padding, data.draw(sizes), groups)
+    layout = [0, *data.draw(st.permutations(range(1, dimensions + 2)))]
+    back = np.argsort(layout).tolist()
+    model = Composed(
+        lambda m, x: m.layer(x.permute(layout).contiguous().permute(back)).flatten(1), layer=layer
+    )
+    compare(fixed(), model, torch.randn(RECORDS, groups, *(5, 4, 3)[:dimensions]), "flat")
 
 
 @pytest.mark.parametrize("mode", MODES)

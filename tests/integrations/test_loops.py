@@ -130,6 +130,34 @@ def test_a_scheduler_stepped_for_each_physical_batch_is_refused(build):
         train_step(model, optimizer, next(batches))
 
 
+def test_a_loop_goes_on_after_ctrl_c_inside_a_layer():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def step(model, optimizer, batch):
+        with model._module[2].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+            model(batch[0])
+        train_step(model, optimizer, batch)
+
+    assert np.array_equal(finished("fixed", step), finished("fixed"))
+
+
+def test_a_scaled_loop_goes_on_after_a_refusal():
+    scaler = torch.amp.GradScaler("cpu")
+
+    def step(model, optimizer, batch):
+        optimizer.zero_grad()
+        scaler.scale(cross_entropy(model(batch[0][1:]), batch[1][1:])).backward()
+        with pytest.raises(NoiseplanError, match="latest batch"):
+            scaler.step(optimizer)
+        optimizer.zero_grad()
+        scaler.scale(cross_entropy(model(batch[0]), batch[1])).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    assert finished("fixed", step) == pytest.approx(finished("fixed"), abs=1e-6)
+
+
 def test_a_step_hook_sees_each_release_and_replaces_nothing():
     plan, seen = named_plan("poisson"), []
     model, optimizer, loader = classifier(plan, max_physical_batch_size=2)

@@ -83,6 +83,8 @@ def gradients_of(call: Call, rows: int, dtype: torch.dtype, ghost: bool) -> dict
             p: weight if name == "weight" else Dense(backprops.sum(1))
             for name, p in call.layer.parameters.items()
         }
+    # Opacus's convolution rule misreads other memory layouts, such as channels_last.
+    activations = [activation.contiguous() for activation in activations]
     samples = GradSampleModule.GRAD_SAMPLERS[type(module)](module, activations, backprops)
     return {p: Dense(sample.reshape(rows, -1)) for p, sample in samples.items()}
 
@@ -131,9 +133,11 @@ def _agree(expected: Tensor, found: Tensor) -> bool:
 
 
 def _not_replayable(layer: Layer, cause: str) -> NoiseplanError:
+    remedy = "Move those parameters into a small module that takes the batch first and has no dropout."
+    if isinstance(layer.module, nn.MultiheadAttention):
+        remedy = "Build it with batch_first=True and dropout=0, or use opacus.layers.DPMultiheadAttention."
     return NoiseplanError(
-        f"{layer.title} holds parameters of its own and cannot be run one record at a time ({cause}). "
-        "Move those parameters into a small module that takes the batch first and has no dropout."
+        f"{layer.title} holds parameters and cannot be run one record at a time ({cause}). {remedy}"
     )
 
 

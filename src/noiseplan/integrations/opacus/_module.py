@@ -25,6 +25,7 @@ class PlanModule(GradSampleModule):
 
     def disable_hooks(self) -> None:
         self.hooks_enabled = self.recorder.enabled = False
+        self.recorder.thaw()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.recorder.clear()

@@ -112,8 +112,14 @@ class PlanOptimizer(DPOptimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        if self.pre_step():
-            self.original_optimizer.step()
+        try:
+            if self.pre_step():
+                self.original_optimizer.step()
+        except BaseException:
+            # GradScaler would leave these behind, and multiply the next step's scale by this one.
+            self.__dict__.pop("grad_scale", None)
+            self.__dict__.pop("found_inf", None)
+            raise
         return loss
 
     def pre_step(self, closure: object = None) -> bool:

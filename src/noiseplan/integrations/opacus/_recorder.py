@@ -71,6 +71,14 @@ class Recorder:
 
     def clear(self) -> None:
         self._calls, self._problem = [], None
+        self.thaw()
+
+    def thaw(self) -> None:
+        """Unfreezes the running layer. Ctrl-C in a forward pass skips the hook that would."""
+        if self._running:
+            for parameter in self._running.parameters.values():
+                parameter.requires_grad_(True)
+            self._running = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -158,9 +166,7 @@ class Recorder:
     def _tap(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
         if self._running is not layer:
             return None
-        self._running = None
-        for parameter in layer.parameters.values():
-            parameter.requires_grad_(True)
+        self.thaw()
         if output is None:  # the layer raised
             return None
         inputs, structure = _flatten_call(args, kwargs)
