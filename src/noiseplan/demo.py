@@ -39,7 +39,13 @@ def run(progress: bool) -> DemoResult:
     data = split_digits()
     model, optimizer = classifier(LEARNING_RATE)
     recipe = Recipe(
-        model, nn.CrossEntropyLoss(), optimizer, public_data=data["public"], steps=STEPS, clip=1.0, sampling=SAMPLING
+        model,
+        nn.CrossEntropyLoss(),
+        optimizer,
+        public_data=data["public"],
+        steps=STEPS,
+        clip=1.0,
+        sampling=SAMPLING,
     )
     plans = design(recipe, BUDGET, progress=progress), design(recipe, BUDGET, "uniform")
     rates = [LEARNING_RATE * plan.lr_scale for plan in plans]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -131,7 +131,7 @@ class _Request:
                 f"{most_bands}. Raise Options(noise_memory=), or use fewer bands."
             )
         share = default_floor if self.floor is None else EXACT_FLOOR  # No step may get infinite noise.
-        return replace(spending, floor=floor or share * uniform_charge)
+        return spending.revised(floor or share * uniform_charge, bands=1)
 
     def designer(self, model: Model, spending: Spending, most_bands: int, bar: Meter) -> Designer:
         return Designer(model, spending, self.options, self.objective, int(self.seed), most_bands, bar.stage)

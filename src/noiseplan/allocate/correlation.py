@@ -49,7 +49,7 @@ def predicted_error(factor: Array, noise: Noise) -> float:
 class Correlator:
     def __init__(self, spending: Spending, choices: list[int]) -> None:
         self._choices = choices
-        self._spending = cache(lambda bands: replace(spending, bands=bands))
+        self._spending = cache(lambda bands: spending.revised(spending.floor, bands))
 
     def fit(self, factor: Array) -> Noise:
         factor = _narrowed(factor)

@@ -4,7 +4,7 @@ Under Poisson sampling the cost is a stand-in, the Renyi divergence of order 2. 
 `noise` hands every shape to the real accountant.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -35,6 +35,13 @@ class Spending:
     @cached_property
     def uniform(self) -> Noise:
         return self.noise(np.ones(self.steps))
+
+    def revised(self, floor: float, bands: int) -> "Spending":
+        """With a floor that uniform noise clears, which keeps its calibration if the bands stay."""
+        changed = replace(self, floor=floor, bands=bands)
+        if bands == self.bands or not isinstance(self.sampling, Poisson):
+            vars(changed)["uniform"] = self.uniform
+        return changed
 
     def charges(self, noise: Noise) -> Array:
         return self.sampling.unit_charge / noise.multipliers**2

@@ -14,6 +14,8 @@ from noiseplan.dynamics.batches import Batch, records_in, take
 from noiseplan.dynamics.layers import Dense, Gradients, Rule, combine, rule_for
 from noiseplan.dynamics.network import Network
 
+Passage = Literal["together", "mapped", "looped"]
+
 
 @dataclass(frozen=True)
 class RecordGradients:
@@ -26,10 +28,11 @@ class RecordGradients:
     """
 
     network: Network
-    records: Literal["together", "mapped", "looped"]
+    records: Passage
     layerwise: frozenset[int]
     maps_paths: bool
-    loss_is_mean: bool = True
+    loss_is_mean: bool
+    has_dropout: bool
 
     def __call__(self, flat: Tensor, batch: Batch) -> list[Gradients]:
         """The gradients of each parameter at `flat`, which is (paths, size)."""
@@ -65,7 +68,9 @@ class RecordGradients:
             axes = [None if index in self.layerwise else 0 for index in range(len(parameters))]
             forward = vmap(run, (axes, 0, 0), randomness="different")
         zero = flat.new_zeros((paths, count) if mapped else (paths,), requires_grad=True)
-        if paths == 1:
+        # vmap draws other dropout masks than a plain call, and a path must not depend on its company.
+        alone = paths == 1 and not (self.has_dropout and self.maps_paths)
+        if alone:
             losses, inputs, taps = forward([parameter[0] for parameter in parameters], zero[0], batch)
         else:  # Paths differ in their noise alone, so they share dropout masks.
             losses, inputs, taps = vmap(forward, (0, 0, None), randomness="same")(parameters, zero, batch)
@@ -75,7 +80,7 @@ class RecordGradients:
         uses: list[list[Gradients]] = [[] for _ in parameters]
         for layer, given, gradient in zip(called, inputs, pulled, strict=False):
             given = given if flat.requires_grad else given.detach()
-            if paths == 1:
+            if alone:
                 given, gradient = given.unsqueeze(0), gradient.unsqueeze(0)
             elif given.stride(0) == 0:
                 given = given[:1]

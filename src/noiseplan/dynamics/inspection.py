@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from noiseplan.dynamics.batches import Batch, records_in, take
-from noiseplan.dynamics.clipping import RecordGradients, clipped_sum
+from noiseplan.dynamics.clipping import Passage, RecordGradients, clipped_sum
 from noiseplan.dynamics.layers import rule_for
 from noiseplan.dynamics.network import Network
 from noiseplan.dynamics.randomness import generator_for
@@ -20,7 +20,6 @@ TOLERANCE = 2e-3
 @dataclass(frozen=True)
 class Inspection:
     gradients: RecordGradients
-    has_dropout: bool
     record_bytes: int
     """What differentiating one step keeps in memory, for each record and path."""
     record_work: int
@@ -43,10 +42,11 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
         ) from error
     is_mean = truth[1] if truth else getattr(network.loss, "reduction", "mean") != "sum"
     failure: Exception | None = None
-    for candidate in _candidates(network, layerwise, is_mean, checkable=truth is not None):
+    for passage, ruled, maps_paths in _ways(layerwise, len(network.sizes), checkable=truth is not None):
+        candidate = RecordGradients(network, passage, ruled, maps_paths, is_mean, has_dropout)
         try:
             if truth is None or _agrees(candidate, point, batch, truth[0]):
-                return Inspection(candidate, has_dropout, _record_bytes(candidate, point, batch), work)
+                return Inspection(candidate, _record_bytes(candidate, point, batch), work)
         except (RuntimeError, ValueError, TypeError, IndexError) as error:
             failure = error
     raise NoiseplanError(
@@ -55,15 +55,16 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
     ) from failure
 
 
-def _candidates(
-    network: Network, layerwise: frozenset[int], is_mean: bool, checkable: bool
-) -> Iterator[RecordGradients]:
-    if checkable and len(layerwise) == len(network.sizes):
-        yield RecordGradients(network, "together", layerwise, True, is_mean)
-        yield RecordGradients(network, "together", layerwise, False, is_mean)
-    yield RecordGradients(network, "mapped", layerwise, True, is_mean)
-    yield RecordGradients(network, "mapped", frozenset(), True, is_mean)
-    yield RecordGradients(network, "looped", frozenset(), False, is_mean)
+def _ways(
+    layerwise: frozenset[int], parameters: int, checkable: bool
+) -> Iterator[tuple[Passage, frozenset[int], bool]]:
+    """How records pass, which parameters use rules, and whether paths are mapped: fastest first."""
+    if checkable and len(layerwise) == parameters:
+        yield "together", layerwise, True
+        yield "together", layerwise, False
+    yield "mapped", layerwise, True
+    yield "mapped", frozenset(), True
+    yield "looped", frozenset(), False
 
 
 def _draws_randomness(network: Network, point: Tensor, batch: Batch) -> bool:

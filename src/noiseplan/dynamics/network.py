@@ -90,10 +90,13 @@ class Network:
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         modes = {layer: layer.training for layer in self.module.modules()}
+        fused = torch.backends.mha.get_fastpath_enabled()
         self.module.eval()
+        torch.backends.mha.set_fastpath_enabled(False)  # Its kernel has no derivative.
         try:
             yield
         finally:
+            torch.backends.mha.set_fastpath_enabled(fused)
             for layer, training in modes.items():
                 layer.training = training
 

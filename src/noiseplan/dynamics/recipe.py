@@ -127,7 +127,6 @@ def simulated(
             recipe.sampling.batch_size,
             design_batch,
             resources.piece_size,
-            found.has_dropout,
         )
         yield Simulation(training, data, objective, OptimizerAlone(groups), resources, team, on_step)
 

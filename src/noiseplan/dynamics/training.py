@@ -30,7 +30,6 @@ class Training:
     """How many public records stand in for a batch."""
     piece_size: int
     """How many records pass through the network at once."""
-    has_dropout: bool
     draw: int = 0
     lr_scales: tuple[float, ...] = (1.0,)
     """A factor on the learning rate, for all paths or for each."""
@@ -97,7 +96,7 @@ class Training:
         return self.groups[0].parameters[0].device
 
     def _clipped_sum(self, point: Tensor, batch: Batch, seed: int) -> Tensor:
-        if self.has_dropout:
+        if self.gradients.has_dropout:
             generator_for(self._device).manual_seed(seed)
         return clipped_sum(self.gradients(point, batch), self.clip, self.smooth_clip)
 

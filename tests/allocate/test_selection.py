@@ -1,0 +1,78 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.selection import Candidate, choose_by_simulation
+from noiseplan.allocate.verdicts import is_clear, paired_gain
+from noiseplan.privacy.strategy import Strategy
+
+UNIFORM = Noise(np.ones(4))
+TIMED = Candidate("linearized", Noise(np.arange(1.0, 5)), 0.9)
+CORRELATED = Candidate("correlated", Noise(np.ones(4), Strategy.toeplitz([1, 0.5], 4)), 0.04)
+
+
+class Scripted:
+    measure = "loss"
+
+    def __init__(self, error):
+        self.error = error
+
+    def errors(self, noises, paths, selecting=False):
+        scatter = np.random.default_rng(paths.seed).normal(
+            0, 1e-3, (len(noises), paths.draws, paths.count, 10)
+        )
+        return np.reshape([self.error(noise, selecting) for noise in noises], (-1, 1, 1, 1)) + scatter
+
+
+def choose(error, candidates, may_decline=True):
+    paths = Paths(0, 2), Paths(1, 2, 4)
+    return choose_by_simulation(
+        Scripted(error), UNIFORM, candidates, *paths, tune_rate=True, may_decline=may_decline
+    )
+
+
+def test_with_one_fold_the_interval_is_students_on_paired_draws():
+    baseline, candidate = np.random.default_rng(0).uniform(1, 2, (2, 5, 3, 1))
+    gain = paired_gain(baseline, candidate, "loss")
+    expected = stats.ttest_rel(baseline.mean((1, 2)), candidate.mean((1, 2))).confidence_interval()
+    assert (gain.low, gain.high) == pytest.approx(np.array(expected) / baseline.mean())
+
+
+def test_the_interval_covers_the_truth_when_runs_and_records_both_vary():
+    rng, covered, claimed = np.random.default_rng(0), 0, 0
+    for _ in range(400):
+        change = rng.normal(size=(4, 1, 1)) + 2 * rng.normal(size=10) + rng.normal(size=(4, 2, 10))
+        gain = paired_gain(np.ones((4, 2, 10)), 1 + change / 50, "loss")
+        covered, claimed = covered + (gain.low < 0 < gain.high), claimed + is_clear(gain)
+    assert 0.93 <= covered / 400 <= 0.995
+    assert claimed / 400 < 0.04
+
+
+def test_a_gain_seen_only_in_screening_is_not_believed():
+    def error(noise, selecting):
+        return 0.5 if noise is TIMED.noise and not selecting else 1
+
+    assert choose(error, [TIMED]).noise is UNIFORM
+    forced = choose(error, [TIMED], may_decline=False)
+    assert forced.noise is TIMED.noise
+    assert forced.verdict.startswith("No clear gain")
+
+
+def test_a_diverging_candidate_loses():
+    assert choose(lambda noise, selecting: np.inf if noise.bands > 1 else 1, [CORRELATED]).method == "uniform"
+
+
+def test_the_best_rate_is_found():
+    def error(noise, selecting):
+        return 0.5 + np.log(noise.lr_scale / 3) ** 2 if noise.bands > 1 else noise.lr_scale
+
+    choice = choose(error, [TIMED, CORRELATED])
+    assert (choice.method, choice.noise.lr_scale) == ("correlated", 3)
+    assert choice.gain.low < 0.5 < choice.gain.high
+
+
+def test_a_gain_that_a_higher_rate_gives_uniform_noise_too_is_not_the_plans():
+    assert (
+        choose(lambda noise, selecting: 1 + np.log(noise.lr_scale / 3) ** 2, [CORRELATED]).method == "uniform"
+    )

@@ -1,0 +1,42 @@
+import pytest
+
+
+@pytest.fixture
+def make_recipe():
+    """Builds a small float64 classifier recipe. `optimizer` and `scheduler` are functions that build them."""
+    import torch
+    from torch import nn
+    from torch.utils.data import TensorDataset
+
+    import noiseplan as npl
+
+    def build(model=None, optimizer=None, scheduler=None, loss=None, records=120, **settings):
+        torch.manual_seed(0)
+        model = model or nn.Sequential(nn.Linear(5, 4), nn.Tanh(), nn.Linear(4, 3)).double()
+        optimizer = optimizer(model) if optimizer else torch.optim.SGD(model.parameters(), 0.2, momentum=0.5)
+        features = torch.randn(records, 5, dtype=torch.float64)
+        settings = {
+            "public_data": TensorDataset(features, features[:, :3].argmax(1)),
+            "steps": 12,
+            "clip": 0.7,
+            "sampling": npl.AnyBatches(batch_size=16),
+        } | settings
+        return npl.Recipe(
+            model, loss or nn.CrossEntropyLoss(), optimizer, scheduler and scheduler(optimizer), **settings
+        )
+
+    return build
+
+
+@pytest.fixture
+def simulate():
+    """Opens a recipe as a design model."""
+    import noiseplan as npl
+    from noiseplan.dynamics.recipe import checked_groups, simulated
+
+    def open_simulation(recipe, objective="loss", **options):
+        return simulated(
+            recipe, checked_groups(recipe), objective, 0, npl.Options(**options), lambda runs: None
+        )
+
+    return open_simulation
