@@ -84,7 +84,7 @@ def _design_recipe(recipe: Recipe, request: _Request, bar: Meter) -> Plan:
         runs = designer.most_runs(method)
         if bar.shown:
             bar.expect(runs, runs * simulation.seconds_a_run() / simulation.team.size)
-        simulation.check_convergence(designer.probing)
+        simulation.check_convergence(designer.first_compared(method))
         choice = simulation.team.leaders(designer.choose(method))
         reduction = "mean" if simulation.training.gradients.loss_is_mean else "sum"
     return request.plan(choice, spending, "public-data", loss_reduction=reduction, **training)

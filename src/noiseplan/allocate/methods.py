@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from noiseplan.allocate import mirror_descent, nonlinear, rules
 from noiseplan.allocate.correlation import Correlator, band_choices, factor_width, predicted_error
 from noiseplan.allocate.model import Array, Model, Noise, Paths, Propagation
@@ -28,6 +30,8 @@ METHODS = (
 )
 SIMULATING = ("auto", "geometric", "linearized", "pb-amd", "nonlinear", "correlated")
 CONFIRMING_DRAWS = 4
+OUTCLASSED = 1.25
+"""A schedule whose measured error is this many times a correlated plan's is not simulated."""
 SWEEP_RUNS = 4
 """A forward run and its pull-back cost about this many forward runs."""
 
@@ -51,7 +55,7 @@ class Designer:
         self.on_stage(method)
         noise = self._schedule(method)
         if self.model.evidence == "exact":
-            errors = self.model.errors([self.spending.uniform, noise], self.probing)
+            errors = self.model.errors([self.spending.uniform, noise], self._probing)
             gain = paired_gain(errors[0], errors[1], self.model.measure)
             return Choice(
                 noise,
@@ -67,7 +71,7 @@ class Designer:
 
     def most_runs(self, method: str) -> float:
         """An upper estimate of the work, in forward runs of one path."""
-        sweep, pair = SWEEP_RUNS * self.probing.count, self._screening.count
+        sweep, pair = SWEEP_RUNS * self._probing.count, self._screening.count
         descent = SWEEP_RUNS * self._descending(method).count
         selecting = sweep + pair * (RATE_TRIALS + 6 + 2 * CONFIRMING_DRAWS)
         return {
@@ -80,8 +84,12 @@ class Designer:
             "correlated": selecting,
         }.get(method, 0)
 
+    def first_compared(self, method: str) -> Paths:
+        """The first paths that need a noiseless run, which can then serve the check for divergence too."""
+        return self._descending(method) if method in ("nonlinear", "pb-amd") else self._screening
+
     @property
-    def probing(self) -> Paths:
+    def _probing(self) -> Paths:
         return self._paths(_PROBING, max(2, self.options.paths or self.model.usual_paths))
 
     def _descending(self, method: str) -> Paths:
@@ -90,7 +98,7 @@ class Designer:
 
     @property
     def _screening(self) -> Paths:
-        return self._paths(_SCREENING, self.probing.count, even=True)
+        return self._paths(_SCREENING, self._probing.count, even=True)
 
     @property
     def _choosing(self) -> Paths:
@@ -110,7 +118,7 @@ class Designer:
         if method == "pb-amd":
             paths, fresh = self._descending(method), self.options.fresh_paths
             return mirror_descent.mirror_descent(model, spending, paths, fresh, self._choosing)
-        gains = model.propagation(spending.uniform, self.probing).gains.mean(0)
+        gains = model.propagation(spending.uniform, self._probing).gains.mean(0)
         if method == "linearized":
             return square_root_noise(gains, spending)
         return nonlinear.nonlinear(model, spending, gains, self._descending(method))
@@ -150,7 +158,7 @@ class Designer:
         measured: Propagation | None = None
         with suppress(DivergenceError):  # The closed form still gives a candidate.
             width = factor_width(self.model.steps) if correlating else 0
-            measured = self.model.propagation(self.spending.uniform, self.probing, width)
+            measured = self.model.propagation(self.spending.uniform, self._probing, width)
         self.on_stage("fitting plans")
         found: list[tuple[str, Noise | None]] = []
         if timed and measured:
@@ -162,6 +170,12 @@ class Designer:
                 found.append(
                     ("correlated", correlator.fit_measured(measured.factors, self._prior, prior_fit))
                 )
+            if timed and measured and measured.factors is not None:
+                errors = [
+                    predicted_error(np.hstack(list(measured.factors)), noise) for _, noise in found if noise
+                ]
+                if errors[0] > OUTCLASSED * min(errors[1:]):
+                    del found[0]
         baseline = predicted_error(self._prior, self.spending.uniform)
         return [
             Candidate(method, noise, predicted_error(self._prior, noise) / baseline)

@@ -8,6 +8,7 @@ from noiseplan.allocate.model import Model, Noise, Paths
 from noiseplan.allocate.verdicts import NOT_SIMULATED, Choice, describe, is_clear, paired_gain, plan_name
 
 RATE_TRIALS = 4
+RATE_SPACING = 2.0
 MAX_LR_SCALE = 16.0
 CLOSED_FORM_GAIN = 0.1
 """The least predicted saving that is acted on without a simulation."""
@@ -74,7 +75,7 @@ def _screen(
 
     # Noise in the parameters grows with the rate, so less noise pays for a rate about that much higher.
     top = np.clip(1.5 * correlated[0].predicted ** -0.5, 2, MAX_LR_SCALE)
-    trials = np.geomspace(1, top, RATE_TRIALS)
+    trials = np.geomspace(1, top, RATE_TRIALS if top > RATE_SPACING**2 else RATE_TRIALS - 1)
     scale = _lowest_point(trials, scores([replace(correlated[0].noise, lr_scale=trial) for trial in trials]))
     finalists = [
         replace(candidate, noise=replace(candidate.noise, lr_scale=scale))
@@ -82,7 +83,8 @@ def _screen(
         else candidate
         for candidate in candidates
     ]
-    rivals = [replace(uniform, lr_scale=trial) for trial in sorted({1.0, _rounded(scale**0.5), scale})]
+    halfway = _rounded(scale**0.5) if scale > RATE_SPACING else scale
+    rivals = [replace(uniform, lr_scale=trial) for trial in sorted({1.0, halfway, scale})]
     found = scores([candidate.noise for candidate in finalists] + rivals)
     return finalists[found[: len(finalists)].argmin()], rivals[found[len(finalists) :].argmin()]
 

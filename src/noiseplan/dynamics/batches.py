@@ -21,7 +21,7 @@ MAX_HELD_OUT = 2_000
 
 
 def records_in(batch: Batch) -> int:
-    return len(tree_leaves(batch)[0])
+    return len(batch[1] if isinstance(batch[1], Tensor) else tree_leaves(batch)[0])
 
 
 def take(batch: Batch, rows: Tensor | slice | None) -> Batch:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -57,23 +57,24 @@ class RecordGradients:
             parameters[index] = views if views.requires_grad else views.requires_grad_()
         called: list[nn.Module] = []
 
-        def run(parameters: list[Tensor], zero: Tensor, batch: Batch) -> tuple[Tensor, Any, Any]:
-            with self.network.watching(set(self._rules), zero) as calls:
-                loss = self.network.batch_loss(parameters, take(batch, None) if mapped else batch)
+        def run(records: Batch, zero: Tensor, *values: Tensor) -> tuple[Tensor, ...]:
+            with self.network.watching(self._rules, zero) as calls:
+                loss = self.network.batch_loss(values, take(records, None) if mapped else records)
             called.extend(call.layer for call in calls)
-            return loss, [call.inputs for call in calls], [call.tap for call in calls]
+            return loss, *(call.inputs for call in calls), *(call.tap for call in calls)
 
         forward: Callable[..., Any] = run
         if mapped:
             axes = [None if index in self.layerwise else 0 for index in range(len(parameters))]
-            forward = vmap(run, (axes, 0, 0), randomness="different")
+            forward = vmap(run, (0, 0, *axes), randomness="different")
         zero = flat.new_zeros((paths, count) if mapped else (paths,), requires_grad=True)
         # vmap draws other dropout masks than a plain call, and a path must not depend on its company.
         alone = paths == 1 and not (self.has_dropout and self.maps_paths)
         if alone:
-            losses, inputs, taps = forward([parameter[0] for parameter in parameters], zero[0], batch)
+            losses, *seen = forward(batch, zero[0], *(parameter[0] for parameter in parameters))
         else:  # Paths differ in their noise alone, so they share dropout masks.
-            losses, inputs, taps = vmap(forward, (0, 0, None), randomness="same")(parameters, zero, batch)
+            losses, *seen = vmap(partial(forward, batch), randomness="same")(zero, *parameters)
+        inputs, taps = seen[: len(called)], seen[len(called) :]
         scale = count if self.loss_is_mean and not mapped else 1
         pulled = _gradients(losses, scale, [*taps, *(parameters[index] for index in own)], flat.requires_grad)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from noiseplan.dynamics.layout import RecordProduct, SumOfSquares
+from noiseplan.dynamics.layout import record_product, sum_of_squares
 
 
 @dataclass
@@ -25,10 +25,10 @@ class Dense:
         return self.values
 
     def squared_norms(self) -> Tensor:
-        return SumOfSquares.apply(self.values)
+        return sum_of_squares(self.values)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
-        return RecordProduct.apply(weights.unsqueeze(2), self.values).squeeze(1)
+        return record_product(weights.unsqueeze(2), self.values).squeeze(1)
 
 
 @dataclass
@@ -43,12 +43,12 @@ class Outer:
 
     def squared_norms(self) -> Tensor:
         if self.left.shape[2] == 1:
-            return SumOfSquares.apply(self.left.squeeze(2)) * SumOfSquares.apply(self.right.squeeze(2))
+            return sum_of_squares(self.left.squeeze(2)) * sum_of_squares(self.right.squeeze(2))
         return ((self.left @ self.left.mT) * (self.right @ self.right.mT)).sum((2, 3))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         left = (self.left * weights[..., None, None]).flatten(1, 2)
-        return RecordProduct.apply(left, self.right.flatten(1, 2)).flatten(1)
+        return record_product(left, self.right.flatten(1, 2)).flatten(1)
 
     def is_compact(self) -> bool:
         """Whether comparing positions with each other is cheaper than building the gradients."""

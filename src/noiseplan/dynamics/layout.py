@@ -34,8 +34,20 @@ class CrossEntropyByFeature(TorchFunctionMode):
         return function(*arguments, **keywords)
 
 
-class RecordProduct(torch.autograd.Function):
-    """`left.mT @ right` for (paths, records, width) factors, whose derivatives keep the factors' layouts."""
+def record_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left.mT @ right` for (paths, records, width) factors."""
+    if left.requires_grad or right.requires_grad:
+        return _RecordProduct.apply(left, right)
+    return left.mT @ right.squeeze(0)
+
+
+def sum_of_squares(values: Tensor) -> Tensor:
+    """Over the last axis."""
+    return _SumOfSquares.apply(values) if values.requires_grad else torch.linalg.vecdot(values, values)
+
+
+class _RecordProduct(torch.autograd.Function):
+    """Its derivatives keep the factors' layouts."""
 
     @staticmethod
     def forward(context: Any, left: Tensor, right: Tensor) -> Tensor:
@@ -53,13 +65,13 @@ def _laid_out_like(model: Tensor, records: Tensor, matrix: Tensor) -> Tensor:
     return (matrix @ records.mT).mT if model.stride(1) == 1 else records @ matrix.mT
 
 
-class SumOfSquares(torch.autograd.Function):
-    """Over the last axis. Its derivative takes one pass over the values, where autograd's takes three."""
+class _SumOfSquares(torch.autograd.Function):
+    """Its derivative takes one pass over the values, where autograd's takes three."""
 
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
         context.save_for_backward(values)
-        return (values * values).sum(-1)
+        return torch.linalg.vecdot(values, values)
 
     @staticmethod
     def backward(context: Any, *pulled: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,7 +47,7 @@ class Network:
             if id(parameter) in position
         ]
         self._signature = inspect.signature(self.module.forward)
-        self._watch: tuple[set[nn.Module], Tensor, list[Call]] | None = None
+        self._watch: tuple[Container[nn.Module], Tensor, list[Call]] | None = None
         for layer in {slot.layer for slot in self.slots if rule_for(slot.layer)}:
             layer.register_forward_hook(self._tap, prepend=True, with_kwargs=True)
             if isinstance(layer, nn.Linear):
@@ -78,7 +78,7 @@ class Network:
             return self.loss(outputs, targets)
 
     @contextmanager
-    def watching(self, layers: set[nn.Module], zero: Tensor) -> Iterator[list[Call]]:
+    def watching(self, layers: Container[nn.Module], zero: Tensor) -> Iterator[list[Call]]:
         """Collect the calls of `layers`. Their taps are views of `zero`, so they share its vmap axes."""
         calls: list[Call] = []
         self._watch = (layers, zero, calls)

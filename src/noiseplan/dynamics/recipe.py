@@ -156,6 +156,12 @@ def _check_model(model: nn.Module, loss: Any) -> None:
         raise NoiseplanError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if not callable(loss) or isinstance(loss, type):
         raise NoiseplanError("loss must be a function of (outputs, targets), such as nn.CrossEntropyLoss().")
+    divides_by_weights = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
+    if divides_by_weights and loss.reduction == "mean":
+        raise NoiseplanError(
+            "A loss with class weights divides by the weights in its batch, so one record changes the "
+            'gradients of the others. Build it with reduction="sum".'
+        )
     for name, layer in model.named_modules():
         if isinstance(layer, _BatchNorm):
             raise NoiseplanError(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from noiseplan.errors import NoiseplanError
 
-STEP_WORK = 6_000_000
+STEP_WORK = 2_500_000
 """Multiplications in a design batch's forward pass, above which the batch is made smaller."""
 MIN_DESIGN_BATCH = 32
 MAX_BATCH_REDUCTION = 16

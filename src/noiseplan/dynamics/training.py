@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -54,8 +54,9 @@ class Training:
         count = records_in(self.records)
         if self.design_batch >= count:
             return self.records
-        rows = np.random.default_rng((self._seed, step)).choice(count, self.design_batch, replace=False)
-        return take(self.records, torch.from_numpy(rows).to(self._device))
+        epoch, position = divmod(step, count // self.design_batch)
+        rows = _shuffled(count, self._seed, epoch, self._device)
+        return take(self.records, rows.narrow(0, position * self.design_batch, self.design_batch))
 
     def query(self, state: State, step: int) -> Tensor:
         batch, point = self.batch(step), self.parameters(state)
@@ -99,6 +100,11 @@ class Training:
         if self.gradients.has_dropout:
             generator_for(self._device).manual_seed(seed)
         return clipped_sum(self.gradients(point, batch), self.clip, self.smooth_clip)
+
+
+@lru_cache(maxsize=4)
+def _shuffled(count: int, seed: int, epoch: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.random.default_rng((seed, epoch)).permutation(count)).to(device)
 
 
 class _Replayed(torch.autograd.Function):
