@@ -66,11 +66,42 @@ def test_known_answers(phases, rate, delta, epsilon):
     assert (certificate.delta, certificate.rho, certificate.adjacency) == (delta, None, "add-remove")
 
 
-def test_a_delta_below_the_precision_of_a_plain_fft():
-    sigmas, sampling = np.full(10_000, 4), poisson(0.00033)
-    unsampled_equivalent = 0.00033 * math.sqrt(10_000 * math.expm1(1 / 16))  # the central limit, too low
-    low = solve(lambda epsilon: gaussian_delta(epsilon, unsampled_equivalent), 1.1e-18, 1)
-    assert low < certify(sigmas, sampling, 1.1e-18).epsilon < min(1.05 * low, 0.14655)
+def inverted_delta(phases, rate, epsilon):
+    """Delta on removing a record, with no grid of losses: a Laplace inversion through the saddle point."""
+    z = np.linspace(-14, 14, 1401)
+    weights = special.softmax(-(z**2) / 2)
+
+    def log_integrand(s):
+        total = -s * epsilon - np.log(s * (s + 1))
+        for sigma, steps in phases:
+            loss = np.log1p(rate * np.expm1(z / sigma - 0.5 / sigma**2))
+            total += steps * np.log(np.exp(np.outer(s + 1, loss)) @ weights)
+        return total
+
+    tilts = np.geomspace(0.05, 5000, 300)
+    with np.errstate(all="ignore"):
+        saddle = tilts[np.nanargmin(log_integrand(tilts))]
+    values = np.exp(log_integrand(saddle * (1 + 1j * np.arange(500) / 20))).real
+    return (values.sum() - values[0] / 2) * saddle / 20 / math.pi
+
+
+@pytest.mark.parametrize(
+    ("phases", "rate", "delta"),
+    [
+        ([(4, 10_000)], 0.00033, 1.1e-18),  # 0.06721, where Renyi gives 0.14655
+        ([(2, 3000), (3, 5000)], 0.01, 1e-25),
+        ([(30, 1_000_000)], 0.001, 1e-20),
+    ],
+)
+def test_a_delta_below_the_precision_of_a_plain_fft(phases, rate, delta):
+    epsilon = certify(schedule(phases), poisson(rate), delta).epsilon
+    assert inverted_delta(phases, rate, epsilon) <= delta < inverted_delta(phases, rate, 0.995 * epsilon)
+
+
+def test_a_selection_may_not_choose_among_poisson_plans():
+    for sampling, limited in ((poisson(0.5), True), (FixedOrder(batch_size=1, records=2), False)):
+        assumptions = certify([3, 3], sampling, 1e-5, selection_rho=0.01).assumptions
+        assert any("did not choose the multipliers" in line for line in assumptions) == limited
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -120,6 +120,8 @@ def _assumptions(sampling: Sampling, bands: int, selection_rho: float) -> tuple[
     selection = "No earlier choice, such as tuning, read the private data."
     if selection_rho:
         selection = f"Earlier choices that read the private data were {selection_rho:g}-zCDP in all."
+        if isinstance(sampling, Poisson):
+            selection += " They did not choose the multipliers, the bands or the sampling."
     return (
         batches,
         "A record's gradient depends on no other record of its batch, and is clipped before it is summed.",
