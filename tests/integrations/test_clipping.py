@@ -1,6 +1,7 @@
 """Each release, less its noise, against a loop that differentiates and clips one record at a time."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -108,6 +109,36 @@ MODELS = {
         lambda: Composed(lambda m, x: m.body(x) * m.gain, gain=nn.Parameter(torch.ones(3)), body=mlp()),
         vectors,
     ),
+    "causal-attention": (
+        lambda: Composed(
+            lambda m, x: m.block(x, src_mask=nn.Transformer.generate_square_subsequent_mask(LENGTH)).mean(1),
+            block=nn.TransformerEncoderLayer(8, 2, 4, dropout=0, batch_first=True),
+        ),
+        sequences,
+    ),
+    "squeezed": (
+        lambda: Composed(
+            lambda m, x: m.head(m.score(x).reshape(-1, 1)),
+            score=Composed(lambda m, x: (x @ m.weight).squeeze(), weight=nn.Parameter(torch.randn(5, 1))),
+            head=nn.Linear(1, 3),
+        ),
+        vectors,
+    ),
+    # It draws random numbers as dropout does, but they change nothing, so the reference is exact.
+    "random": (
+        lambda: Composed(
+            lambda m, x: checkpoint(m.inner, m.first(x), use_reentrant=False),
+            first=nn.Linear(5, 5),
+            inner=Composed(
+                lambda m, x: m.body(x + 0 * torch.rand_like(x)) * m.gain,
+                gain=nn.Parameter(torch.ones(3)),
+                body=mlp(),
+                idle=nn.Linear(2, 2),
+            ),
+        ),
+        vectors,
+    ),
+    "random-attention": (lambda: attention(partial(nn.MultiheadAttention, dropout=1e-12)), sequences),
     "parameter-list": (
         lambda: Composed(lambda m, x: x @ m.weights[0], weights=nn.ParameterList([torch.randn(5, 3)])),
         vectors,
@@ -184,11 +215,36 @@ def test_models(name, mode):
 
 
 @pytest.mark.parametrize("mode", ["flat", "ghost"])
-@pytest.mark.parametrize("name", ["cnn", "positions", "own-parameter", "lstm"])
+@pytest.mark.parametrize("name", ["cnn", "positions", "own-parameter", "lstm", "squeezed", "random"])
 def test_batches_of_none_one_and_more(name, mode):
     build, data = MODELS[name]
     sizes = compare(plan_of(Poisson(batch_size=1, records=RECORDS), 16), build(), data(), mode)
     assert {0, 1, 2} <= set(sizes)
+
+
+def test_an_input_that_is_as_long_as_the_batch_only_now_and_then():
+    inner = Composed(lambda m, x, scales: (x @ m.weight) * scales, weight=nn.Parameter(torch.randn(5, 3)))
+    model = Composed(lambda m, x: m.inner(x, torch.tensor([1.0, 2, 3])), inner=inner)
+    sizes = compare(plan_of(Poisson(batch_size=4, records=RECORDS), 16), model, vectors(), "flat", seed=1)
+    assert 3 in sizes[1:]
+
+
+def test_dropout_beside_a_bare_parameter_gives_the_gradient_of_the_masks_that_were_used():
+    plan = fixed(clip=4.0)
+    model = Composed(lambda m, x: m.drop(x * m.gain), gain=nn.Parameter(torch.ones(40)), drop=nn.Dropout())
+    noises, _ = observe(plan, *noise_only(plan, 40, RECORDS, insecure_seed=0))
+    optimizer, dataset = torch.optim.SGD(model.parameters(), lr=0), TensorDataset(torch.rand(RECORDS, 40) + 1)
+    private, optimizer, loader = make_private(plan, model, optimizer, dataset, insecure_seed=0)
+    for (x,), noise in zip(loader, noises, strict=True):
+        outputs = private.train()(x)
+        outputs.sum(1).mean().backward()
+        private.eval()
+        optimizer.step()
+        gradients = outputs.detach()  # the outputs are linear in the gain, which is 1
+        assert len((gradients == 0).unique(dim=0)) == LENGTH
+        assert torch.equal(gradients, 2 * x * (gradients != 0))
+        expected = (gradients * (4 / gradients.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0)
+        assert release(model, plan) - noise == pytest.approx(expected.numpy(), abs=1e-4)
 
 
 @settings(max_examples=25, deadline=None, derandomize=True, database=None)

@@ -213,14 +213,21 @@ def test_mixing_is_found_in_a_model_that_returns_only_its_loss():
 
 @pytest.mark.parametrize(
     "inner",
-    [nn.Dropout(), nn.Softmax(0), lambda x: x if x.sum().item() else -x],
-    ids=["dropout", "mixing", "branching"],
+    [nn.Sequential(nn.Softmax(0), nn.Dropout(0.1)), nn.Softmax(0), lambda x: x if x.sum().item() else -x],
+    ids=["mixing-with-dropout", "mixing", "branching"],
 )
 def test_a_layer_that_cannot_be_replayed(inner):
     torch.manual_seed(0)
     model = Composed(lambda m, x: m.inner(x * m.gain), gain=nn.Parameter(torch.ones(5)), inner=inner)
     model, optimizer, loader = private(model, torch.randn(18, 5))
     refused(model, optimizer, next(iter(loader)), "one record at a time")
+
+
+def test_mixing_is_found_in_a_part_that_the_loop_calls_itself():
+    part = Composed(lambda m, x: (x * m.gain).softmax(0), gain=nn.Parameter(torch.ones(5)))
+    _, _, loader = private(nn.Sequential(part), torch.randn(18, 5))
+    with pytest.raises(NoiseplanError, match="other records"):
+        part(next(iter(loader))[0])
 
 
 def test_reentrant_checkpointing():

@@ -1,6 +1,7 @@
 """What real training loops do, and must be able to go on doing."""
 
 import copy
+import io
 from collections import UserDict
 from typing import NamedTuple
 
@@ -61,6 +62,15 @@ def with_evaluation(model, optimizer, batch):
     optimizer.step()
 
 
+def with_gradients_of_the_inputs(model, optimizer, batch):
+    optimizer.zero_grad()
+    inputs = batch[0].clone().requires_grad_()
+    [slope] = torch.autograd.grad(model(inputs).square().sum(), inputs)
+    assert slope.all()
+    cross_entropy(model(batch[0]), batch[1]).backward()
+    optimizer.step()
+
+
 def with_closure(model, optimizer, batch):
     optimizer.step(lambda: cross_entropy(model(batch[0]), batch[1]).backward())
 
@@ -77,7 +87,15 @@ def with_snapshots(model, optimizer, batch):
 
 @pytest.mark.parametrize("name", ["fixed", "poisson-correlated"])
 @pytest.mark.parametrize(
-    "step", [preprocessed, with_evaluation, with_closure, through_the_original_model, with_snapshots]
+    "step",
+    [
+        preprocessed,
+        with_evaluation,
+        with_gradients_of_the_inputs,
+        with_closure,
+        through_the_original_model,
+        with_snapshots,
+    ],
 )
 def test_other_ways_to_write_the_loop_train_the_same_model(name, step):
     assert np.array_equal(finished(name, step), finished(name))
@@ -278,6 +296,18 @@ def test_a_frozen_parameter_stays_put_despite_an_old_gradient():
         model(inputs).mean().backward()
         optimizer.step()
     assert torch.equal(model.bias, bias)
+
+
+def test_a_model_saved_whole_in_the_middle_of_a_step_holds_no_records():
+    model, _, loader = classifier(named_plan("fixed"))
+    inputs, _ = next(iter(loader))
+    outputs = model._module[0](inputs)
+    outputs.sum().backward()
+    torch.save(model, file := io.BytesIO())
+    assert model._module[0].weight.detach().numpy().tobytes() in file.getvalue()
+    for secret in (inputs, outputs.detach()):
+        assert secret.numpy().tobytes() not in file.getvalue()
+    assert np.array_equal(flat(copy.deepcopy(model)), flat(model))
 
 
 def test_the_standard_module_is_an_ordinary_model_again():

@@ -103,6 +103,19 @@ def test_a_checkpoint_is_a_snapshot_and_replayed_steps_get_fresh_noise():
         optimizer.load_state_dict(checkpoint)
 
 
+@pytest.mark.parametrize("name", ["fixed", "poisson-correlated"])
+def test_a_run_under_way_takes_its_own_checkpoint_and_no_other_runs(name):
+    plan = named_plan(name)
+    runs = [noise_only(plan, width=5, insecure_seed=seed) for seed in (0, 1)]
+    for run in runs:
+        observe(plan, *run, until=2)
+    own, other = (optimizer for _, optimizer, _ in runs)
+    own.load_state_dict(through_a_file(own.state_dict()))
+    assert own.steps_taken == 2
+    with pytest.raises(NoiseplanError, match="another run"):
+        own.load_state_dict(other.state_dict())
+
+
 def test_a_batch_drawn_before_loading_is_refused():
     plan = named_plan("fixed")
     model, optimizer, loader = classifier(plan)

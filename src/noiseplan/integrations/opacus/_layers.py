@@ -1,42 +1,18 @@
 """Per-record gradients of one layer call, by Opacus's rule for the layer or else by torch.func."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
 from opacus import GradSampleModule
 from opacus.layers.dp_rnn import DPRNNBase, RNNLinear
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
-from torch.utils._pytree import TreeSpec, tree_leaves, tree_unflatten
 
-from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus._calls import Call, Layer
 from noiseplan.integrations.opacus._gradients import Dense, Gradients, Lookup, Outer
+from noiseplan.integrations.opacus._replay import replayed_gradients
 from noiseplan.integrations.opacus._validation import describe
-
-
-@dataclass(eq=False)
-class Layer:
-    """A module whose parameters, its descendants' too, get their gradients from its inputs and backprops."""
-
-    module: nn.Module
-    title: str
-    parameters: dict[str, nn.Parameter]
-    has_rule: bool
-
-
-@dataclass
-class Call:
-    """One call of a layer, as the backward pass saw it."""
-
-    layer: Layer
-    inputs: list[Any]  # the leaves of (args, kwargs)
-    structure: TreeSpec
-    backprops: dict[int, Tensor]  # by position among the leaves of the output
-
-    def has_rows(self, rows: int) -> bool:
-        return all(backprop.shape[:1] == (rows,) for backprop in self.backprops.values())
 
 
 def find_layers(module: nn.Module, name: str = "") -> Iterator[Layer]:
@@ -64,8 +40,13 @@ def _has_rule(module: nn.Module) -> bool:
 
 
 def gradients_of(call: Call, rows: int, dtype: torch.dtype, ghost: bool) -> dict[Tensor, Gradients]:
+    if call.copied:
+        parameters = list(call.layer.parameters.values())
+        return {parameters[i]: Dense(g.reshape(rows, -1).to(dtype)) for i, g in call.backprops.items()}
     if not call.layer.has_rule:
-        return {p: Dense(g.reshape(rows, -1).to(dtype)) for p, g in _by_vmap(call, rows).items()}
+        own = next(iter(call.layer.parameters.values())).dtype
+        samples = replayed_gradients(replace(call, inputs=[_cast(x, own) for x in call.inputs]), rows)
+        return {p: Dense(g.reshape(rows, -1).to(dtype)) for p, g in samples.items()}
     module = call.layer.module
     activations = [_cast(leaf, dtype) for leaf in call.inputs if isinstance(leaf, Tensor)]
     backprops = call.backprops[0].to(dtype)
@@ -87,62 +68,6 @@ def gradients_of(call: Call, rows: int, dtype: torch.dtype, ghost: bool) -> dict
     activations = [activation.contiguous() for activation in activations]
     samples = GradSampleModule.GRAD_SAMPLERS[type(module)](module, activations, backprops)
     return {p: Dense(sample.reshape(rows, -1)) for p, sample in samples.items()}
-
-
-def _by_vmap(call: Call, rows: int) -> dict[Tensor, Tensor]:
-    """Runs the layer again on each record alone."""
-    layer = call.layer
-    values = {name: p.detach() for name, p in layer.parameters.items()}
-    inputs = [_cast(leaf, next(iter(values.values())).dtype) for leaf in call.inputs]
-    batched = {i: x for i, x in enumerate(inputs) if _is_batched(x, rows)}
-
-    def pairing(values: dict[str, Tensor], record: dict[int, Tensor], backprops: dict[int, Tensor]) -> Tensor:
-        leaves = [record[i][None] if i in record else leaf for i, leaf in enumerate(inputs)]
-        outputs = tree_leaves(functional_call(layer.module, values, *tree_unflatten(leaves, call.structure)))
-        products = [
-            (outputs[i].reshape(backprop.shape) * backprop).sum() for i, backprop in backprops.items()
-        ]
-        return torch.stack(products).sum()
-
-    try:
-        samples = vmap(grad(pairing), in_dims=(None, 0, 0))(values, batched, call.backprops)
-    except (RuntimeError, AssertionError) as error:
-        raise _not_replayable(layer, str(error)) from error
-    return {layer.parameters[name]: sample for name, sample in samples.items()}
-
-
-@torch.no_grad()
-def check_replay(call: Call, outputs: list[Any], rows: int) -> None:
-    """A layer without a rule must give a record alone what it gave that record in the batch."""
-    for row in (0, rows - 1):
-        record = [leaf[row : row + 1] if _is_batched(leaf, rows) else leaf for leaf in call.inputs]
-        args, kwargs = tree_unflatten(record, call.structure)
-        try:
-            pairs = zip(outputs, tree_leaves(call.layer.module(*args, **kwargs)), strict=True)
-            same = all(_agree(whole[row], alone[0]) for whole, alone in pairs if _is_batched(whole, rows))
-        except (RuntimeError, AssertionError, ValueError, IndexError) as error:
-            raise _not_replayable(call.layer, str(error)) from error
-        if not same:
-            raise _not_replayable(call.layer, "its output is random, or depends on the other records")
-
-
-def _agree(expected: Tensor, found: Tensor) -> bool:
-    # Loose enough for half precision: mixing and dropout change an output by about its own size.
-    expected, found = (tensor.float().nan_to_num(0, 0, 0) for tensor in (expected, found))
-    return expected.shape == found.shape and bool((expected - found).norm() <= 0.05 * expected.norm() + 1e-4)
-
-
-def _not_replayable(layer: Layer, cause: str) -> NoiseplanError:
-    remedy = "Move those parameters into a small module that takes the batch first and has no dropout."
-    if isinstance(layer.module, nn.MultiheadAttention):
-        remedy = "Build it with batch_first=True and dropout=0, or use opacus.layers.DPMultiheadAttention."
-    return NoiseplanError(
-        f"{layer.title} holds parameters and cannot be run one record at a time ({cause}). {remedy}"
-    )
-
-
-def _is_batched(leaf: Any, rows: int) -> bool:
-    return isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,)
 
 
 def _cast(leaf: Any, dtype: torch.dtype) -> Any:

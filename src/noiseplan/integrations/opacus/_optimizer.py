@@ -262,3 +262,11 @@ class PlanOptimizer(DPOptimizer):
                 f"This optimizer is at step {self.steps_taken}, and moving it to step {saved.steps_taken} "
                 "would spend more than the certificate says. Load checkpoints straight after make_private."
             )
+        if self.steps_taken and not (
+            saved.assignment.tolist() == self._cursor.sampler.assignment.tolist()
+            and torch.equal(history.to(self._noise.history), self._noise.history)
+        ):
+            raise NoiseplanError(
+                "The checkpoint is from another run of this plan, with other batches or noise than the steps "
+                "already taken here. Load checkpoints straight after make_private."
+            )

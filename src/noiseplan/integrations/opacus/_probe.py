@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.opacus._layers import Call, Layer
+from noiseplan.integrations.opacus._calls import Call, Layer
 
 # Zero weights downstream leave a trial without evidence, so a layer gets a few.
 TRIALS = 3

@@ -17,10 +17,12 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unfl
 from torch.utils.hooks import RemovableHandle
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
 from noiseplan.integrations.opacus._cursor import Ticket
-from noiseplan.integrations.opacus._layers import Call, Layer, check_replay, find_layers
+from noiseplan.integrations.opacus._layers import find_layers
 from noiseplan.integrations.opacus._origins import Origins, tensors_in
 from noiseplan.integrations.opacus._probe import Probe
+from noiseplan.integrations.opacus._replay import check_replay, random_state, run_with_copies
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,14 @@ class Recorder:
         self._calls: list[tuple[Pass, Call]] = []
         self._problem: str | None = None
         self._running: Layer | None = None
+        self._random_state = torch.empty(0)
         self._last_output: list[Tensor] = []
         # Makes every tap part of the graph, though nothing before it may need a gradient.
         self._anchor = torch.zeros((), requires_grad=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copied or pickled model must not carry records, their activations or their number with it.
+        return vars(self) | {"_calls": [], "_last_output": [], "_pass": Pass()}
 
     def attach(self) -> list[RemovableHandle]:
         handles = [self._model.register_forward_pre_hook(self._before_model, with_kwargs=True)]
@@ -70,7 +77,7 @@ class Recorder:
             self._origins.assign(tensors_in(batch), ticket)
 
     def clear(self) -> None:
-        self._calls, self._problem = [], None
+        self._calls, self._last_output, self._problem = [], [], None
         self.thaw()
 
     def thaw(self) -> None:
@@ -160,6 +167,8 @@ class Recorder:
     def _freeze(self, layer: Layer, *_: Any) -> None:
         if self._active and self._running is None and all(p.requires_grad for p in layer.parameters.values()):
             self._running = layer
+            if not layer.has_rule:
+                self._random_state = random_state(layer)
             for parameter in layer.parameters.values():
                 parameter.requires_grad_(False)
 
@@ -177,15 +186,42 @@ class Recorder:
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
         if not places:
             raise NoiseplanError(f"{layer.title} must return its tensors alone, or in tuples or dicts.")
-        record = partial(self._record, self._pass, Call(layer, [], structure, {}), places)
-        tapped = _Tap.apply(record, inputs, self._anchor, *(leaves[i] for i in places))
-        for place, tensor in zip(places, tapped, strict=True):
-            leaves[place] = tensor
-        if self._probe.note(layer):
-            self._last_output = list(tapped)
-            if not layer.has_rule and (rows := self._rows or 0) > 1:
-                check_replay(Call(layer, inputs, structure, {}), leaves, rows)
+        call, is_trial = Call(layer, inputs, structure, {}), self._probe.note(layer)
+        if (again := None if layer.has_rule else self._replay(call, leaves, is_trial)) is not None:
+            leaves = again
+        else:
+            tapped = self._tapped(call, {i: leaves[i] for i in places})
+            leaves = [tapped.get(i, leaf) for i, leaf in enumerate(leaves)]
+        if is_trial:
+            self._last_output = [leaves[i] for i in places]
         return tree_unflatten(leaves, form)
+
+    def _tapped(self, call: Call, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+        record = partial(self._record, self._pass, replace(call, inputs=[]), list(tensors))
+        tapped = _Tap.apply(record, call.inputs, self._anchor.clone(), *tensors.values())
+        return dict(zip(tensors, tapped, strict=True))
+
+    def _replay(self, call: Call, outputs: list[Any], is_trial: bool) -> list[Any] | None:
+        """Checks a layer that has no rule. If it drew random numbers, returns outputs to use in their place.
+
+        Those draws cannot be repeated at step(), so the per-record gradients come from this very pass.
+        """
+        rows = self.ticket.rows if self.ticket and self._pass.fits is not False else 0
+        by_record = [rows == 1 or has_rows(output, rows) for output in outputs if isinstance(output, Tensor)]
+        if not rows or not any(by_record):
+            return None
+        random = not torch.equal(self._random_state, random_state(call.layer))
+        if self._pass.fits or rows > 1:
+            call.note_shared(rows)
+        if is_trial and rows > 1:
+            check_replay(call, outputs, rows, random=random)
+        if not random or not all(by_record):
+            return None
+        parameters = call.layer.parameters
+        copies = {i: p.detach().expand(rows, *p.shape) for i, p in enumerate(parameters.values())}
+        copies = self._tapped(replace(call, inputs=[], copied=True), copies)
+        with self.paused():
+            return run_with_copies(call, dict(zip(parameters, copies.values(), strict=True)), outputs, rows)
 
     def _record(self, seen: Pass, call: Call, places: list[int], inputs: list[Any], backprops: Any) -> None:
         if torch.is_grad_enabled():
@@ -234,5 +270,10 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *backprops: Tensor | None) -> Any:
         pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-        ctx.record([other if tensor is None else tensor for tensor, other in pairs], backprops)
+        # A pass that wants only the inputs' gradients, as for an adversarial example, skips the anchor.
+        trains = torch._C._will_engine_execute_node(ctx.next_functions[0][0])
+        ctx.record(
+            [other if tensor is None else tensor for tensor, other in pairs],
+            backprops if trains else [None] * len(backprops),
+        )
         return None, None, None, *backprops

@@ -1,0 +1,63 @@
+"""A trained layer, and what is recorded of one call of it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import TreeSpec, tree_unflatten
+
+
+@dataclass(eq=False)
+class Layer:
+    """A module whose parameters, its descendants' too, get their gradients from its inputs and backprops."""
+
+    module: nn.Module
+    title: str
+    parameters: dict[str, nn.Parameter]
+    has_rule: bool
+    shared: set[tuple[int, torch.Size]] = field(default_factory=set)
+    """Inputs, by place and shape, that were seen not to follow the batch's size."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"shared": set()}  # a mask's shape can be the length of a record
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
+
+
+@dataclass
+class Call:
+    """One call of a layer, as the backward pass saw it."""
+
+    layer: Layer
+    inputs: list[Any]  # the leaves of (args, kwargs)
+    structure: TreeSpec
+    backprops: dict[int, Tensor]  # by position among the leaves of the output
+    copied: bool = False
+    """Each record ran on its own copy of the parameters, and `backprops` are those copies' gradients."""
+
+    def has_rows(self, rows: int) -> bool:
+        if rows == 1 and not self.layer.has_rule:  # all of it is that record's, even after squeeze()
+            return True
+        return all(has_rows(backprop, rows) for backprop in self.backprops.values())
+
+    def note_shared(self, rows: int) -> None:
+        tensors = ((i, x) for i, x in enumerate(self.inputs) if isinstance(x, Tensor))
+        self.layer.shared.update((i, x.shape) for i, x in tensors if not has_rows(x, rows))
+
+    def batched(self, rows: int) -> dict[int, Tensor]:
+        """The inputs with a row for each record, and not those that are as long as the batch by chance."""
+        mask = None
+        if isinstance(self.layer.module, nn.MultiheadAttention):
+            mask = tree_unflatten(self.inputs, self.structure)[1].get("attn_mask")
+        return {
+            i: x
+            for i, x in enumerate(self.inputs)
+            if has_rows(x, rows) and x is not mask and (i, x.shape) not in self.layer.shared
+        }
+
+
+def has_rows(leaf: Any, rows: int) -> bool:
+    return isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,)

@@ -1,0 +1,98 @@
+"""Runs a layer that has no rule again, on each record alone."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+from torch.utils._pytree import tree_leaves, tree_unflatten
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
+
+
+def replayed_gradients(call: Call, rows: int) -> dict[Tensor, Tensor]:
+    values = {name: p.detach() for name, p in call.layer.parameters.items()}
+
+    def pairing(values: dict[str, Tensor], record: dict[int, Tensor], backprops: dict[int, Tensor]) -> Tensor:
+        outputs = _run(call, values, {i: x[None] for i, x in record.items()})
+        return torch.stack(
+            [(outputs[i].flatten() * backprop).sum() for i, backprop in backprops.items()]
+        ).sum()
+
+    backprops = {i: backprop.reshape(rows, -1) for i, backprop in call.backprops.items()}
+    with _blaming(call.layer):
+        samples = vmap(grad(pairing), in_dims=(None, 0, 0))(values, call.batched(rows), backprops)
+    return {call.layer.parameters[name]: sample for name, sample in samples.items()}
+
+
+def run_with_copies(call: Call, copies: dict[str, Tensor], outputs: list[Any], rows: int) -> list[Any]:
+    """The outputs again, with each record's own random draws and its own row of the parameters' copies."""
+    places = [i for i, output in enumerate(outputs) if isinstance(output, Tensor)]
+
+    def alone(values: dict[str, Tensor], record: dict[int, Tensor]) -> dict[int, Tensor]:
+        found = _run(call, values, {i: x[None] for i, x in record.items()})
+        return {i: found[i] for i in places}
+
+    with _blaming(call.layer):
+        again = vmap(alone, randomness="different")(copies, call.batched(rows))
+        return [
+            again[i].reshape(old.shape).to(old.dtype) if i in again else old for i, old in enumerate(outputs)
+        ]
+
+
+@torch.no_grad()
+def check_replay(call: Call, outputs: list[Any], rows: int, *, random: bool) -> None:
+    """A record must get the same output without the other records."""
+    batched = call.batched(rows)
+    with _blaming(call.layer):
+        if random:
+            with _same_draws(call.layer):
+                outputs = _run(call, {}, {})
+        for row in (0, rows - 1):
+            # The same random draws need a batch of the same size, so there the record is repeated.
+            picked = [row] * (rows if random else 1)
+            with _same_draws(call.layer):
+                again = _run(call, {}, {i: x[picked] for i, x in batched.items()})
+            for whole, alone in zip(outputs, again, strict=True):
+                if has_rows(whole, rows) and not _agree(whole[row], alone[row] if random else alone):
+                    raise ValueError("its output is random, or depends on the other records")
+
+
+def random_state(layer: Layer) -> Tensor:
+    """Changes when the layer draws from torch's generators, as dropout does."""
+    if (device := layer.device).type == "cpu":
+        return torch.get_rng_state()
+    return torch.cat([torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)])
+
+
+def _same_draws(layer: Layer) -> AbstractContextManager[None]:
+    if (device := layer.device).type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
+
+
+def _run(call: Call, values: dict[str, Tensor], replaced: dict[int, Tensor]) -> list[Any]:
+    leaves = [replaced.get(i, leaf) for i, leaf in enumerate(call.inputs)]
+    return tree_leaves(functional_call(call.layer.module, values, *tree_unflatten(leaves, call.structure)))
+
+
+def _agree(expected: Tensor, found: Tensor) -> bool:
+    # Loose enough for half precision: mixing changes an output by about its own size.
+    expected, found = (tensor.flatten().float().nan_to_num(0, 0, 0) for tensor in (expected, found))
+    return expected.shape == found.shape and bool((expected - found).norm() <= 0.05 * expected.norm() + 1e-4)
+
+
+@contextmanager
+def _blaming(layer: Layer) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+        remedy = "Move those parameters into a small module that takes and returns the batch first."
+        if isinstance(layer.module, nn.MultiheadAttention):
+            remedy = "Build it with batch_first=True, or use opacus.layers.DPMultiheadAttention."
+        raise NoiseplanError(
+            f"{layer.title} holds parameters and cannot be run one record at a time ({error}). {remedy}"
+        ) from error
