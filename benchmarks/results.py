@@ -23,10 +23,13 @@ def saved(name: str, compute: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
+def half_width(values: Sequence[float]) -> float:
+    """Of the 95% Student interval of the mean."""
+    return stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 else np.nan
+
+
 def interval(values: Sequence[float], digits: int = 2, sign: str = "") -> str:
-    """The mean and the half-width of its 95% Student interval."""
-    half = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 else np.nan
-    return f"{np.mean(values):{sign}.{digits}f} ± {half:.{digits}f}"
+    return f"{np.mean(values):{sign}.{digits}f} ± {half_width(values):.{digits}f}"
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:

@@ -1,6 +1,6 @@
 """Fine-tunes a Hugging Face text classifier privately with LoRA, from design to a saved model.
 
-pip install "noiseplan[examples]"
+pip install ".[examples]"
 python examples/huggingface.py --private private.csv --public public.csv --labels 2 --output classifier
 
 Each CSV has the columns `text` and `label` (0, 1, ...), and one row for each person. Without files, the

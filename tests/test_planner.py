@@ -105,6 +105,14 @@ def test_bands_respect_the_noise_memory(make_recipe):
     assert npl.design(recipe, RHO, "correlated", options=npl.Options(bands=3)).bands == 3
 
 
+def test_a_floor_that_bands_cannot_pay_for_rules_them_out(make_recipe):
+    recipe = make_recipe(public_data=None, sampling=SAMPLINGS[2])
+    floor = 0.95 * npl.design(recipe, EPSILON, "uniform").charges[0]
+    assert npl.design(recipe, EPSILON, floor=floor).bands == 1
+    with pytest.raises(npl.NoiseplanError, match="floor"):
+        npl.design(recipe, EPSILON, "correlated", floor=floor)
+
+
 def test_the_seed_alone_decides_the_design(make_recipe):
     recipe, plans = make_recipe(), []
     for seed, progress in [(1, False), (1, True), (2, False)]:
@@ -145,7 +153,8 @@ def test_bad_requests_are_refused_before_any_simulation(arguments, cause, make_r
 
 
 def test_linear_designs_import_no_torch():
-    code = "import sys, noiseplan as n; n.design(n.Linear([0, 2]), n.Budget(rho=1)); sys.exit('torch' in sys.modules)"
+    code = "import sys, noiseplan as n; n.design(n.Linear([0, 2]), n.Budget(rho=1))\n"
+    code += "sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -1,4 +1,4 @@
-"""The whole job on scikit-learn's digits: design on public records, train on private ones, test on the rest."""
+"""The whole job on scikit-learn's digits: design on public records, train privately, and test."""
 
 from dataclasses import dataclass
 

@@ -130,6 +130,8 @@ class _Request:
                 f"{bands} bands do not fit in noise_memory={self.options.noise_memory:,} bytes, which holds "
                 f"{most_bands}. Raise Options(noise_memory=), or use fewer bands."
             )
+        if bands > 1:
+            _ = spending.revised(floor, bands).uniform  # These bands may leave too little for the floor.
         share = default_floor if self.floor is None else EXACT_FLOOR  # No step may get infinite noise.
         return spending.revised(floor or share * uniform_charge, bands=1)
 

@@ -71,7 +71,7 @@ def test_timing_and_correlation_together_beat_correlation_alone():
 
 
 def test_two_toeplitz_bands_match_the_closed_form():
-    """Against a spectrum 1 / |1 - a z|^2 the error is (1 + c^2)(1 - a c) / ((1 - c^2)(1 + a c)), up to a factor."""
+    """For a spectrum 1 / |1 - a z|^2, the error follows (1 + c^2)(1 - a c) / ((1 - c^2)(1 + a c))."""
     decay, grid = 0.9, np.linspace(0, 0.99, 9901)
     best = grid[((1 + grid**2) * (1 - decay * grid) / ((1 - grid**2) * (1 + decay * grid))).argmin()]
     first, second = fit_coefficients(power_spectrum(decay ** np.arange(400.0)[::-1, None]), 2)

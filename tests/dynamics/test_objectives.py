@@ -54,6 +54,14 @@ def test_a_classifiers_score_ignores_its_confidence_and_a_regressions_does_not()
     assert regression.scores(points).mean(1).tolist() == pytest.approx(regression.values(points).tolist())
 
 
+def test_probabilities_are_not_mistaken_for_logits():
+    def loss(outputs, labels):
+        return nn.functional.binary_cross_entropy(outputs[:, 0].sigmoid(), labels.double())
+
+    objective, point, _ = held_out(loss, torch.arange(20) % 2)
+    assert objective.scores(point[None]).mean().item() == pytest.approx(objective.values(point[None]).item())
+
+
 def test_root_of_the_positive_part():
     torch.manual_seed(0)
     axes, values = (

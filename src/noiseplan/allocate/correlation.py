@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 
 import numpy as np
 from scipy import linalg, ndimage
@@ -10,6 +11,7 @@ from noiseplan.allocate.banded import Bands, optimise_bands
 from noiseplan.allocate.model import Array, Noise
 from noiseplan.allocate.spending import Spending
 from noiseplan.allocate.toeplitz import fit_coefficients, power_spectrum, solve_transposed
+from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.privacy.strategy import Strategy
 
@@ -51,6 +53,13 @@ class Correlator:
         self._choices = choices
         self._spending = cache(lambda bands: spending.revised(spending.floor, bands))
 
+    def affords(self, bands: int) -> bool:
+        """Under Poisson sampling more bands mean smaller charges, which may not clear the floor."""
+        try:
+            return bool(self._spending(bands).uniform)
+        except NoiseplanError:
+            return False
+
     def fit(self, factor: Array) -> Noise:
         factor = _narrowed(factor)
         noise = self._stationary(factor)
@@ -78,7 +87,7 @@ class Correlator:
     def _stationary(self, factor: Array) -> Noise:
         """The best Toeplitz strategy at equal multipliers. More bands cancel more, and amplify less."""
         power, tried = power_spectrum(factor), []
-        for bands in self._choices:
+        for bands in takewhile(self.affords, self._choices):
             strategy = Strategy.toeplitz(fit_coefficients(power, bands), len(factor))
             noise = replace(self._spending(bands).uniform, correlation=strategy)
             tried.append((predicted_error(factor, noise), noise))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -65,7 +65,7 @@ class Designer:
             )
         if method == "uniform":
             return Choice(noise, method, "The same noise at every step, as asked.")
-        verdict = f'The {method} schedule, as asked. It was not tested against uniform noise; method "auto" does that.'
+        verdict = f'The {method} schedule, as asked. Only "auto" tests a plan against uniform noise.'
         is_blind = self.model.evidence == "optimizer-only"
         return Choice(noise, method, f"{verdict} {NOT_SIMULATED}" if is_blind else verdict)
 
@@ -90,11 +90,11 @@ class Designer:
 
     @property
     def _probing(self) -> Paths:
-        return self._paths(_PROBING, max(2, self.options.paths or self.model.usual_paths))
+        return self._paths(_PROBING, self.options.paths or self.model.usual_paths)
 
     def _descending(self, method: str) -> Paths:
         usual = self.model.usual_paths * (4 if method == "pb-amd" else 2)
-        return self._paths(_DESCENDING, self.options.paths or usual, even=method != "pb-amd")
+        return self._paths(_DESCENDING, self.options.paths or usual, even=method == "nonlinear")
 
     @property
     def _screening(self) -> Paths:
@@ -153,18 +153,19 @@ class Designer:
 
     def _candidates(self, timed: bool) -> list[Candidate]:
         bands = [self.options.bands] if self.options.bands else band_choices(self.spending, self.most_bands)
-        correlating = bool(bands) and bands != [1]
+        correlator = Correlator(self.spending, bands)
+        correlating = bool(bands) and bands[0] > 1 and correlator.affords(bands[0])
         self.on_stage("measuring propagation")
         measured: Propagation | None = None
         with suppress(DivergenceError):  # The closed form still gives a candidate.
             width = factor_width(self.model.steps) if correlating else 0
-            measured = self.model.propagation(self.spending.uniform, self._probing, width)
+            probes = replace(self._probing, count=max(2, self._probing.count))  # Some are held out.
+            measured = self.model.propagation(self.spending.uniform, probes, width)
         self.on_stage("fitting plans")
         found: list[tuple[str, Noise | None]] = []
         if timed and measured:
             found.append(("linearized", square_root_noise(measured.gains.mean(0), self.spending)))
         if correlating:
-            correlator = Correlator(self.spending, bands)
             found.append(("correlated", prior_fit := correlator.fit(self._prior)))
             if measured and measured.factors is not None:
                 found.append(

@@ -52,7 +52,7 @@ def choose_by_simulation(
         name += f" at {best.noise.lr_scale:g} times the learning rate"
     finding = f"with {name}, {describe(gain)}"
     if baseline.lr_scale != 1:
-        finding += f", which does best at {baseline.lr_scale:g} times the rate"
+        finding += f". Uniform noise ran at {baseline.lr_scale:g} times the rate, where it did best"
     if is_clear(gain):
         return Choice(best.noise, best.method, f"This plan helps. In held-out public runs {finding}.", gain)
     if may_decline:

@@ -48,12 +48,10 @@ def is_clear(gain: Gain | None) -> bool:
 def describe(gain: Gain | None) -> str:
     if gain is None:
         return "its simulated runs could not be compared with uniform noise's"
-    change = f"{gain.measure} is {abs(gain.estimate):.1%} {'lower' if gain.estimate >= 0 else 'higher'} than with uniform noise"
-    return (
-        change
-        if gain.low == gain.high
-        else f"{change} (95% interval of the gain: {gain.low:.1%} to {gain.high:.1%})"
-    )
+    direction = "lower" if gain.estimate >= 0 else "higher"
+    change = f"{gain.measure} is {abs(gain.estimate):.1%} {direction} than with uniform noise"
+    spread = f" (95% interval of the gain: {gain.low:.1%} to {gain.high:.1%})"
+    return change if gain.low == gain.high else change + spread
 
 
 def plan_name(method: str, noise: Noise) -> str:

@@ -55,7 +55,7 @@ class Run:
     def pull_back(
         self, direction: Callable[[Tensor], Tensor], tape_steps: int
     ) -> Iterator[tuple[int, Tensor]]:
-        """From the last step to the first, the derivative along `direction(final parameters)` in each release.
+        """Last step first: the derivative along `direction(final parameters)` in each release.
 
         At most `tape_steps` steps keep their autograd graph at once. The rest are replayed from about
         2 sqrt(steps) saved states.

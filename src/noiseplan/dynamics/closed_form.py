@@ -15,7 +15,11 @@ PRIOR_GROUPS = 3
 
 
 class _Recurrence(NamedTuple):
-    """buffer' = keep buffer + feed g;  point' = shrink point - through buffer' - direct g;  g += decay point."""
+    """With g = gradient + decay point:
+
+    buffer' = keep buffer + feed g
+    point' = shrink point - through buffer' - direct g
+    """
 
     keep: Array
     feed: Array

@@ -125,6 +125,6 @@ def _tabulate(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int) -
         step, group, setting = bad[0]
         name = ("learning rate", "momentum", "weight decay")[setting]
         raise NoiseplanError(
-            f"The {name} is {table[step, group, setting]:g} at step {step}. It must be finite and not negative."
+            f"The {name} is {table[step, group, setting]:g} at step {step}. It must be zero or more."
         )
     return table

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from noiseplan.dynamics.batches import Batch, pieces, records_in, take
@@ -69,7 +71,7 @@ class HeldOutLoss:
         """
         folds = min(FOLDS, records_in(self.records) // 2)
         shares = [take(self.records, slice(fold, None, folds)) for fold in range(folds)]
-        sharpness = SHARPNESS if has_class_targets(self.records) else [1.0]
+        sharpness = SHARPNESS if self.is_classifier() else [1.0]
         table = points.new_tensor(
             [[self._means(point, share, sharpness) for share in shares] for point in points]
         )
@@ -88,6 +90,14 @@ class HeldOutLoss:
         with self.network.evaluating():
             return torch.stack([self._probe(point, seed) for point, seed in zip(points, seeds, strict=True)])
 
+    def is_classifier(self) -> bool:
+        inputs, targets = take(self.records, slice(2))
+        with torch.no_grad(), self.network.evaluating():
+            outputs = self.network.outputs(self.network.split(self.network.start()), inputs)
+            with _Sharpened(1.0) as mode:
+                self.network.loss(outputs, targets)
+        return mode.found_logits
+
     def _pieces(self, batch: Batch) -> list[Batch]:
         return pieces(batch, self.piece_size)
 
@@ -96,16 +106,15 @@ class HeldOutLoss:
 
     @torch.no_grad()
     def _means(self, point: Tensor, batch: Batch, sharpness: Sequence[float]) -> list[float]:
-        """The mean loss with the outputs multiplied by each factor."""
+        """The mean loss with any logits multiplied by each factor."""
         totals = point.new_zeros(len(sharpness))
         for piece in self._pieces(batch):
             with self.network.evaluating():
-                leaves, structure = tree_flatten(self.network.outputs(self.network.split(point), piece[0]))
+                outputs = self.network.outputs(self.network.split(point), piece[0])
             for index, factor in enumerate(sharpness):
-                scaled = [leaf * factor if _is_real(leaf) else leaf for leaf in leaves]
-                totals[index] += self._summed(
-                    self.network.loss(tree_unflatten(scaled, structure), piece[1]), piece
-                )
+                with _Sharpened(factor):
+                    loss = self.network.loss(outputs, piece[1])
+                totals[index] += self._summed(loss, piece)
         return (totals / records_in(batch)).tolist()
 
     @torch.enable_grad()
@@ -151,12 +160,19 @@ class HeldOutLoss:
         return torch.autograd.grad(outputs, point, root_times(curvature, normal(seed, free.shape, point)))[0]
 
 
-def has_class_targets(records: Batch) -> bool:
-    return isinstance(records[1], Tensor) and records[1].dtype == torch.int64
+class _Sharpened(TorchFunctionMode):
+    """Multiplies the logits of any cross-entropy that the user's loss computes."""
 
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor, self.found_logits = factor, False
 
-def _is_real(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and leaf.is_floating_point()
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: tuple[Any, ...] = (), keywords: Any = None
+    ) -> Any:
+        if function in (functional.cross_entropy, functional.binary_cross_entropy_with_logits):
+            self.found_logits, arguments = True, (arguments[0] * self.factor, *arguments[1:])
+        return function(*arguments, **(keywords or {}))
 
 
 def root_times(matrix: Callable[[Tensor], Tensor], vector: Tensor) -> Tensor:

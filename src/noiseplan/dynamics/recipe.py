@@ -165,8 +165,8 @@ def _check_model(model: nn.Module, loss: Any) -> None:
     for name, layer in model.named_modules():
         if isinstance(layer, _BatchNorm):
             raise NoiseplanError(
-                f"The layer {name!r} is a BatchNorm, which mixes records, so clipping cannot bound one record's "
-                "influence. Use GroupNorm or LayerNorm: opacus.validators.ModuleValidator.fix swaps them in."
+                f"The layer {name!r} is a BatchNorm, which mixes records, so clipping cannot bound one "
+                "record's influence. Use GroupNorm or LayerNorm: Opacus's ModuleValidator.fix swaps them in."
             )
         if isinstance(layer, _NormBase) and layer.track_running_stats:
             raise NoiseplanError(

@@ -7,7 +7,7 @@ from noiseplan.errors import NoiseplanError
 
 STEP_WORK = 2_500_000
 """Multiplications in a design batch's forward pass, above which the batch is made smaller."""
-MIN_DESIGN_BATCH = 32
+MIN_DESIGN_BATCH = 16
 MAX_BATCH_REDUCTION = 16
 OVERHEAD_BYTES = 2_000_000
 """A step that touches this much memory takes about as long as its calls into torch."""

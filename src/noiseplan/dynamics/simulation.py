@@ -16,7 +16,7 @@ from noiseplan.allocate.model import Array, Noise, Paths, Propagation
 from noiseplan.dynamics.adjoint import Run
 from noiseplan.dynamics.batches import PublicData
 from noiseplan.dynamics.closed_form import OptimizerAlone
-from noiseplan.dynamics.objectives import HeldOutLoss, Objective, Tracking, has_class_targets
+from noiseplan.dynamics.objectives import HeldOutLoss, Objective, Tracking
 from noiseplan.dynamics.randomness import Path, PlannedNoise, Stream, WhiteNoise, derived_seed, normal
 from noiseplan.dynamics.resources import Resources
 from noiseplan.dynamics.team import Team
@@ -52,9 +52,8 @@ class Simulation:
     def measure(self) -> str:
         if self.objective == "tracking":
             return "tracking error"
-        return "held-out loss" + (
-            " after temperature scaling" if has_class_targets(self.data.selection) else ""
-        )
+        scaled = self._loss(self.data.selection).is_classifier()
+        return "held-out loss after temperature scaling" if scaled else "held-out loss"
 
     def rates(self) -> Array:
         return self.optimizer.rates()

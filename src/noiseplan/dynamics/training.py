@@ -108,7 +108,7 @@ def _shuffled(count: int, seed: int, epoch: int, device: torch.device) -> Tensor
 
 
 class _Replayed(torch.autograd.Function):
-    """Keeps no graph, and computes again to differentiate. torch's checkpoint cannot wrap an inner backward."""
+    """Keeps no graph, and computes again to differentiate. Unlike checkpoint, it allows an inner backward."""
 
     @staticmethod
     def forward(context: Any, function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:

@@ -135,12 +135,6 @@ def _design_rows(plan: Plan) -> list[tuple[str, str]]:
         ("Design", f"{method} for the {notes.objective} objective, {_EVIDENCE[notes.evidence]}"),
         ("Verdict", notes.verdict),
     ]
-    if gain := notes.gain:
-        change = f"{abs(gain.estimate):.1%} {'lower' if gain.estimate >= 0 else 'higher'}"
-        interval = f" (95% interval of the reduction: {gain.low:.1%} to {gain.high:.1%})" * (
-            gain.low < gain.high
-        )
-        rows.append(("Gain", f"predicted {gain.measure} is {change} than with uniform noise{interval}"))
     advice = "keep your learning rate"
     if plan.lr_scale != 1:
         advice = f"multiply your learning rate by {plan.lr_scale:.3g}; training does not do it for you"

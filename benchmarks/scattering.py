@@ -1,0 +1,44 @@
+"""Tramer and Boneh's recipe: a linear classifier on scattering features of Fashion-MNIST."""
+
+from functools import cache
+
+import torch
+from recipes import images
+from results import FOLDER
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import noiseplan as npl
+
+RECORDS, BATCH_SIZE, EPOCHS, PUBLISHED_RATE = 60_000, 8_192, 40, 16.0
+
+
+@cache
+def features(split: str) -> TensorDataset:
+    """Each record is transformed and normalised by itself, so this costs no privacy."""
+    path, (pixels, labels) = FOLDER / f"scattering-{split}.pt", images(split)
+    if not path.exists():
+        from kymatio.scattering2d.frontend.torch_frontend import ScatteringTorch2D
+
+        transform = ScatteringTorch2D(J=2, shape=(28, 28))
+        parts = [
+            nn.functional.group_norm(transform(part).squeeze(1), 27).flatten(1) for part in pixels.split(50)
+        ]
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        torch.save(torch.cat(parts), path.with_suffix(".draft"))
+        path.with_suffix(".draft").replace(path)
+    return TensorDataset(torch.load(path), labels)
+
+
+def recipe(rate: float, seed: int) -> npl.Recipe:
+    """It has no public data, so its plans come from the optimizer alone."""
+    torch.manual_seed(seed)
+    model = nn.Linear(81 * 7 * 7, 10)
+    return npl.Recipe(
+        model,
+        nn.CrossEntropyLoss(),
+        torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9),
+        steps=round(EPOCHS * RECORDS / BATCH_SIZE),
+        clip=0.1,
+        sampling=npl.Poisson(batch_size=BATCH_SIZE, records=RECORDS),
+    )
