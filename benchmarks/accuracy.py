@@ -164,7 +164,7 @@ def scattering_results(epsilon: float) -> tuple[Result, Result, npl.Plan]:
     ):
         trial, rates = (
             partial(scattering_trial, train),
-            scattering.PUBLISHED_RATE * np.array([0.25, 0.5, 1, 2]),
+            scattering.PUBLISHED_RATE * np.array([0.5, 1, 2]),
         )
         rate = max(rates, key=lambda rate: run(f"{name}/{method}", trial, rate, 100, False))
         found.append(tested(f"{name}/{method}", trial, rate))

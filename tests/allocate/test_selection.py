@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from noiseplan.allocate.candidates import Candidate
 from noiseplan.allocate.model import Noise, Paths
-from noiseplan.allocate.selection import Candidate, choose_by_simulation
+from noiseplan.allocate.selection import choose_by_simulation
 from noiseplan.allocate.verdicts import is_clear, paired_gain
 from noiseplan.privacy.strategy import Strategy
 
@@ -57,6 +58,19 @@ def test_a_gain_seen_only_in_screening_is_not_believed():
     forced = choose(error, [TIMED], may_decline=False)
     assert forced.noise is TIMED.noise
     assert forced.verdict.startswith("No clear gain")
+
+
+def test_a_gain_that_the_records_disagree_on_is_called_unclear_not_absent():
+    class Divided(Scripted):
+        def errors(self, noises, paths, selecting=False):
+            errors = super().errors(noises, paths)
+            errors[-1, ..., 0] -= 0.9
+            return errors
+
+    model, paths = Divided(lambda noise, selecting: 1), (Paths(0, 2), Paths(1, 2, 4))
+    choice = choose_by_simulation(model, UNIFORM, [TIMED], *paths, tune_rate=False, may_decline=True)
+    assert choice.noise is UNIFORM
+    assert choice.verdict.startswith("Uniform is kept, as no gain is clear")
 
 
 def test_a_diverging_candidate_loses():

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
-
-import numpy as np
 
 from noiseplan.allocate import mirror_descent, nonlinear, rules
-from noiseplan.allocate.correlation import Correlator, band_choices, factor_width, predicted_error
-from noiseplan.allocate.model import Array, Model, Noise, Paths, Propagation
-from noiseplan.allocate.selection import RATE_TRIALS, Candidate, choose_by_closed_form, choose_by_simulation
+from noiseplan.allocate.candidates import Candidate, propose
+from noiseplan.allocate.correlation import Correlator, band_choices, factor_width
+from noiseplan.allocate.model import Model, Noise, Paths, Propagation
+from noiseplan.allocate.selection import RATE_TRIALS, choose_by_closed_form, choose_by_simulation
 from noiseplan.allocate.spending import Spending
 from noiseplan.allocate.square_root import square_root_noise
 from noiseplan.allocate.verdicts import NOT_SIMULATED, Choice, describe, paired_gain
@@ -30,8 +28,6 @@ METHODS = (
 )
 SIMULATING = ("auto", "geometric", "linearized", "pb-amd", "nonlinear", "correlated")
 CONFIRMING_DRAWS = 4
-OUTCLASSED = 1.25
-"""A schedule whose measured error is this many times a correlated plan's is not simulated."""
 SWEEP_RUNS = 4
 """A forward run and its pull-back cost about this many forward runs."""
 
@@ -57,12 +53,8 @@ class Designer:
         if self.model.evidence == "exact":
             errors = self.model.errors([self.spending.uniform, noise], self._probing)
             gain = paired_gain(errors[0], errors[1], self.model.measure)
-            return Choice(
-                noise,
-                method,
-                f"Exactly, the {describe(gain)}." if gain else "Noise causes no error here.",
-                gain,
-            )
+            verdict = f"Exactly, the {describe(gain)}." if gain else "Noise causes no error here."
+            return Choice(noise, method, verdict, gain)
         if method == "uniform":
             return Choice(noise, method, "The same noise at every step, as asked.")
         verdict = f'The {method} schedule, as asked. Only "auto" tests a plan against uniform noise.'
@@ -132,11 +124,8 @@ class Designer:
             return Choice(uniform, "uniform", "Uniform is as good here: it is the exact optimum.")
         candidates = self._candidates(timed=may_decline)
         if not candidates:
-            return Choice(
-                uniform,
-                "uniform",
-                "Uniform noise is kept: the run is too unstable for its derivative to guide a schedule.",
-            )
+            verdict = "Uniform noise is kept: the run is too unstable for its derivative to guide a schedule."
+            return Choice(uniform, "uniform", verdict)
         if self.model.evidence == "optimizer-only":
             return choose_by_closed_form(uniform, candidates, may_decline)
         self.on_stage("comparing plans")
@@ -155,35 +144,13 @@ class Designer:
         bands = [self.options.bands] if self.options.bands else band_choices(self.spending, self.most_bands)
         correlator = Correlator(self.spending, bands)
         correlating = bool(bands) and bands[0] > 1 and correlator.affords(bands[0])
+        width = factor_width(self.model.steps)
         self.on_stage("measuring propagation")
         measured: Propagation | None = None
         with suppress(DivergenceError):  # The closed form still gives a candidate.
-            width = factor_width(self.model.steps) if correlating else 0
             probes = replace(self._probing, count=max(2, self._probing.count))  # Some are held out.
-            measured = self.model.propagation(self.spending.uniform, probes, width)
+            measured = self.model.propagation(self.spending.uniform, probes, width if correlating else 0)
         self.on_stage("fitting plans")
-        found: list[tuple[str, Noise | None]] = []
-        if timed and measured:
-            found.append(("linearized", square_root_noise(measured.gains.mean(0), self.spending)))
-        if correlating:
-            found.append(("correlated", prior_fit := correlator.fit(self._prior)))
-            if measured and measured.factors is not None:
-                found.append(
-                    ("correlated", correlator.fit_measured(measured.factors, self._prior, prior_fit))
-                )
-            if timed and measured and measured.factors is not None:
-                errors = [
-                    predicted_error(np.hstack(list(measured.factors)), noise) for _, noise in found if noise
-                ]
-                if errors[0] > OUTCLASSED * min(errors[1:]):
-                    del found[0]
-        baseline = predicted_error(self._prior, self.spending.uniform)
-        return [
-            Candidate(method, noise, predicted_error(self._prior, noise) / baseline)
-            for method, noise in found
-            if noise
-        ]
-
-    @cached_property
-    def _prior(self) -> Array:
-        return self.model.prior(factor_width(self.model.steps))
+        return propose(
+            self.model.prior(width), measured, self.spending, correlator if correlating else None, timed
+        )

@@ -1,25 +1,26 @@
 """Chooses among candidate plans, and says whether the winner beats uniform noise."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
+from noiseplan.allocate.candidates import Candidate
 from noiseplan.allocate.model import Model, Noise, Paths
-from noiseplan.allocate.verdicts import NOT_SIMULATED, Choice, describe, is_clear, paired_gain, plan_name
+from noiseplan.allocate.verdicts import (
+    CLEAR_GAIN,
+    NOT_SIMULATED,
+    Choice,
+    describe,
+    is_clear,
+    paired_gain,
+    plan_name,
+)
 
 RATE_TRIALS = 4
 RATE_SPACING = 2.0
 MAX_LR_SCALE = 16.0
 CLOSED_FORM_GAIN = 0.1
 """The least predicted saving that is acted on without a simulation."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    method: str
-    noise: Noise
-    predicted: float
-    """Its error over uniform noise's, under the optimizer's closed form."""
 
 
 def choose_by_closed_form(uniform: Noise, candidates: list[Candidate], may_decline: bool) -> Choice:
@@ -56,7 +57,9 @@ def choose_by_simulation(
     if is_clear(gain):
         return Choice(best.noise, best.method, f"This plan helps. In held-out public runs {finding}.", gain)
     if may_decline:
-        return Choice(uniform, "uniform", f"Uniform is as good here. In held-out public runs {finding}.")
+        unresolved = gain is not None and gain.estimate >= CLEAR_GAIN
+        opening = "Uniform is kept, as no gain is clear" if unresolved else "Uniform is as good here"
+        return Choice(uniform, "uniform", f"{opening}. In held-out public runs {finding}.")
     return Choice(best.noise, best.method, f"No clear gain. In held-out public runs {finding}.", gain)
 
 

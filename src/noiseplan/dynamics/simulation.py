@@ -67,16 +67,12 @@ class Simulation:
     def seconds_a_run(self) -> float:
         """A timed guess, for display alone."""
         paths = min(self.usual_paths, self.resources.paths_at_once(sweeping=False, bands=1))
-        noise, state = (
-            WhiteNoise([Path(0, number) for number in range(paths)], self._like),
-            self.training.start(paths),
-        )
-        times = []
-        for _ in range(3):
+        noise = WhiteNoise([Path(0, number) for number in range(paths)], self._like)
+        state, times = self.training.start(paths), []
+        for trial in range(3):
             start = time.perf_counter()
-            self.training.update(state, self.training.query(state, 0) + noise(len(times)), 0).popitem()[
-                1
-            ].sum().item()
+            after = self.training.update(state, self.training.query(state, 0) + noise(trial), 0)
+            self.training.parameters(after).cpu()  # Waits for an accelerator.
             times.append(time.perf_counter() - start)
         return min(times) * self.steps / paths
 
@@ -94,15 +90,15 @@ class Simulation:
     def propagation(self, noise: Noise, paths: Paths, width: int = 0) -> Propagation:
         def measure(run: Run, objective: Objective, chunk: Sequence[Path]) -> Any:
             seeds = [derived_seed(Stream.PROBE, path.draw, path.number) for path in chunk]
-            gains, factors = self._like.new_zeros(len(chunk), self.steps), []
-            sketch = _sketcher(self._like, width, derived_seed(Stream.SKETCH, paths.seed)) if width else None
+            gains = self._like.new_zeros(len(chunk), self.steps)
+            factors = self._like.new_zeros(len(chunk), self.steps, min(width, len(self._like)))
             for step, pulled in run.pull_back(lambda end: objective.probe(end, seeds), self._tape(chunk)):
                 gains[:, step] = pulled.square().sum(1)
-                factors += [sketch(pulled)] if sketch else []
-            return zip(
-                _numbers(gains), _numbers(torch.stack(factors[::-1], 1)) if factors else gains, strict=True
-            )
+                if width:
+                    factors[:, step] = sketch(pulled)
+            return zip(_numbers(gains), _numbers(factors), strict=True)
 
+        sketch = _sketcher(self._like, width, derived_seed(Stream.SKETCH, paths.seed))
         gains, factors = zip(*self._map(measure, [noise], _listed(paths), sweeping=True), strict=True)
         return Propagation(_finite(np.stack(gains)), np.stack(factors) if width else None)
 
@@ -205,7 +201,7 @@ def _listed(paths: Paths) -> list[Path]:
 
 def _sketcher(like: Tensor, width: int, seed: int) -> Callable[[Tensor], Tensor]:
     """Folds vectors to `width` entries with random signs, which keeps inner products on average."""
-    if len(like) <= width:
+    if not 0 < width < len(like):
         return lambda vectors: vectors
     signs = normal(seed, like.shape, like).sign()
     return lambda vectors: (

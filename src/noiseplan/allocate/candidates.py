@@ -1,0 +1,41 @@
+"""The plans that `auto` and `correlated` choose among."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from noiseplan.allocate.correlation import Correlator, predicted_error
+from noiseplan.allocate.model import Array, Noise, Propagation
+from noiseplan.allocate.spending import Spending
+from noiseplan.allocate.square_root import square_root_noise
+
+OUTCLASSED = 1.25
+"""A schedule whose measured error is this many times a correlated plan's is not worth simulating."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    method: str
+    noise: Noise
+    predicted: float
+    """Its error over uniform noise's, under the optimizer's closed form."""
+
+
+def propose(
+    prior: Array, measured: Propagation | None, spending: Spending, correlator: Correlator | None, timed: bool
+) -> list[Candidate]:
+    """A schedule if `timed`, and with a `correlator` one plan from the prior and one from measurement."""
+    schedules = [square_root_noise(measured.gains.mean(0), spending)] if timed and measured else []
+    correlated = [correlator.fit(prior)] if correlator else []
+    if correlator and measured and measured.factors is not None:
+        if refitted := correlator.fit_measured(measured.factors, prior, correlated[0]):
+            correlated.append(refitted)
+        factor = np.hstack(list(measured.factors))
+        bar = OUTCLASSED * min(predicted_error(factor, noise) for noise in correlated)
+        schedules = [noise for noise in schedules if predicted_error(factor, noise) <= bar]
+    baseline = predicted_error(prior, spending.uniform)
+    return [
+        Candidate(method, noise, predicted_error(prior, noise) / baseline)
+        for method, noises in (("linearized", schedules), ("correlated", correlated))
+        for noise in noises
+    ]
