@@ -32,11 +32,9 @@ def make_recipe():
 def simulate():
     """Opens a recipe as a design model."""
     import noiseplan as npl
-    from noiseplan.dynamics.recipe import checked_groups, simulated
+    from noiseplan.dynamics.subject import subject_of
 
     def open_simulation(recipe, objective="loss", **options):
-        return simulated(
-            recipe, checked_groups(recipe), objective, 0, npl.Options(**options), lambda runs: None
-        )
+        return subject_of(recipe).simulate(objective, 0, npl.Options(**options), lambda runs: None)
 
     return open_simulation

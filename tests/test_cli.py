@@ -122,14 +122,9 @@ def test_bad_files(run, command):
 
 def test_show_explains_the_plan(run):
     plain, banded = run("show", PLAIN)[1], run("show", BANDED)[1]
-    for words in (
-        "█",
-        "adding or removing one record",
-        "Timing helps a little.",
-        "5.0% lower",
-        "2.0% to 8.0%",
-    ):
+    for words in ("█", "adding or removing one record", "Timing helps a little."):
         assert words in plain
+    assert answer(run("show", PLAIN, "--json"))["notes"]["gain"]["estimate"] == 0.05
     for words in ("rho 0.5 ", "3 bands", "multiply your learning rate by 2", "0.1-zCDP"):
         assert words in banded
     assert answer(run("show", BANDED, "--json"))["fingerprint"] == npl.Plan.load(BANDED).fingerprint

@@ -132,17 +132,19 @@ def certify(
         plan = Plan.load(file)
         flags.check_agree(plan)
         drawn, steps, bands, result = plan.sampling, plan.steps, plan.bands, plan.certificate
+        unit, selection = plan.privacy_unit, plan.budget.selection_rho
         if delta not in (None, plan.delta):
             result = certificate.certify(
-                plan.noise_multipliers, drawn, delta, bands=bands, selection_rho=plan.budget.selection_rho
+                plan.noise_multipliers, drawn, delta, bands=bands, selection_rho=selection, privacy_unit=unit
             )
     else:
         drawn, steps, bands = flags.to_sampling(), len(column), 1 if bands is None else bands
+        unit = "record"
         result = certificate.certify(column, drawn, delta, bands=bands, selection_rho=selection_rho or 0.0)
     if as_json:
         report.print_json(report.certificate_json(result, drawn, steps, bands))
     else:
-        report.print_certificate(result, steps)
+        report.print_certificate(result, steps, unit)
 
 
 def _check_output(output: Path, script_file: Path) -> None:

@@ -11,21 +11,19 @@ from noiseplan.allocate.model import Model
 from noiseplan.allocate.spending import Spending
 from noiseplan.allocate.verdicts import Choice
 from noiseplan.dynamics import linear
+from noiseplan.dynamics.subject import EXACT_FLOOR, Subject, subject_of
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.notes import DesignNotes
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.sampling import Sampling
 from noiseplan.progress import Meter, meter
 
 if TYPE_CHECKING:
     from noiseplan.dynamics.recipe import Recipe
 
 OBJECTIVES = ("loss", "tracking")
-# Default floors, as shares of the uniform charge. A simulated run must stay near where it was measured.
-RECIPE_FLOOR, EXACT_FLOOR = 1e-3, 1e-12
 
 
 def design(
@@ -50,44 +48,26 @@ def design(
     """
     request = _Request(budget, method, objective, floor, seed, Options() if options is None else options)
     with meter(progress) as bar:
-        if isinstance(model, linear.Linear):
-            exact = model._as_model()
-            spending = request.spending(linear.SAMPLING, exact.steps, EXACT_FLOOR, most_bands=1)
-            choice = request.designer(exact, spending, 1, bar).choose(method)
-            return request.plan(choice, spending, "exact", clip=1.0)
-        return _design_recipe(model, request, bar)
+        return _design(subject_of(model), request, bar)
 
 
-def _design_recipe(recipe: Recipe, request: _Request, bar: Meter) -> Plan:
-    from noiseplan.dynamics import recipe as recipes  # Linear models need no torch.
+def _design(subject: Subject, request: _Request, bar: Meter) -> Plan:
+    method, spending = request.method, request.spending(subject)
+    if subject.simulate is None or method not in SIMULATING:
+        model, reduction = subject.unsimulated, subject.loss_reduction()
+        choice = request.designer(subject, model, spending, bar).choose(method)
+        is_unfounded = method == "uniform" and model.evidence != "exact"
+        return request.plan(subject, choice, spending, "none" if is_unfounded else model.evidence, reduction)
 
-    if not isinstance(recipe, recipes.Recipe):
-        raise NoiseplanError(f"design takes a Recipe or a Linear, and was given a {type(recipe).__name__}.")
-    method, groups = request.method, recipes.checked_groups(recipe)
-    trained_bytes = sum(
-        max(4, tensor.element_size()) * tensor.numel() for group in groups for tensor in group.parameters
-    )
-    most_bands = request.options.noise_memory // trained_bytes + 1
-    spending = request.spending(recipe.sampling, recipe.steps, RECIPE_FLOOR, most_bands)
-    training = {"clip": recipe.clip, "smooth_clip": bool(recipe.smooth_clip)}
-
-    if recipe.public_data is None or method not in SIMULATING:
-        reduction = recipes.loss_reduction(recipe)
-        choice = request.designer(recipes.optimizer_alone(groups), spending, most_bands, bar).choose(method)
-        evidence = "none" if method == "uniform" else "optimizer-only"
-        return request.plan(choice, spending, evidence, loss_reduction=reduction, **training)
-
-    with recipes.simulated(
-        recipe, groups, request.objective, request.seed, request.options, bar.advance
-    ) as simulation:
-        designer = request.designer(simulation, spending, most_bands, bar)
+    with subject.simulate(request.objective, request.seed, request.options, bar.advance) as simulation:
+        designer = request.designer(subject, simulation, spending, bar)
         runs = designer.most_runs(method)
         if bar.shown:
             bar.expect(runs, runs * simulation.seconds_a_run() / simulation.team.size)
         simulation.check_convergence(designer.first_compared(method))
         choice = simulation.team.leaders(designer.choose(method))
         reduction = "mean" if simulation.training.gradients.loss_is_mean else "sum"
-    return request.plan(choice, spending, "public-data", loss_reduction=reduction, **training)
+    return request.plan(subject, choice, spending, simulation.evidence, reduction)
 
 
 @dataclass(frozen=True)
@@ -114,8 +94,9 @@ class _Request:
                 f'The method {self.method!r} adds independent noise. For bands, use "correlated".'
             )
 
-    def spending(self, sampling: Sampling, steps: int, default_floor: float, most_bands: int) -> Spending:
+    def spending(self, subject: Subject) -> Spending:
         """The budget for this run, with everything that can be refused before a simulation checked."""
+        sampling, steps, most_bands = subject.sampling, subject.steps, subject.most_bands(self.options)
         floor = 0.0 if self.floor is None else checks.positive("floor", self.floor, or_zero=True)
         spending = Spending(sampling, self.budget, steps, floor)
         uniform_charge = spending.charges(spending.uniform)[0]
@@ -132,13 +113,17 @@ class _Request:
             )
         if bands > 1:
             _ = spending.revised(floor, bands).uniform  # These bands may leave too little for the floor.
-        share = default_floor if self.floor is None else EXACT_FLOOR  # No step may get infinite noise.
+        # No step may get infinite noise.
+        share = subject.default_floor if self.floor is None else EXACT_FLOOR
         return spending.revised(floor or share * uniform_charge, bands=1)
 
-    def designer(self, model: Model, spending: Spending, most_bands: int, bar: Meter) -> Designer:
+    def designer(self, subject: Subject, model: Model, spending: Spending, bar: Meter) -> Designer:
+        most_bands = subject.most_bands(self.options)
         return Designer(model, spending, self.options, self.objective, int(self.seed), most_bands, bar.stage)
 
-    def plan(self, choice: Choice, spending: Spending, evidence: Any, **training: Any) -> Plan:
+    def plan(
+        self, subject: Subject, choice: Choice, spending: Spending, evidence: Any, reduction: Any
+    ) -> Plan:
         notes = DesignNotes(
             method=choice.method,
             requested=self.method,
@@ -157,5 +142,8 @@ class _Request:
             notes=notes,
             correlation=noise.correlation,
             lr_scale=noise.lr_scale,
-            **training,
+            clip=subject.clip,
+            smooth_clip=subject.smooth_clip,
+            loss_reduction=reduction,
+            privacy_unit=subject.privacy_unit,
         )

@@ -24,6 +24,18 @@ def sample(name):
     return Path(__file__).parent / "samples" / f"format1-{name}.json"
 
 
+def test_a_plan_for_clients_says_so_and_is_another_run(tmp_path):
+    records = Plan.load(sample("plain"))
+    dataclasses.replace(records, privacy_unit="client").save(tmp_path / "plan.json")
+    clients = Plan.load(tmp_path / "plan.json")
+    stated = " ".join(clients.certificate.assumptions)
+    assert clients.privacy_unit == "client"
+    assert "Each client joins each cohort" in stated
+    assert "server is trusted" in stated
+    assert clients.epsilon == records.epsilon
+    assert clients.fingerprint != records.fingerprint
+
+
 @pytest.fixture
 def load_text(tmp_path):
     def load(text):
@@ -156,7 +168,7 @@ def test_damaged_files(text, message, load_text):
         ("plain", "certificate.delta", 1e-6, "states delta"),
         ("plain", "certificate.rho", 0.1, "states rho"),
         ("plain", "certificate.adjacency", "replace-one", "states adjacency"),
-        ("plain", "privacy_unit", "client", "privacy_unit"),
+        ("plain", "privacy_unit", "household", "privacy_unit"),
         ("plain", "steps", 11, "states 11 steps"),
         ("plain", "clip", "1", "clip is invalid"),
         ("plain", "clip", 10**400, "clip is invalid"),

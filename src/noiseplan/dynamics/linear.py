@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 from noiseplan.allocate.model import Array
 from noiseplan.dynamics.known_gains import KnownGains
+from noiseplan.dynamics.subject import Subject
 from noiseplan.errors import DivergenceError, NoiseplanError
 from noiseplan.privacy import checks
 from noiseplan.privacy.sampling import AnyBatches
@@ -60,10 +61,10 @@ class Linear:
             )
         return float((self._coefficients / given).sum())
 
-    def _as_model(self) -> KnownGains:
+    def _subject(self) -> Subject:
         steps, size, _ = self._transitions.shape
         gains = self._coefficients / SAMPLING.unit_charge
-        return KnownGains(
+        exact = KnownGains(
             lambda: gains,
             rates=lambda: np.linalg.norm(self._scales.reshape(steps, -1), axis=1),
             retention=lambda: np.linalg.norm(self._transitions, axis=(1, 2)) / size**0.5,
@@ -71,6 +72,7 @@ class Linear:
             evidence="exact",
             measure="error",
         )
+        return Subject(sampling=SAMPLING, steps=steps, unsimulated=exact)
 
 
 def _finite(name: str, values: ArrayLike) -> Array:

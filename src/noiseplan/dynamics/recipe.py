@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from noiseplan.dynamics.optimizers import first_moments
 from noiseplan.dynamics.randomness import seeded
 from noiseplan.dynamics.resources import Resources, design_batch_size
 from noiseplan.dynamics.simulation import Simulation
+from noiseplan.dynamics.subject import Subject
 from noiseplan.dynamics.team import Team, joined
 from noiseplan.dynamics.training import Training
 from noiseplan.errors import NoiseplanError
@@ -61,11 +63,20 @@ class Recipe:
         check_sampling(self.sampling)
         _check_parts(self)
 
-
-def checked_groups(recipe: Recipe) -> list[Group]:
-    """The optimizer's groups as they are now, which may not be as they were when the recipe was made."""
-    _check_parts(recipe)
-    return read_groups(recipe.optimizer, recipe.scheduler, recipe.steps)
+    def _subject(self) -> Subject:
+        _check_parts(self)  # They may have changed since the recipe was made.
+        groups = read_groups(self.optimizer, self.scheduler, self.steps)
+        trained = _trained(self.optimizer)
+        return Subject(
+            sampling=self.sampling,
+            steps=self.steps,
+            unsimulated=optimizer_alone(groups),
+            simulate=None if self.public_data is None else partial(_simulated, self, groups),
+            clip=self.clip,
+            smooth_clip=bool(self.smooth_clip),
+            trained_bytes=sum(max(4, tensor.element_size()) * tensor.numel() for tensor in trained),
+            loss_reduction=partial(_loss_reduction, self),
+        )
 
 
 def optimizer_alone(groups: list[Group]) -> KnownGains:
@@ -73,7 +84,7 @@ def optimizer_alone(groups: list[Group]) -> KnownGains:
     return KnownGains(closed.gains, closed.rates, closed.retention, closed.prior, "optimizer-only", "noise")
 
 
-def loss_reduction(recipe: Recipe) -> str:
+def _loss_reduction(recipe: Recipe) -> Literal["mean", "sum"]:
     """Whether the loss is a "mean" or a "sum" over records: tried on public records, if there are any."""
     if recipe.public_data is None:
         return "sum" if getattr(recipe.loss, "reduction", None) == "sum" else "mean"
@@ -85,7 +96,7 @@ def loss_reduction(recipe: Recipe) -> str:
 
 
 @contextmanager
-def simulated(
+def _simulated(
     recipe: Recipe,
     groups: list[Group],
     objective: str,

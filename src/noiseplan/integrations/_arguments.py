@@ -15,6 +15,14 @@ def check_plan(plan: object) -> None:
         )
 
 
+def check_unit(plan: Plan, unit: str) -> None:
+    if plan.privacy_unit != unit:
+        raise NoiseplanError(
+            f"This plan protects each {plan.privacy_unit}, and this training clips each {unit}. "
+            f"Design the plan from a {'Recipe' if unit == 'record' else 'Federated'}."
+        )
+
+
 def check_count(name: str, value: object, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise NoiseplanError(f"{name} must be an integer of at least {least}, not {value!r}.")

@@ -2,16 +2,18 @@
 
 import math
 from dataclasses import dataclass
+from typing import get_args
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import bounds, checks
+from noiseplan.privacy.assumptions import PrivacyUnit, assumptions
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.levels import make_levels
 from noiseplan.privacy.pld import pld_epsilons
-from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson, Sampling, check_sampling
+from noiseplan.privacy.sampling import Poisson, Sampling, check_sampling
 
 # The spacing of the knots and the tolerance of the grid. The rough pass finds the scale for the fine one.
 _ROUGH, _FINE = (0.12, 5e-3), (0.015, 1e-3)
@@ -39,8 +41,14 @@ def certify(
     *,
     bands: int = 1,
     selection_rho: float = 0.0,
+    privacy_unit: PrivacyUnit = "record",
 ) -> Certificate:
-    """Bound the privacy spent by one step for each multiplier, plus any declared selection charge."""
+    """Bound the privacy spent by one step for each multiplier, plus any declared selection charge.
+
+    With the unit "client", a step is a federated round, and `sampling` counts clients.
+    """
+    if privacy_unit not in get_args(PrivacyUnit):
+        raise NoiseplanError(f'privacy_unit must be "record" or "client", not {privacy_unit!r}.')
     sigmas = checks.multipliers(noise_multipliers)
     check_sampling(sampling)
     sampling.period(bands)
@@ -57,9 +65,8 @@ def certify(
         delta = checks.delta(delta)
         epsilon, bound = spent_epsilon(sigmas, sampling, delta, bands, selection_rho)
     rho = None if poisson else training_rho(sigmas, sampling, bands) + selection_rho
-    return Certificate(
-        epsilon, delta, rho, bound, sampling.adjacency, _assumptions(sampling, bands, selection_rho)
-    )
+    stated = assumptions(sampling, bands, selection_rho, privacy_unit)
+    return Certificate(epsilon, delta, rho, bound, sampling.adjacency, stated)
 
 
 def by_group(per_step: Floats, period: int) -> Floats:
@@ -98,35 +105,3 @@ def spent_epsilon(
     if best[1] != "pld" and not selection_rho:  # sampling can only help
         best = min(best, (bounds.gaussian_epsilon(rho, delta), "gaussian"))
     return best
-
-
-def _assumptions(sampling: Sampling, bands: int, selection_rho: float) -> tuple[str, ...]:
-    if isinstance(sampling, AnyBatches):
-        batches = "Batches are chosen without looking at the data, and hold a record at most once."
-    elif isinstance(sampling, FixedOrder):
-        batches = (
-            f"The order is fixed without looking at the data, and repeats every {sampling.max_bands:,} steps."
-        )
-    elif bands == 1:
-        batches = (
-            f"Each record joins each batch independently and in secret, with probability {sampling.rate:.6g}."
-        )
-    else:
-        batches = (
-            f"Each record is put independently in one of {bands:,} groups. Steps visit the groups in turn, "
-            "and take each record of the group independently and in secret, "
-            f"with probability {bands * sampling.rate:.6g}."
-        )
-    selection = "No earlier choice, such as tuning, read the private data."
-    if selection_rho:
-        selection = f"Earlier choices that read the private data were {selection_rho:g}-zCDP in all."
-        if isinstance(sampling, Poisson):
-            selection += " They did not choose the multipliers, the bands or the sampling."
-    return (
-        batches,
-        "A record's gradient depends on no other record of its batch, and is clipped before it is summed.",
-        "The noise is ideal Gaussian, fresh and secret; floating-point arithmetic is not modelled.",
-        "Only the noisy sums, and what is computed from them, are released. The plan is run once.",
-        "The batch size, the stated number of records and the design data are public.",
-        selection,
-    )

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks, planfile
+from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.budget import Budget, check_budget
 from noiseplan.privacy.certificate import Certificate, certify
 from noiseplan.privacy.checks import Floats
@@ -40,6 +41,7 @@ class Plan:
     smooth_clip: bool
     loss_reduction: Literal["mean", "sum"]
     lr_scale: float
+    privacy_unit: PrivacyUnit
 
     def __init__(
         self,
@@ -53,6 +55,7 @@ class Plan:
         smooth_clip: bool = False,
         loss_reduction: Literal["mean", "sum"] = "mean",
         lr_scale: float = 1.0,
+        privacy_unit: PrivacyUnit = "record",
     ) -> None:
         sigmas = checks.multipliers(noise_multipliers)
         check_budget(budget, sampling)
@@ -76,6 +79,7 @@ class Plan:
             smooth_clip=bool(smooth_clip),
             loss_reduction=loss_reduction,
             lr_scale=checks.positive("lr_scale", lr_scale),
+            privacy_unit=privacy_unit,
         )
         unit, spent, allowed = (
             ("rho", self.rho, budget.rho) if budget.rho else ("epsilon", self.epsilon, budget.epsilon)
@@ -94,6 +98,7 @@ class Plan:
             self.budget.delta,
             bands=self.bands,
             selection_rho=self.budget.selection_rho,
+            privacy_unit=self.privacy_unit,
         )
 
     @property
@@ -133,6 +138,8 @@ class Plan:
             f"{planfile.sampling_kind(sampling)} {sampling.batch_size} {getattr(sampling, 'records', 0)} "
             f"{self.clip.hex()} {self.smooth_clip:d} {self.loss_reduction} {self.steps} {self.bands}\n"
         )
+        if self.privacy_unit != "record":
+            settings += f"{self.privacy_unit}\n"
         numbers = np.concatenate([self.noise_multipliers, self.correlation.values.ravel()]) + 0.0  # no -0.0
         return hashlib.sha256(settings.encode() + numbers.astype("<f8").tobytes()).hexdigest()
 

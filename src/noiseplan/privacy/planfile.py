@@ -14,6 +14,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.notes import DesignNotes, Record
@@ -59,7 +60,7 @@ class Document(Record):
 
     format: str
     version: int
-    privacy_unit: Literal["record"]
+    privacy_unit: PrivacyUnit
     certificate: _Claims
     budget: _Budget
     sampling: _Sampling
@@ -94,6 +95,7 @@ class Document(Record):
             "sampling": _SAMPLINGS[self.sampling.kind](**sizes),
             "budget": Budget(**self.budget.model_dump()),
             "correlation": correlation,
+            "privacy_unit": self.privacy_unit,
         }
 
     def check_claims(self, actual: Certificate) -> None:
@@ -121,7 +123,7 @@ def write(path: str | os.PathLike[str], certificate: Certificate, **plan: Any) -
         noise_multipliers=plan["noise_multipliers"].tolist(),
         correlation={"kind": kind, "bands": bands, "values": plan["correlation"].values.tolist()},
     )
-    plan.update(format=FORMAT, version=VERSION, privacy_unit="record", certificate=asdict(certificate))
+    plan.update(format=FORMAT, version=VERSION, certificate=asdict(certificate))
     content = Document(**plan).model_dump()
     content["checksum"] = checksum(content)
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())

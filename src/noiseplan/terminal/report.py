@@ -17,15 +17,15 @@ from noiseplan.privacy.sampling import AnyBatches, Poisson, Sampling
 from noiseplan.terminal.plot import plot
 
 _CHANGES = {
-    "add-remove": "adding or removing one record",
-    "zero-out": "replacing one record by one whose gradient is zero",
-    "replace-one": "replacing one record by any other",
+    "add-remove": "adding or removing one {unit}",
+    "zero-out": "replacing one {unit} by one that contributes zero",
+    "replace-one": "replacing one {unit} by any other",
 }
 _BOUNDS = {
     "pld": "the privacy loss distribution, composed numerically and rounded to the safe side",
     "gaussian": "the exact curve of the Gaussian mechanism",
     "renyi": "Renyi divergences: sound, but it may be loose",
-    "zcdp": "the sum of the charges that one record can incur",
+    "zcdp": "the sum of the charges that one {unit} can incur",
 }
 _EVIDENCE = {
     "exact": "from an exact model",
@@ -47,6 +47,7 @@ def certificate_json(certificate: Certificate, sampling: Sampling, steps: int, b
 def plan_json(plan: Plan) -> dict[str, Any]:
     return certificate_json(plan.certificate, plan.sampling, plan.steps, plan.bands) | {
         "budget": asdict(plan.budget),
+        "privacy_unit": plan.privacy_unit,
         "clip": plan.clip,
         "smooth_clip": plan.smooth_clip,
         "loss_reduction": plan.loss_reduction,
@@ -67,15 +68,14 @@ def demo_json(result: Any) -> dict[str, Any]:
     }
 
 
-def print_certificate(certificate: Certificate, steps: int) -> None:
+def print_certificate(certificate: Certificate, steps: int, unit: str) -> None:
     claims = []
     if certificate.epsilon is not None:
         claims.append(f"epsilon {_round_up(certificate.epsilon)} at delta {certificate.delta}")
     if certificate.rho is not None:
         claims.append(f"rho {_round_up(certificate.rho)} (zCDP)")
-    meaning = (
-        f"It limits what {_CHANGES[certificate.adjacency]} can change ({certificate.adjacency} adjacency)"
-    )
+    change = _CHANGES[certificate.adjacency].format(unit=unit)
+    meaning = f"It limits what {change} can change ({certificate.adjacency} adjacency)"
     if certificate.epsilon is not None:
         meaning += ": no outcome becomes more than exp(epsilon) times as likely, plus delta"
     _print_rows(
@@ -84,7 +84,7 @@ def print_certificate(certificate: Certificate, steps: int) -> None:
             f"{' and '.join(claims)}, for {'its 1 step' if steps == 1 else f'all {steps:,} steps'}",
         ),
         ("Meaning", f"{meaning}."),
-        ("Bound", f"{certificate.bound}: {_BOUNDS[certificate.bound]}."),
+        ("Bound", f"{certificate.bound}: {_BOUNDS[certificate.bound].format(unit=unit)}."),
         *(("" if i else "Assumes", f"- {text}") for i, text in enumerate(certificate.assumptions)),
     )
 
@@ -102,12 +102,12 @@ def print_plan(plan: Plan) -> None:
     console.print()
     _print_rows(
         ("Noise", noise),
-        ("Training", f"{_describe(plan.sampling)}; {clip}; {plan.loss_reduction} loss"),
+        ("Training", f"{_describe(plan.sampling, plan.privacy_unit)}; {clip}; {plan.loss_reduction} loss"),
         ("Budget", str(plan.budget)),
         *_design_rows(plan),
     )
     console.print()
-    print_certificate(plan.certificate, plan.steps)
+    print_certificate(plan.certificate, plan.steps, plan.privacy_unit)
 
 
 def print_demo(result: Any) -> None:
@@ -141,11 +141,11 @@ def _design_rows(plan: Plan) -> list[tuple[str, str]]:
     return [*rows, ("lr_scale", f"{plan.lr_scale:.3g}: {advice}")]
 
 
-def _describe(sampling: Sampling) -> str:
+def _describe(sampling: Sampling, unit: str) -> str:
     if isinstance(sampling, AnyBatches):
         return f"any batches of {sampling.batch_size:,}"
     kind = "Poisson batches of about" if isinstance(sampling, Poisson) else "fixed-order batches of"
-    return f"{kind} {sampling.batch_size:,} from {sampling.records:,} records"
+    return f"{kind} {sampling.batch_size:,} from {sampling.records:,} {unit}s"
 
 
 def _round_up(value: float) -> str:

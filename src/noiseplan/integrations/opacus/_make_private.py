@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
-from noiseplan.integrations._arguments import NOISE_MEMORY, check_count, check_plan
+from noiseplan.integrations._arguments import NOISE_MEMORY, check_count, check_plan, check_unit
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus._clipping import Clipper, Clipping
@@ -57,6 +57,7 @@ def make_private(
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
     """
     check_plan(plan)
+    check_unit(plan, "record")
     check_count("num_workers", num_workers, 0)
     if max_physical_batch_size is not None:
         check_count("max_physical_batch_size", max_physical_batch_size, 1)
