@@ -84,7 +84,7 @@ class BandedError:
         return entries / norms, norms, shares, charges
 
     def _by_column(self, values: Array) -> Array:
-        return np.bincount(self.columns, values)[self.columns]
+        return np.asarray(np.bincount(self.columns, values), float)[self.columns]
 
 
 def optimise_bands(

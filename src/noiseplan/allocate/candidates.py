@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from noiseplan.allocate.correlation import Correlator, predicted_error
+from noiseplan.allocate.linearity import PropagationCheck, measured_gains
 from noiseplan.allocate.model import Array, Noise, Propagation
 from noiseplan.allocate.spending import Spending
 from noiseplan.allocate.square_root import square_root_noise
@@ -22,20 +23,35 @@ class Candidate:
 
 
 def propose(
-    prior: Array, measured: Propagation | None, spending: Spending, correlator: Correlator | None, timed: bool
+    prior: Array, measured: Propagation, spending: Spending, correlator: Correlator | None, timed: bool
 ) -> list[Candidate]:
     """A schedule if `timed`, and with a `correlator` one plan from the prior and one from measurement."""
-    schedules = [square_root_noise(measured.gains.mean(0), spending)] if timed and measured else []
+    schedules = [square_root_noise(measured.gains.mean(0), spending)] if timed else []
     correlated = [correlator.fit(prior)] if correlator else []
-    if correlator and measured and measured.factors is not None:
+    if correlator and measured.factors is not None:
         if refitted := correlator.fit_measured(measured.factors, prior, correlated[0]):
             correlated.append(refitted)
         factor = np.hstack(list(measured.factors))
         bar = OUTCLASSED * min(predicted_error(factor, noise) for noise in correlated)
         schedules = [noise for noise in schedules if predicted_error(factor, noise) <= bar]
+    return _rated(prior, spending, linearized=schedules, correlated=correlated)
+
+
+def propose_without_derivative(
+    prior: Array, check: PropagationCheck | None, spending: Spending, correlator: Correlator | None
+) -> list[Candidate]:
+    """A schedule from the errors that `check` simulated, and a correlated plan from the prior."""
+    gains = measured_gains(check, spending.uniform, (prior**2).sum(1)) if check else None
+    schedules = [] if gains is None else [square_root_noise(gains, spending)]
+    return _rated(
+        prior, spending, simulated=schedules, correlated=[correlator.fit(prior)] if correlator else []
+    )
+
+
+def _rated(prior: Array, spending: Spending, **by_method: list[Noise]) -> list[Candidate]:
     baseline = predicted_error(prior, spending.uniform)
     return [
         Candidate(method, noise, predicted_error(prior, noise) / baseline)
-        for method, noises in (("linearized", schedules), ("correlated", correlated))
+        for method, noises in by_method.items()
         for noise in noises
     ]

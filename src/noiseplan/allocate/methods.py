@@ -4,9 +4,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from noiseplan.allocate import mirror_descent, nonlinear, rules
-from noiseplan.allocate.candidates import Candidate, propose
+from noiseplan.allocate.candidates import Candidate, propose, propose_without_derivative
 from noiseplan.allocate.correlation import Correlator, band_choices, factor_width
+from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, check_propagation
 from noiseplan.allocate.model import Model, Noise, Paths, Propagation
 from noiseplan.allocate.selection import RATE_TRIALS, choose_by_closed_form, choose_by_simulation
 from noiseplan.allocate.spending import Spending
@@ -65,7 +68,7 @@ class Designer:
         """An upper estimate of the work, in forward runs of one path."""
         sweep, pair = SWEEP_RUNS * self._probing.count, self._screening.count
         descent = SWEEP_RUNS * self._descending(method).count
-        selecting = sweep + pair * (RATE_TRIALS + 6 + 2 * CONFIRMING_DRAWS)
+        selecting = sweep + pair * (WINDOWS + 1 + RATE_TRIALS + 6 + 2 * CONFIRMING_DRAWS)
         return {
             "geometric": rules.GROWTH_TRIALS * pair,
             "linearized": sweep,
@@ -122,15 +125,15 @@ class Designer:
             if best.gain and best.gain.estimate > 1e-9:
                 return best
             return Choice(uniform, "uniform", "Uniform is as good here: it is the exact optimum.")
-        candidates = self._candidates(timed=may_decline)
+        candidates, check = self._candidates(timed=may_decline)
         if not candidates:
-            verdict = "Uniform noise is kept: the run is too unstable for its derivative to guide a schedule."
+            verdict = "Uniform noise is kept: the run is too unstable for a schedule to be fitted to it."
             return Choice(uniform, "uniform", verdict)
         if self.model.evidence == "optimizer-only":
             return choose_by_closed_form(uniform, candidates, may_decline)
         self.on_stage("comparing plans")
         confirming = self._paths(_CONFIRMING, self._screening.count, draws=CONFIRMING_DRAWS)
-        return choose_by_simulation(
+        choice = choose_by_simulation(
             self.model,
             uniform,
             candidates,
@@ -139,18 +142,25 @@ class Designer:
             tune_rate=self.objective == "loss",
             may_decline=may_decline,
         )
+        if check is None or check.holds:
+            return choice
+        return replace(choice, verdict=f"{choice.verdict} {check.verdict} So no plan relies on it.")
 
-    def _candidates(self, timed: bool) -> list[Candidate]:
+    def _candidates(self, timed: bool) -> tuple[list[Candidate], PropagationCheck | None]:
         bands = [self.options.bands] if self.options.bands else band_choices(self.spending, self.most_bands)
         correlator = Correlator(self.spending, bands)
         correlating = bool(bands) and bands[0] > 1 and correlator.affords(bands[0])
         width = factor_width(self.model.steps)
+        uniform, probes = self.spending.uniform, replace(self._probing, count=max(2, self._probing.count))
         self.on_stage("measuring propagation")
         measured: Propagation | None = None
         with suppress(DivergenceError):  # The closed form still gives a candidate.
-            probes = replace(self._probing, count=max(2, self._probing.count))  # Some are held out.
-            measured = self.model.propagation(self.spending.uniform, probes, width if correlating else 0)
+            measured = self.model.propagation(uniform, probes, width if correlating else 0)
+        self.on_stage("checking propagation")
+        gains = measured.gains.mean(0) if measured else np.full(self.model.steps, np.inf)
+        check = check_propagation(self.model, uniform, probes, gains)
         self.on_stage("fitting plans")
-        return propose(
-            self.model.prior(width), measured, self.spending, correlator if correlating else None, timed
-        )
+        prior, fitter = self.model.prior(width), correlator if correlating else None
+        if measured and (check is None or check.holds):
+            return propose(prior, measured, self.spending, fitter, timed), check
+        return propose_without_derivative(prior, check if timed else None, self.spending, fitter), check

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,3 +83,11 @@ class Model(Protocol):
 
         With `selecting`, it reads records that nothing was fitted to.
         """
+
+
+@runtime_checkable
+class Simulated(Protocol):
+    """A model whose runs need not be linear in the noise."""
+
+    def injected(self, noise: Noise, paths: Paths, windows: Sequence[range]) -> Array:
+        """The error that each window's noise causes, found by running: (paths, windows)."""

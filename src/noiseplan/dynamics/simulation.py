@@ -125,6 +125,24 @@ class Simulation:
         values = values.reshape(paths.draws, len(noises), paths.count, -1).swapaxes(0, 1)
         return np.where(np.isfinite(values), values, np.inf)
 
+    def injected(self, noise: Noise, paths: Paths, windows: Sequence[range]) -> Array:
+        """Each path runs again with a window's noise negated, which leaves the run's distribution as it was.
+
+        If that moves the end from x + e to x - e, the mean objective there exceeds that at x by e^T W e.
+        """
+        steps = np.arange(self.steps)
+        signs = [np.where((window.start <= steps) & (steps < window.stop), -1, 1) for window in windows]
+        noises = [replace(noise, multipliers=noise.multipliers * sign) for sign in (1, *signs)]
+        found = self._map(lambda run, objective, chunk: run.final().cpu(), noises, _listed(paths))
+        rows = []
+        for draw, ends in enumerate(torch.stack(found).unflatten(0, (paths.draws, len(noises), -1))):
+            values = self._objective(_draw(paths, draw), selecting=False).values
+            first, *others = ends.to(self._like.device)
+            level = values(first)
+            excess = [(level + values(other)) / 2 - values((first + other) / 2) for other in others]
+            rows.append(_numbers(torch.stack(excess, 1)))
+        return np.nan_to_num(np.concatenate(rows), nan=np.inf, posinf=np.inf, neginf=np.inf)
+
     def _map(
         self,
         measure: Callable[[Run, Objective, Sequence[Path]], Any],

@@ -1,0 +1,96 @@
+"""The propagation check: what real noise in windows of a run does, beside what the derivative predicts."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from scipy import stats
+
+from noiseplan.allocate.model import Array, Model, Noise, Paths, Simulated
+from noiseplan.errors import DivergenceError
+
+WINDOWS = 4
+MOST_REGRET = 0.05
+"""The linear model holds if timing fitted to it leaves at most this much more error than measured timing,"""
+MOST_MISMATCH = 3.0
+"""and its total is within this factor. A few probes know the shape much better than the total."""
+NEGLIGIBLE = 1e-3
+"""A window's share of the error, below which its exact size cannot matter."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """The final error that the noise of steps `start` to `stop - 1` causes. `low` to `high` is 95%."""
+
+    start: int
+    stop: int
+    predicted: float
+    measured: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class PropagationCheck:
+    windows: tuple[Window, ...]
+    gains: Array
+    """The predicted error from unit noise at each step; infinite where the derivative overflows."""
+    holds: bool
+    verdict: str
+
+
+def check_propagation(
+    model: Model, noise: Noise, paths: Paths, gains: Array | None = None
+) -> PropagationCheck | None:
+    """For independent `noise`, on at least two paths. None for a model that simulates nothing."""
+    if not isinstance(model, Simulated):
+        return None
+    if gains is None:
+        try:
+            gains = model.propagation(noise, paths).gains.mean(0)
+        except DivergenceError:
+            gains = np.full(model.steps, np.inf)
+    edges = np.unique(np.linspace(0, model.steps, WINDOWS + 1).round().astype(int)).tolist()
+    spans = [range(*pair) for pair in pairwise(edges)]
+    samples = model.injected(noise, paths, spans)
+    predicted, measured = np.add.reduceat(gains * noise.multipliers**2, edges[:-1]), samples.mean(0)
+    with np.errstate(invalid="ignore"):
+        half = stats.t.ppf(0.975, len(samples) - 1) * samples.std(0, ddof=1) / len(samples) ** 0.5
+    rows = np.column_stack([predicted, measured, measured - half, measured + half]).tolist()
+    windows = tuple(Window(span.start, span.stop, *row) for span, row in zip(spans, rows, strict=True))
+    return PropagationCheck(windows, gains, *_judge(predicted, measured, np.diff(edges)))
+
+
+def measured_gains(check: PropagationCheck, noise: Noise, shape: Array) -> Array | None:
+    """Gains that follow `shape` from step to step, and the measured errors from window to window."""
+    measured = np.array([window.measured for window in check.windows])
+    if not (np.isfinite(measured).all() and measured.max() > 0 and shape.any()):
+        return None
+    expected = np.add.reduceat(shape * noise.multipliers**2, [window.start for window in check.windows])
+    middles = [(window.start + window.stop - 1) / 2 for window in check.windows]
+    corrections = np.log(_shares(measured) / _shares(expected))
+    return shape * np.exp(np.interp(np.arange(len(shape)), middles, corrections))
+
+
+def _judge(predicted: Array, measured: Array, lengths: Array) -> tuple[bool, str]:
+    if not np.isfinite(measured).all():
+        return False, "The linear model fails: runs with real noise diverge."
+    if not np.isfinite(predicted).all():
+        return False, "The linear model fails: the run's derivative overflows."
+    if min(predicted.max(), measured.sum()) <= 0:
+        if predicted.any() or measured.any():
+            return False, "The linear model fails: only one of prediction and measurement shows any error."
+        return True, "The linear model holds: noise causes no error here."
+    ratio, true = measured.sum() / predicted.sum(), _shares(measured)
+    charges = np.sqrt(_shares(predicted) / lengths)
+    regret = (true / charges).sum() * (charges @ lengths) / np.sqrt(true * lengths).sum() ** 2 - 1
+    holds = bool(regret <= MOST_REGRET and 1 / MOST_MISMATCH <= ratio <= MOST_MISMATCH)
+    return holds, (
+        f"The linear model {'holds' if holds else 'fails'}: real noise causes {ratio:.2g} times the "
+        f"predicted error, and timing fitted to the prediction leaves {max(regret, 0):.1%} more than "
+        "timing fitted to the measurement."
+    )
+
+
+def _shares(errors: Array) -> Array:
+    return np.maximum(errors / errors.clip(min=0).sum(), NEGLIGIBLE)
