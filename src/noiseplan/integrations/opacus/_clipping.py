@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._noise import working_dtype
 from noiseplan.integrations.opacus._calls import Call
-from noiseplan.integrations.opacus._gradients import Gradients, combine, without, working_dtype
+from noiseplan.integrations.opacus._gradients import Gradients, combine, without
 from noiseplan.integrations.opacus._layers import gradients_of
 from noiseplan.privacy.plan import Plan
 

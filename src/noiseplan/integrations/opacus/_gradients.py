@@ -1,6 +1,5 @@
 """One parameter's per-record gradients, written out or kept as factors. Records are the first dimension."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,11 +7,6 @@ from torch import Tensor
 
 # torch adds a row's squares one after another, which loses digits over millions of entries.
 NORM_BLOCK = 2**14
-
-
-def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
-    """Never half precision, where norms overflow and noise is lost to rounding."""
-    return torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
 
 
 @dataclass

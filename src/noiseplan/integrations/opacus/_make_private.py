@@ -8,13 +8,13 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from noiseplan.integrations._arguments import NOISE_MEMORY, check_count, check_plan, check_unit
+from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus._clipping import Clipper, Clipping
 from noiseplan.integrations.opacus._cursor import Cursor
 from noiseplan.integrations.opacus._loader import PlanLoader
 from noiseplan.integrations.opacus._module import PlanModule
-from noiseplan.integrations.opacus._noise import NoiseStream
 from noiseplan.integrations.opacus._optimizer import PlanOptimizer
 from noiseplan.integrations.opacus._ranks import unwrap
 from noiseplan.integrations.opacus._validation import check_model, dataset_length, trained_parameters

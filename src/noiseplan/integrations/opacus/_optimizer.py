@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus._checkpoint import KEY, VERSION, Checkpoint, damaged
 from noiseplan.integrations.opacus._clipping import Clipper
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
-from noiseplan.integrations.opacus._noise import NoiseStream
 from noiseplan.integrations.opacus._ranks import Ranks
 from noiseplan.integrations.opacus._recorder import Recorder
 from noiseplan.integrations.opacus._validation import trainable

@@ -1,5 +1,7 @@
 """The plan's unit noise, y = C^-1 z, one step at a time."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -7,8 +9,12 @@ from torch import Tensor, nn
 from noiseplan.integrations._arguments import check_noise_memory
 from noiseplan.integrations._history import history_weights
 from noiseplan.integrations._randomness import Randomness
-from noiseplan.integrations.opacus._gradients import working_dtype
 from noiseplan.privacy.plan import Plan
+
+
+def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
+    """Never half precision, where norms overflow and noise is lost to rounding."""
+    return torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
 
 
 class NoiseStream:

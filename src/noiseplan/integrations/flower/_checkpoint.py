@@ -1,0 +1,127 @@
+"""The file that makes a round final. It is written before the round's gradient touches the model."""
+
+import os
+import pickle
+import secrets
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from torch import Tensor
+
+from noiseplan.errors import NoiseplanError
+
+VERSION = 1
+LOCK_SECONDS = 600
+
+
+class Checkpoint(BaseModel):
+    model_config = ConfigDict(arbitrary_types_allowed=True, strict=True, frozen=True, extra="forbid")
+
+    version: int = VERSION
+    stamp: str = Field(default_factory=lambda: secrets.token_hex(16))
+    """New with each write, so that a server can tell whether the file is still its own."""
+    plan: str
+    rounds_done: NonNegativeInt
+    layout: list[str]
+    server: dict[str, Any]
+    """The model, optimizer and scheduler before the last round's step."""
+    gradient: Tensor | None
+    """The last round's noisy gradient, or None before the first round."""
+    clients: list[str]
+    nodes: dict[int, str]
+    assignment: Tensor
+    noise_history: Tensor
+
+
+class CheckpointFile:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise NoiseplanError(f"checkpoint must be a file's path or None, not {path!r}.")
+        self.path = Path(path).expanduser().resolve()
+        if self.path.is_dir() or not self.path.parent.is_dir():
+            raise NoiseplanError(f"checkpoint must name a file in a folder that exists, not {self.path}.")
+        self._stamp: str | None = None
+
+    def read(self) -> Checkpoint | None:
+        if not self.path.exists():
+            return None
+        try:
+            with self.path.open("rb") as file:  # opened once, in case another server replaces it
+                with zipfile.ZipFile(file) as archive:
+                    intact = archive.testzip() is None  # torch writes checksums, and never reads them
+                file.seek(0)
+                content = torch.load(file, "cpu", weights_only=True) if intact else None
+        except OSError as error:
+            raise NoiseplanError(f"Cannot read {self.path}: {error.strerror}. Check the file.") from error
+        except Exception:  # what torch raises depends on where the file is broken
+            content = None
+        if not isinstance(content, dict) or not {"version", "stamp"} <= content.keys():
+            raise self.damaged("it is truncated, corrupted or another kind of file")
+        if isinstance(version := content["version"], int) and version > VERSION:
+            raise NoiseplanError(
+                f"{self.path} has format {version}, and this release reads up to {VERSION}. "
+                "Upgrade noiseplan."
+            )
+        try:
+            checkpoint = Checkpoint.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise self.damaged(f"{first['loc'][0]}: {first['msg']}") from None  # the error holds secrets
+        self._stamp = checkpoint.stamp
+        return checkpoint
+
+    def write(self, checkpoint: Checkpoint) -> None:
+        """Replaces the file whole and durably, unless another server has written it since we did."""
+        try:
+            with FileLock(f"{self.path}.lock", timeout=LOCK_SECONDS):
+                if self.path.exists() and _stamp_of(self.path) != self._stamp:
+                    raise NoiseplanError(
+                        f"Another server has written {self.path}, so this one stops before it repeats a "
+                        "round. Run one server at a time."
+                    )
+                self._replace(checkpoint)
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as a RuntimeError
+            raise NoiseplanError(
+                f"Cannot write {self.path} ({error}), so the round was not released. Make the file "
+                "writable and start the server again."
+            ) from error
+        self._stamp = checkpoint.stamp
+
+    def damaged(self, detail: str) -> NoiseplanError:
+        return NoiseplanError(
+            f"The checkpoint {self.path} is damaged ({detail}). Restore an intact copy of its last round: "
+            "an older one, or a new start, spends budget again."
+        )
+
+    def _replace(self, checkpoint: Checkpoint) -> None:
+        scratch = Path(f"{self.path}.tmp")  # one name, so that a killed server leaves no trail of secrets
+        scratch.unlink(missing_ok=True)
+        try:
+            with open(scratch, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                torch.save(dict(checkpoint), file)
+                file.flush()
+                os.fsync(file.fileno())
+            _stamp_of(scratch)
+            scratch.replace(self.path)
+        except (pickle.PickleError, AttributeError, TypeError) as error:
+            raise NoiseplanError(
+                "The optimizer or the scheduler holds an object that a checkpoint cannot restore safely. "
+                "Keep their state to tensors, numbers and text, and give LambdaLR a plain function."
+            ) from error
+        finally:
+            scratch.unlink(missing_ok=True)
+        if os.name == "posix":  # without this, a power cut can undo the rename
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+
+def _stamp_of(path: Path) -> object:
+    """Also proves that the file opens. Mapping it leaves the tensors unread."""
+    return torch.load(path, "cpu", weights_only=True, mmap=True)["stamp"]

@@ -1,0 +1,97 @@
+"""The global model and its optimizer. They see only noisy gradients."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer, SparseAdam
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from noiseplan.errors import NoiseplanError
+
+
+class Server:
+    def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | None) -> None:
+        if not isinstance(model, nn.Module):
+            raise NoiseplanError(f"model is a {type(model).__name__}. Pass the global torch.nn.Module.")
+        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, LBFGS | SparseAdam):
+            raise NoiseplanError(
+                f"server_optimizer is a {type(optimizer).__name__}. Pass a torch.optim optimizer that steps "
+                "on one dense gradient, such as SGD or Adam."
+            )
+        if scheduler is not None and (
+            not isinstance(scheduler, LRScheduler)
+            or isinstance(scheduler, ReduceLROnPlateau)
+            or scheduler.optimizer is not optimizer
+        ):
+            raise NoiseplanError(
+                "scheduler must be a fixed torch LR schedule, such as LambdaLR, built on server_optimizer."
+            )
+        self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        held = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
+        if not held or held != {id(p) for p in self.parameters.values()}:
+            raise NoiseplanError(
+                "server_optimizer must hold exactly the model's trainable parameters. Build it on this "
+                "model, and freeze the others with requires_grad_(False)."
+            )
+        if any(p.dtype not in (torch.float32, torch.float64) for p in self.parameters.values()):
+            raise NoiseplanError(
+                "The server's trained parameters must be float32 or float64. Call model.float(); clients may "
+                "still train in half precision."
+            )
+        try:
+            self.arrays()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise NoiseplanError(
+                f"Flower cannot send the model's state_dict ({error}). Keep only dense tensors of NumPy's "
+                "types in it."
+            ) from error
+
+    def arrays(self) -> ArrayRecord:
+        return ArrayRecord(self._model.state_dict())
+
+    def step(self, gradient: Tensor, *, is_last: bool) -> None:
+        parameters = list(self.parameters.values())
+        self._optimizer.zero_grad()  # a frozen parameter may still hold a gradient
+        for parameter, part in zip(parameters, gradient.split([p.numel() for p in parameters]), strict=True):
+            parameter.grad = part.view(parameter.shape).to(parameter, copy=True)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if self._scheduler is not None and not is_last:  # a schedule need not reach past the plan
+            self._scheduler.step()
+
+    def layout(self) -> list[str]:
+        """What must be the same for a saved state, and the noise history's columns, to fit."""
+        names = {id(p): name for name, p in self._model.named_parameters()}
+        return [
+            f"optimizer {type(self._optimizer).__name__}",
+            f"scheduler {type(self._scheduler).__name__ if self._scheduler else None}",
+            *(f"array {key} {tuple(value.shape)}" for key, value in self._model.state_dict().items()),
+            *(f"trained {name} {p.dtype}" for name, p in self.parameters.items()),
+            *(f"group {[names.get(id(p)) for p in g['params']]}" for g in self._optimizer.param_groups),
+        ]
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "model": dict(self._model.state_dict()),
+            "optimizer": _without_numpy(self._optimizer.state_dict()),
+            "scheduler": _without_numpy(self._scheduler.state_dict()) if self._scheduler else None,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._model.load_state_dict(state["model"])
+        self._optimizer.load_state_dict(state["optimizer"])
+        if self._scheduler is not None:
+            self._scheduler.load_state_dict(state["scheduler"])
+
+
+def _without_numpy(value: Any) -> Any:
+    """Schedules often compute rates with NumPy, whose numbers torch.load(weights_only=True) refuses."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if type(value) is dict:
+        return {key: _without_numpy(item) for key, item in value.items()}
+    return type(value)(map(_without_numpy, value)) if type(value) in (list, tuple) else value

@@ -1,0 +1,289 @@
+"""A Flower strategy that runs exactly the rounds that a plan certifies."""
+
+import os
+from collections.abc import Callable, Iterable
+from itertools import zip_longest
+from logging import INFO
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.common import log
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result, Strategy
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._arguments import NOISE_MEMORY, check_count, check_plan, check_unit
+from noiseplan.integrations._noise import NoiseStream
+from noiseplan.integrations._randomness import Randomness
+from noiseplan.integrations._sampler import Sampler
+from noiseplan.integrations.flower._checkpoint import Checkpoint, CheckpointFile
+from noiseplan.integrations.flower._cohort import Cohort
+from noiseplan.integrations.flower._roster import Roster
+from noiseplan.integrations.flower._server import Server
+from noiseplan.integrations.flower._wire import naming
+from noiseplan.privacy import checks
+from noiseplan.privacy.plan import Plan
+
+CPU = torch.device("cpu")
+TIMEOUT = 3600.0  # Flower's own default
+
+
+class PlanStrategy(Strategy):
+    """Samples clients, clips their updates, adds the plan's noise and steps the server's optimizer.
+
+    The gradient of a round is -(sum of clipped updates + noise) / plan.sampling.batch_size, where an update
+    is a client's weights less the global ones.
+
+    Args:
+        plan: Designed from a `Federated`.
+        model: The global model, which is trained in place.
+        server_optimizer: SGD for FedAvg, SGD with momentum for FedAvgM, Adam for FedAdam.
+        scheduler: Stepped once a round.
+        clients: The names of all clients that may ever take part, connected or not.
+        checkpoint: A secret file, written each round and resumed if it exists. None keeps no record, and a
+            restart then spends the budget again.
+        min_clients: How many must be connected before `start` begins. The default is a cohort's size.
+        noise_memory: The most bytes that a correlated plan's noise history may take.
+        secure: Draw noise and cohorts from a cryptographic generator.
+        insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        model: nn.Module,
+        server_optimizer: Optimizer,
+        scheduler: LRScheduler | None = None,
+        *,
+        clients: Iterable[str],
+        checkpoint: str | os.PathLike[str] | None,
+        min_clients: int | None = None,
+        noise_memory: int = NOISE_MEMORY,
+        secure: bool = False,
+        insecure_seed: int | None = None,
+    ) -> None:
+        check_plan(plan)
+        check_unit(plan, "client")
+        self._plan, self._roster = plan, Roster(clients)
+        self._server = Server(model, server_optimizer, scheduler)
+        randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
+        enrolled = len(self._roster.names)
+        try:
+            self._sampler = Sampler(plan, enrolled, randomness)
+        except NoiseplanError:
+            raise NoiseplanError(
+                f"clients has {enrolled:,} names, which does not fit the plan's {plan.sampling}. List every "
+                "client, connected or not, or design a plan for this many."
+            ) from None
+        self._min_clients = min(plan.sampling.batch_size, enrolled) if min_clients is None else min_clients
+        check_count("min_clients", self._min_clients, 0)
+        if self._min_clients > enrolled:
+            raise NoiseplanError(f"min_clients is {min_clients:,}, more than there are clients. Lower it.")
+        self._noise = NoiseStream(plan, list(self._server.parameters.values()), randomness, noise_memory)
+        self._rounds_done, self._timeout = 0, TIMEOUT
+        self._cohort: Cohort | None = None
+        self._interrupted = False
+        self._file = None if checkpoint is None else CheckpointFile(checkpoint)
+        if self._file and (saved := self._file.read()):
+            self._resume(saved, self._file)
+        else:
+            self._save(0, None)
+
+    @property
+    def rounds_done(self) -> int:
+        """The rounds released so far, before a restart too."""
+        return self._rounds_done
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord | None = None,
+        num_rounds: int | None = None,
+        timeout: float = TIMEOUT,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """Runs the plan's remaining rounds. The result holds the weights and `evaluate_fn`'s metrics alone.
+
+        Args:
+            grid: The ServerApp's.
+            initial_arrays: Not needed. If given, they must be the model's weights.
+            num_rounds: Pause once this many of the plan's rounds are done.
+            timeout: Seconds to wait for clients to connect, and for each round's replies.
+            train_config: Sent to the clients, with "server-round" added.
+            evaluate_config: Refused, as clients' metrics have no noise.
+            evaluate_fn: Called with the rounds done and the weights, at first and after each round. It must
+                read public data only.
+        """
+        last = self._plan.steps if num_rounds is None else num_rounds
+        check_count("num_rounds", last, 0)
+        if last > self._plan.steps:
+            raise NoiseplanError(
+                f"num_rounds is {last:,}, and the plan certifies {self._plan.steps:,}. Leave it out, or "
+                "design a plan with more rounds."
+            )
+        if evaluate_config is not None:
+            raise NoiseplanError(
+                "Evaluation on clients would release their metrics without noise. Leave evaluate_config out, "
+                "and pass an evaluate_fn that reads public data."
+            )
+        self._timeout = checks.positive("timeout", timeout)
+        self._check_usable(initial_arrays)
+        self.summary()
+        result = Result()
+
+        def publish(arrays: ArrayRecord) -> None:
+            result.arrays = arrays
+            if evaluate_fn and (metrics := evaluate_fn(self._rounds_done, arrays)) is not None:
+                result.evaluate_metrics_serverapp[self._rounds_done] = metrics
+                log(INFO, "\tServer's evaluation: %s", metrics)
+
+        publish(self._server.arrays())
+        if self._rounds_done < last:
+            self._roster.wait_for(grid, self._min_clients, self._timeout)
+        for number in range(self._rounds_done + 1, last + 1):
+            log(INFO, "[ROUND %s/%s]", number, self._plan.steps)
+            messages = self.configure_train(number, None, train_config or ConfigRecord(), grid)
+            replies = grid.send_and_receive(messages, timeout=self._timeout) if messages else []
+            publish(self.aggregate_train(number, replies)[0])
+        return result
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord | None, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """Addresses the round's cohort. Nobody stands in for a client that is away."""
+        self._check_due(server_round)
+        self._check_usable(arrays)
+        nodes = self._roster.connected(grid, self._timeout)
+        sampled = (self._roster.names[index] for index in self._sampler.batch(self._rounds_done))
+        arrays = self._server.arrays()
+        self._cohort = cohort = Cohort(
+            group_id=str(server_round),
+            clients={nodes[name]: name for name in sampled if name in nodes},
+            weights={key: arrays[key].numpy().astype(float) for key in self._server.parameters},
+        )
+        config = ConfigRecord({**config, "server-round": server_round})
+        return [
+            Message(
+                RecordDict({"arrays": arrays, "config": config, **naming(name)}),
+                node,
+                MessageType.TRAIN,
+                group_id=cohort.group_id,
+            )
+            for node, name in cohort.clients.items()
+        ]
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, None]:
+        """Releases the round, once, however many replies there are."""
+        self._check_due(server_round)
+        self._check_usable(None)
+        if self._cohort is None:
+            raise NoiseplanError(f"Round {server_round} has no cohort yet. Call configure_train first.")
+        plan, step = self._plan, self._rounds_done
+        total = torch.from_numpy(self._cohort.clipped_sum(plan, replies))
+        self._cohort = None
+        self._interrupted = True  # until the end, so that this noise can never meet a second sum
+        noise = self._noise.draw(step, CPU)
+        self._noise.keep(step, noise)
+        total.add_(noise, alpha=float(plan.clip * plan.noise_multipliers[step]))
+        gradient = (total / -plan.sampling.batch_size).to(noise.dtype)
+        self._save(step + 1, gradient)
+        self._apply(step + 1, gradient)
+        self._interrupted = False
+        return self._server.arrays(), None
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        """No client is asked: its metrics would have no noise."""
+        return []
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> None:
+        return None
+
+    def summary(self) -> None:
+        log(INFO, "%r, with %s rounds done", self._plan, self._rounds_done)
+
+    def _check_due(self, server_round: int) -> None:
+        if self._rounds_done == self._plan.steps:
+            raise NoiseplanError(
+                f"All {self._plan.steps} rounds of the plan are done, and the budget is spent. To train for "
+                "longer, design a plan with more rounds."
+            )
+        if server_round != self._rounds_done + 1:
+            raise NoiseplanError(
+                f"Round {self._rounds_done + 1} is due, not round {server_round}: each runs once, in order. "
+                "Call this strategy's own start(), which follows the checkpoint."
+            )
+
+    def _check_usable(self, arrays: ArrayRecord | None) -> None:
+        if self._interrupted:
+            raise NoiseplanError(
+                "This strategy was interrupted while it released a round. Build a new one on the same "
+                "checkpoint."
+            )
+        if arrays is not None and not (
+            isinstance(arrays, ArrayRecord)
+            and {key: array.data for key, array in arrays.items()}
+            == {key: array.data for key, array in self._server.arrays().items()}
+        ):
+            raise NoiseplanError(
+                "These arrays are not the model's current weights. The strategy trains the model that it was "
+                "given, and restores it from the checkpoint: call start(grid) without initial_arrays."
+            )
+
+    def _apply(self, rounds_done: int, gradient: Tensor) -> None:
+        self._rounds_done = rounds_done
+        self._server.step(gradient, is_last=rounds_done == self._plan.steps)
+
+    def _save(self, rounds_done: int, gradient: Tensor | None) -> None:
+        if self._file is None:
+            return
+        self._file.write(
+            Checkpoint(
+                plan=self._plan.fingerprint,
+                rounds_done=rounds_done,
+                layout=self._server.layout(),
+                server=self._server.state(),
+                gradient=gradient,
+                clients=self._roster.names,
+                nodes=self._roster.nodes,
+                assignment=torch.tensor(self._sampler.assignment),
+                noise_history=self._noise.history,
+            )
+        )
+
+    def _resume(self, saved: Checkpoint, file: CheckpointFile) -> None:
+        if saved.plan != self._plan.fingerprint:
+            raise NoiseplanError(
+                f"{file.path} belongs to another plan. Resume with the plan it was made with: load it from "
+                "its file, as designing again can give another."
+            )
+        if saved.clients != self._roster.names:
+            raise NoiseplanError(
+                f"{file.path} was made for other clients, and a changed list would move clients into each "
+                "other's turns. Resume with the names that the run started with."
+            )
+        for was, now in zip_longest(saved.layout, self._server.layout(), fillvalue="nothing"):
+            if was != now:
+                raise NoiseplanError(
+                    f"{file.path} has {was} where this server has {now}. Resume with the model, optimizer "
+                    "and scheduler that the run started with."
+                )
+        history = self._noise.history
+        if (
+            saved.rounds_done > self._plan.steps
+            or (saved.noise_history.shape, saved.noise_history.dtype) != (history.shape, history.dtype)
+            or getattr(saved.gradient, "shape", None) != (history.shape[1:] if saved.rounds_done else None)
+            or saved.server.keys() != self._server.state().keys()
+        ):
+            raise file.damaged("its parts do not fit its round")
+        self._sampler = Sampler(self._plan, len(saved.clients), self._noise.randomness, saved.assignment)
+        self._noise.history, self._roster.nodes = saved.noise_history, saved.nodes
+        self._server.restore(saved.server)
+        if saved.gradient is not None:
+            self._apply(saved.rounds_done, saved.gradient)

@@ -1,0 +1,19 @@
+"""What the server and its clients say to each other. Deployed clients rely on it, so it cannot change."""
+
+from flwr.app import ConfigRecord, Message
+
+ASK_NAME = "query.client_name"
+NAME = "client-name"
+"""The key of a client's name, in its node's configuration and in a message's `RECORD`."""
+RECORD = "noiseplan"
+
+
+def naming(name: str) -> dict[str, ConfigRecord]:
+    return {RECORD: ConfigRecord({NAME: name})}
+
+
+def name_in(message: Message) -> str | None:
+    if message.has_error():
+        return None
+    name = message.content.config_records.get(RECORD, ConfigRecord()).get(NAME)
+    return name if isinstance(name, str) else None

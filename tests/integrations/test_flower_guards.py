@@ -1,0 +1,141 @@
+"""What the strategy and the client refuse."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from torch.optim import SGD, lr_scheduler
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.flower import NamedClientApp
+from noiseplan.privacy.sampling import FixedOrder
+
+from .federation import (
+    Federation,
+    as_server_app,  # noqa: F401
+    client_plan,
+    names,
+    record,
+    strategy_of,
+    vector_model,
+)
+from .plans import plan_of
+
+IN_TURN = FixedOrder(batch_size=2, records=6)
+
+
+@pytest.fixture
+def plan():
+    return client_plan(IN_TURN, 3, 2)
+
+
+def other_optimizer():
+    return SGD(vector_model(6).parameters(), 1.0)
+
+
+def on_plateau(model):
+    optimizer = SGD(model.parameters(), 1.0)
+    return {"optimizer": optimizer, "scheduler": lr_scheduler.ReduceLROnPlateau(optimizer)}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _: {"plan": plan_of(IN_TURN, 3)}, "protects each record"),
+        (lambda _: {"clients": 6}, "every client's name"),
+        (lambda _: {"clients": "abcdef"}, "every client's name"),
+        (lambda _: {"clients": range(6)}, "every client's name"),
+        (lambda _: {"clients": [*names(5), "client-000"]}, "appears twice"),
+        (lambda _: {"clients": names(7)}, "7 names"),
+        (lambda _: {"min_clients": 7}, "more than there are"),
+        (lambda _: {"min_clients": 1.5}, "min_clients must be"),
+        (lambda _: {"noise_memory": 47}, "48 bytes"),
+        (lambda _: {"secure": True, "insecure_seed": 0}, "contradict"),
+        (lambda _: {"checkpoint": True}, "path or None"),
+        (lambda _: {"checkpoint": "."}, "must name a file"),
+        (lambda _: {"checkpoint": "no/such/folder/run.pt"}, "folder that exists"),
+        (lambda _: {"model": record({"w": [0.0]}), "optimizer": other_optimizer()}, "torch.nn.Module"),
+        (lambda _: {"model": vector_model(6, torch.bfloat16)}, "float32 or float64"),
+        (lambda model: model.register_buffer("b", torch.ones(1).bfloat16()) or {}, "cannot send"),
+        (lambda _: {"optimizer": other_optimizer()}, "exactly the model's"),
+        (lambda model: {"optimizer": torch.optim.LBFGS(model.parameters())}, "one dense gradient"),
+        (lambda _: {"scheduler": lr_scheduler.StepLR(other_optimizer(), 1)}, "built on server_optimizer"),
+        (on_plateau, "fixed torch LR schedule"),
+    ],
+)
+def test_bad_arguments(change, message, plan):
+    model = vector_model(6)
+    with pytest.raises(NoiseplanError, match=message):
+        strategy_of(**{"plan": plan, "model": model} | change(model))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"num_rounds": 4}, "certifies 3"),
+        ({"num_rounds": -1}, "num_rounds must be"),
+        ({"timeout": float("nan")}, "timeout must be"),
+        ({"evaluate_config": ConfigRecord()}, "without noise"),
+        ({"initial_arrays": record({"w": np.ones(6)})}, "not the model's"),
+    ],
+)
+def test_a_bad_start_sends_nothing(arguments, message, plan):
+    grid = Federation(names(6))
+    with pytest.raises(NoiseplanError, match=message):
+        strategy_of(plan, vector_model(6)).start(grid, **arguments)
+    assert not grid.sent
+
+
+def test_no_budget_is_spent_until_a_cohorts_worth_of_clients_has_connected(plan):
+    strategy, grid = strategy_of(plan, vector_model(6), min_clients=None), Federation(["client-000", "typo"])
+    with pytest.raises(NoiseplanError, match="Fewer than 2 of the clients"):
+        strategy.start(grid, timeout=0.01)
+    assert strategy.rounds_done == 0
+    grid.join("client-001")
+    strategy.start(grid)
+    assert strategy.rounds_done == 3
+
+
+def test_rounds_run_once_in_order_and_stop_at_the_plans_end(plan):
+    strategy, grid = strategy_of(plan, vector_model(6)), Federation(names(6))
+    with pytest.raises(NoiseplanError, match="configure_train first"):
+        strategy.aggregate_train(1, [])
+    strategy.start(grid, num_rounds=1)
+    for number in (1, 3):
+        with pytest.raises(NoiseplanError, match="Round 2 is due"):
+            strategy.configure_train(number, None, ConfigRecord(), grid)
+        with pytest.raises(NoiseplanError, match="Round 2 is due"):
+            strategy.aggregate_train(number, [])
+    with pytest.raises(NoiseplanError, match="not the model's"):
+        strategy.configure_train(2, record({"w": np.ones(6)}), ConfigRecord(), grid)
+    final = strategy.start(grid).arrays["w"].data
+    assert strategy.start(grid).arrays["w"].data == final
+    assert len(grid.trained) == 6
+    with pytest.raises(NoiseplanError, match="budget is spent"):
+        strategy.configure_train(4, None, ConfigRecord(), grid)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (7, {}, "quoted text"),
+        ("b", {}, "did not address it so"),
+        ("a", {}, "0 ArrayRecords"),
+        ("a", {"arrays": record({"w": np.ones(3)})}, r"no array 'w' of shape \(3,\)"),
+        ("a", {"arrays": record({"module.w": np.ones(2)})}, "no array 'module.w'"),
+    ],
+)
+def test_a_client_reports_its_own_mistakes(name, content, message):
+    app = NamedClientApp()
+    app.train()(lambda request, context: Message(RecordDict(content), reply_to=request))
+    sent = {"arrays": record({"w": np.ones(2)}), "noiseplan": ConfigRecord({"client-name": "a"})}
+    with pytest.raises(NoiseplanError, match=message):
+        app(Message(RecordDict(sent), 5, "train"), Context(1, 5, {"client-name": name}, RecordDict(), {}))
+
+
+def test_a_client_needs_no_torch():
+    code = "import sys, noiseplan.integrations.flower; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
