@@ -11,13 +11,16 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
 if TYPE_CHECKING:
+    from noiseplan.dynamics.federated import Federated
     from noiseplan.dynamics.linear import Linear
     from noiseplan.dynamics.recipe import Recipe
+    from noiseplan.dynamics.skew import split_by_label
     from noiseplan.planner import design
 
 __all__ = [
     "AnyBatches",
     "Budget",
+    "Federated",
     "FixedOrder",
     "Linear",
     "NoiseplanError",
@@ -27,10 +30,17 @@ __all__ = [
     "Recipe",
     "certify",
     "design",
+    "split_by_label",
 ]
 
 # Imported on first use, so that reading and running a plan loads neither torch nor the designers.
-_LAZY = {"Linear": "dynamics.linear", "Recipe": "dynamics.recipe", "design": "planner"}
+_LAZY = {
+    "Federated": "dynamics.federated",
+    "Linear": "dynamics.linear",
+    "Recipe": "dynamics.recipe",
+    "design": "planner",
+    "split_by_label": "dynamics.skew",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -47,18 +47,25 @@ class PublicData:
 
     @classmethod
     def read(cls, dataset: Any, seed: int, device: torch.device, memory: int) -> "PublicData":
-        record_bytes = sum(values.nbytes for values in tree_leaves(collate(dataset, [0])))
-        count = min(len(dataset), MAX_RECORDS, max(MIN_RECORDS, memory // record_bytes))
+        count = min(len(dataset), most_records(dataset, memory))
         rows = np.random.default_rng(seed).permutation(len(dataset))[:count]
         records = collate(dataset, rows.tolist(), device)
-        for values in tree_leaves(records):
-            if not values.isfinite().all():
-                row = rows[int((~values.isfinite()).nonzero()[0, 0])]
-                raise NoiseplanError(f"Public record {row} holds NaN or infinity. Remove or repair it.")
+        if (bad := first_non_finite(records)) is not None:
+            raise NoiseplanError(f"Public record {rows[bad]} holds NaN or infinity. Remove or repair it.")
         held = min(MAX_HELD_OUT, round(HELD_OUT_SHARE * count))
         return cls(
             *(take(records, part) for part in (slice(2 * held, None), slice(held), slice(held, 2 * held)))
         )
+
+
+def most_records(dataset: Any, memory: int) -> int:
+    record_bytes = sum(values.nbytes for values in tree_leaves(collate(dataset, [0])))
+    return min(MAX_RECORDS, max(MIN_RECORDS, memory // record_bytes))
+
+
+def first_non_finite(records: Batch) -> int | None:
+    bad = (values for values in tree_leaves(records) if not values.isfinite().all())
+    return next((int((~values.isfinite()).nonzero()[0, 0]) for values in bad), None)
 
 
 def check_dataset(dataset: Any) -> None:

@@ -98,7 +98,7 @@ class RecordGradients:
 
     def _looped(self, flat: Tensor, batch: Batch) -> list[Gradients]:
         [point] = flat if flat.requires_grad else flat.detach().requires_grad_()
-        rows = []
+        rows: list[Tensor] = []
         # The fused recurrent kernels have no second derivative.
         with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.cudnn.flags():
             for record in range(records_in(batch)):

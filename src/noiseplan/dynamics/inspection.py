@@ -32,10 +32,10 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
     # Off the starting point, where zero weights would hide gradients from the checks.
     point = start + 0.01 * torch.randn_like(start)
     try:
-        has_dropout = _draws_randomness(network, point, batch)
+        has_dropout = draws_randomness(network, point, batch)
         layerwise, work = _survey(network, point, batch)
         with network.evaluating():
-            truth = None if _draws_randomness(network, point, batch) else _one_by_one(network, point, batch)
+            truth = None if draws_randomness(network, point, batch) else _one_by_one(network, point, batch)
     except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
         raise NoiseplanError(
             f"loss(model(inputs), targets) fails on a batch of public records: {error}"
@@ -67,7 +67,7 @@ def _ways(
     yield "looped", frozenset(), False
 
 
-def _draws_randomness(network: Network, point: Tensor, batch: Batch) -> bool:
+def draws_randomness(network: Network, point: Tensor, batch: Batch) -> bool:
     before = generator_for(point.device).get_state()
     loss = network.batch_loss(network.split(point), batch)
     if not isinstance(loss, Tensor) or loss.numel() != 1:

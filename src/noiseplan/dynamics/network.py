@@ -51,7 +51,7 @@ class Network:
         for layer in {slot.layer for slot in self.slots if rule_for(slot.layer)}:
             layer.register_forward_hook(self._tap, prepend=True, with_kwargs=True)
             if isinstance(layer, nn.Linear):
-                layer.forward = partial(linear_by_feature, layer)
+                layer.forward = partial(linear_by_feature, layer)  # type: ignore[method-assign]
 
     def start(self) -> Tensor:
         return torch.cat([parameter.detach().reshape(-1) for parameter in self._parameters])

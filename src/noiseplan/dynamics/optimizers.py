@@ -14,11 +14,11 @@ Moments = dict[str, Tensor]
 def first_moments(group: Group) -> Moments:
     """The state that the group's updates use, continuing from the user's optimizer if it has stepped."""
     options, has_momentum = group.options, bool(group.momentum.any())
-    used = {
+    by_kind: dict[str, dict[str, object]] = {
         "sgd": {"momentum_buffer": has_momentum},
         "adam": {"exp_avg": True, "exp_avg_sq": True, "max_exp_avg_sq": options.get("amsgrad")},
         "rmsprop": {"square_avg": True, "momentum_buffer": has_momentum, "grad_avg": options.get("centered")},
-    }[group.kind]
+    }
 
     def gather(name: str) -> Tensor:
         pairs = zip(group.parameters, group.states, strict=True)
@@ -27,7 +27,7 @@ def first_moments(group: Group) -> Moments:
         )
         return torch.cat([values.detach().reshape(-1) for values in found])
 
-    return {name: gather(name) for name, is_used in used.items() if is_used}
+    return {name: gather(name) for name, is_used in by_kind[group.kind].items() if is_used}
 
 
 def advance(

@@ -66,7 +66,6 @@ class Recipe:
     def _subject(self) -> Subject:
         _check_parts(self)  # They may have changed since the recipe was made.
         groups = read_groups(self.optimizer, self.scheduler, self.steps)
-        trained = _trained(self.optimizer)
         return Subject(
             sampling=self.sampling,
             steps=self.steps,
@@ -74,7 +73,7 @@ class Recipe:
             simulate=None if self.public_data is None else partial(_simulated, self, groups),
             clip=self.clip,
             smooth_clip=bool(self.smooth_clip),
-            trained_bytes=sum(max(4, tensor.element_size()) * tensor.numel() for tensor in trained),
+            trained_bytes=noise_bytes(trained_by(self.optimizer)),
             loss_reduction=partial(_loss_reduction, self),
         )
 
@@ -88,7 +87,7 @@ def _loss_reduction(recipe: Recipe) -> Literal["mean", "sum"]:
     """Whether the loss is a "mean" or a "sum" over records: tried on public records, if there are any."""
     if recipe.public_data is None:
         return "sum" if getattr(recipe.loss, "reduction", None) == "sum" else "mean"
-    trained = _trained(recipe.optimizer)
+    trained = trained_by(recipe.optimizer)
     records = collate(recipe.public_data, list(range(TRIAL_RECORDS)), trained[0].device)
     with _torch_settings(trained[0].device, 0):
         found = inspect_network(Network(recipe.model, recipe.loss, trained), records)
@@ -106,15 +105,8 @@ def _simulated(
 ) -> Iterator[Simulation]:
     """The recipe as a design model. `on_step` hears of the work done, in forward runs."""
     trained = [parameter for group in groups for parameter in group.parameters]
-    with (
-        joined() if options.distributed else nullcontext(Team()) as team,
-        _torch_settings(trained[0].device, seed),
-    ):
+    with shared_network(recipe.model, recipe.loss, trained, seed, options.distributed) as (network, team):
         data = PublicData.read(recipe.public_data, seed, trained[0].device, options.memory // 4)
-        network = Network(recipe.model, recipe.loss, trained)
-        if team.size > 1:  # Unseeded processes build different weights; as in DDP, the first one's count.
-            weights = {name: values.cpu() for name, values in network.module.state_dict().items()}
-            network.module.load_state_dict(team.leaders(weights))
         found = inspect_network(network, data.training)
         wanted = options.batch_size or design_batch_size(recipe.sampling.batch_size, found.record_work)
         design_batch = min(wanted, records_in(data.training))
@@ -132,14 +124,27 @@ def _simulated(
         training = Training(
             found.gradients,
             groups,
-            data.training,
             recipe.clip,
-            recipe.smooth_clip,
             recipe.sampling.batch_size,
+            data.training,
+            recipe.smooth_clip,
             design_batch,
             resources.piece_size,
         )
         yield Simulation(training, data, objective, OptimizerAlone(groups), resources, team, on_step)
+
+
+@contextmanager
+def shared_network(
+    model: nn.Module, loss: Callable[..., Tensor], trained: list[Tensor], seed: int, distributed: bool
+) -> Iterator[tuple[Network, Team]]:
+    """A copy of the model to simulate, the same in every process."""
+    with joined() if distributed else nullcontext(Team()) as team, _torch_settings(trained[0].device, seed):
+        network = Network(model, loss, trained)
+        if team.size > 1:  # Unseeded processes build different weights; as in DDP, the first one's count.
+            weights = {name: values.cpu() for name, values in network.module.state_dict().items()}
+            network.module.load_state_dict(team.leaders(weights))
+        yield network, team
 
 
 @contextmanager
@@ -150,23 +155,32 @@ def _torch_settings(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
-def _trained(optimizer: Optimizer) -> list[Tensor]:
+def trained_by(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
 
 
+def noise_bytes(trained: list[Tensor]) -> int:
+    return sum(max(4, tensor.element_size()) * tensor.numel() for tensor in trained)
+
+
 def _check_parts(recipe: Recipe) -> None:
-    _check_model(recipe.model, recipe.loss)
+    check_model(recipe.model, recipe.loss)
+    _check_records_apart(recipe.model, recipe.loss)
+    check_statistics(recipe.model)
     check_optimizer(recipe.optimizer, recipe.scheduler)
-    _check_trained(recipe.model, _trained(recipe.optimizer), simulated=recipe.public_data is not None)
+    check_trained(recipe.model, trained_by(recipe.optimizer), simulated=recipe.public_data is not None)
     if recipe.public_data is not None:
         check_dataset(recipe.public_data)
 
 
-def _check_model(model: nn.Module, loss: Any) -> None:
+def check_model(model: nn.Module, loss: Any) -> None:
     if not isinstance(model, nn.Module):
         raise NoiseplanError(f"model is a {type(model).__name__}. Pass a torch.nn.Module.")
     if not callable(loss) or isinstance(loss, type):
         raise NoiseplanError("loss must be a function of (outputs, targets), such as nn.CrossEntropyLoss().")
+
+
+def _check_records_apart(model: nn.Module, loss: Any) -> None:
     divides_by_weights = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
     if divides_by_weights and loss.reduction == "mean":
         raise NoiseplanError(
@@ -179,6 +193,10 @@ def _check_model(model: nn.Module, loss: Any) -> None:
                 f"The layer {name!r} is a BatchNorm, which mixes records, so clipping cannot bound one "
                 "record's influence. Use GroupNorm or LayerNorm: Opacus's ModuleValidator.fix swaps them in."
             )
+
+
+def check_statistics(model: nn.Module) -> None:
+    for name, layer in model.named_modules():
         if isinstance(layer, _NormBase) and layer.track_running_stats:
             raise NoiseplanError(
                 f"The layer {name!r} keeps running statistics, which no noise protects. "
@@ -186,7 +204,7 @@ def _check_model(model: nn.Module, loss: Any) -> None:
             )
 
 
-def _check_trained(model: nn.Module, trained: list[Tensor], simulated: bool) -> None:
+def check_trained(model: nn.Module, trained: list[Tensor], simulated: bool) -> None:
     if not trained:
         raise NoiseplanError("Every parameter of the optimizer is frozen, so there is no training to plan.")
     if not set(map(id, trained)) <= set(map(id, model.parameters())):

@@ -20,7 +20,7 @@ from noiseplan.dynamics.objectives import HeldOutLoss, Objective, Tracking
 from noiseplan.dynamics.randomness import Path, PlannedNoise, Stream, WhiteNoise, derived_seed, normal
 from noiseplan.dynamics.resources import Resources
 from noiseplan.dynamics.team import Team
-from noiseplan.dynamics.training import Training
+from noiseplan.dynamics.training import Descent
 from noiseplan.errors import DivergenceError
 
 BLOW_UP = 100
@@ -29,7 +29,7 @@ AVERAGED_VALUES = 1024
 
 @dataclass
 class Simulation:
-    training: Training
+    training: Descent
     data: PublicData
     objective: str
     optimizer: OptimizerAlone

@@ -1,9 +1,10 @@
 """Clipped training on public records, as a dynamics."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,23 +14,29 @@ from noiseplan.dynamics.adjoint import State
 from noiseplan.dynamics.batches import Batch, pieces, records_in, take
 from noiseplan.dynamics.clipping import RecordGradients, clipped_sum
 from noiseplan.dynamics.hyperparameters import Group
+from noiseplan.dynamics.network import Network
 from noiseplan.dynamics.optimizers import advance, first_moments
 from noiseplan.dynamics.randomness import Stream, derived_seed, generator_for
 
 
+class Gradients(Protocol):
+    @property
+    def network(self) -> Network: ...
+
+    @property
+    def loss_is_mean(self) -> bool: ...
+
+
 @dataclass(frozen=True)
-class Training:
-    gradients: RecordGradients
+class Descent(ABC):
+    """An optimizer that steps on each release. Subclasses say what is clipped and summed."""
+
+    gradients: Gradients
     groups: list[Group]
-    records: Batch
     clip: float
-    smooth_clip: bool
     batch_size: int
-    """The recipe's batch size, which the optimizer divides by."""
-    design_batch: int
-    """How many public records stand in for a batch."""
-    piece_size: int
-    """How many records pass through the network at once."""
+    """The sampling's batch size, which the optimizer divides by."""
+    _: KW_ONLY
     draw: int = 0
     lr_scales: tuple[float, ...] = (1.0,)
     """A factor on the learning rate, for all paths or for each."""
@@ -50,31 +57,13 @@ class Training:
         points = [state[f"{index}.point"] for index in range(len(self.groups))]
         return points[0] if len(points) == 1 else torch.cat(points, 1)
 
-    def batch(self, step: int) -> Batch:
-        count = records_in(self.records)
-        if self.design_batch >= count:
-            return self.records
-        epoch, position = divmod(step, count // self.design_batch)
-        rows = _shuffled(count, self._seed, epoch, self._device)
-        return take(self.records, rows.narrow(0, position * self.design_batch, self.design_batch))
-
-    def query(self, state: State, step: int) -> Tensor:
-        batch, point = self.batch(step), self.parameters(state)
-        count = records_in(batch)
-        if count <= self.piece_size:
-            total = self._clipped_sum(point, batch, self._seed + step)
-        else:
-            parts = enumerate(pieces(batch, self.piece_size))
-            total = torch.zeros_like(point)
-            for index, piece in parts:
-                seed = self._seed + step + index * self.steps
-                total = total + _Replayed.apply(partial(self._clipped_sum, batch=piece, seed=seed), point)
-        return total * (self.batch_size / count / self.clip)
+    @abstractmethod
+    def query(self, state: State, step: int) -> Tensor: ...
 
     def update(self, state: State, release: Tensor, step: int) -> State:
         gradient = release * (self.clip / self.batch_size)
         parts = gradient.split([group.size for group in self.groups], 1) if self.groups[1:] else [gradient]
-        after = {}
+        after: State = {}
         for index, (group, part) in enumerate(zip(self.groups, parts, strict=True)):
             prefix = f"{index}."
             moments = {
@@ -96,6 +85,38 @@ class Training:
     def _device(self) -> torch.device:
         return self.groups[0].parameters[0].device
 
+
+@dataclass(frozen=True)
+class Training(Descent):
+    gradients: RecordGradients
+    records: Batch
+    smooth_clip: bool
+    design_batch: int
+    """How many public records stand in for a batch."""
+    piece_size: int
+    """How many records pass through the network at once."""
+
+    def batch(self, step: int) -> Batch:
+        count = records_in(self.records)
+        if self.design_batch >= count:
+            return self.records
+        epoch, position = divmod(step, count // self.design_batch)
+        rows = _shuffled(count, self._seed, epoch, self._device)
+        return take(self.records, rows.narrow(0, position * self.design_batch, self.design_batch))
+
+    def query(self, state: State, step: int) -> Tensor:
+        batch, point = self.batch(step), self.parameters(state)
+        count = records_in(batch)
+        if count <= self.piece_size:
+            total = self._clipped_sum(point, batch, self._seed + step)
+        else:
+            parts = enumerate(pieces(batch, self.piece_size))
+            total = torch.zeros_like(point)
+            for index, piece in parts:
+                seed = self._seed + step + index * self.steps
+                total = total + Replayed.apply(partial(self._clipped_sum, batch=piece, seed=seed), point)
+        return total * (self.batch_size / count / self.clip)
+
     def _clipped_sum(self, point: Tensor, batch: Batch, seed: int) -> Tensor:
         if self.gradients.has_dropout:
             generator_for(self._device).manual_seed(seed)
@@ -107,7 +128,7 @@ def _shuffled(count: int, seed: int, epoch: int, device: torch.device) -> Tensor
     return torch.from_numpy(np.random.default_rng((seed, epoch)).permutation(count)).to(device)
 
 
-class _Replayed(torch.autograd.Function):
+class Replayed(torch.autograd.Function):
     """Keeps no graph, and computes again to differentiate. Unlike checkpoint, it allows an inner backward."""
 
     @staticmethod

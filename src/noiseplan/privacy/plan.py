@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -16,6 +16,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks, planfile
 from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.budget import Budget, check_budget
+from noiseplan.privacy.calibration import calibrate
 from noiseplan.privacy.certificate import Certificate, certify
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.notes import DesignNotes
@@ -142,6 +143,23 @@ class Plan:
             settings += f"{self.privacy_unit}\n"
         numbers = np.concatenate([self.noise_multipliers, self.correlation.values.ravel()]) + 0.0  # no -0.0
         return hashlib.sha256(settings.encode() + numbers.astype("<f8").tobytes()).hexdigest()
+
+    def recalibrated(self, sampling: Sampling) -> Plan:
+        """A plan to run instead of this one: the same shape and correlation, scaled for `sampling`.
+
+        Bands that `sampling` cannot separate are refused. What the design found out (the verdict, the gain
+        and `lr_scale`) was about the old sampling, and is dropped.
+        """
+        sigmas = calibrate(self.charges, sampling, self.budget, bands=self.bands)
+        growth = float(sampling.unit_charge / sigmas.max() ** 2 / self.charges.min())
+        findings = {
+            "floor": self.notes.floor * growth,
+            "evidence": "none",
+            "verdict": f"Recalibrated from {self.sampling}. Whether it helps here has not been tested.",
+            "gain": None,
+        }
+        notes = self.notes.model_copy(update=findings)
+        return replace(self, noise_multipliers=sigmas, sampling=sampling, notes=notes, lr_scale=1.0)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON. An existing file is replaced whole or not at all."""

@@ -1,0 +1,134 @@
+"""The gradient of each client's batch at that client's own weights, for many clients and paths at once."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.func import vmap
+from torch.utils._pytree import tree_map
+
+from noiseplan.dynamics.batches import Batch, records_in, take
+from noiseplan.dynamics.inspection import TOLERANCE, TRIAL_RECORDS, draws_randomness
+from noiseplan.dynamics.network import Network
+from noiseplan.errors import NoiseplanError
+
+MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError)
+
+
+class LocalBatches(NamedTuple):
+    """One local step. Client k reads the records `rows[k, :counts[k]]`; the rest of its row is padding."""
+
+    rows: Tensor
+    counts: Tensor
+
+
+@dataclass(frozen=True)
+class ClientGradients:
+    """With `mapped`, all clients pass under torch.func, and a batch's loss is built from its records'.
+
+    Otherwise they pass one by one in Python, which also serves a loss or a model that couples records.
+    """
+
+    network: Network
+    loss_is_mean: bool
+    has_dropout: bool
+    mapped: bool
+
+    @torch.enable_grad()
+    def __call__(
+        self, parameters: Sequence[Tensor], records: Batch, batches: LocalBatches
+    ) -> tuple[Tensor, ...]:
+        """Parameters and their gradients have the axes (paths, clients) before their own."""
+        differentiable = parameters[0].requires_grad
+        if not differentiable:
+            parameters = [values.detach().requires_grad_() for values in parameters]
+        total = (self._mapped if self.mapped else self._looped)(parameters, records, batches)
+        return torch.autograd.grad(total, parameters, create_graph=differentiable, materialize_grads=True)
+
+    def _mapped(self, parameters: Sequence[Tensor], records: Batch, batches: LocalBatches) -> Tensor:
+        rows, counts = batches.rows, batches.counts.unsqueeze(1)
+        padded = tree_map(lambda values: values.unflatten(0, rows.shape), take(records, rows.flatten()))
+
+        def of_record(values: Sequence[Tensor], record: Batch) -> Tensor:
+            return self.network.batch_loss(values, take(record, None)).reshape(())
+
+        of_clients = vmap(vmap(of_record, (None, 0), randomness="different"), randomness="different")
+        # Paths differ in their noise alone, so they share dropout masks.
+        losses = vmap(of_clients, (0, None), randomness="same")(list(parameters), padded)
+        losses = losses * (torch.arange(rows.shape[1], device=rows.device) < counts)
+        return (losses / counts if self.loss_is_mean else losses).sum()
+
+    def _looped(self, parameters: Sequence[Tensor], records: Batch, batches: LocalBatches) -> Tensor:
+        clients = zip(*(values.squeeze(0).unbind() for values in parameters), strict=True)
+        losses = []
+        # The fused recurrent kernels have no second derivative.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.cudnn.flags():
+            for values, rows, count in zip(clients, batches.rows, batches.counts.tolist(), strict=True):
+                try:
+                    losses.append(self.network.batch_loss(values, take(records, rows[:count])))
+                except MODEL_FAILURES as error:
+                    raise NoiseplanError(
+                        f"loss(model(inputs), targets) fails on a local batch of size {count}: {error}"
+                    ) from error
+        return torch.stack(losses).sum()
+
+    def kept_bytes(self, records: Batch, count: int) -> int:
+        """What differentiating one client's gradient keeps, which also shows that it can be done."""
+        point = self.network.start()[None, None].requires_grad_()
+        rows = torch.arange(count, device=point.device).unsqueeze(0) % records_in(records)
+        sizes = {}
+
+        def note(saved: Tensor) -> Tensor:
+            sizes[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
+            return saved.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+            found = self(self.network.split(point), records, LocalBatches(rows, rows.new_tensor([count])))
+        torch.autograd.grad(point.sum() + sum(part.sum() for part in found), point)
+        return sum(sizes.values())
+
+
+def client_gradients(network: Network, records: Batch) -> ClientGradients:
+    """The mapped way if it agrees with the loop on a few public records, and otherwise the loop."""
+    start = network.start()
+    # Off the starting point, where zero weights would hide gradients from the check.
+    points = start + 0.01 * torch.randn(1, 2, len(start), dtype=start.dtype, device=start.device)
+    rows = torch.randint(records_in(records), (2, TRIAL_RECORDS), device=start.device)
+    trial = LocalBatches(rows, rows.new_tensor([TRIAL_RECORDS, TRIAL_RECORDS // 2]))
+
+    def gradients(way: ClientGradients) -> Tensor:
+        with network.evaluating():
+            return torch.cat([part.flatten() for part in way(network.split(points), records, trial)])
+
+    try:
+        has_dropout = draws_randomness(network, points[0, 0], take(records, rows[0]))
+        looped = ClientGradients(network, _is_mean(network, take(records, rows[0])), has_dropout, False)
+        truth = gradients(looped)
+    except MODEL_FAILURES as error:
+        raise NoiseplanError(
+            f"loss(model(inputs), targets) fails on a batch of public records: {error}"
+        ) from error
+    with suppress(*MODEL_FAILURES):
+        mapped = replace(looped, mapped=True)
+        if (gradients(mapped) - truth).norm() <= TOLERANCE * truth.norm():
+            mapped.kept_bytes(records, 2)
+            return mapped
+    try:
+        looped.kept_bytes(records, 2)
+    except RuntimeError as error:
+        raise NoiseplanError(
+            f"The model's local training cannot be differentiated ({error}). Replace that operation, "
+            "or pass public_clients=None to design from the server optimizer alone."
+        ) from error
+    return looped
+
+
+def _is_mean(network: Network, batch: Batch) -> bool:
+    """A mean stays as it is when every record is repeated, and a sum doubles."""
+    doubled = tree_map(lambda values: torch.cat([values, values]), batch)
+    with network.evaluating():
+        once, twice = (network.batch_loss(network.split(network.start()), part) for part in (batch, doubled))
+    return bool(abs(twice - once) <= abs(twice - 2 * once))
