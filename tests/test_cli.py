@@ -247,3 +247,85 @@ def test_demo_prints_both_results(run, monkeypatch):
     assert ["uniform", "72.5%"] in [row[:2] for row in rows]
     assert ["designed", "plan", "85.0%"] in [row[:3] for row in rows]
     assert answer(run("demo", "--json"))["accuracy"] == [0.8, 0.9]
+
+
+RECIPE = """
+import torch, noiseplan as npl
+features = torch.randn(100, 3)
+data = torch.utils.data.TensorDataset(features, features.argmax(1))
+def recipe(public_data=data):
+    model = torch.nn.Linear(3, 3)
+    return npl.Recipe(
+        model, torch.nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), 0.5), public_data=public_data,
+        steps=4, clip=1, sampling=npl.FixedOrder(batch_size=10, records=20),
+    )
+blind, nothing = recipe(None), None
+"""
+
+
+def test_compare_with_a_saved_plan_transfer_models_and_every_report(run):
+    Path("train.py").write_text(
+        TWO_STEPS + "print('ran')\nflat = npl.Linear([0, 1])\nothers = {'[bold]half': npl.Linear([0, 0.5])}"
+    )
+    run("design", "train.py:recipe", "--rho", 1, "--floor", 0.4, "-o", "old.json")
+    words = "compare train.py:recipe --rho 1 --method linearized,decay --plan old.json -o best.json"
+    words += " --transfer train.py:flat --transfer train.py:others"
+    status, out, err = run(*words.split(), "--report", "r.json", "--report", "r.csv", "--report", "r.html")
+    assert (status, err.count("ran")) == (0, 1)
+    assert ["old.json", "0.9722", "+12.5%", "better"] in [line.split() for line in out.splitlines()]
+    assert "[bold]half" in out
+    assert 'Under "train.py:flat", linearized loses to uniform noise' in out
+    assert "Use linearized" in out.splitlines()[-3]
+    assert npl.Plan.load("best.json").charges == pytest.approx([0.25, 0.75])
+    assert answer(run(*words.split(), "--json")) == json.loads(Path("r.json").read_text())
+    assert all("old.json" in Path(name).read_text() for name in ("r.csv", "r.html"))
+
+
+def test_compare_on_private_data_says_so(run):
+    Path("train.py").write_text(RECIPE)
+    words = "compare train.py:recipe --rho 1 --method decay --repeats 2 --no-perturb --no-tune-rate"
+    out = run(*words.split(), "--private-data", "train.py:data")[1]
+    for part in (
+        "Accuracy, on private data (outside the certificate)",
+        "Outside the cert",
+        "Propagation check",
+    ):
+        assert part in out
+    assert "recipe's own learning rate" in out
+    assert "Transfer" not in out
+    refused(run(*words.split(), "--private-data", "train.py:nothing"), "is None")
+    refused(run("compare", "train.py:blind", "--rho", 1), "no public data")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("compare --report r.txt", "ends in"),
+        ("compare --report absent/r.html", "with --report"),
+        ("compare --plan absent.json", "Cannot load"),
+        (f"compare --plan {PLAIN.name} --report {PLAIN.name}", "another file of this command"),
+        ("compare --transfer other.py:recipe", "no file other.py"),
+        ("design --report plan.json", "another file of this command"),
+    ],
+)
+def test_reports_and_plans_are_checked_before_the_script_runs(run, words, message):
+    Path("train.py").write_text("raise RuntimeError('ran')")
+    Path(PLAIN.name).write_text(PLAIN.read_text())
+    refused(run(*words.split(), "train.py:recipe", "--rho", 1), message)
+
+
+def test_design_reports_on_the_plan_that_it_saved(run):
+    Path("train.py").write_text(TWO_STEPS)
+    out = run("design", "train.py:recipe", "--rho", 1, "--report", "r.json")[1]
+    study = json.loads(Path("r.json").read_text())
+    assert study["plans"]["the designed plan"]["fingerprint"] == npl.Plan.load("plan.json").fingerprint
+    assert study["rows"][0]["design_seconds"] > 0
+    assert "Use the designed plan" in out
+
+
+def test_a_design_without_public_data_reports_that_nothing_was_measured(run):
+    Path("train.py").write_text(RECIPE)
+    assert run("design", "train.py:blind", "--rho", 1, "--report", "r.html")[0] == 0
+    page = Path("r.html").read_text()
+    assert "no run could be simulated" in page
+    assert (page.count("<svg"), 'id="comparison"' in page) == (3, False)

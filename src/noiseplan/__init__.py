@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from noiseplan.dynamics.recipe import Recipe
     from noiseplan.dynamics.skew import split_by_label
     from noiseplan.planner import design
+    from noiseplan.study.comparison import compare
+    from noiseplan.study.result import Study
 
 __all__ = [
     "AnyBatches",
@@ -28,7 +30,9 @@ __all__ = [
     "Plan",
     "Poisson",
     "Recipe",
+    "Study",
     "certify",
+    "compare",
     "design",
     "split_by_label",
 ]
@@ -38,6 +42,8 @@ _LAZY = {
     "Federated": "dynamics.federated",
     "Linear": "dynamics.linear",
     "Recipe": "dynamics.recipe",
+    "Study": "study.result",
+    "compare": "study.comparison",
     "design": "planner",
     "split_by_label": "dynamics.skew",
 }

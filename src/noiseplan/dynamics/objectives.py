@@ -61,7 +61,8 @@ class HeldOutLoss:
     piece_size: int
 
     def values(self, points: Tensor) -> Tensor:
-        return points.new_tensor([self._means(point, self.records, [1.0])[0] for point in points])
+        with self.network.evaluating():
+            return points.new_tensor([self._means(point, self.records, [1.0])[0] for point in points])
 
     def scores(self, points: Tensor) -> Tensor:
         """For a classifier, the loss at its best temperature.
@@ -69,14 +70,23 @@ class HeldOutLoss:
         Clipped training grows overconfident, so the raw loss would pick about half of the learning rate
         that gives the best accuracy.
         """
-        folds = min(FOLDS, records_in(self.records) // 2)
-        shares = [take(self.records, slice(fold, None, folds)) for fold in range(folds)]
-        sharpness = SHARPNESS if self.is_classifier() else [1.0]
-        table = points.new_tensor(
-            [[self._means(point, share, sharpness) for share in shares] for point in points]
-        )
-        best = table.mean(1).nan_to_num(torch.inf).argmin(1)
-        return table[torch.arange(len(points)), :, best]
+        return self._by_fold(points, [self._best_sharpness if self.is_classifier() else _unscaled])[:, :, 0]
+
+    def measures(self, points: Tensor, scaling: bool) -> dict[str, Tensor]:
+        """The raw loss and, for a classifier, the accuracy and (if `scaling`) `scores`: (paths, folds)."""
+        choices = {"loss": _unscaled, "scaled_loss": self._best_sharpness}
+        if not (scaling and self.is_classifier()):
+            del choices["scaled_loss"]
+        found = dict(zip(choices, self._by_fold(points, list(choices.values())).unbind(2), strict=True))
+        shares = self._shares()
+        with self.network.evaluating():
+            marks = points.new_tensor([[self._marks(point, share) for share in shares] for point in points])
+        right, asked = marks.unbind(2)
+        if asked.any():  # A fold counts by its number of answers, so the mean is the whole set's accuracy.
+            totals = asked.mean(1, keepdim=True)
+            overall = right.mean(1, keepdim=True) / totals
+            found["accuracy"] = overall + (right - overall * asked) / totals
+        return found
 
     def gradient(self, points: Tensor) -> Tensor:
         count = records_in(self.records)
@@ -98,8 +108,33 @@ class HeldOutLoss:
                 self.network.loss(outputs, targets)
         return mode.found_logits
 
+    def _shares(self) -> list[Batch]:
+        folds = min(FOLDS, records_in(self.records) // 2)
+        return [take(self.records, slice(fold, None, folds)) for fold in range(folds)]
+
+    def _by_fold(self, points: Tensor, choices: Sequence[Callable[[Tensor], float]]) -> Tensor:
+        """(paths, folds, choices), where a choice gives a point's factor on the logits."""
+        shares, table = self._shares(), []
+        with self.network.evaluating():
+            for point in points:
+                sharpness = [choose(point) for choose in choices]
+                table.append([self._means(point, share, sharpness) for share in shares])
+        return points.new_tensor(table)
+
+    def _best_sharpness(self, point: Tensor) -> float:
+        means = point.new_tensor(self._means(point, self.records, SHARPNESS))
+        return SHARPNESS[means.nan_to_num(torch.inf).argmin()]
+
+    @torch.no_grad()
+    def _marks(self, point: Tensor, batch: Batch) -> tuple[int, int]:
+        parameters = self.network.split(point)
+        with _Marking() as marking:
+            for inputs, targets in self._pieces(batch):
+                self.network.loss(self.network.outputs(parameters, inputs), targets)
+        return marking.right, marking.asked
+
     def _pieces(self, batch: Batch) -> list[Batch]:
-        return pieces(batch, self.piece_size)
+        return pieces(batch, self.piece_size) if records_in(batch) > self.piece_size else [batch]
 
     def _summed(self, loss: Tensor, batch: Batch) -> Tensor:
         return loss.sum() * (records_in(batch) if self.loss_is_mean else 1)
@@ -107,15 +142,14 @@ class HeldOutLoss:
     @torch.no_grad()
     def _means(self, point: Tensor, batch: Batch, sharpness: Sequence[float]) -> list[float]:
         """The mean loss with any logits multiplied by each factor."""
-        totals = point.new_zeros(len(sharpness))
+        parameters, totals = self.network.split(point), [0.0] * len(sharpness)
         for piece in self._pieces(batch):
-            with self.network.evaluating():
-                outputs = self.network.outputs(self.network.split(point), piece[0])
+            outputs = self.network.outputs(parameters, piece[0])
             for index, factor in enumerate(sharpness):
                 with _Sharpened(factor):
                     loss = self.network.loss(outputs, piece[1])
-                totals[index] += self._summed(loss, piece)
-        return (totals / records_in(batch)).tolist()
+                totals[index] += float(loss.sum()) * (records_in(piece) if self.loss_is_mean else 1)
+        return [total / records_in(batch) for total in totals]
 
     @torch.enable_grad()
     def _gradient(self, point: Tensor, batch: Batch) -> Tensor:
@@ -158,6 +192,34 @@ class HeldOutLoss:
             return torch.autograd.grad(slope, free, vector, retain_graph=True, materialize_grads=True)[0]
 
         return torch.autograd.grad(outputs, point, root_times(curvature, normal(seed, free.shape, point)))[0]
+
+
+def _unscaled(point: Tensor) -> float:
+    return 1.0
+
+
+class _Marking(TorchFunctionMode):
+    """Counts the right answers in any classification loss that the user's model or loss computes."""
+
+    right = asked = 0
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, arguments: tuple[Any, ...] = (), keywords: Any = None
+    ) -> Any:
+        keywords = keywords or {}
+        if function in (functional.cross_entropy, functional.nll_loss):
+            scores, targets = arguments[:2]
+            classes = min(1, scores.dim() - 1)
+            labels = targets.argmax(classes) if targets.is_floating_point() else targets
+            self._count((scores.argmax(classes) == labels)[labels != keywords.get("ignore_index", -100)])
+        elif function in (functional.binary_cross_entropy_with_logits, functional.binary_cross_entropy):
+            threshold = 0.5 if function is functional.binary_cross_entropy else 0.0
+            self._count((arguments[0] > threshold) == (arguments[1] > 0.5))
+        return function(*arguments, **keywords)
+
+    def _count(self, is_right: Tensor) -> None:
+        self.right += int(is_right.sum())
+        self.asked += is_right.numel()
 
 
 class _Sharpened(TorchFunctionMode):

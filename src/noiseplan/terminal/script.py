@@ -4,9 +4,10 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from noiseplan.errors import NoiseplanError
@@ -21,9 +22,19 @@ def split_target(target: str) -> tuple[Path, str]:
     return Path(file), name
 
 
-def load_model(script: Path, name: str) -> Any:
-    """The object called `name`, or what it returns if it is a function."""
-    location = script.resolve()
+def load_all(targets: Mapping[str, tuple[Path, str]]) -> dict[str, Any]:
+    """For each (script, name), the object or what it returns if it is a function. A script runs once."""
+    locations = {script: script.resolve() for script, _ in targets.values()}  # before one changes directory
+    modules: dict[Path, ModuleType] = {}
+    for script, location in locations.items():
+        modules[location] = modules.get(location) or _run(script, location)
+    return {
+        key: _fetch(modules[locations[script]], script, locations[script], name)
+        for key, (script, name) in targets.items()
+    }
+
+
+def _run(script: Path, location: Path) -> ModuleType:
     # Its own name lets neighbours import it back without running it twice, unless that name is taken.
     module_name = location.stem if location.stem not in sys.modules else "_noiseplan_script"
     spec = importlib.util.spec_from_file_location(module_name, location)
@@ -34,6 +45,10 @@ def load_model(script: Path, name: str) -> Any:
     sys.argv = [str(script)]  # its own argument parser must not see our flags
     with _blame(location, f"Importing {script}"):
         spec.loader.exec_module(module)
+    return module
+
+
+def _fetch(module: ModuleType, script: Path, location: Path, name: str) -> Any:
     if not hasattr(module, name):
         raise NoiseplanError(
             f"{script} defines no {name!r}. Define it at the top level, outside the __main__ block, as a "

@@ -1,0 +1,1 @@
+"""Evidence before spending: comparison, transfer and the report."""

@@ -1,0 +1,139 @@
+"""One design model, open for measuring plans. Every measurement is a cell."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+
+from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, check_propagation
+from noiseplan.allocate.methods import SWEEP_RUNS
+from noiseplan.allocate.model import Array, Model, Noise, Paths
+from noiseplan.dynamics.evaluation import evaluate
+from noiseplan.dynamics.simulation import Simulation
+from noiseplan.dynamics.subject import subject_of
+from noiseplan.dynamics.team import Team
+from noiseplan.options import Options
+from noiseplan.privacy.plan import Plan
+from noiseplan.progress import Meter
+from noiseplan.study.cells import Cells
+from noiseplan.study.identity import digest, identify
+from noiseplan.study.rates import USUAL_TRIALS, best_rate
+from noiseplan.study.variants import Variant
+
+MAX_REPEATS = 1_000
+CHECKED_PATHS = 8
+# A design takes its seeds from the lower part of each range of 10,000.
+_TUNING, _CHECKING, _EVALUATING = 7_000, 8_000, 9_000
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """What every measurement of a study has in common."""
+
+    objective: str
+    seed: int
+    repeats: int
+    options: Options
+    cells: Cells
+
+
+@dataclass(frozen=True)
+class Bench:
+    protocol: Protocol
+    unsimulated: Model
+    simulation: Simulation | None
+    identity: str
+    is_private: bool
+
+    def name(self, kind: str, *parts: object) -> str:
+        """Of the cell that `parts` determine, together with the model and the protocol."""
+        protocol = self.protocol
+        options = replace(protocol.options, distributed=False)
+        key = digest(self.identity, protocol.objective, protocol.seed, options, parts)
+        return f"{'outside-certificate-' * self.is_private}{kind}-{key}"
+
+    def rate(self, plan: Plan) -> float:
+        if (simulation := self.simulation) is None:
+            return 1.0
+        paths = self._paths(_TUNING, self._path_count(simulation))
+        return self.protocol.cells.together(
+            self.name("rate", plan.fingerprint, plan.lr_scale),
+            lambda: best_rate(simulation, noise_of(plan, plan.lr_scale), paths),
+        )
+
+    def measure(self, arms: Mapping[str, tuple[Plan, float]]) -> dict[str, dict[str, Array]]:
+        """For each plan at its rate, every measure as (repeats, folds). All share batches and noise."""
+        distinct = {(plan.fingerprint, rate): noise_of(plan, rate) for plan, rate in arms.values()}
+        noises, keys = list(distinct.values()), list(distinct)
+        if self.simulation is None:
+            repeats = [{"error": self.unsimulated.errors(noises, Paths(0, 1)).mean((1, 2))}]
+        else:
+            alone = replace(self.simulation, team=Team())
+
+            def repeat(index: int) -> dict[str, list[list[float]]]:
+                paths = self._paths(_EVALUATING + index, self._path_count(alone))
+                found = evaluate(alone, noises, paths, alone.data.selection)
+                return {measure: values.tolist() for measure, values in found.items()}
+
+            names = [self.name("runs", keys, index) for index in range(self.protocol.repeats)]
+            repeats = self.protocol.cells.shared(names, repeat)
+        return {
+            name: {
+                measure: np.array([found[measure][keys.index((plan.fingerprint, rate))] for found in repeats])
+                for measure in repeats[0]
+            }
+            for name, (plan, rate) in arms.items()
+        }
+
+    def propagation(self, uniform: Plan) -> tuple[Array, PropagationCheck | None]:
+        """How much of each step's noise survives and, for a simulated model, whether real noise agrees."""
+        noise = noise_of(uniform, 1.0)
+        if (simulation := self.simulation) is None:
+            return self.unsimulated.propagation(noise, Paths(0, 1)).gains.mean(0), None
+
+        def check() -> dict[str, object]:
+            paths = self._paths(_CHECKING, max(CHECKED_PATHS, simulation.usual_paths))
+            found = check_propagation(simulation, noise, paths)
+            assert found is not None
+            return asdict(found) | {"gains": found.gains.tolist()}
+
+        saved = self.protocol.cells.together(self.name("propagation", uniform.fingerprint), check)
+        gains, windows = np.array(saved["gains"]), tuple(Window(**window) for window in saved["windows"])
+        return gains, PropagationCheck(**saved | {"gains": gains, "windows": windows})
+
+    def expect(self, bar: Meter, plans: int, tuned: bool, scenarios: int) -> None:
+        if not (self.simulation and bar.shown):
+            return
+        paths, repeats = self._path_count(self.simulation), self.protocol.repeats
+        runs = max(CHECKED_PATHS, self.simulation.usual_paths) * (SWEEP_RUNS + WINDOWS + 1)
+        runs += plans * (tuned * USUAL_TRIALS * paths + repeats * (paths + 1))
+        runs += scenarios * (plans + 1) * repeats * (paths + 1)
+        bar.expect(runs, runs * self.simulation.seconds_a_run() / self.simulation.team.size)
+
+    def _path_count(self, simulation: Simulation) -> int:
+        """The loss comes in mirrored pairs, and varies less by path than tracking error does."""
+        return simulation.usual_paths if self.protocol.objective == "tracking" else 2
+
+    def _paths(self, use: int, count: int) -> Paths:
+        return Paths(10_000 * self.protocol.seed + use, count)
+
+
+@contextmanager
+def opened(
+    variant: Variant, protocol: Protocol, bar: Meter | None, is_private: bool = False
+) -> Iterator[Bench]:
+    subject, team = subject_of(variant), protocol.cells.team
+    settings = subject.sampling, subject.steps, subject.clip, subject.smooth_clip
+    if subject.simulate is None:
+        identity = digest(settings, identify(variant.model, None))
+        yield Bench(protocol, subject.unsimulated, None, team.leaders(identity), is_private)
+        return
+    on_step = bar.advance if bar else lambda runs: None
+    with subject.simulate(protocol.objective, protocol.seed, protocol.options, on_step) as simulation:
+        identity = digest(settings, identify(variant.model, simulation))
+        yield Bench(protocol, subject.unsimulated, simulation, team.leaders(identity), is_private)
+
+
+def noise_of(plan: Plan, rate: float) -> Noise:
+    return Noise(plan.noise_multipliers, plan.correlation if plan.bands > 1 else None, rate)

@@ -1,0 +1,115 @@
+"""Plans and certificates in plain words or as JSON, for the terminal and the report alike."""
+
+from dataclasses import asdict
+from decimal import ROUND_CEILING, Context
+from typing import Any
+
+from noiseplan.privacy.certificate import Certificate
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.planfile import sampling_kind
+from noiseplan.privacy.sampling import AnyBatches, Poisson, Sampling
+
+_CHANGES = {
+    "add-remove": "adding or removing one {unit}",
+    "zero-out": "replacing one {unit} by one that contributes zero",
+    "replace-one": "replacing one {unit} by any other",
+}
+_BOUNDS = {
+    "pld": "the privacy loss distribution, composed numerically and rounded to the safe side",
+    "gaussian": "the exact curve of the Gaussian mechanism",
+    "renyi": "Renyi divergences: sound, but it may be loose",
+    "zcdp": "the sum of the charges that one {unit} can incur",
+}
+_EVIDENCE = {
+    "exact": "from an exact model",
+    "public-data": "from runs on public data",
+    "optimizer-only": "from the optimizer alone, with no data",
+    "none": "by a fixed rule",
+}
+
+
+def certificate_json(certificate: Certificate, sampling: Sampling, steps: int, bands: int) -> dict[str, Any]:
+    described = {"kind": sampling_kind(sampling), **asdict(sampling)}
+    return asdict(certificate) | {"sampling": described, "steps": steps, "bands": bands}
+
+
+def plan_json(plan: Plan) -> dict[str, Any]:
+    return certificate_json(plan.certificate, plan.sampling, plan.steps, plan.bands) | {
+        "budget": asdict(plan.budget),
+        "privacy_unit": plan.privacy_unit,
+        "clip": plan.clip,
+        "smooth_clip": plan.smooth_clip,
+        "loss_reduction": plan.loss_reduction,
+        "lr_scale": plan.lr_scale,
+        "notes": plan.notes.model_dump(),
+        "fingerprint": plan.fingerprint,
+        "noise_multipliers": plan.noise_multipliers.tolist(),
+    }
+
+
+def guarantee(certificate: Certificate) -> str:
+    claims = []
+    if certificate.epsilon is not None:
+        claims.append(f"epsilon {round_up(certificate.epsilon)} at delta {certificate.delta}")
+    if certificate.rho is not None:
+        claims.append(f"rho {round_up(certificate.rho)} (zCDP)")
+    return " and ".join(claims)
+
+
+def certificate_rows(certificate: Certificate, steps: int, unit: str) -> list[tuple[str, str]]:
+    change = _CHANGES[certificate.adjacency].format(unit=unit)
+    meaning = f"It limits what {change} can change ({certificate.adjacency} adjacency)"
+    if certificate.epsilon is not None:
+        meaning += ": no outcome becomes more than exp(epsilon) times as likely, plus delta"
+    extent = "its 1 step" if steps == 1 else f"all {steps:,} steps"
+    return [
+        ("Certificate", f"{guarantee(certificate)}, for {extent}"),
+        ("Meaning", f"{meaning}."),
+        ("Bound", f"{certificate.bound}: {_BOUNDS[certificate.bound].format(unit=unit)}."),
+    ]
+
+
+def plan_rows(plan: Plan) -> list[tuple[str, str]]:
+    low, high = plan.noise_multipliers.min(), plan.noise_multipliers.max()
+    noise = (
+        f"multiplier {low:.4g} at every step" if low == high else f"multipliers from {low:.4g} to {high:.4g}"
+    )
+    noise += f", correlated over {plan.bands:,} bands" if plan.bands > 1 else ", independent between steps"
+    clip = f"{'smooth ' if plan.smooth_clip else ''}clip {plan.clip:g}"
+    return [
+        ("Noise", noise),
+        ("Training", f"{_describe(plan.sampling, plan.privacy_unit)}; {clip}; {plan.loss_reduction} loss"),
+        ("Budget", str(plan.budget)),
+        *_design_rows(plan),
+    ]
+
+
+def _design_rows(plan: Plan) -> list[tuple[str, str]]:
+    notes = plan.notes
+    method = (
+        notes.method if notes.requested == notes.method else f"{notes.method} (chosen by {notes.requested})"
+    )
+    rows = [
+        ("Design", f"{method} for the {notes.objective} objective, {_EVIDENCE[notes.evidence]}"),
+        ("Verdict", notes.verdict),
+    ]
+    advice = "keep your learning rate"
+    if plan.lr_scale != 1:
+        advice = f"multiply your learning rate by {plan.lr_scale:.3g}; training does not do it for you"
+    return [*rows, ("lr_scale", f"{plan.lr_scale:.3g}: {advice}")]
+
+
+def _describe(sampling: Sampling, unit: str) -> str:
+    if isinstance(sampling, AnyBatches):
+        return f"any batches of {sampling.batch_size:,}"
+    kind = "Poisson batches of about" if isinstance(sampling, Poisson) else "fixed-order batches of"
+    return f"{kind} {sampling.batch_size:,} from {sampling.records:,} {unit}s"
+
+
+def round_up(value: float) -> str:
+    """Five digits, never showing less than was spent, beyond a sum's round-off."""
+    return f"{float(Context(prec=5, rounding=ROUND_CEILING).create_decimal(f'{value:.13g}')):g}"
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)

@@ -1,0 +1,117 @@
+"""Everything about a study that can be refused before any long work."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from noiseplan.allocate.methods import METHODS
+from noiseplan.dynamics.subject import Subject, subject_of
+from noiseplan.errors import NoiseplanError
+from noiseplan.options import Options
+from noiseplan.privacy.budget import Budget
+from noiseplan.privacy.plan import Plan
+from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM
+
+MAX_PLANS, MAX_SCENARIOS, MAX_NAME = 16, 100, 200
+_RUN = ("steps", "sampling", "privacy_unit")
+
+
+def is_measurable(subject: Subject) -> bool:
+    return subject.simulate is not None or subject.unsimulated.evidence == "exact"
+
+
+def measurable(model: Any) -> Subject:
+    if isinstance(model, list | tuple):
+        raise NoiseplanError(
+            "A study has one model. To test a robust plan, design it first, then pass it in plans= and the "
+            "other models in transfer=."
+        )
+    subject = subject_of(model)
+    if not is_measurable(subject):
+        raise NoiseplanError(
+            "A comparison simulates training, and this model has no public data. Give it public_data (or "
+            "public_clients); synthetic records will do, if they resemble the private ones."
+        )
+    return subject
+
+
+def check_methods(methods: Any, subject: Subject, options: Options) -> list[str]:
+    """Those to design, apart from uniform noise, which is always compared."""
+    if isinstance(methods, str | Mapping) or not isinstance(methods, Iterable):
+        raise NoiseplanError(f'methods must be a list of names, such as ["auto"], not {methods!r}.')
+    methods = list(methods)
+    for method in methods:
+        if method not in METHODS:
+            raise NoiseplanError(
+                f"There is no method {method!r}. Choose from: {', '.join(METHODS)}. "
+                "A finished plan goes in plans=."
+            )
+    if not isinstance(options, Options):
+        raise NoiseplanError(f"options must be a noiseplan.Options, not {options!r}.")
+    subject.sampling.period(options.bands or (2 if "correlated" in methods else 1))
+    return [method for method in dict.fromkeys(methods) if method != UNIFORM]
+
+
+def check_plans(plans: Any, methods: list[str], subject: Subject, budget: Budget) -> None:
+    _check_names("plans", plans, {UNIFORM, RECOMPUTED, *methods})
+    if not 1 <= len(plans) + len(methods) <= MAX_PLANS:
+        raise NoiseplanError(
+            f"A study sets 1 to {MAX_PLANS} methods and plans beside uniform noise, and this has "
+            f'{len(plans) + len(methods)}. Try methods=["auto"].'
+        )
+    for name, plan in plans.items():
+        if not isinstance(plan, Plan):
+            raise NoiseplanError(f"The plan {name!r} is a {type(plan).__name__}. Pass a noiseplan.Plan.")
+        wanted = {part: getattr(subject, part) for part in (*_RUN, "clip", "smooth_clip")} | {
+            "budget": budget
+        }
+        for part, value in wanted.items():
+            if getattr(plan, part) != value:
+                raise NoiseplanError(
+                    f"The plan {name!r} has {part} {getattr(plan, part)!r}, and the study has {value!r}. "
+                    "Plans are compared on one certificate: design it again for this model and budget."
+                )
+
+
+def check_transfer(transfer: Any, subject: Subject) -> None:
+    _check_names("transfer", transfer, {AS_DESIGNED, PRIVATE})
+    if len(transfer) > MAX_SCENARIOS:
+        raise NoiseplanError(f"transfer may have up to {MAX_SCENARIOS} models, and has {len(transfer):,}.")
+    for name, model in transfer.items():
+        try:
+            other = measurable(model)
+        except NoiseplanError as error:
+            raise NoiseplanError(f"In the transfer model {name!r}: {error}") from error
+        for part in _RUN:
+            if getattr(other, part) != getattr(subject, part):
+                raise NoiseplanError(
+                    f"The transfer model {name!r} has {part} {getattr(other, part)!r}, and the plans are "
+                    f"certified for {getattr(subject, part)!r}. Keep those alike, or study it on its own."
+                )
+        if (other.simulate is None) != (subject.simulate is None):
+            raise NoiseplanError(
+                f"The transfer model {name!r} must be a Linear if, and only if, the model is."
+            )
+
+
+def on_private(model: Any, private_data: Any) -> Any:
+    """The model with private records in the place of its public ones."""
+    field = next((name for name in ("public_data", "public_clients") if hasattr(model, name)), None)
+    if field is None:
+        raise NoiseplanError("A Linear model has no records. Leave private_data out.")
+    try:
+        return replace(model, **{field: private_data})
+    except NoiseplanError as error:
+        raise NoiseplanError(f"private_data must have the form of {field}. {error}") from error
+
+
+def _check_names(argument: str, named: Any, taken: set[str]) -> None:
+    if not isinstance(named, Mapping):
+        raise NoiseplanError(f"{argument} must be a dict, by names of your choice, not {named!r:.60}.")
+    for name in named:
+        if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= MAX_NAME):
+            raise NoiseplanError(
+                f"A name in {argument} must be one line of 1 to {MAX_NAME} characters, not {name!r:.60}."
+            )
+        if name in taken:
+            raise NoiseplanError(f"The name {name!r} in {argument} is the study's own. Choose another.")

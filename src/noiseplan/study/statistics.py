@@ -1,0 +1,38 @@
+"""Paired Student intervals, and Holm's correction."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+from noiseplan.allocate.model import Array
+
+LEVEL = 0.05
+
+
+class Estimate(NamedTuple):
+    mean: float
+    low: float
+    high: float
+    p_value: float
+
+
+def student(differences: Array) -> Estimate:
+    """From (repeats, folds of records). Both are samples, so their variances add, with Welch's freedom."""
+    mean = float(differences.mean())
+    margins = [margin for margin in (differences.mean(1), differences.mean(0)) if len(margin) > 1]
+    variances = np.array([margin.var(ddof=1) / len(margin) for margin in margins])
+    if not variances.any():
+        return Estimate(mean, mean, mean, float(mean == 0))
+    shares, error = variances / variances.sum(), variances.sum() ** 0.5
+    law = stats.t(1 / (shares**2 / [len(margin) - 1 for margin in margins]).sum())
+    half = float(law.ppf(1 - LEVEL / 2) * error)
+    return Estimate(mean, mean - half, mean + half, float(2 * law.sf(abs(mean) / error)))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted so that the chance of any false finding in the family is at most the level."""
+    order = np.argsort(p_values)
+    adjusted = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+    return np.minimum(adjusted, 1)[np.argsort(order)].tolist()

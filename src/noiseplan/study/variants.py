@@ -1,0 +1,150 @@
+"""A design model with something changed: its evaluation records, or one of the standard perturbations."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from noiseplan.dynamics.batches import Batch, PublicData, records_in, take
+from noiseplan.dynamics.clients import Clients, _in_folds
+from noiseplan.dynamics.closed_form import OptimizerAlone, _speeds
+from noiseplan.dynamics.hyperparameters import Group
+from noiseplan.dynamics.randomness import normal
+from noiseplan.dynamics.rounds import Rounds
+from noiseplan.dynamics.simulation import Simulation
+from noiseplan.dynamics.subject import Subject, subject_of
+
+Change = Callable[[Simulation], Simulation]
+
+RELABELLED = 0.1
+KEPT_FEATURE, FEATURE_NOISE = 0.9, 0.15
+RESERVED_CLIENTS = 5
+"""One in this many of the clients that a design trains on."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    model: Any
+    changes: tuple[Change, ...]
+
+    def then(self, change: Change) -> "Variant":
+        return replace(self, changes=(*self.changes, change))
+
+    def _subject(self) -> Subject:
+        subject = subject_of(self.model)
+        if (original := subject.simulate) is None:
+            return subject
+
+        @contextmanager
+        def simulate(*arguments: Any) -> Iterator[Simulation]:
+            with original(*arguments) as simulation:
+                for change in self.changes:
+                    simulation = change(simulation)
+                yield simulation
+
+        return replace(subject, simulate=simulate)
+
+
+def for_evaluation(model: Any) -> Variant:
+    """As `selection` records it has some that a design only trains on, and it trains without them."""
+    return Variant(model, (_reserve,))
+
+
+def perturbations(simulation: Simulation) -> dict[str, Change]:
+    """The standard ways for a design model to be wrong, those that apply to this one."""
+    found: dict[str, Change] = {
+        "half the learning rate": partial(scale_rate, 0.5),
+        "twice the learning rate": partial(scale_rate, 2.0),
+        "more weight decay": _add_decay,
+    }
+    inputs, targets = simulation.data.training
+    if tree_leaves(targets):
+        found["label noise"] = _relabel
+    if any(values.is_floating_point() for values in tree_leaves(inputs)):
+        found["feature shift"] = _shift
+    return found
+
+
+def scale_rate(factor: float, simulation: Simulation) -> Simulation:
+    return _regrouped(simulation, lambda group: replace(group, rate=factor * group.rate))
+
+
+def _add_decay(simulation: Simulation) -> Simulation:
+    """As much as shrinks the weights by a factor e over the run, at the recipe's own rate."""
+
+    def decayed(group: Group) -> Group:
+        distance = (group.rate if group.decoupled else _speeds(group)).sum()
+        return replace(group, weight_decay=group.weight_decay + (1 / distance if distance else 0))
+
+    return _regrouped(simulation, decayed)
+
+
+def _regrouped(simulation: Simulation, change: Callable[[Group], Group]) -> Simulation:
+    groups = [change(group) for group in simulation.training.groups]
+    training = replace(simulation.training, groups=groups)
+    return replace(simulation, training=training, optimizer=OptimizerAlone(groups), _noiseless={})
+
+
+def _relabel(simulation: Simulation) -> Simulation:
+    """A tenth of the training records pass their targets round. Held-out records keep theirs."""
+    inputs, targets = records = simulation.data.training
+    count = records_in(records)
+    chosen = np.random.default_rng(0).permutation(count)[: max(2, round(RELABELLED * count))]
+    rows = np.arange(count)
+    rows[chosen] = np.roll(chosen, 1)
+    mixed = tree_map(lambda values: values[rows], targets)
+    return _with_data(simulation, replace(simulation.data, training=(inputs, mixed)))
+
+
+def _shift(simulation: Simulation) -> Simulation:
+    def moved(seed: int, values: Tensor, usual: Tensor) -> Tensor:
+        if not values.is_floating_point():
+            return values
+        return KEPT_FEATURE * values + FEATURE_NOISE * usual.std(0) * normal(seed, values.shape, values)
+
+    data = simulation.data
+    parts = [
+        (tree_map(partial(moved, seed), inputs, data.training[0]), targets)
+        for seed, (inputs, targets) in enumerate((data.training, data.objective, data.selection))
+    ]
+    return _with_data(simulation, PublicData(*parts))
+
+
+def _reserve(simulation: Simulation) -> Simulation:
+    data, training = simulation.data, simulation.training
+    if not isinstance(training, Rounds):
+        held = records_in(data.selection)
+        rest = tree_map(lambda ours, spent: torch.cat([ours[held:], spent]), data.training, data.selection)
+        return _with_data(simulation, PublicData(rest, data.objective, take(data.training, slice(held))))
+    generator, sizes = np.random.default_rng(0), training.clients.sizes
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    is_held = owners < len(sizes) // RESERVED_CLIENTS
+    if is_held.sum() < 2:  # Too few clients to spare one, so each gives up some records.
+        is_held = generator.permutation(len(owners)) < len(owners) // RESERVED_CLIENTS
+    rest, reserved = (
+        _rows(data.training, rows)
+        for rows in (np.flatnonzero(~is_held), _in_folds(np.flatnonzero(is_held), generator))
+    )
+    sizes = np.unique(owners[~is_held], return_counts=True)[1]
+    clients = Clients(PublicData(rest, data.objective, reserved), sizes)
+    rounds = replace(training, clients=clients, design_cohort=min(training.design_cohort, len(sizes)))
+    return _with_data(replace(simulation, training=rounds), clients.data)
+
+
+def _rows(records: Batch, rows: np.ndarray) -> Batch:
+    return tree_map(lambda values: values[rows], records)
+
+
+def _with_data(simulation: Simulation, data: PublicData) -> Simulation:
+    training: Any = simulation.training
+    if isinstance(training, Rounds):
+        training = replace(training, clients=replace(training.clients, data=data))
+    else:
+        training = replace(training, records=data.training)
+    return replace(simulation, training=training, data=data, _noiseless={})
