@@ -3,12 +3,11 @@
 python benchmarks/propagation.py
 """
 
+from dataclasses import replace
+
 import recipes
-import torch
 from results import print_table
-from sklearn.datasets import load_diabetes
 from torch import nn
-from torch.utils.data import TensorDataset
 
 import noiseplan as npl
 from noiseplan.allocate.linearity import check_propagation
@@ -18,41 +17,27 @@ from noiseplan.dynamics.subject import subject_of
 BUDGET = npl.Budget(epsilon=2, delta=recipes.DELTA)
 
 
-def median_regression() -> npl.Recipe:
-    """The absolute loss has a gradient that only jumps, so the derivative sees nothing pull noise back."""
-    features, targets = (torch.tensor(values).float() for values in load_diabetes(return_X_y=True))
-    torch.manual_seed(0)
-    model = nn.Linear(10, 1)
-    return npl.Recipe(
-        model,
-        nn.L1Loss(),
-        torch.optim.SGD(model.parameters(), lr=0.3),
-        public_data=TensorDataset(
-            features / features.std(0), ((targets - targets.mean()) / targets.std())[:, None]
-        ),
-        steps=200,
-        clip=3.0,
-        sampling=npl.AnyBatches(batch_size=4_000),
-    )
+def logistic(sampling: npl.Poisson) -> npl.Recipe:
+    recipe = recipes.recipe(lambda: nn.Linear(196, 10), sampling, 0.2)
+    return replace(recipe, public_data=recipes.fashion(pooled=True)["public"])
 
 
-def show(name: str, recipe: npl.Recipe, objective: str, paths: int) -> None:
+def show(name: str, recipe: npl.Recipe) -> None:
     uniform = Noise(npl.design(recipe, BUDGET, "uniform").noise_multipliers)
-    with subject_of(recipe).simulate(objective, 0, npl.Options(), lambda runs: None) as model:
-        check = check_propagation(model, uniform, Paths(1, paths))
+    with subject_of(recipe).simulate("loss", 0, npl.Options(), lambda runs: None) as model:
+        check = check_propagation(model, uniform, Paths(1, 6))
     rows = [
         [f"{w.start} to {w.stop - 1}", f"{w.predicted:.2g}", f"{w.measured:.2g} [{w.low:.2g}, {w.high:.2g}]"]
         for w in check.windows
     ]
-    print(f"{name}, {objective}: {check.verdict}")
+    print(f"{name}: {check.verdict}")
     print_table(["Steps", "Predicted", "Measured"], rows)
 
 
 def main() -> None:
     sampling = npl.Poisson(batch_size=500, records=recipes.PRIVATE_RECORDS)
-    show("MLP", recipes.recipe(recipes.mlp, sampling, 0.4), "loss", 6)
-    show("Median regression", median_regression(), "tracking", 32)
-    print(npl.design(median_regression(), BUDGET, objective="tracking").notes.verdict)
+    show("Logistic regression", logistic(sampling))
+    show("MLP", recipes.recipe(recipes.mlp, sampling, 0.4))
 
 
 if __name__ == "__main__":

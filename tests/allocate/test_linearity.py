@@ -81,6 +81,13 @@ def test_where_the_check_holds_auto_uses_the_derivative():
     assert plan.notes.method == "linearized"
 
 
+def test_a_model_that_returns_its_own_loss_is_unconfirmed_and_still_gets_a_schedule(make_recipe):
+    model = nn.Sequential(nn.Linear(5, 1), nn.Softplus()).double()
+    plan = npl.design(make_recipe(model, loss=lambda outputs, targets: outputs.mean()), npl.Budget(rho=1))
+    assert "simulated schedule" in plan.notes.verdict
+    assert "unconfirmed" in plan.notes.verdict
+
+
 class Scripted:
     steps = 3
 
@@ -105,7 +112,7 @@ class Scripted:
         ([1e-30, 1, 1], [1e-6, 1, 1], True, "0.0%"),
         ([np.inf] * 3, [1, 1, 1], False, "derivative overflows"),
         ([1, 1, 1], [1, np.inf, 1], False, "diverge"),
-        ([1, 1, 1], [0, 0, 0], False, "only one"),
+        ([1, 1, 1], [0, 0, 0], False, "unconfirmed"),
         ([0, 0, 0], [0, 0, 0], True, "no error"),
     ],
 )

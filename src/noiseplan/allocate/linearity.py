@@ -64,8 +64,10 @@ def check_propagation(
 def measured_gains(check: PropagationCheck, noise: Noise, shape: Array) -> Array | None:
     """Gains that follow `shape` from step to step, and the measured errors from window to window."""
     measured = np.array([window.measured for window in check.windows])
-    if not (np.isfinite(measured).all() and measured.max() > 0 and shape.any()):
+    if not (np.isfinite(measured).all() and shape.any()):
         return None
+    if measured.max() <= 0:
+        return shape
     expected = np.add.reduceat(shape * noise.multipliers**2, [window.start for window in check.windows])
     middles = [(window.start + window.stop - 1) / 2 for window in check.windows]
     corrections = np.log(_shares(measured) / _shares(expected))
@@ -79,7 +81,7 @@ def _judge(predicted: Array, measured: Array, lengths: Array) -> tuple[bool, str
         return False, "The linear model fails: the run's derivative overflows."
     if min(predicted.max(), measured.sum()) <= 0:
         if predicted.any() or measured.any():
-            return False, "The linear model fails: only one of prediction and measurement shows any error."
+            return False, "The linear model is unconfirmed: only it, or only the real noise, shows an error."
         return True, "The linear model holds: noise causes no error here."
     ratio, true = measured.sum() / predicted.sum(), _shares(measured)
     charges = np.sqrt(_shares(predicted) / lengths)

@@ -19,6 +19,7 @@ from noiseplan.dynamics.closed_form import OptimizerAlone
 from noiseplan.dynamics.objectives import HeldOutLoss, Objective, Tracking
 from noiseplan.dynamics.randomness import Path, PlannedNoise, Stream, WhiteNoise, derived_seed, normal
 from noiseplan.dynamics.resources import Resources
+from noiseplan.dynamics.separation import separation
 from noiseplan.dynamics.team import Team
 from noiseplan.dynamics.training import Descent
 from noiseplan.errors import DivergenceError
@@ -126,21 +127,16 @@ class Simulation:
         return np.where(np.isfinite(values), values, np.inf)
 
     def injected(self, noise: Noise, paths: Paths, windows: Sequence[range]) -> Array:
-        """Each path runs again with a window's noise negated, which leaves the run's distribution as it was.
-
-        If that moves the end from x + e to x - e, the mean objective there exceeds that at x by e^T W e.
-        """
+        """Each path runs again with a window's noise negated, which leaves the run's distribution as is."""
         steps = np.arange(self.steps)
         signs = [np.where((window.start <= steps) & (steps < window.stop), -1, 1) for window in windows]
         noises = [replace(noise, multipliers=noise.multipliers * sign) for sign in (1, *signs)]
         found = self._map(lambda run, objective, chunk: run.final().cpu(), noises, _listed(paths))
         rows = []
         for draw, ends in enumerate(torch.stack(found).unflatten(0, (paths.draws, len(noises), -1))):
-            values = self._objective(_draw(paths, draw), selecting=False).values
+            objective = self._objective(_draw(paths, draw), selecting=False)
             first, *others = ends.to(self._like.device)
-            level = values(first)
-            excess = [(level + values(other)) / 2 - values((first + other) / 2) for other in others]
-            rows.append(_numbers(torch.stack(excess, 1)))
+            rows.append(_numbers(torch.stack([separation(objective, first, other) for other in others], 1)))
         return np.nan_to_num(np.concatenate(rows), nan=np.inf, posinf=np.inf, neginf=np.inf)
 
     def _map(
