@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class LocalBatches(NamedTuple):
 
 @dataclass(frozen=True)
 class ClientGradients:
-    """With `mapped`, all clients pass under torch.func, and a batch's loss is built from its records'.
+    """With `mapped`, clients pass under torch.func, and a padded batch's loss is built from its records'.
 
     Otherwise they pass one by one in Python, which also serves a loss or a model that couples records.
     """
@@ -52,12 +52,19 @@ class ClientGradients:
         rows, counts = batches.rows, batches.counts.unsqueeze(1)
         padded = tree_map(lambda values: values.unflatten(0, rows.shape), take(records, rows.flatten()))
 
-        def of_record(values: Sequence[Tensor], record: Batch) -> Tensor:
-            return self.network.batch_loss(values, take(record, None)).reshape(())
+        def of_record(outputs: Any, targets: Any) -> Tensor:
+            return self.network.loss(*take((outputs, targets), None)).reshape(())
 
-        of_clients = vmap(vmap(of_record, (None, 0), randomness="different"), randomness="different")
-        # Paths differ in their noise alone, so they share dropout masks.
-        losses = vmap(of_clients, (0, None), randomness="same")(list(parameters), padded)
+        def by_record(values: Sequence[Tensor], batch: Batch) -> Tensor:
+            # Only the loss is mapped over records: a mapped layer would copy its weights for each.
+            return vmap(of_record, randomness="different")(self.network.outputs(values, batch[0]), batch[1])
+
+        is_padded = bool(counts.min() < rows.shape[1])
+        # Paths differ in their noise alone, so they share dropout masks. Innermost, they share inputs too.
+        of_paths = vmap(by_record if is_padded else self.network.batch_loss, (0, None), randomness="same")
+        losses = vmap(of_paths, (1, 0), 1, randomness="different")(list(parameters), padded)
+        if not is_padded:
+            return losses.sum()
         losses = losses * (torch.arange(rows.shape[1], device=rows.device) < counts)
         return (losses / counts if self.loss_is_mean else losses).sum()
 
