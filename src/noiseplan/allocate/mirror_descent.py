@@ -11,6 +11,8 @@ FIRST_STEP, LARGEST_STEP, GROWTH, SUFFICIENT_DECREASE = 0.3, 2.0, 1.1, 0.1
 TOLERANCE, MAX_SWEEPS = 1e-4, 60
 EXACT_TOLERANCE, EXACT_MAX_SWEEPS = 1e-10, 5_000
 COMPARED_ITERATES = 8
+RESOLUTION = 1e-6
+"""Values from a float32 simulation cannot show a smaller relative change."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ def descend(model: Model, spending: Spending, paths: Paths, fresh: bool) -> list
         exponent = np.log(here.costs) - step * here.costs.sum() / scale * here.gradient
         trial = measure(spending.fill(np.exp(exponent + _group_least(-exponent, spending))))
         sweeps -= 1
-        if trial.value > here.value + SUFFICIENT_DECREASE * here.gradient @ (trial.costs - here.costs):
+        if _change(here, trial) > SUFFICIENT_DECREASE * here.gradient @ (trial.costs - here.costs):
             step /= 2
             continue
         here, step = trial, min(LARGEST_STEP, GROWTH * step)
@@ -61,6 +63,13 @@ def descend(model: Model, spending: Spending, paths: Paths, fresh: bool) -> list
 def gap(costs: Array, gradient: Array, spending: Spending) -> float:
     """The most that moving budget within groups could gain, to first order. Zero at a stationary point."""
     return float((gradient - _group_least(gradient, spending)) @ (costs - spending.least_cost))
+
+
+def _change(here: _Point, trial: _Point) -> float:
+    """Where rounding would decide the line search, the two gradients give the change instead."""
+    if abs(trial.value - here.value) > RESOLUTION * abs(here.value):
+        return trial.value - here.value
+    return float((here.gradient + trial.gradient) @ (trial.costs - here.costs)) / 2
 
 
 def _group_least(values: Array, spending: Spending) -> Array:
