@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from noiseplan.allocate.methods import METHODS, SIMULATING, Designer
 from noiseplan.allocate.model import Model
+from noiseplan.allocate.robust import ROBUST_METHODS, RobustDesigner, blame
 from noiseplan.allocate.spending import Spending
 from noiseplan.allocate.verdicts import Choice
 from noiseplan.dynamics import linear
@@ -21,13 +24,18 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter, meter
 
 if TYPE_CHECKING:
+    from noiseplan.dynamics.federated import Federated
     from noiseplan.dynamics.recipe import Recipe
+    from noiseplan.dynamics.simulation import Simulation
+
+    DesignModel = Recipe | linear.Linear | Federated
 
 OBJECTIVES = ("loss", "tracking")
+MAX_MODELS = 100
 
 
 def design(
-    model: Recipe | linear.Linear,
+    model: DesignModel | Sequence[DesignModel],
     budget: Budget,
     method: str = "auto",
     objective: str = "loss",
@@ -45,10 +53,17 @@ def design(
 
     >>> design(linear.Linear([0, 1 / 3]), Budget(rho=1)).charges.round(6).tolist()
     [0.25, 0.75]
+
+    For a list of models, the plan has the least worst ratio to each model's own optimum. It is certified
+    for the first model's sampling.
+
+    >>> design([linear.Linear([0, 1 / 3]), linear.Linear([0, 1])], Budget(rho=1)).charges.round(6).tolist()
+    [0.375, 0.625]
     """
     request = _Request(budget, method, objective, floor, seed, Options() if options is None else options)
     with meter(progress) as bar:
-        return _design(subject_of(model), request, bar)
+        subjects = _subjects(model) if isinstance(model, list | tuple) else [subject_of(model)]
+        return _design_robust(subjects, request, bar) if subjects[1:] else _design(subjects[0], request, bar)
 
 
 def _design(subject: Subject, request: _Request, bar: Meter) -> Plan:
@@ -68,6 +83,71 @@ def _design(subject: Subject, request: _Request, bar: Meter) -> Plan:
         choice = simulation.team.leaders(designer.choose(method))
         reduction = "mean" if simulation.training.gradients.loss_is_mean else "sum"
     return request.plan(subject, choice, spending, simulation.evidence, reduction)
+
+
+def _design_robust(subjects: list[Subject], request: _Request, bar: Meter) -> Plan:
+    first, method = subjects[0], request.method
+    spending, most_bands = request.shared_spending(subjects)
+    reduction = _shared("loss reduction", [subject.loss_reduction() for subject in subjects])
+    with ExitStack() as stack:
+        simulations = {} if method == "uniform" else _simulations(subjects, request, bar, stack)
+        models = [simulations.get(index, subject.unsimulated) for index, subject in enumerate(subjects)]
+        designer = RobustDesigner(
+            models, spending, request.options, request.objective, int(request.seed), most_bands, bar.stage
+        )
+        if bar.shown and simulations:
+            work = [(designer.most_runs(one, method), one) for one in simulations.values()]
+            seconds = sum(runs * one.seconds_a_run() / one.team.size for runs, one in work)
+            bar.expect(sum(runs for runs, _ in work), seconds)
+        for index, simulation in simulations.items():
+            with blame(index):
+                simulation.check_convergence(designer.screening)
+        choice = designer.choose(method)
+        if simulations:
+            choice = simulations[min(simulations)].team.leaders(choice)
+    if any(subject.sampling != first.sampling for subject in subjects):
+        scope = f"The models differ in sampling: the certificate is only for the first's, {first.sampling}."
+        choice = replace(choice, verdict=f"{choice.verdict} {scope}")
+    weakest = min((model.evidence for model in models), key=("optimizer-only", "public-data", "exact").index)
+    is_unfounded = method == "uniform" and weakest != "exact"
+    return request.plan(first, choice, spending, "none" if is_unfounded else weakest, reduction)
+
+
+def _subjects(models: Sequence[Any]) -> list[Subject]:
+    if not 0 < len(models) <= MAX_MODELS:
+        raise NoiseplanError(f"A list needs from 1 to {MAX_MODELS} models, and this has {len(models):,}.")
+    subjects = []
+    for index, model in enumerate(models):
+        with blame(index):
+            subjects.append(subject_of(model))
+    for name in ("steps", "clip", "smooth_clip", "privacy_unit"):
+        _shared(name, [getattr(subject, name) for subject in subjects])
+    return subjects
+
+
+def _shared(name: str, values: list[Any]) -> Any:
+    for number, value in enumerate(values, 1):
+        if value != values[0]:
+            raise NoiseplanError(
+                f"The models of one plan must agree on {name}: model 1 has {values[0]!r}, and model {number} "
+                f"has {value!r}. Make them equal, or design a plan for each."
+            )
+    return values[0]
+
+
+def _simulations(
+    subjects: list[Subject], request: _Request, bar: Meter, stack: ExitStack
+) -> dict[int, Simulation]:
+    """Opens the models that have public data, by their places in the list."""
+    openers = {index: subject.simulate for index, subject in enumerate(subjects) if subject.simulate}
+    # Each keeps its records, in a quarter of its memory, but only one runs at a time.
+    options = replace(request.options, memory=max(1, 4 * request.options.memory // (len(openers) + 3)))
+    simulations = {}
+    for index, simulate in openers.items():
+        with blame(index):
+            simulation = simulate(request.objective, request.seed, options, bar.advance)
+            simulations[index] = stack.enter_context(simulation)
+    return simulations
 
 
 @dataclass(frozen=True)
@@ -100,7 +180,7 @@ class _Request:
         floor = 0.0 if self.floor is None else checks.positive("floor", self.floor, or_zero=True)
         spending = Spending(sampling, self.budget, steps, floor)
         uniform_charge = spending.charges(spending.uniform)[0]
-        bands = self.options.bands or (2 if self.method == "correlated" else 1)
+        bands = self._least_bands
         sampling.period(bands)
         if self.method == "correlated" and bands < 2:
             raise NoiseplanError('Correlated noise has at least 2 bands. For one, use method "linearized".')
@@ -116,6 +196,26 @@ class _Request:
         # No step may get infinite noise.
         share = subject.default_floor if self.floor is None else EXACT_FLOOR
         return spending.revised(floor or share * uniform_charge, bands=1)
+
+    def shared_spending(self, subjects: list[Subject]) -> tuple[Spending, int]:
+        """The first model's budget, and the most bands that every model allows."""
+        if self.method not in ROBUST_METHODS:
+            raise NoiseplanError(
+                f"The method {self.method!r} follows one model's optimizer or paths. For a list of models, "
+                f"choose from: {', '.join(ROBUST_METHODS)}."
+            )
+        for index, subject in enumerate(subjects):
+            with blame(index):
+                subject.sampling.period(self._least_bands)
+        largest = max(subjects, key=lambda subject: subject.trained_bytes)
+        # The largest model fills the noise memory first. Only if all are Linear is its floor a Linear's.
+        spending = self.spending(replace(largest, sampling=subjects[0].sampling))
+        most = min(min(subject.most_bands(self.options), subject.sampling.max_bands) for subject in subjects)
+        return spending, most
+
+    @property
+    def _least_bands(self) -> int:
+        return self.options.bands or (2 if self.method == "correlated" else 1)
 
     def designer(self, subject: Subject, model: Model, spending: Spending, bar: Meter) -> Designer:
         most_bands = subject.most_bands(self.options)
