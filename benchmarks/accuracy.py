@@ -34,6 +34,7 @@ SAMPLINGS = {
     "fixed": npl.FixedOrder(batch_size=500, records=PRIVATE_RECORDS),
 }
 EPSILONS, OPACUS_EPSILONS, SCATTERING_EPSILONS = (0.5, 2, 8), (0.5, 2, 4, 8), (1, 3)
+TIMED_EPSILON = 2
 Trial = Callable[[float, int, bool], float]
 """The accuracy for (rate, seed, whether to score on the test set)."""
 
@@ -134,7 +135,8 @@ def mlp(sampling: str, epsilon: float) -> tuple[dict[str, Result], dict[str, npl
     else:
         add("fitted", designed("correlated", rate))
     add("generic", lambda: generic_plan(plans["uniform"]))
-    add("timed", designed("nonlinear", rate))
+    if epsilon == TIMED_EPSILON:
+        add("timed", designed("nonlinear", rate))
     return results, plans
 
 
@@ -188,7 +190,10 @@ def report(plot: Path | None) -> None:
             headline.append(
                 [*setting, opacus(epsilon), uniform, auto, auto.above(uniform), auto.above(opacus(epsilon))]
             )
-            parts = [found[method].above(uniform) for method in ("timed", "generic", "fitted")]
+            parts = [
+                found[method].above(uniform) if method in found else ""
+                for method in ("timed", "generic", "fitted")
+            ]
             bands = f"{plans['generic'].bands}, {plans['fitted'].bands}"
             ablation.append([*setting, *parts, found["fitted"].above(found["generic"]), bands])
             chosen = plans["auto"].notes.method, plans["auto"].lr_scale
