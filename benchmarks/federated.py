@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from federated_cells import SEEDS, as_tuned_for_uniform, auto, key, local_setting, tuned, uniform
+from federated_cells import SEEDS, as_tuned_for_uniform, auto, designed, key, local_setting, tuned, uniform
 from federated_loop import Setting, accuracies, train
 from results import interval, print_table, saved
 
@@ -26,12 +26,17 @@ def on_test_records(name: str, setting: Setting, planner: Planner, advised: bool
     return np.array([saved(f"{cell}-{seed}", lambda seed=seed: compute(seed)) for seed in SEEDS])
 
 
+def linearized(setting: Setting, seed: int) -> npl.Plan:
+    return designed((as_tuned_for_uniform(setting),), "linearized", seed)[0]
+
+
 def main() -> None:
     base = local_setting()
     print(f"Local rate {base.local_rate} and clip {base.clip}, chosen for uniform noise.\n")
     arms: dict[str, tuple[Setting, Planner]] = {
         "uniform": (base, lambda setting, seed: uniform(setting)),
         "auto": (base, auto),
+        "linearized": (base, linearized),
         "uniform, server momentum": (replace(base, momentum=0.9), lambda setting, seed: uniform(setting)),
         "uniform, Poisson": (replace(base, poisson=True), lambda setting, seed: uniform(setting)),
         "no noise": (base, lambda setting, seed: None),
