@@ -315,12 +315,12 @@ def test_reports_and_plans_are_checked_before_the_script_runs(run, words, messag
 
 
 def test_design_reports_on_the_plan_that_it_saved(run):
-    Path("train.py").write_text(TWO_STEPS)
-    out = run("design", "train.py:recipe", "--rho", 1, "--report", "r.json")[1]
+    Path("train.py").write_text(TWO_STEPS + "both = [recipe, npl.Linear([0, 1])]")
+    out = run("design", "train.py:both", "--rho", 1, "--report", "r.json")[1]
     study = json.loads(Path("r.json").read_text())
     assert study["plans"]["the designed plan"]["fingerprint"] == npl.Plan.load("plan.json").fingerprint
     assert study["rows"][0]["design_seconds"] > 0
-    assert "Use the designed plan" in out
+    assert 'Under "model 2", the designed plan loses to uniform noise' in out
 
 
 def test_a_design_without_public_data_reports_that_nothing_was_measured(run):

@@ -1,5 +1,3 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -105,7 +103,7 @@ def test_saved_cells_are_reused_only_by_the_study_that_made_them(make_recipe, ru
     def study(recipe=None, budget=BUDGET, **changes):
         runs.clear()
         return npl.compare(
-            recipe or make_recipe(), budget, ["linearized"], folder=tmp_path, **QUICK | changes
+            recipe or make_recipe(steps=4), budget, ["linearized"], folder=tmp_path, **QUICK | changes
         )
 
     first = study()
@@ -117,10 +115,10 @@ def test_saved_cells_are_reused_only_by_the_study_that_made_them(make_recipe, ru
             path.write_text(path.read_text().replace("1", "2"))
     assert [row.gain for row in study().rows] == [row.gain for row in first.rows]
     for changes in (
-        {"recipe": replace(make_recipe(), smooth_clip=True)},
+        {"recipe": make_recipe(steps=4, smooth_clip=True)},
         {"budget": npl.Budget(rho=2)},
         {"seed": 1},
-        {"floor": 0.08},
+        {"floor": 0.24},
         {"objective": "tracking"},
         {"options": npl.Options(batch_size=8)},
     ):
@@ -131,7 +129,7 @@ def test_private_data_changes_no_plan_and_marks_every_output(make_recipe, tmp_pa
     features = torch.randn(200, 5, dtype=torch.float64)
     private = TensorDataset(features, features[:, :3].argmin(1))
     public, marked = (
-        npl.compare(make_recipe(), BUDGET, ["linearized"], **QUICK | extra)
+        npl.compare(make_recipe(steps=4), BUDGET, ["linearized"], **QUICK | extra)
         for extra in ({}, {"private_data": private, "folder": tmp_path / "cells"})
     )
     assert (public.plans, public.verdict) == (marked.plans, marked.verdict)
@@ -157,6 +155,14 @@ def test_a_transfer_model_that_diverges_is_reported(make_recipe, tmp_path):
     for name in ("report.json", "report.html"):
         study.save(tmp_path / name)
         assert "diverged" in (tmp_path / name).read_text()
+
+
+def test_a_robust_plans_report_leaves_out_a_model_that_it_is_not_certified_for(make_recipe):
+    models = [npl.Linear([0] * 12), npl.Linear([1] * 12), make_recipe(public_data=None)]
+    plan = npl.design(models[:2], BUDGET)
+    study = comparison.examine(models, plan, 1.0, None, npl.Options(), progress=False)
+    assert {row.scenario for row in study.rows} == {"as designed", "model 2"}
+    assert study.warnings[-1].startswith("Model 3 is left out")
 
 
 def test_bad_requests_are_refused_before_any_run(make_recipe, runs, tmp_path):

@@ -82,6 +82,12 @@ def test_globals_that_the_loss_reads_count(make_recipe, identity, monkeypatch):
     assert len(found | {identity(make_recipe(loss=scaled))}) == 3
 
 
+def test_measured_memory_does_not_count(make_recipe, simulate):
+    with simulate(recipe := make_recipe()) as simulation:
+        training = replace(simulation.training, piece_size=simulation.training.piece_size + 1)
+        assert identify(recipe, replace(simulation, training=training)) == identify(recipe, simulation)
+
+
 def test_linear_models():
     found = [identify(npl.Linear([0, factor]), None) for factor in (0.5, 0.5, 0.6)]
     assert found[0] == found[1] != found[2]

@@ -1,14 +1,15 @@
 import json
 import os
 import runpy
+import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
 SCRIPT = """
-import json, sys, time
+import json, multiprocessing, sys, time
+from pathlib import Path
 import torch
 from torch import distributed, nn
 import noiseplan as npl
@@ -39,45 +40,45 @@ def study(folder, weights=0, stall_at=None):
         bench.evaluate = evaluate
     return [row.mean for row in found.rows], len(evaluated)
 
-if __name__ == "__main__":
-    folder, rank = sys.argv[1], int(sys.argv[2])
-    if rank < 0:
-        study(folder, stall_at=2)
+def resume(folder, rank):
     distributed.init_process_group("gloo", f"file://{folder}.store", rank=rank, world_size=2)
     # The first process's weights count, and only it has the cells so far.
-    print(json.dumps(study(folder + "-elsewhere" * rank, weights=rank)))
+    found = study(f"{folder}{'-elsewhere' * rank}", weights=rank)
+    Path(f"{folder}-{rank}.json").write_text(json.dumps(found))
     distributed.destroy_process_group()
+
+if __name__ == "__main__":
+    # Forked, so that the imports are paid for once.
+    folder, Process = Path(sys.argv[1]), multiprocessing.get_context("fork").Process
+    npl.compare, torch.optim.SGD([torch.zeros(1)])
+    doomed = Process(target=study, args=(folder, 0, 2), daemon=True)
+    doomed.start()
+    while doomed.is_alive() and len(list(folder.glob("runs-*"))) < 2:
+        time.sleep(0.05)
+    doomed.kill()
+    doomed.join()
+    print(json.dumps([doomed.exitcode, {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}]))
+    ranks = [Process(target=resume, args=(folder, rank), daemon=True) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(100)
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="It forks after importing torch.")
 def test_a_killed_study_resumes_and_two_processes_share_what_is_left(tmp_path):
     script, folder = tmp_path / "study.py", tmp_path / "cells"
     script.write_text(SCRIPT)
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    started = []
-
-    def start(rank):
-        command = [sys.executable, script, folder, str(rank)]
-        started.append(subprocess.Popen(command, stdout=subprocess.PIPE, env=environment))
-        return started[-1]
-
-    try:
-        doomed, deadline = start(-1), time.monotonic() + 200
-        while len(list(folder.glob("runs-*"))) < 2:
-            assert doomed.poll() is None
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
-        doomed.kill()
-        designs = {path: path.stat().st_mtime_ns for path in folder.glob("plan-*")}
-        outputs = [json.loads(process.communicate(timeout=200)[0]) for process in [start(0), start(1)]]
-    finally:
-        for process in started:
-            process.kill()
-            process.communicate()
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    output = subprocess.check_output([sys.executable, script, folder], env=environment, timeout=400)
+    status, saved = json.loads(output.splitlines()[0])
+    assert status == -signal.SIGKILL
+    assert saved == {name: (folder / name).stat().st_mtime_ns for name in saved}
     study = runpy.run_path(str(script))["study"]
     expected, repeats = study(None)
     assert repeats == 6
-    for means, evaluated in outputs:
+    for rank in range(2):
+        means, evaluated = json.loads((tmp_path / f"cells-{rank}.json").read_text())
         assert (means, evaluated) == (pytest.approx(expected), 2)
-    assert designs == {path: path.stat().st_mtime_ns for path in folder.glob("plan-*")}
-    assert study(folder) == (outputs[0][0], 0)
+    assert study(folder) == (means, 0)

@@ -57,6 +57,7 @@ def test_a_marginal_gain_is_unresolved_once_it_is_one_of_several_tries():
         ([1, 1, 1, 1], "as good", "Uniform is as good"),
         ([1.2, 1.21, 1.19, 1.2], "worse", "Keep uniform"),
         ([0.1, 0.1, 0.1, np.nan], "diverged", "Keep uniform"),
+        ([0.1, 0.1, 0.1, 1e200], "diverged", "Keep uniform"),
     ],
 )
 def test_other_verdicts(values, outcome, opening):
@@ -70,9 +71,8 @@ def test_the_verdict_names_a_rival_that_the_winner_is_not_shown_to_beat():
     assert (best, text.endswith("It is not shown to beat a.")) == ("b", True)
 
 
-def test_a_loss_that_the_correction_leaves_unresolved_is_still_warned_of():
-    changed = {
-        name: arms(uniform=np.ones(4), a=values) for name, values in (("x", 2 - MARGINAL), ("y", WIDE))
-    }
+@pytest.mark.parametrize("losing", [2 - MARGINAL, [1, 1, 1, 1e6]])
+def test_a_likely_or_large_loss_is_warned_of_even_if_unresolved(losing):
+    changed = {"x": arms(uniform=np.ones(4), a=losing), "y": arms(uniform=np.ones(4), a=WIDE)}
     [warning] = verdict.losses(tabulate(changed), "loss")
     assert warning.startswith('Under "x", a may lose')

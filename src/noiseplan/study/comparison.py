@@ -95,18 +95,25 @@ def examine(
 ) -> Study:
     """The study of a plan just designed. For a robust plan, its other models are the transfer test."""
     model, *others = model if isinstance(model, list | tuple) else [model]
-    if not all(request.is_measurable(subject_of(each)) for each in (model, *others)):
+    if not request.is_measurable(subject := subject_of(model)):
         return _unmeasured(model, plan, seconds)
-    name, notes = "the designed plan", plan.notes
+    name, notes, transfer, skipped = "the designed plan", plan.notes, {}, []
+    for number, other in enumerate(others, 2):
+        try:
+            request.check_transfer({f"model {number}": other}, subject)
+            transfer[f"model {number}"] = other
+        except NoiseplanError as error:
+            skipped.append(f"Model {number} is left out of the transfer test. {error}")
     study = compare(
         *(model, plan.budget, (), notes.objective, floor, notes.seed),
         plans={name: plan},
-        transfer={f"model {number}": other for number, other in enumerate(others, 2)},
+        transfer=transfer,
         options=options,
         progress=progress,
     )
     rows = tuple(replace(row, design_seconds=seconds) if row.method == name else row for row in study.rows)
-    return replace(study, rows=rows, design_seconds={**study.design_seconds, name: seconds})
+    times = {**study.design_seconds, name: seconds}
+    return replace(study, rows=rows, design_seconds=times, warnings=(*study.warnings, *skipped))
 
 
 def _unmeasured(model: Any, plan: Plan, seconds: float) -> Study:

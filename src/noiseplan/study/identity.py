@@ -15,7 +15,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from noiseplan.dynamics.network import Network
 from noiseplan.dynamics.randomness import normal
 from noiseplan.dynamics.simulation import Simulation
 
@@ -23,6 +22,8 @@ PROBED_STEPS = 3
 MAX_DEPTH = 3
 """How far to follow objects of unknown kinds, which can lead to the whole process."""
 _PLAIN = Number | str | bytes | torch.dtype | range | None
+_DERIVED = ("gradients", "piece_size")
+"""These follow from the model and the options, and a measured size can differ a little between processes."""
 _TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
 
@@ -87,8 +88,6 @@ def _pieces(value: Any, met: dict[int, Any], depth: int) -> Iterator[Any]:
 def _contents(value: Any) -> tuple[list[Any], bool]:
     """What a value holds, and whether it is of a kind that we know."""
     match value:
-        case Network():  # A working copy. The user's own model stands for it.
-            return [], True
         case nn.Module():
             own = {name: part for name, part in vars(value).items() if name not in _TORCH_FIELDS}
             hooks = [*value._forward_pre_hooks.values(), *value._forward_hooks.values()]
@@ -106,7 +105,7 @@ def _contents(value: Any) -> tuple[list[Any], bool]:
         case partial():
             return [value.func, value.args, value.keywords], True
     if is_dataclass(value) and type(value).__module__.startswith("noiseplan."):
-        return [getattr(value, part.name) for part in fields(value) if part.name != "gradients"], True
+        return [getattr(value, part.name) for part in fields(value) if part.name not in _DERIVED], True
     return [getattr(value, "__dict__", None), _methods(type(value)) if callable(value) else None], False
 
 

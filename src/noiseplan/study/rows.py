@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Literal
 
-import numpy as np
-
 from noiseplan.allocate.model import Array
 from noiseplan.allocate.verdicts import CLEAR_GAIN
 from noiseplan.study.statistics import LEVEL, holm, student
@@ -23,6 +21,8 @@ MEASURES = {
 }
 MARGINS = defaultdict(lambda: CLEAR_GAIN, accuracy=0.002, error=1e-9)
 """A whole interval this close to zero means that two plans are as good as each other."""
+OVERFLOW = 1e100
+"""Beyond this a run has diverged, and a variance would not fit in a float."""
 
 Outcome = Literal["better", "worse", "as good", "unresolved", "diverged"]
 
@@ -94,7 +94,7 @@ def _pairs(scenario: str, arms: Mapping[str, Arm]) -> Iterable[tuple[str, str]]:
 
 def _row(scenario: str, arms: Mapping[str, Arm], method: str, against: str, measure: str) -> Row:
     ours, theirs = arms[method].values[measure], arms[against].values[measure]
-    mean, level = (float(part.mean()) if np.isfinite(part).all() else None for part in (ours, theirs))
+    mean, level = (float(part.mean()) if (abs(part) < OVERFLOW).all() else None for part in (ours, theirs))
     outcome: Outcome
     gain = low = high = p_value = None
     if mean is None or level is None:

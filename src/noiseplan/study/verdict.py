@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from noiseplan.study.rows import AS_DESIGNED, MEASURES, PRIVATE, RECOMPUTED, UNIFORM, Row
 
+LARGE_LOSS = 0.25
+"""Warned of even if unresolved: one run that nearly diverges widens an interval as much as it moves it."""
 OUTSIDE = (
     "Outside the certificate: this study read private data with no privacy guarantee. "
     "No certificate covers its results, or any choice made from them."
@@ -67,7 +69,7 @@ def losses(rows: Sequence[Row], objective: str) -> list[str]:
             continue
         if row.outcome == "worse" or (row.outcome == "diverged" and row.against_mean is not None):
             verb = "loses"
-        elif row.outcome == "unresolved" and (row.high or 0) < 0:
+        elif row.outcome == "unresolved" and ((row.high or 0) < 0 or (row.gain or 0) < -LARGE_LOSS):
             verb = "may lose"
         else:
             continue
