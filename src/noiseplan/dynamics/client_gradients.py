@@ -11,6 +11,7 @@ from torch.func import vmap
 from torch.utils._pytree import tree_map
 
 from noiseplan.dynamics.batches import Batch, records_in, take
+from noiseplan.dynamics.footprint import saved_bytes
 from noiseplan.dynamics.inspection import TOLERANCE, TRIAL_RECORDS, draws_randomness
 from noiseplan.dynamics.network import Network
 from noiseplan.errors import NoiseplanError
@@ -86,16 +87,12 @@ class ClientGradients:
         """What differentiating one client's gradient keeps, which also shows that it can be done."""
         point = self.network.start()[None, None].requires_grad_()
         rows = torch.arange(count, device=point.device).unsqueeze(0) % records_in(records)
-        sizes = {}
 
-        def note(saved: Tensor) -> Tensor:
-            sizes[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
-            return saved.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
+        def compute() -> Tensor:
             found = self(self.network.split(point), records, LocalBatches(rows, rows.new_tensor([count])))
-        torch.autograd.grad(point.sum() + sum(part.sum() for part in found), point)
-        return sum(sizes.values())
+            return torch.stack([part.sum() for part in found])
+
+        return saved_bytes(compute, point)
 
 
 def client_gradients(network: Network, records: Batch) -> ClientGradients:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from noiseplan.dynamics.batches import Batch, records_in, take
 from noiseplan.dynamics.clipping import Passage, RecordGradients, clipped_sum
+from noiseplan.dynamics.footprint import saved_bytes
 from noiseplan.dynamics.layers import rule_for
 from noiseplan.dynamics.network import Network
 from noiseplan.dynamics.randomness import generator_for
@@ -145,16 +146,8 @@ def _record_bytes(candidate: RecordGradients, point: Tensor, batch: Batch) -> in
     paths = point.repeat(2 if candidate.maps_paths else 1, 1).requires_grad_()
 
     def kept(count: int) -> int:
-        sizes = {}
-
-        def note(saved: Tensor) -> Tensor:
-            sizes[saved.untyped_storage().data_ptr()] = saved.untyped_storage().nbytes()
-            return saved.detach()
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-            total = clipped_sum(candidate(paths, take(batch, slice(count))), 1.0, smooth=True)
-        torch.autograd.grad(total.sum(), paths, allow_unused=True)
-        return sum(sizes.values())
+        records = take(batch, slice(count))
+        return saved_bytes(lambda: clipped_sum(candidate(paths, records), 1.0, smooth=True), paths)
 
     return max(1, (kept(4) - kept(2)) // (2 * len(paths)))
 
