@@ -15,6 +15,8 @@ import noiseplan as npl
 SEEDS, TUNING_SEEDS = range(8), range(100, 103)
 STEP_SIZES = 2 ** np.arange(-2.5, 2.1, 0.5)
 """The server rate times the clip: how far a cohort that agrees would move the model."""
+ROBUST_COHORT = 16
+"""Public clients in a simulated round of a robust design, which simulates several models."""
 LOCAL_RATES, CLIPS = (0.05, 0.15, 0.5), (0.1, 0.5, 2.5)
 
 
@@ -31,7 +33,8 @@ def designed(
     (FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
 
     def compute() -> float:
-        models, options = [design_model(setting, seed) for setting in settings], npl.Options(bands=bands)
+        models = [design_model(setting, seed) for setting in settings]
+        options = npl.Options(bands=bands, batch_size=ROBUST_COHORT if models[1:] else None)
         start = time.process_time()
         plan = npl.design(models if models[1:] else models[0], BUDGET, method, seed=seed, options=options)
         seconds = time.process_time() - start

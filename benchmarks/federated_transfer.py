@@ -4,6 +4,7 @@ Run `python benchmarks/federated_transfer.py [HEAT_MAP.png]`. Finished cells are
 """
 
 import sys
+import time
 import timeit
 from dataclasses import replace
 from functools import partial
@@ -32,7 +33,6 @@ import noiseplan as npl
 COHORTS, LOCAL_STEPS = (25, 50, 100), (1, 3, 6)
 CORNERS = ((25, 1), (100, 6))
 PORTABLE_BANDS = CLIENTS // max(COHORTS)
-TIMED_SEEDS = range(3)
 
 
 def moved(origin: Setting, cohort: int, local_steps: int) -> Setting:
@@ -66,7 +66,7 @@ def plans_for(origin: Setting, cell: Setting) -> dict[str, npl.Plan]:
 def deploy(cell: Setting, plans: dict[str, npl.Plan]) -> dict[str, dict[str, np.ndarray]]:
     """Accuracy at each plan's own best server rate. Tracking at the cell's rate, which all plans share."""
     rates = [
-        best_rate(f"moved-{name}", cell, plan, STEP_SIZES[1:], TUNING_SEEDS[:2])[1].rate
+        best_rate(f"moved-{name}", cell, plan, STEP_SIZES, TUNING_SEEDS[:1])[1].rate
         for name, plan in plans.items()
     ]
     shared = [(plan, cell.rate) for plan in (None, *plans.values())]
@@ -85,13 +85,16 @@ def deploy(cell: Setting, plans: dict[str, npl.Plan]) -> dict[str, dict[str, np.
     }
 
 
-def print_design_times(origin: Setting) -> None:
-    designs = portable_designs(origin) | {"linearized": partial(designed, (origin,), "linearized")}
-    rows = [
-        [name, interval([design(seed)[1] for seed in TIMED_SEEDS], 1)] for name, design in designs.items()
-    ]
-    again = partial(designs["transferred"](0)[0].recalibrated, replace(origin, cohort=min(COHORTS)).sampling)
-    rows.append(["recalibrated", interval(timeit.repeat(again, number=1, repeat=8), 4)])
+def print_design_times(origin: Setting, cells: list[Setting]) -> None:
+    portable = portable_designs(origin)
+    again = partial(portable["transferred"](0)[0].recalibrated, cells[0].sampling)
+    rows = [["recalibrated", interval(timeit.repeat(again, time.process_time, number=1, repeat=8), 4)]]
+    for name, method in (("linearized", "linearized"), ("redesigned", "auto")):
+        seconds = [designed((cell,), method)[1] for cell in cells]
+        rows.append(
+            [f"{name}, over the cells", f"{interval(seconds, 1)} ({min(seconds):.1f} to {max(seconds):.1f})"]
+        )
+    rows += [[f"{name}, once", f"{design(0)[1]:.1f}"] for name, design in portable.items()]
     print_table(["design", "CPU seconds"], rows)
 
 
@@ -125,7 +128,7 @@ def main() -> None:
     if sys.argv[1:]:
         panels = {"test accuracy,\npoints above uniform": gains, "tracking error,\n% below uniform": savings}
         draw(panels, names, Path(sys.argv[1]))
-    print_design_times(origin)
+    print_design_times(origin, [moved(origin, *place) for place in gains])
 
 
 if __name__ == "__main__":
