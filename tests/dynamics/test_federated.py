@@ -167,6 +167,20 @@ def test_slopes_match_finite_differences(name, simulate):
         check_slopes(simulation)
 
 
+@pytest.mark.parametrize("loss", [nn.MSELoss(), nn.SmoothL1Loss(), nn.BCEWithLogitsLoss(reduction="sum")])
+def test_equal_clients_have_the_right_slopes_under_other_losses(loss, simulate):
+    inputs = [client.tensors[0] for client in clients([4] * 12)]
+    equal = [TensorDataset(values, values[:, :3].sigmoid()) for values in inputs]
+    with simulate(federated(loss=loss, public_clients=equal), "tracking") as simulation:
+        check_slopes(simulation)
+
+
+def test_compare_takes_a_federated_model():
+    study = npl.compare(federated(), BUDGET, ["linearized"], repeats=2, tune_rate=False, perturb=False)
+    assert {plan.privacy_unit for plan in study.plans.values()} == {"client"}
+    assert {"tracking", "loss", "accuracy"} <= {row.measure for row in study.rows}
+
+
 def test_a_cohort_in_pieces_has_the_right_slopes_under_dropout_layers(simulate):
     with simulate(federated(network(nn.Dropout(0.3)), local_steps=2)) as simulation:
         assert simulation.training.gradients.has_dropout

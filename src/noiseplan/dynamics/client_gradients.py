@@ -37,6 +37,8 @@ class ClientGradients:
     loss_is_mean: bool
     has_dropout: bool
     mapped: bool
+    whole_loss: bool = False
+    """Whether an unpadded batch's loss is one mapped call. It is faster, and fails for some losses."""
 
     @torch.enable_grad()
     def __call__(
@@ -60,11 +62,11 @@ class ClientGradients:
             # Only the loss is mapped over records: a mapped layer would copy its weights for each.
             return vmap(of_record, randomness="different")(self.network.outputs(values, batch[0]), batch[1])
 
-        is_padded = bool(counts.min() < rows.shape[1])
+        is_split = not self.whole_loss or bool(counts.min() < rows.shape[1])
         # Paths differ in their noise alone, so they share dropout masks. Innermost, they share inputs too.
-        of_paths = vmap(by_record if is_padded else self.network.batch_loss, (0, None), randomness="same")
+        of_paths = vmap(by_record if is_split else self.network.batch_loss, (0, None), randomness="same")
         losses = vmap(of_paths, (1, 0), 1, randomness="different")(list(parameters), padded)
-        if not is_padded:
+        if not is_split:
             return losses.sum()
         losses = losses * (torch.arange(rows.shape[1], device=rows.device) < counts)
         return (losses / counts if self.loss_is_mean else losses).sum()
@@ -101,11 +103,16 @@ def client_gradients(network: Network, records: Batch) -> ClientGradients:
     # Off the starting point, where zero weights would hide gradients from the check.
     points = start + 0.01 * torch.randn(1, 2, len(start), dtype=start.dtype, device=start.device)
     rows = torch.randint(records_in(records), (2, TRIAL_RECORDS), device=start.device)
-    trial = LocalBatches(rows, rows.new_tensor([TRIAL_RECORDS, TRIAL_RECORDS // 2]))
+    trials = [
+        LocalBatches(rows, rows.new_tensor([TRIAL_RECORDS, count]))
+        for count in (TRIAL_RECORDS // 2, TRIAL_RECORDS)
+    ]
 
     def gradients(way: ClientGradients) -> Tensor:
+        """For the last of several paths, where `way` can run several."""
+        values = network.split(points.repeat(3 if way.mapped else 1, 1, 1))
         with network.evaluating():
-            return torch.cat([part.flatten() for part in way(network.split(points), records, trial)])
+            return torch.cat([part[-1].flatten() for trial in trials for part in way(values, records, trial)])
 
     try:
         has_dropout = draws_randomness(network, points[0, 0], take(records, rows[0]))
@@ -115,11 +122,12 @@ def client_gradients(network: Network, records: Batch) -> ClientGradients:
         raise NoiseplanError(
             f"loss(model(inputs), targets) fails on a batch of public records: {error}"
         ) from error
-    with suppress(*MODEL_FAILURES):
-        mapped = replace(looped, mapped=True)
-        if (gradients(mapped) - truth).norm() <= TOLERANCE * truth.norm():
-            mapped.kept_bytes(records, 2)
-            return mapped
+    for whole_loss in (True, False):
+        with suppress(*MODEL_FAILURES):
+            mapped = replace(looped, mapped=True, whole_loss=whole_loss)
+            if (gradients(mapped) - truth).norm() <= TOLERANCE * truth.norm():
+                mapped.kept_bytes(records, 2)
+                return mapped
     try:
         looped.kept_bytes(records, 2)
     except RuntimeError as error:

@@ -130,7 +130,7 @@ class Simulation:
         """Each path runs again with a window's noise negated, which leaves the run's distribution as is."""
         steps = np.arange(self.steps)
         signs = [np.where((window.start <= steps) & (steps < window.stop), -1, 1) for window in windows]
-        noises = [replace(noise, multipliers=noise.multipliers * sign) for sign in (1, *signs)]
+        noises = [noise, *(replace(noise, multipliers=noise.multipliers * sign) for sign in signs)]
         found = self._map(lambda run, objective, chunk: run.final().cpu(), noises, _listed(paths))
         rows = []
         for draw, ends in enumerate(torch.stack(found).unflatten(0, (paths.draws, len(noises), -1))):

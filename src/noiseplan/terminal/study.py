@@ -1,5 +1,7 @@
 """A study as tables in the terminal."""
 
+from collections.abc import Sequence
+
 from rich.table import Table
 from rich.text import Text
 
@@ -84,7 +86,7 @@ def _brief(row: Row | None) -> str:
     return "\n".join(filter(None, [f"{row.outcome} {verdict.gain(row)}", verdict.interval(row)]))
 
 
-def _print_table(title: str, header: tuple[str, ...], lines: list[tuple[str, ...]]) -> None:
+def _print_table(title: str, header: tuple[str, ...], lines: Sequence[tuple[str, ...]]) -> None:
     """Empty columns are left out."""
     used = [index for index in range(len(header)) if any(line[index] for line in lines)]
     table = Table(box=None, pad_edge=False, header_style="italic")
