@@ -32,7 +32,7 @@ SHA256 = {  # Of the unpacked files, so that any packaging of them passes.
 }
 PRIVATE_RECORDS, STEPS = 50_000, 600
 # Each sampling, with the learning rate that suits uniform noise under it.
-SETTINGS = {"poisson": (npl.Poisson, 0.4), "fixed": (npl.FixedOrder, 0.08)}
+SETTINGS = {"poisson": (npl.Poisson, 0.51), "fixed": (npl.FixedOrder, 0.11)}
 
 
 def read(folder: Path, name: str, header: int) -> torch.Tensor:
