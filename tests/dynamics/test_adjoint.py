@@ -52,6 +52,14 @@ def test_a_batch_in_pieces_has_the_right_slopes_under_dropout(make_recipe, simul
         check_slopes(simulation)
 
 
+@pytest.mark.parametrize("piece_size", [6, 16])
+def test_a_gradient_that_never_changes_has_the_right_slopes(piece_size, make_recipe, simulate):
+    recipe = make_recipe(nn.Linear(5, 3).double(), OPTIMIZERS["sgd"], loss=nn.NLLLoss())
+    with simulate(recipe, "tracking") as simulation:
+        simulation.training = replace(simulation.training, piece_size=piece_size)
+        check_slopes(simulation)
+
+
 def test_a_tight_memory_limit_changes_no_result(make_recipe, simulate):
     recipe, results = make_recipe(sampling=npl.AnyBatches(batch_size=80)), []
     for memory in (2**31, 60_000):

@@ -167,6 +167,13 @@ def test_slopes_match_finite_differences(name, simulate):
         check_slopes(simulation)
 
 
+@pytest.mark.parametrize("piece_size", [1, 4])
+def test_updates_that_never_change_have_the_right_slopes(piece_size, simulate):
+    with simulate(federated(nn.Linear(5, 3).double(), loss=nn.NLLLoss()), "tracking") as simulation:
+        simulation.training = replace(simulation.training, piece_size=piece_size)
+        check_slopes(simulation)
+
+
 @pytest.mark.parametrize("loss", [nn.MSELoss(), nn.SmoothL1Loss(), nn.BCEWithLogitsLoss(reduction="sum")])
 def test_equal_clients_have_the_right_slopes_under_other_losses(loss, simulate):
     inputs = [client.tensors[0] for client in clients([4] * 12)]

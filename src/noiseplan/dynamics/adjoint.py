@@ -85,7 +85,8 @@ class Run:
             for step in steps:
                 before = {name: values.detach().requires_grad_() for name, values in state.items()}
                 with torch.enable_grad():
-                    release = self._release(before, step)
+                    # A release need not depend on the state: a round can be empty, and a loss linear.
+                    release = self._release(before, step).requires_grad_()
                     state = self.dynamics.update(before, release, step)
                 tape.append(_Taped(step, before, release, state))
             while tape:

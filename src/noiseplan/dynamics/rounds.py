@@ -57,7 +57,7 @@ class Rounds(Descent):
     def query(self, state: State, step: int) -> Tensor:
         point, (present, replies) = self.parameters(state), self.cohort(step)
         if not replies:
-            return point * 0  # Still a function of the state, as the adjoint needs.
+            return torch.zeros_like(point)
         rows = self.local_rows(present, step)
         if len(rows) <= self.piece_size:
             total = self._clipped_sum(point, rows, self._seed + step)

@@ -141,6 +141,5 @@ class Replayed(torch.autograd.Function):
     def backward(context: Any, *pulled: Tensor) -> tuple[None, Tensor]:
         point = context.saved_tensors[0].detach().requires_grad_()
         with torch.enable_grad():
-            return None, torch.autograd.grad(context.function(point), point, pulled, materialize_grads=True)[
-                0
-            ]
+            result = context.function(point).requires_grad_()  # It is a constant under a linear loss.
+        return None, torch.autograd.grad(result, point, pulled, materialize_grads=True)[0]
