@@ -38,6 +38,7 @@ def main() -> None:
         "auto": (base, auto),
         "linearized": (base, linearized),
         "uniform, server momentum": (replace(base, momentum=0.9), lambda setting, seed: uniform(setting)),
+        "auto, server momentum": (replace(base, momentum=0.9), auto),
         "uniform, Poisson": (replace(base, poisson=True), lambda setting, seed: uniform(setting)),
         "no noise": (base, lambda setting, seed: None),
     }
