@@ -33,7 +33,9 @@ SAMPLINGS = {
     "poisson": npl.Poisson(batch_size=500, records=PRIVATE_RECORDS),
     "fixed": npl.FixedOrder(batch_size=500, records=PRIVATE_RECORDS),
 }
-EPSILONS, OPACUS_EPSILONS, SCATTERING_EPSILONS = (0.5, 2, 8), (0.5, 2, 4, 8), (1, 3)
+EPSILONS, OPACUS_EPSILONS = (0.5, 2, 8), (0.5, 2, 4, 8)
+SCATTERING_RATES = {1: (4, 8, 16, 32), 3: (8, 16, 32)}
+"""The rates to try, by epsilon. More noise favours a lower rate."""
 TIMED_EPSILON = 2
 Trial = Callable[[float, int, bool], float]
 """The accuracy for (rate, seed, whether to score on the test set)."""
@@ -164,10 +166,7 @@ def scattering_results(epsilon: float) -> tuple[Result, Result, npl.Plan]:
         ("opacus", partial(train_with_opacus, epsilon=epsilon)),
         ("auto", partial(train_with_plan, plan=plan)),
     ):
-        trial, rates = (
-            partial(scattering_trial, train),
-            scattering.PUBLISHED_RATE * np.array([0.5, 1, 2]),
-        )
+        trial, rates = partial(scattering_trial, train), SCATTERING_RATES[epsilon]
         rate = max(rates, key=lambda rate: run(f"{name}/{method}", trial, rate, 100, False))
         found.append(tested(f"{name}/{method}", trial, rate))
     return *found, plan
@@ -236,7 +235,7 @@ def report(plot: Path | None) -> None:
             curves[label] = {epsilon: mlp(sampling, epsilon)[0][method].accuracies for epsilon in EPSILONS}
         draw(curves, plot)
     rows = []
-    for epsilon in SCATTERING_EPSILONS:
+    for epsilon in SCATTERING_RATES:
         stock, ours, plan = scattering_results(epsilon)
         rows.append([epsilon, stock, ours, ours.above(stock), f"{stock.rate:g}, {ours.rate:g}", plan.bands])
     print_table(["Epsilon", "Opacus", "auto", "Gain", "Rates", "Bands"], rows)
@@ -249,9 +248,7 @@ def main() -> None:
         for epsilon in EPSILONS
     }
     parts |= {f"opacus-{epsilon}": partial(opacus, epsilon) for epsilon in OPACUS_EPSILONS}
-    parts |= {
-        f"scattering-{epsilon}": partial(scattering_results, epsilon) for epsilon in SCATTERING_EPSILONS
-    }
+    parts |= {f"scattering-{epsilon}": partial(scattering_results, epsilon) for epsilon in SCATTERING_RATES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"run only these, and print no tables: {', '.join(parts)}"
