@@ -8,6 +8,7 @@ import numpy as np
 
 from noiseplan.allocate.model import Array
 from noiseplan.dynamics.hyperparameters import Group
+from noiseplan.dynamics.known_gains import KnownGains
 
 RELAXATIONS = np.geomspace(0.3, 100, 12)
 """Curvatures, as the number of times that an error decays by a factor e over the run."""
@@ -79,6 +80,11 @@ class OptimizerAlone:
         weights = self._shares * [(group.rate**2).sum() for group in self.groups]
         heaviest = np.argsort(-weights, kind="stable")[:PRIOR_GROUPS]
         return [(self._shares[index], self.groups[index]) for index in heaviest if weights[index]]
+
+
+def optimizer_alone(groups: list[Group]) -> KnownGains:
+    closed = OptimizerAlone(groups)
+    return KnownGains(closed.gains, closed.rates, closed.retention, closed.prior, "optimizer-only", "noise")
 
 
 def _response(group: Group, sources: Array, curvatures: Array | float) -> Array:

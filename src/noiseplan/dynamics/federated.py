@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from noiseplan.dynamics.batches import collate
 from noiseplan.dynamics.client_gradients import client_gradients
 from noiseplan.dynamics.clients import Clients, check_clients
-from noiseplan.dynamics.closed_form import OptimizerAlone
+from noiseplan.dynamics.closed_form import OptimizerAlone, optimizer_alone
 from noiseplan.dynamics.hyperparameters import Group, check_optimizer, read_groups
 from noiseplan.dynamics.inspection import TRIAL_RECORDS
 from noiseplan.dynamics.local_training import LocalOptimizer, LocalSchedule
@@ -25,7 +25,6 @@ from noiseplan.dynamics.recipe import (
     check_statistics,
     check_trained,
     noise_bytes,
-    optimizer_alone,
     shared_network,
     trained_by,
 )

@@ -15,10 +15,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.dynamics.batches import PublicData, check_dataset, collate, records_in
-from noiseplan.dynamics.closed_form import OptimizerAlone
+from noiseplan.dynamics.closed_form import OptimizerAlone, optimizer_alone
 from noiseplan.dynamics.hyperparameters import Group, check_optimizer, read_groups
 from noiseplan.dynamics.inspection import TRIAL_RECORDS, inspect_network
-from noiseplan.dynamics.known_gains import KnownGains
 from noiseplan.dynamics.network import Network
 from noiseplan.dynamics.optimizers import first_moments
 from noiseplan.dynamics.randomness import seeded
@@ -76,11 +75,6 @@ class Recipe:
             trained_bytes=noise_bytes(trained_by(self.optimizer)),
             loss_reduction=partial(_loss_reduction, self),
         )
-
-
-def optimizer_alone(groups: list[Group]) -> KnownGains:
-    closed = OptimizerAlone(groups)
-    return KnownGains(closed.gains, closed.rates, closed.retention, closed.prior, "optimizer-only", "noise")
 
 
 def _loss_reduction(recipe: Recipe) -> Literal["mean", "sum"]:
