@@ -34,6 +34,9 @@ REFUSED = {
     "BatchNorm": {"model": nn.Sequential(nn.Linear(5, 3), nn.BatchNorm1d(3).requires_grad_(False))},
     "running statistics": {"model": nn.Sequential(nn.Linear(5, 3), nn.InstanceNorm1d(3, track_running_stats=True))},
     "float16": {"model": nn.Linear(5, 3).half()},
+    "lazy layer": {"model": nn.LazyLinear(3)},
+    "'1.weight' belongs to a lazy": {"model": nn.Sequential(nn.Linear(5, 3), nn.LazyConv1d(3, 1)), "public_data": None},
+    "meta device": {"model": nn.Linear(5, 3, device="meta")},
     "frozen": {"model": nn.Linear(5, 3).requires_grad_(False)},
     "LBFGS": {"optimizer": lambda model: optim.LBFGS(model.parameters())},
     "Custom": {"optimizer": lambda model: type("Custom", (optim.SGD,), {})(model.parameters(), 0.1)},
@@ -85,6 +88,14 @@ def test_design_leaves_the_users_objects_and_generator_untouched(make_recipe):
     before = everything()
     npl.design(recipe, BUDGET)
     assert everything() == before
+
+
+def test_a_lazy_layer_may_get_its_shape_after_the_recipe_is_made(make_recipe):
+    recipe = make_recipe(nn.LazyLinear(3, dtype=torch.float64))
+    recipe.model(features())
+    plain = make_recipe(nn.Linear(5, 3).double())
+    plain.model.load_state_dict(recipe.model.state_dict())
+    assert npl.design(recipe, BUDGET, "linearized") == npl.design(plain, BUDGET, "linearized")
 
 
 def test_public_parts_are_disjoint_and_complete(make_recipe, simulate):

@@ -1,5 +1,7 @@
 """The simulated noiseless run against real torch.optim, with gradients clipped one record at a time."""
 
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -82,6 +84,60 @@ def test_optimizers_fresh_and_with_earlier_state(name, make_recipe, simulate):
     recipe = make_recipe(optimizer=OPTIMIZERS[name], steps=6, smooth_clip=name == "adam")
     check_against_torch(recipe, simulate)
     check_against_torch(recipe, simulate)
+
+
+def bound(model):
+    model[0].forward = types.MethodType(lambda self, x: 2 * nn.Linear.forward(self, x.sin()), model[0])
+
+
+def closed_over(model):
+    forward = model[0].forward
+    model[0].forward = lambda x: 2 * forward(x.sin())
+
+
+def whole_model(model):
+    model.forward = lambda x: model[2](model[0](x).sin())
+
+
+def masked(model):
+    mask = torch.rand(4, 5) < 0.5
+    model[0].weight.register_hook(lambda gradient: gradient * mask)
+    model[2].bias.register_hook(lambda gradient: None)
+
+
+@pytest.mark.parametrize("patch", [bound, closed_over, whole_model, masked])
+def test_a_patched_model_is_simulated_as_it_runs(patch, make_recipe, simulate):
+    recipe = make_recipe(steps=6)
+    patch(recipe.model)
+    check_against_torch(recipe, simulate)
+
+
+class Tokens(nn.Module):
+    def __init__(self, tied):
+        super().__init__()
+        self.table, self.head = nn.Embedding(3, 4, padding_idx=1), nn.Linear(4, 3)
+        if tied:
+            self.head.weight = self.table.weight
+
+    def forward(self, values):
+        return self.head(self.table(values.abs().long().clamp(max=2)).mean(1))
+
+
+@pytest.mark.parametrize(("tied", "still"), [(False, [0, 4, 5, 6, 7]), (True, [0])])
+def test_noise_moves_neither_a_padding_row_nor_a_masked_entry(tied, still, make_recipe, simulate):
+    recipe = make_recipe(Tokens(tied).double(), steps=3)
+    recipe.model.table.weight.register_hook(lambda gradient: gradient * torch.arange(12).view(3, 4).bool())
+    with simulate(recipe) as simulation:
+        start = simulation.training.parameters(simulation.training.start(1))
+        end = Run(simulation.training, 1, lambda step: torch.randn_like(start)).final()
+    assert (end == start)[0].nonzero().flatten().tolist() == still
+
+
+def test_a_hook_that_is_no_mask_is_refused(make_recipe):
+    recipe = make_recipe()
+    recipe.model[0].weight.register_hook(lambda gradient: 3 * gradient)
+    with pytest.raises(npl.NoiseplanError, match="does more than zero"):
+        npl.design(recipe, npl.Budget(rho=1))
 
 
 @pytest.mark.parametrize("optimizer", ["sgd groups", "adamw groups"])

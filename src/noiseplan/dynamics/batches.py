@@ -45,17 +45,25 @@ class PublicData:
     objective: Batch
     selection: Batch
 
+    def whole(self) -> Batch:
+        """A copy of all three parts, training first."""
+        return tree_map(lambda *parts: torch.cat(parts), self.training, self.objective, self.selection)
+
     @classmethod
     def read(cls, dataset: Any, seed: int, device: torch.device, memory: int) -> "PublicData":
-        count = min(len(dataset), most_records(dataset, memory))
-        rows = np.random.default_rng(seed).permutation(len(dataset))[:count]
-        records = collate(dataset, rows.tolist(), device)
+        rows = random_rows(dataset, seed, memory)
+        records = collate(dataset, rows, device)
         if (bad := first_non_finite(records)) is not None:
             raise NoiseplanError(f"Public record {rows[bad]} holds NaN or infinity. Remove or repair it.")
-        held = min(MAX_HELD_OUT, round(HELD_OUT_SHARE * count))
+        held = min(MAX_HELD_OUT, round(HELD_OUT_SHARE * len(rows)))
         return cls(
             *(take(records, part) for part in (slice(2 * held, None), slice(held), slice(held, 2 * held)))
         )
+
+
+def random_rows(dataset: Any, seed: int, memory: int) -> list[int]:
+    """As many as a design holds."""
+    return np.random.default_rng(seed).permutation(len(dataset))[: most_records(dataset, memory)].tolist()
 
 
 def most_records(dataset: Any, memory: int) -> int:

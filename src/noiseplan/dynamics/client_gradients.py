@@ -12,11 +12,17 @@ from torch.utils._pytree import tree_map
 
 from noiseplan.dynamics.batches import Batch, records_in, take
 from noiseplan.dynamics.footprint import saved_bytes
-from noiseplan.dynamics.inspection import TOLERANCE, TRIAL_RECORDS, draws_randomness
+from noiseplan.dynamics.inspection import (
+    MODEL_FAILURES,
+    TRIAL_RECORDS,
+    draws_randomness,
+    naming_failures,
+    record_work,
+)
+from noiseplan.dynamics.kernels import full_precision, unfused
 from noiseplan.dynamics.network import Network
+from noiseplan.dynamics.screening import TOLERANCE, Screening
 from noiseplan.errors import NoiseplanError
-
-MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError)
 
 
 class LocalBatches(NamedTuple):
@@ -74,8 +80,7 @@ class ClientGradients:
     def _looped(self, parameters: Sequence[Tensor], records: Batch, batches: LocalBatches) -> Tensor:
         clients = zip(*(values.squeeze(0).unbind() for values in parameters), strict=True)
         losses = []
-        # The fused recurrent kernels have no second derivative.
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.cudnn.flags():
+        with unfused():
             for values, rows, count in zip(clients, batches.rows, batches.counts.tolist(), strict=True):
                 try:
                     losses.append(self.network.batch_loss(values, take(records, rows[:count])))
@@ -97,8 +102,12 @@ class ClientGradients:
         return saved_bytes(compute, point)
 
 
-def client_gradients(network: Network, records: Batch) -> ClientGradients:
-    """The mapped way if it agrees with the loop on a few public records, and otherwise the loop."""
+@full_precision()
+def client_gradients(network: Network, records: Batch, screened: Batch | None = None) -> ClientGradients:
+    """The mapped way if it agrees with the loop on a few public records, and otherwise the loop.
+
+    `screened` is searched for rare records that break the loss, or that only the loop gets right.
+    """
     start = network.start()
     # Off the starting point, where zero weights would hide gradients from the check.
     points = start + 0.01 * torch.randn(1, 2, len(start), dtype=start.dtype, device=start.device)
@@ -114,15 +123,14 @@ def client_gradients(network: Network, records: Batch) -> ClientGradients:
         with network.evaluating():
             return torch.cat([part[-1].flatten() for trial in trials for part in way(values, records, trial)])
 
-    try:
+    with naming_failures():
         has_dropout = draws_randomness(network, points[0, 0], take(records, rows[0]))
         looped = ClientGradients(network, _is_mean(network, take(records, rows[0])), has_dropout, False)
         truth = gradients(looped)
-    except MODEL_FAILURES as error:
-        raise NoiseplanError(
-            f"loss(model(inputs), targets) fails on a batch of public records: {error}"
-        ) from error
-    for whole_loss in (True, False):
+        screening = Screening(network, points[0, 0], records if screened is None else screened)
+        work = record_work(network, take(records, rows[0, :2]))
+        is_coupled = screening.finds_coupling(int(rows[0, 0]), work, looped.loss_is_mean)
+    for whole_loss in () if is_coupled else (True, False):
         with suppress(*MODEL_FAILURES):
             mapped = replace(looped, mapped=True, whole_loss=whole_loss)
             if (gradients(mapped) - truth).norm() <= TOLERANCE * truth.norm():

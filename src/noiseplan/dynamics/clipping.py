@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from noiseplan.dynamics.batches import Batch, records_in, take
+from noiseplan.dynamics.kernels import unfused
 from noiseplan.dynamics.layers import Dense, Gradients, Rule, combine, rule_for
 from noiseplan.dynamics.network import Network
 
@@ -99,8 +100,7 @@ class RecordGradients:
     def _looped(self, flat: Tensor, batch: Batch) -> list[Gradients]:
         [point] = flat if flat.requires_grad else flat.detach().requires_grad_()
         rows: list[Tensor] = []
-        # The fused recurrent kernels have no second derivative.
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), torch.backends.cudnn.flags():
+        with unfused():
             for record in range(records_in(batch)):
                 loss = self.network.batch_loss(
                     self.network.split(point), take(batch, slice(record, record + 1))

@@ -27,11 +27,11 @@ def evaluate(
     )
     references = noiseless[[rates.index(noise.lr_scale) for noise in noises]]
     points = ends.flatten(0, 1)
-    found = {"tracking": (ends - references).double().square().sum(2).reshape(-1, 1)}
+    found = {"tracking": (ends - references).cpu().double().square().sum(2).reshape(-1, 1)}
     found |= simulation._loss(records).measures(points, scaling=simulation.objective == "loss")
-    is_finite = points.isfinite().all(1, keepdim=True)
+    is_finite = points.isfinite().all(1, keepdim=True).cpu()  # Doubles stay on the CPU: MPS has none.
     return {
-        name: values.where(is_finite, torch.nan).double().unflatten(0, ends.shape[:2]).mean(1).cpu().numpy()
+        name: values.cpu().where(is_finite, torch.nan).double().unflatten(0, ends.shape[:2]).mean(1).numpy()
         for name, values in found.items()
     }
 

@@ -18,9 +18,11 @@ from noiseplan.dynamics.closed_form import OptimizerAlone, optimizer_alone
 from noiseplan.dynamics.hyperparameters import Group, check_optimizer, read_groups
 from noiseplan.dynamics.inspection import TRIAL_RECORDS
 from noiseplan.dynamics.local_training import LocalOptimizer, LocalSchedule
+from noiseplan.dynamics.masks import hook_masks
 from noiseplan.dynamics.optimizers import first_moments
 from noiseplan.dynamics.recipe import (
     MAX_STEPS,
+    check_materialized,
     check_model,
     check_statistics,
     check_trained,
@@ -88,6 +90,8 @@ class Federated:
 
     def _subject(self) -> Subject:
         _check_parts(self)  # They may have changed since this was made.
+        simulated = self.public_clients is not None
+        check_materialized(self.model, trained_by(self.server_optimizer), simulated)
         groups = read_groups(self.server_optimizer, self.scheduler, self.rounds)
         return Subject(
             sampling=self.sampling,
@@ -124,12 +128,17 @@ def _simulated(
     on_step: Callable[[float], None],
 ) -> Iterator[Simulation]:
     trained = [parameter for group in groups for parameter in group.parameters]
+    if hook_masks(trained):
+        raise NoiseplanError(
+            "A parameter has a hook that masks its gradient, which a federated design cannot simulate. "
+            "Freeze whole parameters instead, or pass public_clients=None."
+        )
     sampling, schedule = federated.sampling, federated._schedule
     with shared_network(federated.model, federated.loss, trained, seed, options.distributed) as opened:
         network, team = opened
         clients = Clients.read(federated.public_clients, seed, trained[0].device, options.memory // 4)
         records, largest = clients.data.training, int(clients.sizes.max())
-        gradients = client_gradients(network, records)
+        gradients = client_gradients(network, records, clients.data.whole())
         steps, width = schedule.steps_of(largest), schedule.width(largest)
         local = LocalOptimizer.read(federated.local_optimizer, trained, steps)
         cohort = min(options.batch_size or DESIGN_COHORT, sampling.batch_size, len(clients.sizes))

@@ -1,6 +1,7 @@
 """Finds the fastest way to a network's per-record gradients that agrees with plain autograd."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,13 +10,21 @@ from torch import Tensor
 from noiseplan.dynamics.batches import Batch, records_in, take
 from noiseplan.dynamics.clipping import Passage, RecordGradients, clipped_sum
 from noiseplan.dynamics.footprint import saved_bytes
+from noiseplan.dynamics.kernels import full_precision
 from noiseplan.dynamics.layers import rule_for
 from noiseplan.dynamics.network import Network
-from noiseplan.dynamics.randomness import generator_for
+from noiseplan.dynamics.randomness import global_states
+from noiseplan.dynamics.screening import TOLERANCE, Screening
 from noiseplan.errors import NoiseplanError
 
 TRIAL_RECORDS = 7
-TOLERANCE = 2e-3
+MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError)
+COUPLED = (
+    "A record's gradient depends on the other records in its batch, so clipping cannot bound its influence. "
+    "Usual causes: batch statistics, a contrastive loss, or a mean that divides by class weights or by the "
+    "count of labels that are not ignored. Compute a loss for each record, then take the plain mean, as "
+    'noiseplan.token_loss(outputs, labels) does; or use reduction="sum".'
+)
 
 
 @dataclass(frozen=True)
@@ -27,21 +36,21 @@ class Inspection:
     """Multiplications in one record's forward pass, roughly."""
 
 
+@full_precision()
 def inspect_network(network: Network, records: Batch) -> Inspection:
     batch = take(records, slice(TRIAL_RECORDS))
     start = network.start()
     # Off the starting point, where zero weights would hide gradients from the checks.
     point = start + 0.01 * torch.randn_like(start)
-    try:
+    with naming_failures():
         has_dropout = draws_randomness(network, point, batch)
-        layerwise, work = _survey(network, point, batch)
+        layerwise, work = _survey(network, point, batch), record_work(network, take(batch, slice(2)))
         with network.evaluating():
             truth = None if draws_randomness(network, point, batch) else _one_by_one(network, point, batch)
-    except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError) as error:
-        raise NoiseplanError(
-            f"loss(model(inputs), targets) fails on a batch of public records: {error}"
-        ) from error
-    is_mean = truth[1] if truth else getattr(network.loss, "reduction", "mean") != "sum"
+        is_mean = truth[1] if truth else getattr(network.loss, "reduction", "mean") != "sum"
+        partner = int(truth[0].norm(dim=1).argmax()) if truth else 0
+        if Screening(network, point, records).finds_coupling(partner, work, is_mean):
+            raise NoiseplanError(COUPLED)
     failure: Exception | None = None
     for passage, ruled, maps_paths in _ways(layerwise, len(network.sizes), checkable=truth is not None):
         candidate = RecordGradients(network, passage, ruled, maps_paths, is_mean, has_dropout)
@@ -54,6 +63,17 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
         f"The model's per-record gradients cannot be differentiated ({failure}). Replace that operation, "
         "or pass public_data=None to design from the optimizer alone."
     ) from failure
+
+
+@contextmanager
+def naming_failures() -> Iterator[None]:
+    try:
+        yield
+    except MODEL_FAILURES as error:
+        hint = " (is a label or a token out of range?)" if isinstance(error, IndexError) else ""
+        raise NoiseplanError(
+            f"loss(model(inputs), targets) fails on a batch of public records{hint}: {error}"
+        ) from error
 
 
 def _ways(
@@ -69,18 +89,17 @@ def _ways(
 
 
 def draws_randomness(network: Network, point: Tensor, batch: Batch) -> bool:
-    before = generator_for(point.device).get_state()
+    before = global_states(point.device)
     loss = network.batch_loss(network.split(point), batch)
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise NoiseplanError("The loss must return one number for a batch: the mean or the sum over records.")
     if not loss.isfinite():
         raise NoiseplanError(f"The loss is {loss.item()} on public records before any training.")
-    return not torch.equal(before, generator_for(point.device).get_state())
+    return not all(map(torch.equal, before, global_states(point.device)))
 
 
-def _survey(network: Network, point: Tensor, batch: Batch) -> tuple[frozenset[int], int]:
-    """The parameters whose whole gradient the layer rules explain, and the work of one record."""
-    parameters = [part.clone().requires_grad_() for part in network.split(point)]
+def record_work(network: Network, pair: Batch) -> int:
+    """Multiplications in one record's forward pass, roughly, from a batch of two."""
     work = [0]
 
     def count(layer: torch.nn.Module, _: object, output: Tensor) -> None:
@@ -89,12 +108,21 @@ def _survey(network: Network, point: Tensor, batch: Batch) -> tuple[frozenset[in
         work[0] += output.numel() * (weight[0].numel() if is_product else 1)  # type: ignore[index]
 
     hooks = [layer.register_forward_hook(count) for layer in network.module.modules() if rule_for(layer)]
+    start = network.start()
+    with torch.no_grad(), network.evaluating():
+        network.outputs(network.split(start), pair[0])
+    for hook in hooks:
+        hook.remove()
+    return max(work[0] // 2, len(start))
+
+
+def _survey(network: Network, point: Tensor, batch: Batch) -> frozenset[int]:
+    """The parameters whose whole gradient the layer rules explain."""
+    parameters = [part.clone().requires_grad_() for part in network.split(point)]
     with network.watching(
         {slot.layer for slot in network.slots}, point.new_zeros((), requires_grad=True)
     ) as calls:
         loss = network.batch_loss(parameters, take(batch, slice(2)))
-    for hook in hooks:
-        hook.remove()
     pulled = torch.autograd.grad(loss, [*parameters, *(call.tap for call in calls)], materialize_grads=True)
     expected = [gradient.flatten() for gradient in pulled[: len(parameters)]]
     explained = [torch.zeros_like(gradient) for gradient in expected]
@@ -108,7 +136,7 @@ def _survey(network: Network, point: Tensor, batch: Batch) -> tuple[frozenset[in
     agreeing = (
         index for index, pair in enumerate(zip(explained, expected, strict=True)) if _close(*pair, slack)
     )
-    return frozenset(agreeing), max(work[0] // 2, len(point))
+    return frozenset(agreeing)
 
 
 def _one_by_one(network: Network, point: Tensor, batch: Batch) -> tuple[Tensor, bool]:
@@ -125,11 +153,7 @@ def _one_by_one(network: Network, point: Tensor, batch: Batch) -> tuple[Tensor, 
         return rows, True
     if _close(whole, rows.sum(0) / 2):
         return rows / 2, False
-    raise NoiseplanError(
-        "A record's gradient depends on the other records in its batch, so clipping cannot bound its "
-        "influence. Usual causes: batch statistics, a contrastive loss, or a mean that divides by class "
-        "weights or by the batch's token count. Compute a loss for each record, then take the plain mean."
-    )
+    raise NoiseplanError(COUPLED)
 
 
 def _agrees(candidate: RecordGradients, point: Tensor, batch: Batch, truth: Tensor) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from noiseplan.dynamics.layout import record_product, sum_of_squares
+from noiseplan.dynamics.layout import linear_by_feature, record_product, sum_of_squares
 
 
 @dataclass
@@ -161,5 +161,8 @@ RULES: dict[type[nn.Module], Rule] = {
 
 def rule_for(layer: nn.Module) -> Rule | None:
     """The rule for a layer whose forward pass is that of a known type."""
+    replaced = vars(layer).get("forward")
+    if replaced is not None and getattr(replaced, "func", None) is not linear_by_feature:
+        return None
     known = (kind for kind in RULES if isinstance(layer, kind) and type(layer).forward is kind.forward)
     return next((RULES[kind] for kind in known), None)

@@ -3,13 +3,14 @@
 import copy
 import inspect
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from noiseplan.dynamics.kernels import unfused
 from noiseplan.dynamics.layers import rule_for
 from noiseplan.dynamics.layout import CrossEntropyByFeature, linear_by_feature
 
@@ -46,6 +47,11 @@ class Network:
             for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
             if id(parameter) in position
         ]
+        self.masks: dict[int, Tensor] = {}
+        """For some parameters, by position: the only entries that get a gradient."""
+        self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
+        is_patched = any("forward" in vars(layer) for layer in model.modules())
+        self._twins = list(zip(model.modules(), self.module.modules(), strict=True)) if is_patched else []
         self._signature = inspect.signature(self.module.forward)
         self._watch: tuple[Container[nn.Module], Tensor, list[Call]] | None = None
         for layer in {slot.layer for slot in self.slots if rule_for(slot.layer)}:
@@ -64,7 +70,29 @@ class Network:
     def outputs(self, parameters: Sequence[Tensor], inputs: Any) -> Any:
         # The copy is ours alone, so nothing needs restoring: a fraction of functional_call's cost.
         for layer, name, index in self.slots:
-            layer._parameters[name] = parameters[index]  # type: ignore[assignment]
+            values = parameters[index]
+            if index in self.masks:
+                values = values.where(self.masks[index], values.detach())
+            layer._parameters[name] = values  # type: ignore[assignment]
+        with (
+            unfused() if self._is_recurrent and torch.is_grad_enabled() else nullcontext(),
+            self._lending() if self._twins else nullcontext(),
+        ):
+            return self._called(inputs)
+
+    @contextmanager
+    def _lending(self) -> Iterator[None]:
+        """A replaced `forward` may close over the user's own layers, so for one call they act as ours."""
+        held = [(theirs, theirs._parameters, theirs.training) for theirs, _ in self._twins]
+        try:
+            for theirs, ours in self._twins:
+                theirs._parameters, theirs.training = ours._parameters, ours.training
+            yield
+        finally:
+            for theirs, parameters, training in held:
+                theirs._parameters, theirs.training = parameters, training
+
+    def _called(self, inputs: Any) -> Any:
         if isinstance(inputs, Mapping) and self._accepts(**inputs):
             return self.module(**inputs)
         if isinstance(inputs, tuple | list) and self._accepts(*inputs):

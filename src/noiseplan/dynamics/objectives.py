@@ -248,5 +248,6 @@ def root_times(matrix: Callable[[Tensor], Tensor], vector: Tensor) -> Tensor:
         if len(basis) == LANCZOS_STEPS or not fresh.norm() > 1e-4 * images[-1].norm():
             break
         basis.append(fresh / fresh.norm())
-    values, axes = torch.linalg.eigh((known @ torch.stack(images).T).nan_to_num())
-    return vector.norm() * (axes @ (values.clamp(min=0).sqrt() * axes[0])) @ known
+    projected = (known @ torch.stack(images).T).nan_to_num().cpu()  # It is tiny, and MPS has no eigh.
+    values, axes = torch.linalg.eigh(projected)
+    return vector.norm() * (axes @ (values.clamp(min=0).sqrt() * axes[0])).to(known.device) @ known

@@ -39,21 +39,34 @@ def normal(seed: int, shape: Sequence[int], like: Tensor) -> Tensor:
     return torch.randn(shape, generator=generator, dtype=like.dtype, device=like.device)
 
 
-def generator_for(device: torch.device) -> torch.Generator:
-    """The global generator, which dropout reads."""
-    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+def global_generators(device: torch.device) -> list[torch.Generator]:
+    """What dropout reads. A model on an accelerator may draw on the CPU too, to skip a layer."""
+    if device.type == "cpu":
+        return [torch.default_generator]
+    if device.type == "mps":
+        return [torch.default_generator, torch.mps._get_default_mps_generator()]
+    return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]
+
+
+def global_states(device: torch.device) -> list[Tensor]:
+    return [generator.get_state() for generator in global_generators(device)]
+
+
+def seed_globally(device: torch.device, seed: int) -> None:
+    for generator in global_generators(device):
+        generator.manual_seed(seed)
 
 
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed the global generator, and give it back as it was."""
-    generator = generator_for(device)
-    state = generator.get_state()
-    generator.manual_seed(derived_seed(Stream.DROPOUT, seed))
+    """Seed the global generators, and give them back as they were."""
+    states = global_states(device)
+    seed_globally(device, derived_seed(Stream.DROPOUT, seed))
     try:
         yield
     finally:
-        generator.set_state(state)
+        for generator, state in zip(global_generators(device), states, strict=True):
+            generator.set_state(state)
 
 
 class WhiteNoise:

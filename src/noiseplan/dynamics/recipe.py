@@ -14,10 +14,11 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from noiseplan.dynamics.batches import PublicData, check_dataset, collate, records_in
+from noiseplan.dynamics.batches import PublicData, check_dataset, collate, random_rows, records_in
 from noiseplan.dynamics.closed_form import OptimizerAlone, optimizer_alone
 from noiseplan.dynamics.hyperparameters import Group, check_optimizer, read_groups
 from noiseplan.dynamics.inspection import TRIAL_RECORDS, inspect_network
+from noiseplan.dynamics.masks import hook_masks, moving_entries
 from noiseplan.dynamics.network import Network
 from noiseplan.dynamics.optimizers import first_moments
 from noiseplan.dynamics.randomness import seeded
@@ -64,6 +65,7 @@ class Recipe:
 
     def _subject(self) -> Subject:
         _check_parts(self)  # They may have changed since the recipe was made.
+        check_materialized(self.model, trained_by(self.optimizer), simulated=self.public_data is not None)
         groups = read_groups(self.optimizer, self.scheduler, self.steps)
         return Subject(
             sampling=self.sampling,
@@ -82,7 +84,8 @@ def _loss_reduction(recipe: Recipe) -> Literal["mean", "sum"]:
     if recipe.public_data is None:
         return "sum" if getattr(recipe.loss, "reduction", None) == "sum" else "mean"
     trained = trained_by(recipe.optimizer)
-    records = collate(recipe.public_data, list(range(TRIAL_RECORDS)), trained[0].device)
+    rows = [*range(TRIAL_RECORDS), *random_rows(recipe.public_data, 0, Options().memory // 4)]
+    records = collate(recipe.public_data, rows, trained[0].device)
     with _torch_settings(trained[0].device, 0):
         found = inspect_network(Network(recipe.model, recipe.loss, trained), records)
     return "mean" if found.gradients.loss_is_mean else "sum"
@@ -101,7 +104,8 @@ def _simulated(
     trained = [parameter for group in groups for parameter in group.parameters]
     with shared_network(recipe.model, recipe.loss, trained, seed, options.distributed) as (network, team):
         data = PublicData.read(recipe.public_data, seed, trained[0].device, options.memory // 4)
-        found = inspect_network(network, data.training)
+        network.masks = hook_masks(trained)
+        found = inspect_network(network, data.whole())
         wanted = options.batch_size or design_batch_size(recipe.sampling.batch_size, found.record_work)
         design_batch = min(wanted, records_in(data.training))
         point_bytes = network.start().nbytes
@@ -124,6 +128,7 @@ def _simulated(
             recipe.smooth_clip,
             design_batch,
             resources.piece_size,
+            moving=moving_entries(network),
         )
         yield Simulation(training, data, objective, OptimizerAlone(groups), resources, team, on_step)
 
@@ -196,6 +201,18 @@ def check_statistics(model: nn.Module) -> None:
                 f"The layer {name!r} keeps running statistics, which no noise protects. "
                 "Build it with track_running_stats=False."
             )
+
+
+def check_materialized(model: nn.Module, trained: list[Tensor], simulated: bool) -> None:
+    needed = set(map(id, trained))
+    for name, values in (*model.named_parameters(), *model.named_buffers()):
+        if nn.parameter.is_lazy(values) and (simulated or id(values) in needed):
+            raise NoiseplanError(
+                f"{name!r} belongs to a lazy layer, and has no shape yet. Call the model once on a public or "
+                "made-up batch before designing."
+            )
+        if simulated and values.is_meta:
+            raise NoiseplanError(f"{name!r} is on the meta device, and has no values. Load the weights.")
 
 
 def check_trained(model: nn.Module, trained: list[Tensor], simulated: bool) -> None:

@@ -14,7 +14,7 @@ from noiseplan.dynamics.clients import Clients, Indices
 from noiseplan.dynamics.clipping import clipped_sum
 from noiseplan.dynamics.layers import Dense
 from noiseplan.dynamics.local_training import LocalOptimizer, LocalSchedule
-from noiseplan.dynamics.randomness import generator_for
+from noiseplan.dynamics.randomness import seed_globally
 from noiseplan.dynamics.training import Descent, Replayed
 from noiseplan.privacy.sampling import FixedOrder, Poisson, Sampling
 
@@ -70,7 +70,7 @@ class Rounds(Descent):
 
     def _clipped_sum(self, point: Tensor, rows: Sequence[Indices], seed: int) -> Tensor:
         if self.gradients.has_dropout:
-            generator_for(self._device).manual_seed(seed)
+            seed_globally(self._device, seed)
         deltas = self.optimizer.deltas(self.gradients, point, self.clients.data.training, rows)
         return clipped_sum([Dense(deltas)], self.clip, smooth=False)
 

@@ -16,7 +16,7 @@ from noiseplan.dynamics.clipping import RecordGradients, clipped_sum
 from noiseplan.dynamics.hyperparameters import Group
 from noiseplan.dynamics.network import Network
 from noiseplan.dynamics.optimizers import advance, first_moments
-from noiseplan.dynamics.randomness import Stream, derived_seed, generator_for
+from noiseplan.dynamics.randomness import Stream, derived_seed, seed_globally
 
 
 class Gradients(Protocol):
@@ -40,6 +40,8 @@ class Descent(ABC):
     draw: int = 0
     lr_scales: tuple[float, ...] = (1.0,)
     """A factor on the learning rate, for all paths or for each."""
+    moving: Tensor | None = None
+    """The entries that a release reaches, if not all."""
 
     @property
     def steps(self) -> int:
@@ -62,6 +64,8 @@ class Descent(ABC):
 
     def update(self, state: State, release: Tensor, step: int) -> State:
         gradient = release * (self.clip / self.batch_size)
+        if self.moving is not None:
+            gradient = gradient * self.moving
         parts = gradient.split([group.size for group in self.groups], 1) if self.groups[1:] else [gradient]
         after: State = {}
         for index, (group, part) in enumerate(zip(self.groups, parts, strict=True)):
@@ -119,7 +123,7 @@ class Training(Descent):
 
     def _clipped_sum(self, point: Tensor, batch: Batch, seed: int) -> Tensor:
         if self.gradients.has_dropout:
-            generator_for(self._device).manual_seed(seed)
+            seed_globally(self._device, seed)
         return clipped_sum(self.gradients(point, batch), self.clip, self.smooth_clip)
 
 
