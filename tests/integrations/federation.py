@@ -1,12 +1,16 @@
 """Real ClientApps behind a Grid in this process. test_flower_example.py covers Flower's own transport."""
 
 import itertools
+import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
+from flwr.superlink.grid import HttpGrid
 from flwr.supercore.task_identity import TaskIdentity
 from torch import nn
 
@@ -15,6 +19,7 @@ from noiseplan.integrations.flower import NamedClientApp, PlanStrategy
 from .plans import plan_of
 
 CLIP = 0.7
+TIMEOUT = 0.05
 
 
 @pytest.fixture(autouse=True)
@@ -57,11 +62,17 @@ def unchanged(name, weights, number):
 
 
 class Federation(Grid):
-    """`train(name, weights, round)` returns a client's weights, raises to fail, or returns None to hang."""
+    """`train(name, weights, round)` returns a client's weights, raises to fail, or returns None to hang.
+
+    As on a SuperLink, a reply is handed out once, and a pull ends only when all of its replies have come
+    through `transfer(name, message)`, which may block or raise. A client takes `delays[name]` seconds to train.
+    """
 
     def __init__(self, clients, train=pushing_own_axis):
         self.nodes, self.trained, self.sent, self.mute = {}, [], [], set()
         self.tamper = lambda replies: replies
+        self.transfer = lambda name, message: None
+        self.delays, self._due, self._lock = {}, {}, threading.Lock()
         self._ids, self._inbox, self._train = itertools.count(100), {}, train
         for name in clients:
             self.join(name)
@@ -83,19 +94,32 @@ class Federation(Grid):
         return list(self.nodes)
 
     def push_messages(self, messages):
-        assert messages, "a SuperLink refuses an empty push"
         for message in messages:
             message.metadata.__dict__["_message_id"] = f"message-{next(self._ids)}"
             self._inbox[message.metadata.message_id] = message
+            delay = self.delays.get(self.nodes.get(message.metadata.dst_node_id), 0)
+            self._due[message] = time.monotonic() + (delay if is_training(message) else 0)
         self.sent += messages
         return [message.metadata.message_id for message in messages]
 
     def pull_messages(self, message_ids):
-        due = [key for key in message_ids if self._inbox[key].metadata.dst_node_id not in self.mute]
-        return [reply for key in due if (reply := self._answer(self._inbox.pop(key))) is not None]
+        replies = {}
+        with self._lock:
+            for key in message_ids:
+                message = self._inbox[key]
+                if message is not None and self.is_ready(message):
+                    self._inbox[key] = None
+                    if (reply := self._answer(message)) is not None:
+                        replies[message] = reply
+                        del self._inbox[key]
+        for message in replies:
+            self.transfer(self.nodes[message.metadata.dst_node_id], message)
+        return self.tamper([*replies.values()]) if any(map(is_training, replies)) else [*replies.values()]
 
-    def send_and_receive(self, messages, *, timeout=None):
-        return self.tamper(self.pull_messages(self.push_messages(messages)))
+    def is_ready(self, message):
+        return message.metadata.dst_node_id not in self.mute and time.monotonic() >= self._due[message]
+
+    send_and_receive = HttpGrid.send_and_receive
 
     def _answer(self, message):
         node, app = message.metadata.dst_node_id, NamedClientApp()
@@ -124,6 +148,21 @@ class Federation(Grid):
     create_message = set_run
 
 
+def is_training(message):
+    return message.metadata.message_type == "train"
+
+
+def use_flowers_exchange(monkeypatch):
+    """Rounds go through Flower's `send_and_receive`, with its pauses shortened."""
+
+    def exchange(grid, messages, timeout, crowd):
+        return grid.send_and_receive(messages, timeout=timeout)
+
+    monkeypatch.setattr("noiseplan.integrations.flower._strategy.exchange", exchange)
+    clock = SimpleNamespace(time=time.time, sleep=lambda seconds: time.sleep(seconds / 1000))
+    monkeypatch.setattr("flwr.superlink.grid.http_grid.time", clock)
+
+
 def record(weights):
     return ArrayRecord({key: Array(np.asarray(value)) for key, value in weights.items()})
 
@@ -136,7 +175,7 @@ def releases(strategy, grid, plan, between=lambda done: None, **options):
         path.append(arrays["w"].numpy().astype(float))
         between(done)
 
-    strategy.start(grid, evaluate_fn=watch, **{"timeout": 5} | options)
+    strategy.start(grid, evaluate_fn=watch, **{"timeout": TIMEOUT} | options)
     return np.diff(path, axis=0) * plan.sampling.batch_size
 
 

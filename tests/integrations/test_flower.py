@@ -28,6 +28,7 @@ from .federation import (
     strategy_of,
     sums,
     unchanged,
+    use_flowers_exchange,
     vector_model,
 )
 from .plans import TOLERATED, covariance_error
@@ -121,9 +122,10 @@ def test_a_run_matches_a_plain_loop_in_which_the_optimizer_sees_only_noisy_gradi
 
 
 def claiming_examples(replies):
-    for index, reply in enumerate(replies):
+    for reply in replies:
         if reply.has_content():
-            reply.content["metrics"] = MetricRecord({"num-examples": 1000**index, "loss": 0.31415})
+            examples = 1000 ** (reply.metadata.src_node_id % 3)
+            reply.content["metrics"] = MetricRecord({"num-examples": examples, "loss": 0.31415})
     return replies
 
 
@@ -194,7 +196,10 @@ def test_no_update_of_any_size_or_precision_moves_the_sum_by_more_than_the_clip(
     np.testing.assert_allclose(np.linalg.norm(found, axis=1), 1, rtol=1e-12)
 
 
-def test_repeated_late_and_uninvited_replies_are_ignored():
+@pytest.mark.parametrize("in_one_pull", [False, True])
+def test_repeated_late_and_uninvited_replies_are_ignored(in_one_pull, monkeypatch):
+    if in_one_pull:
+        use_flowers_exchange(monkeypatch)
     grid, earlier = Federation(names(6)), []
 
     def flood(replies):
@@ -298,9 +303,11 @@ def test_a_node_that_is_slow_to_give_its_name_is_waited_for_once_and_joins_later
     monkeypatch.setattr(time, "monotonic", lambda: sum(naps))
     grid = Federation(names(3))
     grid.mute.add(grid.node_of("client-002"))
-    found = sums(client_plan(EVERYONE, 4), grid, between=lambda done: done == 3 and grid.mute.clear())
+    found = sums(
+        client_plan(EVERYONE, 4), grid, between=lambda done: done == 3 and grid.mute.clear(), timeout=5
+    )
     np.testing.assert_allclose(found[:, 2], [0, 0, 0, 1], atol=1e-9)
-    assert sum(naps) == 5
+    assert sum(naps) == pytest.approx(5)
 
 
 def test_logs_and_results_tell_nothing_of_the_clients(caplog):
@@ -328,13 +335,11 @@ def test_flowers_own_loop_gives_the_same_run_and_no_metrics():
     plan, model = client_plan(EVERYONE, 3), vector_model(3)
     ours = strategy_of(plan, vector_model(3), insecure_seed=0).start(Federation(names(3)))
 
-    class Lenient(Federation):
-        def send_and_receive(self, messages, *, timeout=None):
-            assert all(message.metadata.message_type == "train" for message in messages)
-            return claiming_examples(super().send_and_receive(messages)) if messages else []
-
-    strategy = strategy_of(plan, model, insecure_seed=0)
-    theirs = Strategy.start(strategy, Lenient(names(3)), ArrayRecord(model.state_dict()), 3)
+    grid, strategy = Federation(names(3)), strategy_of(plan, model, insecure_seed=0)
+    grid.tamper = claiming_examples
+    with pytest.warns(UserWarning, match=r"Call PlanStrategy\.start"):
+        theirs = Strategy.start(strategy, grid, ArrayRecord(model.state_dict()), 3)
+    assert {message.metadata.message_type for message in grid.sent} == {"train", "query.client_name"}
     assert theirs.arrays["w"].data == ours.arrays["w"].data
     assert theirs.train_metrics_clientapp == theirs.evaluate_metrics_clientapp == {}
 

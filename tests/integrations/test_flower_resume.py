@@ -128,6 +128,7 @@ def test_a_failed_write_releases_nothing_and_loses_only_that_round(plan, path, m
     assert strategy_of(plan, model, checkpoint=path).rounds_done == 2
 
 
+@pytest.mark.filterwarnings("ignore:In Flower's own loop")
 def test_a_server_that_dies_waiting_for_replies_has_spent_nothing(plan, path):
     grid = Federation(names(6))
     strategy_of(plan, vector_model(6), checkpoint=path).configure_train(1, None, ConfigRecord(), grid)

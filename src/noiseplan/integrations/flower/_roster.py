@@ -8,6 +8,7 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.flower._requests import Request
 from noiseplan.integrations.flower._wire import ASK_NAME, NAME, name_in
 
 POLL_SECONDS = 0.25
@@ -28,20 +29,19 @@ class Roster:
             )
         self.nodes: dict[int, str] = {}
         """A node keeps the first name it gave, so its data cannot move on to a second place."""
-        self._questions: dict[str, int] = {}  # unanswered, by message id
+        self._questions: dict[int, Request] = {}  # unanswered, by node
         self._seen: set[int] = set()
 
     def connected(self, grid: Grid, timeout: float) -> dict[str, int]:
-        """The node of each client that has exactly one. Of two claimants, either may hold another's data."""
-        online = set(grid.get_node_ids())
-        self._ask(grid, online, timeout)
-        claims = {node: self.nodes[node] for node in online & self.nodes.keys()}
-        claimants = Counter(claims.values())
-        return {name: node for node, name in claims.items() if claimants[name] == 1}
+        """The node of each client, once each newcomer has given its name or had `timeout` to do so."""
+        online = self._ask(grid, timeout)
+        for question in self._questions.values():
+            question.wait()
+        return self._named(online)
 
     def wait_for(self, grid: Grid, count: int, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        while len(self.connected(grid, deadline - time.monotonic())) < count:
+        while count and len(self._named(self._ask(grid, timeout))) < count:
             if time.monotonic() >= deadline:
                 raise NoiseplanError(
                     f"Fewer than {count:,} of the clients connected in {timeout:g} s, and no round was "
@@ -50,20 +50,27 @@ class Roster:
                 )
             time.sleep(POLL_SECONDS)
 
-    def _ask(self, grid: Grid, online: set[int], timeout: float) -> None:
-        """Asks every nameless node, sampled or not. Only newcomers are waited for: one may never answer."""
-        self._questions = {question: node for question, node in self._questions.items() if node in online}
-        if nameless := list(online - self.nodes.keys() - set(self._questions.values())):
-            questions = grid.push_messages([Message(RecordDict(), node, ASK_NAME) for node in nameless])
-            self._questions |= {q: node for q, node in zip(questions, nameless, strict=False) if q}
-        newcomers = online - self._seen
+    def _ask(self, grid: Grid, timeout: float) -> set[int]:
+        """Asks every nameless node, sampled or not, and returns the nodes that are online.
+
+        Only newcomers get `timeout`, as a node may never answer. The others' answers are looked for once.
+        """
+        online = set(grid.get_node_ids())
+        self._questions = {node: question for node, question in self._questions.items() if node in online}
+        nameless = online - self.nodes.keys()
+        for node in sorted(nameless):
+            if node not in self._questions:
+                self._questions[node] = Request(grid, Message(RecordDict(), node, ASK_NAME))
+            self._questions[node].listen(0 if node in self._seen else timeout, len(nameless))
         self._seen |= online
-        deadline = time.monotonic() + timeout
-        while self._questions:
-            for reply in grid.pull_messages(list(self._questions)):
-                node = self._questions.pop(reply.metadata.reply_to_message_id, None)
-                if node is not None and (name := name_in(reply)) and name in self._enrolled:
-                    self.nodes[node] = name
-            if newcomers.isdisjoint(self._questions.values()) or time.monotonic() >= deadline:
-                return
-            time.sleep(POLL_SECONDS)
+        return online
+
+    def _named(self, online: set[int]) -> dict[str, int]:
+        """The node of each client that has exactly one. Of two claimants, either may hold another's data."""
+        for node in [node for node, question in self._questions.items() if question.is_settled]:
+            reply = self._questions.pop(node).reply
+            if reply is not None and (name := name_in(reply)) and name in self._enrolled:
+                self.nodes[node] = name
+        claims = {node: self.nodes[node] for node in online & self.nodes.keys()}
+        claimants = Counter(claims.values())
+        return {name: node for node, name in claims.items() if claimants[name] == 1}

@@ -1,7 +1,10 @@
 """A Flower strategy that runs exactly the rounds that a plan certifies."""
 
 import os
-from collections.abc import Callable, Iterable
+import random
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import zip_longest
 from logging import INFO
 
@@ -21,6 +24,7 @@ from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.flower._checkpoint import Checkpoint, CheckpointFile
 from noiseplan.integrations.flower._cohort import Cohort
+from noiseplan.integrations.flower._requests import exchange
 from noiseplan.integrations.flower._roster import Roster
 from noiseplan.integrations.flower._server import Server
 from noiseplan.integrations.flower._wire import naming
@@ -85,7 +89,7 @@ class PlanStrategy(Strategy):
         self._noise = NoiseStream(plan, list(self._server.parameters.values()), randomness, noise_memory)
         self._rounds_done, self._timeout = 0, TIMEOUT
         self._cohort: Cohort | None = None
-        self._interrupted = False
+        self._interrupted = self._in_own_loop = False
         self._file = None if checkpoint is None else CheckpointFile(checkpoint)
         if self._file and (saved := self._file.read()):
             self._resume(saved, self._file)
@@ -113,7 +117,7 @@ class PlanStrategy(Strategy):
             grid: The ServerApp's.
             initial_arrays: Not needed. If given, they must be the model's weights.
             num_rounds: Pause once this many of the plan's rounds are done.
-            timeout: Seconds to wait for clients to connect, and for each round's replies.
+            timeout: Seconds to wait for clients to connect, and for each client's reply.
             train_config: Sent to the clients, with "server-round" added.
             evaluate_config: Refused, as clients' metrics have no noise.
             evaluate_fn: Called with the rounds done and the weights, at first and after each round. It must
@@ -143,13 +147,16 @@ class PlanStrategy(Strategy):
                 log(INFO, "\tServer's evaluation: %s", metrics)
 
         publish(self._server.arrays())
-        if self._rounds_done < last:
-            self._roster.wait_for(grid, self._min_clients, self._timeout)
-        for number in range(self._rounds_done + 1, last + 1):
-            log(INFO, "[ROUND %s/%s]", number, self._plan.steps)
-            messages = self.configure_train(number, None, train_config or ConfigRecord(), grid)
-            replies = grid.send_and_receive(messages, timeout=self._timeout) if messages else []
-            publish(self.aggregate_train(number, replies)[0])
+        with self._own_loop():
+            if self._rounds_done < last:
+                self._roster.wait_for(grid, self._min_clients, self._timeout)
+            for number in range(self._rounds_done + 1, last + 1):
+                log(INFO, "[ROUND %s/%s]", number, self._plan.steps)
+                messages = self.configure_train(number, None, train_config or ConfigRecord(), grid)
+                replies = exchange(grid, messages, self._timeout, self._plan.sampling.batch_size)
+                # Flower draws from `random` at each retry, so a known seed would show who was slow.
+                random.seed(self._noise.randomness.stream("server", number).bytes(32))
+                publish(self.aggregate_train(number, replies)[0])
         return result
 
     def configure_train(
@@ -158,6 +165,12 @@ class PlanStrategy(Strategy):
         """Addresses the round's cohort. Nobody stands in for a client that is away."""
         self._check_due(server_round)
         self._check_usable(arrays)
+        if not self._in_own_loop:
+            warnings.warn(
+                "In Flower's own loop one slow or broken client can cost others their replies, which the "
+                "certificate does not allow for. Call PlanStrategy.start(grid).",
+                stacklevel=2,
+            )
         nodes = self._roster.connected(grid, self._timeout)
         sampled = (self._roster.names[index] for index in self._sampler.batch(self._rounds_done))
         arrays = self._server.arrays()
@@ -207,6 +220,15 @@ class PlanStrategy(Strategy):
 
     def summary(self) -> None:
         log(INFO, "%r, with %s rounds done", self._plan, self._rounds_done)
+
+    @contextmanager
+    def _own_loop(self) -> Iterator[None]:
+        state, self._in_own_loop = random.getstate(), True
+        try:
+            yield
+        finally:
+            random.setstate(state)
+            self._in_own_loop = False
 
     def _check_due(self, server_round: int) -> None:
         if self._rounds_done == self._plan.steps:
