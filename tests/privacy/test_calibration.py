@@ -103,3 +103,13 @@ def test_floors_that_use_up_an_epsilon_budget_are_feasible(sampling):
 def test_impossible_requests(shape, sampling, budget, floor, message):
     with pytest.raises(NoiseplanError, match=message):
         calibrate(shape, sampling, budget, floor=floor)
+
+
+@pytest.mark.parametrize("epsilon", [5e-324, 1e-300, 1e-12, 1e-8])
+@pytest.mark.parametrize("delta", [1e-5, 1e-2])
+def test_an_epsilon_far_below_delta_gets_the_noise_of_epsilon_zero(epsilon, delta):
+    """At epsilon 0, one step's delta is its total variation: rate * erf(1 / (sigma sqrt(8)))."""
+    sampling = Poisson(batch_size=1, records=10)
+    (sigma,) = calibrate([1], sampling, Budget(epsilon=epsilon, delta=delta))
+    assert 0.95 * delta < 0.1 * math.erf(1 / (sigma * math.sqrt(8))) <= delta
+    assert certify([sigma], sampling, delta).epsilon == 0

@@ -7,7 +7,7 @@ import pytest
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
 from dp_accounting.rdp import RdpAccountant
-from scipy import optimize, special
+from scipy import integrate, optimize, special
 
 from noiseplan import AnyBatches, FixedOrder, NoiseplanError, Poisson, certify
 from noiseplan.privacy.strategy import Strategy
@@ -247,3 +247,25 @@ def test_a_selection_charge_costs_between_a_gaussian_and_renyi(rho):
 def test_bad_input(change, message):
     with pytest.raises(NoiseplanError, match=message):
         certify(**{"noise_multipliers": [1, 2], "sampling": poisson(0.1), "delta": 1e-5} | change)
+
+
+def log_gaussian_delta(mu, epsilon):
+    """By quadrature of a positive function, so nothing cancels."""
+    a = epsilon / mu - mu / 2
+    area, _ = integrate.quad(
+        lambda t: math.exp(-a * t - t * t / 2) * -math.expm1(-mu * t) / mu, 0, 12, epsabs=0, epsrel=1e-13
+    )
+    return math.log(area * mu / math.sqrt(2 * math.pi)) - a * a / 2
+
+
+@pytest.mark.parametrize("sigma", [1, 1e4, 0.99e8, 1.01e8, 1e10, 3.5e11, 7e11, 1e12])
+def test_the_gaussian_bound_holds_and_is_tight_at_any_noise_and_delta(sigma):
+    for delta in np.geomspace(1e-300, 0.3 / sigma, 60):
+        epsilon = certify([sigma], FixedOrder(batch_size=1, records=1), delta).epsilon
+        assert log_gaussian_delta(1 / sigma, epsilon) <= math.log(delta)
+        assert log_gaussian_delta(1 / sigma, epsilon * 0.99) > math.log(delta)
+
+
+def test_a_number_too_large_for_a_float_is_refused():
+    with pytest.raises(NoiseplanError, match="delta must be"):
+        certify([1], AnyBatches(batch_size=1), 10**400)

@@ -12,7 +12,7 @@ IN_TURN = npl.FixedOrder(batch_size=10, records=40)
 SHAPE = np.array([1, 1, 2, 2, 3, 3, 4, 4.0])
 
 
-def make_plan(budget, bands=1):
+def make_plan(budget, bands=1, sampling=IN_TURN):
     gain = Gain(measure="loss", estimate=0.2, low=0.1, high=0.3)
     notes = DesignNotes(
         method="correlated",
@@ -25,8 +25,8 @@ def make_plan(budget, bands=1):
         gain=gain,
     )
     return npl.Plan(
-        calibrate(SHAPE, IN_TURN, budget, bands=bands),
-        sampling=IN_TURN,
+        calibrate(SHAPE, sampling, budget, bands=bands),
+        sampling=sampling,
         budget=budget,
         clip=0.3,
         notes=notes,
@@ -90,3 +90,41 @@ def test_a_participation_that_cannot_separate_the_bands_is_refused(sampling, mes
 def test_a_rho_budget_cannot_move_to_poisson():
     with pytest.raises(npl.NoiseplanError, match="epsilon"):
         make_plan(npl.Budget(rho=1)).recalibrated(npl.Poisson(batch_size=10, records=40))
+
+
+ANY, POISSON = npl.AnyBatches(batch_size=10), npl.Poisson(batch_size=10, records=40)
+SELECTING = npl.Budget(epsilon=4, delta=1e-5, selection_rho=0.02)
+
+
+def test_replacing_a_record_costs_what_it_costs_a_gaussian_selection():
+    """A sum of values in [-1, 1] with noise 5: blanking a record moves it by 1, and replacing one by 2."""
+    new = make_plan(npl.Budget(rho=1, selection_rho=1**2 / (2 * 5**2))).recalibrated(ANY)
+    assert new.budget == npl.Budget(rho=1, selection_rho=2**2 / (2 * 5**2))
+    assert new.charges.sum() == pytest.approx(0.92)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "rho"),
+    [
+        (POISSON, ANY, 0.08),
+        (POISSON, IN_TURN, 0.02),
+        (POISSON, POISSON, 0.02),
+        (ANY, IN_TURN, 0.02),
+        (ANY, ANY, 0.02),
+    ],
+)
+def test_a_selection_charge_follows_the_adjacency(old, new, rho):
+    assert make_plan(SELECTING, sampling=old).recalibrated(new).budget.selection_rho == rho
+
+
+@pytest.mark.parametrize("old", [IN_TURN, ANY])
+def test_a_selection_that_may_have_shown_the_size_needs_its_own_charge_under_poisson(old):
+    plan = make_plan(SELECTING, sampling=old)
+    with pytest.raises(npl.NoiseplanError, match=r"recalibrated\(sampling, selection_rho="):
+        plan.recalibrated(POISSON)
+    assert plan.recalibrated(POISSON, selection_rho=0.03).budget.selection_rho == 0.03
+
+
+def test_a_selection_that_outgrows_the_budget_says_why():
+    with pytest.raises(npl.NoiseplanError, match=r"replace-one .* charged 1\.2, not 0\.3"):
+        make_plan(npl.Budget(rho=1, selection_rho=0.3)).recalibrated(ANY)

@@ -28,7 +28,10 @@ def assumptions(sampling: Sampling, bands: int, selection_rho: float, unit: Priv
         )
     selection = "No earlier choice, such as tuning, read the private data."
     if selection_rho:
-        selection = f"Earlier choices that read the private data were {selection_rho:g}-zCDP in all."
+        selection = (
+            f"Earlier choices that read the private data were {selection_rho:g}-zCDP in all, "
+            f"under {sampling.adjacency} adjacency."
+        )
         if isinstance(sampling, Poisson):
             selection += " They did not choose the multipliers, the bands or the sampling."
     return (

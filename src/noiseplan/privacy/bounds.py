@@ -6,21 +6,24 @@ It is imported on first use, as it takes longer to import than most certificates
 import math
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.levels import Levels
 
 _ANY_ORDERS = 1 + np.geomspace(0.011, 1e14, 1500)
 _WHOLE_ORDERS = np.unique(np.geomspace(2, 4096, 90).astype(int))
+_FAINT = 1e-8  # below this 1 / sigma, the Gaussian curve's two terms cancel in floating point
 
 
 def gaussian_epsilon(rho: float, delta: float) -> float:
     """Exact for one Gaussian mechanism, or several composed, with this total charge."""
+    if (mu := math.sqrt(2 * rho)) < _FAINT:
+        return _faint_epsilon(mu, delta)
     from dp_accounting import get_epsilon_gaussian
 
     with np.errstate(divide="ignore"):
-        epsilon = float(get_epsilon_gaussian(1 / math.sqrt(2 * rho), delta))
+        epsilon = float(get_epsilon_gaussian(1 / mu, delta))
     if epsilon == 0 and math.erf(math.sqrt(rho) / 2) * (1 + 1e-12) <= delta:
         return 0.0
     return epsilon * (1 + 1e-9) + 1e-11  # the root finder may stop on either side
@@ -50,6 +53,20 @@ def renyi_epsilon(levels: Levels, rate: float, delta: float, selection_rho: floa
         log_excess[:, column] = peak + np.log(np.exp(terms - peak[:, None]).sum(axis=1))
     worst = (levels.counts @ np.logaddexp(0, levels.log_mix(log_excess))).max(axis=0)
     return _convert(_WHOLE_ORDERS, worst / (_WHOLE_ORDERS - 1) + selection_rho * _WHOLE_ORDERS, delta)
+
+
+def _faint_epsilon(mu: float, delta: float) -> float:
+    """At epsilon = mu (a + mu / 2), delta is E[1 - exp(-mu Y)] for Y = max(Z - a, 0): just below mu E[Y]."""
+
+    def log_excess(a: float) -> float:
+        mills_ratio = math.sqrt(math.pi / 2) * special.erfcx(a / math.sqrt(2))
+        return (
+            math.log(mu / delta / math.sqrt(2 * math.pi)) - a * a / 2 + math.log1p(-a * mills_ratio) + 1e-12
+        )
+
+    if log_excess(-mu / 2) <= 0:
+        return 0.0
+    return mu * (float(optimize.brentq(log_excess, -mu / 2, 40, xtol=1e-13)) + mu / 2 + 1e-12)
 
 
 def _convert(orders: Floats, divergences: Floats, delta: float) -> float:

@@ -32,7 +32,7 @@ class Budget:
             object.__setattr__(self, "delta", checks.delta(self.delta))
         elif self.epsilon is not None:
             raise NoiseplanError("An epsilon budget needs a delta too. A usual choice is below 1 / records.")
-        selection = checks.positive("selection_rho", self.selection_rho, or_zero=True)
+        selection = checks.selection_rho(self.selection_rho)
         object.__setattr__(self, "selection_rho", selection)
         if self.rho is not None and selection >= self.rho:
             raise NoiseplanError(
@@ -53,3 +53,16 @@ def check_budget(budget: Budget, sampling: Sampling) -> None:
             "A rho budget cannot express the privacy that Poisson sampling adds. "
             "Use Budget(epsilon=, delta=), or keep rho and use FixedOrder or AnyBatches."
         )
+
+
+def implied_selection_rho(rho: float, old: Sampling, new: Sampling) -> float:
+    """What a charge under one adjacency is under another. See "Adjacency" in docs/sampling.md."""
+    if not rho or new.adjacency in (old.adjacency, "zero-out"):
+        return rho
+    if new.adjacency == "replace-one":  # two changes, and k changes cost k**2 times as much
+        return 4 * rho
+    raise NoiseplanError(
+        f"selection_rho {rho:g} was declared under {old.adjacency} adjacency, where the size of the data is "
+        f"no secret, so it bounds nothing under {new.adjacency}. Give the selection's charge under "
+        f"{new.adjacency}, as in recalibrated(sampling, selection_rho=...)."
+    )

@@ -28,6 +28,7 @@ def calibrate(
     period = sampling.period(bands)
     floor = checks.positive("floor", floor, or_zero=True)
     weights = _weights(shape, floor)
+    aim = _aim(budget, sampling)
     least, most = (sampling.unit_charge / sigma**2 for sigma in (MAX_MULTIPLIER, MIN_MULTIPLIER))
 
     def multipliers(log_k: float) -> Floats:
@@ -35,15 +36,15 @@ def calibrate(
         return np.clip(np.sqrt(sampling.unit_charge / charges), MIN_MULTIPLIER, MAX_MULTIPLIER)
 
     def used(log_k: float, rough: bool = False) -> float:
-        """The share of the budget spent."""
+        """The share spent of the rho budget, or of the epsilon aimed at."""
         sigmas = multipliers(log_k)
         if budget.epsilon is None or budget.delta is None:
             return training_rho(sigmas, sampling, bands) / ((budget.rho or 0) - budget.selection_rho)
         spent, _ = spent_epsilon(sigmas, sampling, budget.delta, bands, budget.selection_rho, rough=rough)
-        return spent / budget.epsilon
+        return spent / aim
 
     limits = math.log(max(floor, least)) - 1e-9, math.log(max(floor, most))
-    rho = budget.rho or _gaussian_rho(budget)
+    rho = budget.rho or _gaussian_rho(aim, budget.delta or 0)
     start, slope = math.log(rho) - math.log(by_group(weights, period).sum(axis=1).max()), 1.0
     if budget.rho is not None:
         window = (1 - 1e-13, 1 - 1e-15)
@@ -57,6 +58,12 @@ def calibrate(
     else:
         window = _CLOSED_FORM
     log_k, share, _ = _search(used, start, slope, limits, window)
+    if budget.epsilon and aim > budget.epsilon:
+        stride = 0.08
+        while share * aim > budget.epsilon and log_k > limits[0]:
+            log_k, stride = max(log_k - stride, limits[0]), 2 * stride
+            share = used(log_k)
+        share = share * aim / budget.epsilon
 
     slack = _ROUND_OFF * (budget.rho / (budget.rho - budget.selection_rho) if budget.rho else 1)
     if not share <= 1 + slack:
@@ -83,9 +90,19 @@ def _weights(shape: ArrayLike, floor: float) -> Floats:
     return weights / weights.max()
 
 
-def _gaussian_rho(budget: Budget) -> float:
+def _aim(budget: Budget, sampling: Sampling) -> float:
+    """The epsilon to search for. The accountant is slow just above zero, so that stretch is stepped over.
+
+    Far below delta, epsilon hardly matters: 2.5% more noise takes it from delta / 20 to zero.
+    """
+    epsilon, delta = budget.epsilon or 0, budget.delta or 0
+    is_numerical = isinstance(sampling, Poisson) or budget.selection_rho
+    return delta / 20 if is_numerical and epsilon < delta / 50 else epsilon
+
+
+def _gaussian_rho(epsilon: float, delta: float) -> float:
     """Roughly the charge that an epsilon budget buys without sampling: a place to start the search."""
-    epsilon, log_delta = min(max(budget.epsilon or 0, 1e-12), 1e12), -math.log(budget.delta or 0)
+    epsilon, log_delta = min(max(epsilon, 1e-12), 1e12), -math.log(delta)
     return 1.5 * (epsilon / (math.sqrt(log_delta + epsilon) + math.sqrt(log_delta))) ** 2
 
 

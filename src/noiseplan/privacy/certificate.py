@@ -52,11 +52,7 @@ def certify(
     sigmas = checks.multipliers(noise_multipliers)
     check_sampling(sampling)
     sampling.period(bands)
-    selection_rho = checks.positive("selection_rho", selection_rho, or_zero=True)
-    if selection_rho > 1e9:
-        raise NoiseplanError(
-            f"selection_rho {selection_rho:g} is past the limit of 1e9, and promises no privacy."
-        )
+    selection_rho = checks.selection_rho(selection_rho)
     poisson = isinstance(sampling, Poisson)
     if delta is None and poisson:
         raise NoiseplanError("Poisson sampling is certified in (epsilon, delta). Give a delta, such as 1e-5.")

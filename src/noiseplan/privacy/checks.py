@@ -1,6 +1,7 @@
 """Checks on privacy parameters. Each comparison is written so that NaN fails it."""
 
 import math
+from contextlib import suppress
 from numbers import Integral, Real
 
 import numpy as np
@@ -16,9 +17,10 @@ MIN_MULTIPLIER, MAX_MULTIPLIER = 1e-4, 1e12
 
 def positive(name: str, value: object, *, or_zero: bool = False) -> float:
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
-        if 0 < number < math.inf or (or_zero and number == 0):
-            return number
+        with suppress(OverflowError):
+            number = float(value)
+            if 0 < number < math.inf or (or_zero and number == 0):
+                return number
     least = "zero or more" if or_zero else "above zero"
     raise NoiseplanError(f"{name} must be a finite number {least}, not {value!r}.")
 
@@ -42,6 +44,13 @@ def delta(value: object) -> float:
         raise NoiseplanError(
             f"delta must be at least 1e-300 and below 1, not {value!r}. A usual choice is below 1 / records."
         )
+    return number
+
+
+def selection_rho(value: object) -> float:
+    number = positive("selection_rho", value, or_zero=True)
+    if number > 1e9:
+        raise NoiseplanError(f"selection_rho {number:g} is past the limit of 1e9, and promises no privacy.")
     return number
 
 

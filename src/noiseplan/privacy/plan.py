@@ -15,12 +15,12 @@ from scipy import sparse
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks, planfile
 from noiseplan.privacy.assumptions import PrivacyUnit
-from noiseplan.privacy.budget import Budget, check_budget
+from noiseplan.privacy.budget import Budget, check_budget, implied_selection_rho
 from noiseplan.privacy.calibration import calibrate
 from noiseplan.privacy.certificate import Certificate, certify
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.notes import DesignNotes
-from noiseplan.privacy.sampling import Sampling
+from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.privacy.strategy import Strategy
 
 
@@ -29,7 +29,7 @@ class Plan:
     """Noise multipliers, their correlation and the run that they are certified for.
 
     A plan certifies itself when it is made or loaded, and cannot exist over its budget.
-    `lr_scale` is advice on the learning rate, and is never applied for you.
+    `lr_scale` is advice on the learning rate, which training applies only when given `scale_lr=True`.
     """
 
     noise_multipliers: Floats
@@ -144,13 +144,26 @@ class Plan:
         numbers = np.concatenate([self.noise_multipliers, self.correlation.values.ravel()]) + 0.0  # no -0.0
         return hashlib.sha256(settings.encode() + numbers.astype("<f8").tobytes()).hexdigest()
 
-    def recalibrated(self, sampling: Sampling) -> Plan:
+    def recalibrated(self, sampling: Sampling, *, selection_rho: float | None = None) -> Plan:
         """A plan to run instead of this one: the same shape and correlation, scaled for `sampling`.
 
         Bands that `sampling` cannot separate are refused. What the design found out (the verdict, the gain
-        and `lr_scale`) was about the old sampling, and is dropped.
+        and `lr_scale`) was about the old sampling, and is dropped. `selection_rho` is the selection's charge
+        under the new adjacency; by default, it is what the old charge implies.
         """
-        sigmas = calibrate(self.charges, sampling, self.budget, bands=self.bands)
+        check_sampling(sampling)
+        if selection_rho is None:
+            selection_rho = implied_selection_rho(self.budget.selection_rho, self.sampling, sampling)
+        try:
+            budget = replace(self.budget, selection_rho=selection_rho)
+            sigmas = calibrate(self.charges, sampling, budget, bands=self.bands)
+        except NoiseplanError as error:
+            if selection_rho == self.budget.selection_rho:
+                raise
+            raise NoiseplanError(
+                f"Under {sampling.adjacency} adjacency the selection is charged {selection_rho!r}, not "
+                f"{self.budget.selection_rho:g}. {error}"
+            ) from error
         growth = float(sampling.unit_charge / sigmas.max() ** 2 / self.charges.min())
         findings = {
             "floor": self.notes.floor * growth,
@@ -159,7 +172,9 @@ class Plan:
             "gain": None,
         }
         notes = self.notes.model_copy(update=findings)
-        return replace(self, noise_multipliers=sigmas, sampling=sampling, notes=notes, lr_scale=1.0)
+        return replace(
+            self, noise_multipliers=sigmas, sampling=sampling, budget=budget, notes=notes, lr_scale=1.0
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON. An existing file is replaced whole or not at all."""

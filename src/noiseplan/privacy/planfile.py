@@ -221,5 +221,5 @@ def _replace(path: Path, text: str) -> None:
     except OSError as error:
         raise NoiseplanError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
     finally:
-        if scratch.exists():
+        if os.path.exists(scratch):  # Path.exists raises on a name that is too long
             scratch.unlink()
