@@ -87,6 +87,13 @@ def test_certify_refuses_bad_flags(run, flags, message):
     refused(run("certify", "sigmas", *flags.split()), message)
 
 
+def test_certify_names_an_empty_last_cell_and_still_answers(run):
+    Path("sigmas").write_text("1,\n2,\n,\n")
+    outcome = run("certify", "sigmas", "--sampling", "any-batches", "--json")
+    assert answer(outcome)["rho"] == 2.5
+    assert outcome[2].startswith("Warning: Line 3 has an empty cell")
+
+
 def test_certify_a_plan(run):
     epsilon = npl.Plan.load(PLAIN).epsilon
     assert answer(run("certify", PLAIN, "--json"))["epsilon"] == epsilon
@@ -306,12 +313,34 @@ def test_compare_on_private_data_says_so(run):
         (f"compare --plan {PLAIN.name} --report {PLAIN.name}", "another file of this command"),
         ("compare --transfer other.py:recipe", "no file other.py"),
         ("design --report plan.json", "another file of this command"),
+        ("design -o loop", "Cannot write"),
+        ("design -o loop/plan.json", "Cannot write"),
+        ("design -o pipe", "a device"),
+        (f"design -o {'x' * 400}", "Cannot write"),
+        ("compare --report loop/r.html", "with --report"),
+        ("compare --plan loop", "Cannot load"),
+        ("compare -o out --folder out", "Change -o or --folder"),
+        ("compare -o out --folder here/out/cells", "Change -o or --folder"),
+        ("compare -o noiseplan-cells", "Change -o or --folder"),
+        ("compare --report r.csv --folder r.csv", "Change --report or --folder"),
     ],
 )
 def test_reports_and_plans_are_checked_before_the_script_runs(run, words, message):
     Path("train.py").write_text("raise RuntimeError('ran')")
     Path(PLAIN.name).write_text(PLAIN.read_text())
+    Path("loop").symlink_to("loop")
+    Path("here").symlink_to(".")
+    os.mkfifo("pipe")
     refused(run(*words.split(), "train.py:recipe", "--rho", 1), message)
+
+
+@pytest.mark.parametrize("folder", ["loop", "loop/cells", "train.py"])
+def test_a_folder_that_cannot_be_made_is_refused(run, folder):
+    Path("train.py").write_text(TWO_STEPS)
+    Path("loop").symlink_to("loop")
+    refused(
+        run("compare", "train.py:recipe", "--rho", 1, "-o", "out", "--folder", folder), "Cannot save cells"
+    )
 
 
 def test_design_reports_on_the_plan_that_it_saved(run):

@@ -1,5 +1,6 @@
 """The command line. Results go to stdout; progress and errors go to stderr."""
 
+import math
 import sys
 import time
 from pathlib import Path
@@ -165,8 +166,9 @@ def compare(
     sources = {each: script.split_target(each) for each in (target, *(transfer or []), private_data) if each}
     saved = {str(path): Plan.load(path) for path in plans or []}
     output, reports = output and output.absolute(), [path.absolute() for path in reports or []]
-    files.check_writable(output, reports, inputs=[*(file for file, _ in sources.values()), *(plans or [])])
     folder, leader = folder.absolute(), files.is_leader()
+    inputs = [*(file for file, _ in sources.values()), *(plans or [])]
+    files.check_writable(output, reports, inputs, folder)
     with script.stdout_to_stderr():
         loaded = script.load_all(sources)
         others: dict[str, Any] = {}
@@ -233,7 +235,7 @@ def certify(
     flags = RunFlags(sampling, sample_rate, batch_size, records, bands, selection_rho)
     with planfile.blame(file):
         text = planfile.read_text(file)
-        column = None if text.lstrip().startswith("{") else parse_multipliers(text)
+        column = None if text.lstrip().startswith("{") else parse_multipliers(text, _warn)
     if column is None:
         plan = Plan.load(file)
         flags.check_agree(plan)
@@ -262,11 +264,15 @@ def _options(
     noise_memory_gib: float | None,
 ) -> Options:
     limits: dict[str, Any] = {
-        name: int(min(checks.positive(f"--{name.replace('_', '-')}-gib", gib), 2**30) * 2**30)
+        name: math.ceil(min(checks.positive(f"--{name.replace('_', '-')}-gib", gib), 2**30) * 2**30)
         for name, gib in (("memory", memory_gib), ("noise_memory", noise_memory_gib))
         if gib is not None
     }
     return Options(paths=paths, fresh_paths=fresh_paths, batch_size=batch_size, bands=bands, **limits)
+
+
+def _warn(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
 
 
 def main() -> None:

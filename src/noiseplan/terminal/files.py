@@ -3,6 +3,7 @@
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from noiseplan.errors import NoiseplanError
@@ -14,23 +15,37 @@ def is_leader() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def check_writable(plan: Path | None, reports: Sequence[Path], inputs: Sequence[Path]) -> None:
+def check_writable(
+    plan: Path | None, reports: Sequence[Path], inputs: Sequence[Path], folder: Path | None = None
+) -> None:
+    """`folder` is one that the command will make, with its parents."""
     for path in reports:
         report_suffix(path)
     if not is_leader():
         return
-    taken = {path.resolve() for path in inputs}
+    taken = {_real(path) for path in inputs}
     for path in [plan, *reports] if plan else reports:
         flag = "-o" if path is plan else "--report"
         try:
-            if path.is_dir() or path.resolve() in taken:
+            with suppress(FileNotFoundError):
+                path.stat()  # raises on a loop of links, which exists() hides
+            if (path.exists() and not path.is_file()) or _real(path) in taken:
                 raise NoiseplanError(
-                    f"Cannot write {path}: it is a folder, the recipe itself, or another file of this "
-                    f"command. Name a file with {flag}."
+                    f"Cannot write {path}: it is a folder, a device, the recipe itself, or another file of "
+                    f"this command. Name a file with {flag}."
+                )
+            if folder and _real(path) in map(_real, [folder, *folder.parents]):
+                raise NoiseplanError(
+                    f"Cannot write {path}: --folder would make it a folder. Change {flag} or --folder."
                 )
             tempfile.TemporaryFile(dir=path.parent).close()
         except OSError as error:
             raise NoiseplanError(
                 f"Cannot write {path}: {error.strerror}. Choose another path with {flag}."
             ) from error
-        taken.add(path.resolve())
+        taken.add(_real(path))
+
+
+def _real(path: Path) -> str:
+    """Path.resolve raises RuntimeError on a loop of links."""
+    return os.path.realpath(path)
