@@ -10,8 +10,8 @@ import pytest
 import torch
 from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.superlink.grid import HttpGrid
 from flwr.supercore.task_identity import TaskIdentity
+from flwr.superlink.grid import HttpGrid
 from torch import nn
 
 from noiseplan.integrations.flower import NamedClientApp, PlanStrategy
@@ -65,7 +65,7 @@ class Federation(Grid):
     """`train(name, weights, round)` returns a client's weights, raises to fail, or returns None to hang.
 
     As on a SuperLink, a reply is handed out once, and a pull ends only when all of its replies have come
-    through `transfer(name, message)`, which may block or raise. A client takes `delays[name]` seconds to train.
+    through `transfer(name, message)`, which may block or raise. A client trains for `delays[name]` seconds.
     """
 
     def __init__(self, clients, train=pushing_own_axis):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -79,6 +80,37 @@ def test_a_resumed_run_equals_an_unbroken_one(schedule, plan, path):
         resumed = adam_server(plan, schedule, checkpoint=path).start(grid, num_rounds=stop)
     assert resumed.arrays["w"].data == unbroken.arrays["w"].data
     assert not grid.sent
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_scale_lr_multiplies_every_step_under_any_scheduler_and_over_restarts(schedule, plan, path):
+    """The clients ignore the model, so Adam's steps are proportional to its rate."""
+    plan = replace(plan, lr_scale=3)
+    plain = adam_server(plan, schedule).start(Federation(names(6)))
+    for stop in (0, 2, 2, 3, None):
+        server = adam_server(plan, schedule, checkpoint=path, scale_lr=True)
+        scaled = server.start(Federation(names(6)), num_rounds=stop)
+    np.testing.assert_allclose(scaled.arrays["w"].numpy(), 3 * plain.arrays["w"].numpy(), rtol=1e-9)
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_restart_that_applies_lr_scale_the_other_way_neither_doubles_nor_drops_it(by_hand, plan, path):
+    def weights(by_hand, rounds=None, checkpoint=None):
+        model = vector_model(6)
+        optimizer = torch.optim.SGD(model.parameters(), 3.0 if by_hand else 1.0)
+        options = {"scale_lr": not by_hand, "checkpoint": checkpoint, "insecure_seed": 0}
+        strategy = strategy_of(replace(plan, lr_scale=3), model, optimizer, **options)
+        return strategy.start(Federation(names(6)), num_rounds=rounds).arrays["w"].data
+
+    weights(by_hand, 3, path)
+    assert weights(not by_hand, None, path) == weights(by_hand=True)
+
+
+@pytest.mark.parametrize("name", ["loop", "loop/run.pt", "x" * 400])
+def test_a_checkpoint_path_that_cannot_be_a_file_is_refused(name, plan, tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(NoiseplanError, match=r"must name a file|Cannot write"):
+        strategy_of(plan, vector_model(6), checkpoint=tmp_path / name)
 
 
 def test_a_round_is_on_disk_before_anyone_sees_it(plan, path):
@@ -191,7 +223,8 @@ def flip_a_bit_of_the_history(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "damaged"),
         (lambda path: torch.save({"w": torch.ones(6)}, path), "another kind of file"),
         (flip_a_bit_of_the_history, "corrupted"),
-        (edited(version=2), "Upgrade"),
+        (edited(version=3), "Upgrade"),
+        (edited(lr_scale=0.0), "lr_scale"),
         (edited(rounds_done=-1), "rounds_done"),
         (edited(rounds_done=8), "damaged"),
         (edited(rounds_done=0), "damaged"),
@@ -228,4 +261,15 @@ def test_the_first_format_still_resumes(path):
     assert strategy.rounds_done == 4
     unbroken = adam_server(plan).start(Federation(names(6)))
     np.testing.assert_allclose(strategy.start(grid).arrays["w"].numpy(), unbroken.arrays["w"].numpy())
+    assert {number for number, _ in grid.trained} == {5, 6, 7}
+
+
+def test_the_second_format_still_resumes(path):
+    """The sample is `adam_server` after 4 rounds, scaled by an `lr_scale` of 3. Never write it again."""
+    plan = Plan.load(SAMPLES / "flower-plan.json")
+    shutil.copy(SAMPLES / "flower-checkpoint-2.pt", path)
+    grid = Federation(names(6))
+    resumed = adam_server(plan, checkpoint=path).start(grid)
+    plain = adam_server(plan).start(Federation(names(6)))
+    np.testing.assert_allclose(resumed.arrays["w"].numpy(), 3 * plain.arrays["w"].numpy())
     assert {number for number, _ in grid.trained} == {5, 6, 7}

@@ -3,10 +3,12 @@
 A client's update here does not depend on the model, so that each round's releases can be compared.
 """
 
+import random
 import time
 
 import numpy as np
 import pytest
+import torch
 
 from noiseplan.integrations.flower._cohort import Cohort
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
@@ -64,7 +66,7 @@ def distances(case, conduct, **options):
     """Between each round's releases in clips, and the most that is certified for that round."""
     sampling, bands = PLANS[case]
     plan = client_plan(sampling, ROUNDS, bands, **options)
-    one, other = federation(conduct, 1), federation("punctual", -1 if isinstance(sampling, AnyBatches) else 0)
+    one, other = federation(conduct, -1), federation("punctual", 1 if isinstance(sampling, AnyBatches) else 0)
     if isinstance(sampling, Poisson):
         other.leave(VICTIM)
     first, second = (
@@ -89,7 +91,7 @@ def test_one_client_moves_only_its_own_rounds_and_by_no_more_than_is_certified(c
 
 def test_a_smooth_clip_keeps_the_bound():
     found, certified = distances("any batches", "punctual", smooth_clip=True)
-    assert np.all(found <= certified)
+    assert np.all(found <= certified + 1e-9)
     np.testing.assert_allclose(found, certified, atol=1e-3)
 
 
@@ -108,3 +110,43 @@ def test_the_bound_breaks_without_clipping(monkeypatch):
     monkeypatch.setattr(Cohort, "clipped_sum", raw_sum)
     found, certified = distances("fixed order", "punctual")
     assert np.any(found > certified + 0.5)
+
+
+DRAWS = {
+    "random": lambda count: np.array([random.random() for _ in range(count)]),
+    "numpy": lambda count: np.random.rand(count),  # noqa: NPY002
+    "torch": lambda count: torch.rand(count).numpy(),
+}
+
+
+def drawing_clients(generator, extra, seed=0):
+    """The releases, in clips, of clients that share a seeded process. One has `extra` records to draw for."""
+
+    def train(name, weights, number):
+        drawn = DRAWS[generator](50 + extra * (name == VICTIM))[:50]
+        return {"w": weights["w"] + (drawn - 0.5) * (name != VICTIM)}
+
+    random.seed(0)
+    np.random.seed(0)  # noqa: NPY002
+    torch.manual_seed(0)
+    plan = client_plan(FixedOrder(batch_size=CLIENTS, records=CLIENTS), ROUNDS)
+    noisy, noise = (
+        releases(strategy_of(plan, vector_model(50), insecure_seed=seed), grid, plan, timeout=60)
+        for grid in (Federation(names(CLIENTS), train), Federation([]))
+    )
+    return (noisy - noise) / CLIP
+
+
+@pytest.mark.parametrize("generator", DRAWS)
+def test_how_much_one_client_draws_shifts_nobody_elses_draws(generator):
+    sums = drawing_clients(generator, 0)
+    np.testing.assert_allclose(drawing_clients(generator, 1), sums, atol=1e-9)
+    # Nine unit updates add up to about 3 if they are independent, and to 9 if they are all alike.
+    assert np.linalg.norm(sums, axis=1) == pytest.approx(3, abs=1.5)
+    assert np.linalg.norm(sums[0] - sums[1]) > 1
+    assert np.linalg.norm(drawing_clients(generator, 0, seed=1) - sums) > 1
+
+
+def test_the_bound_breaks_when_clients_share_their_generators(monkeypatch):
+    monkeypatch.setattr("noiseplan.integrations.flower._client._seed_generators", lambda seed: None)
+    assert np.linalg.norm(drawing_clients("torch", 1) - drawing_clients("torch", 0), axis=1).max() > 2

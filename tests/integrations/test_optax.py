@@ -143,3 +143,20 @@ def test_the_example_trains_without_torch(tmp_path):
     *_, accuracy, torch_imported = output.split()
     assert float(accuracy.rstrip("%")) > 60
     assert torch_imported == "False"
+
+
+@pytest.mark.parametrize("optimizer", [lambda rate: optax.sgd(rate, momentum=0.9), optax.adamw])
+def test_a_last_scale_in_the_chain_multiplies_a_scheduled_rate(optimizer):
+    """The way that the docs give to apply `lr_scale`."""
+    plan, schedule = plan_with(1, lr_scale=3), optax.linear_schedule(0.1, 0.01, 3)
+
+    def train(*parts):
+        chain, params = optax.chain(add_noise(plan, insecure_seed=0), *parts), jnp.ones(4)
+        state = chain.init(params)
+        for _ in range(3):
+            updates, state = chain.update(params, state, params)
+            params = optax.apply_updates(params, updates)
+        return params
+
+    scaled = train(optimizer(schedule), optax.scale(plan.lr_scale))
+    np.testing.assert_allclose(scaled, train(optimizer(lambda step: 3 * schedule(step))), atol=1e-5)

@@ -26,14 +26,20 @@ def main(grid: Grid, context: Context) -> None:
     folder = Path(settings["folder"])
     plan, test = npl.Plan.load(folder / "plan.json"), dict(np.load(folder / "test.npz"))
     clients = (folder / "clients.txt").read_text().split()
-    model, optimizer = classifier(test["features"].shape[1], settings["server-rate"] * plan.lr_scale)
+    model, optimizer = classifier(test["features"].shape[1], settings["server-rate"])
 
     def evaluate(rounds_done: int, arrays: ArrayRecord) -> MetricRecord:
         guesses = (test["features"] @ arrays["weight"].numpy().T).argmax(1)
         return MetricRecord({"accuracy": float(np.mean(guesses == test["labels"]))})
 
     strategy = PlanStrategy(
-        plan, model, optimizer, clients=clients, checkpoint=folder / "checkpoint.pt", min_clients=len(clients)
+        plan,
+        model,
+        optimizer,
+        clients=clients,
+        checkpoint=folder / "checkpoint.pt",
+        scale_lr=True,
+        min_clients=len(clients),
     )
     local = ConfigRecord({key: settings[key] for key in ("local-rate", "local-steps")})
     result = strategy.start(grid, timeout=300, train_config=local, evaluate_fn=evaluate)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
 
-VERSION = 1
+VERSION = 2
 LOCK_SECONDS = 600
 
 
@@ -29,6 +29,8 @@ class Checkpoint(BaseModel):
     layout: list[str]
     server: dict[str, Any]
     """The model, optimizer and scheduler before the last round's step."""
+    lr_scale: float = Field(default=1.0, gt=0, allow_inf_nan=False)
+    """The factor on the saved optimizer's rates. Format 1 has none."""
     gradient: Tensor | None
     """The last round's noisy gradient, or None before the first round."""
     clients: list[str]
@@ -41,13 +43,14 @@ class CheckpointFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike):
             raise NoiseplanError(f"checkpoint must be a file's path or None, not {path!r}.")
-        self.path = Path(path).expanduser().resolve()
-        if self.path.is_dir() or not self.path.parent.is_dir():
+        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        # Only a loop of links is still a link.
+        if os.path.islink(self.path) or os.path.isdir(self.path) or not os.path.isdir(self.path.parent):
             raise NoiseplanError(f"checkpoint must name a file in a folder that exists, not {self.path}.")
         self._stamp: str | None = None
 
     def read(self) -> Checkpoint | None:
-        if not self.path.exists():
+        if not os.path.exists(self.path):
             return None
         try:
             with self.path.open("rb") as file:  # opened once, in case another server replaces it

@@ -1,10 +1,14 @@
 """The client's side: a name that outlasts its connection."""
 
+import random
+import sys
+
+import numpy as np
 from flwr.app import Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.flower._wire import ASK_NAME, NAME, name_in, naming
+from noiseplan.integrations.flower._wire import ASK_NAME, NAME, name_in, naming, seed_in
 
 
 class NamedClientApp(ClientApp):
@@ -33,6 +37,8 @@ class NamedClientApp(ClientApp):
             )
         # The server says nothing of a bad reply, so a mistake has to show here.
         shapes = {key: tuple(array.shape) for key, array in message.content.array_records["arrays"].items()}
+        if (seed := seed_in(message)) is not None:
+            _seed_generators(seed)
         reply = super().__call__(message, context)
         if reply.has_error():
             return reply
@@ -50,3 +56,12 @@ class NamedClientApp(ClientApp):
                 )
         reply.content = RecordDict({"arrays": records[0], **naming(name)})
         return reply
+
+
+def _seed_generators(seed: int) -> None:
+    """Simulated clients share a process, where how much one draws would shift the next one's draws."""
+    seeds = np.random.SeedSequence(seed).generate_state(3).tolist()  # equal seeds would give equal draws
+    random.seed(seeds[0])
+    np.random.seed(seeds[1])  # noqa: NPY002
+    if torch := sys.modules.get("torch"):  # a client that does without torch should not import it
+        torch.manual_seed(seeds[2])

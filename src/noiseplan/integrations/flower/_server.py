@@ -10,6 +10,7 @@ from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._rates import scaled_rates
 
 
 class Server:
@@ -53,12 +54,13 @@ class Server:
     def arrays(self) -> ArrayRecord:
         return ArrayRecord(self._model.state_dict())
 
-    def step(self, gradient: Tensor, *, is_last: bool) -> None:
+    def step(self, gradient: Tensor, lr_scale: float, *, is_last: bool) -> None:
         parameters = list(self.parameters.values())
         self._optimizer.zero_grad()  # a frozen parameter may still hold a gradient
         for parameter, part in zip(parameters, gradient.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = part.view(parameter.shape).to(parameter, copy=True)
-        self._optimizer.step()
+        with scaled_rates(self._optimizer, lr_scale):
+            self._optimizer.step()
         self._optimizer.zero_grad()
         if self._scheduler is not None and not is_last:  # a schedule need not reach past the plan
             self._scheduler.step()

@@ -49,6 +49,8 @@ class PlanStrategy(Strategy):
         clients: The names of all clients that may ever take part, connected or not.
         checkpoint: A secret file, written each round and resumed if it exists. None keeps no record, and a
             restart then spends the budget again.
+        scale_lr: Multiplies the server's rate by `plan.lr_scale` inside each update, whatever scheduler sets
+            it. Give the optimizer the rate that suits uniform noise. A resumed run keeps its first choice.
         min_clients: How many must be connected before `start` begins. The default is a cohort's size.
         noise_memory: The most bytes that a correlated plan's noise history may take.
         secure: Draw noise and cohorts from a cryptographic generator.
@@ -64,6 +66,7 @@ class PlanStrategy(Strategy):
         *,
         clients: Iterable[str],
         checkpoint: str | os.PathLike[str] | None,
+        scale_lr: bool = False,
         min_clients: int | None = None,
         noise_memory: int = NOISE_MEMORY,
         secure: bool = False,
@@ -73,6 +76,7 @@ class PlanStrategy(Strategy):
         check_unit(plan, "client")
         self._plan, self._roster = plan, Roster(clients)
         self._server = Server(model, server_optimizer, scheduler)
+        self._lr_scale = plan.lr_scale if scale_lr else 1.0
         randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
         enrolled = len(self._roster.names)
         try:
@@ -182,7 +186,7 @@ class PlanStrategy(Strategy):
         config = ConfigRecord({**config, "server-round": server_round})
         return [
             Message(
-                RecordDict({"arrays": arrays, "config": config, **naming(name)}),
+                RecordDict({"arrays": arrays, "config": config, **naming(name, self._seed_of(name))}),
                 node,
                 MessageType.TRAIN,
                 group_id=cohort.group_id,
@@ -220,6 +224,10 @@ class PlanStrategy(Strategy):
 
     def summary(self) -> None:
         log(INFO, "%r, with %s rounds done", self._plan, self._rounds_done)
+
+    def _seed_of(self, name: str) -> int:
+        """From a stream of its own, so it tells the client nothing of the noise or the cohort."""
+        return int(self._noise.randomness.stream(f"client {name!r}", self._rounds_done).integers(2**32))
 
     @contextmanager
     def _own_loop(self) -> Iterator[None]:
@@ -260,7 +268,7 @@ class PlanStrategy(Strategy):
 
     def _apply(self, rounds_done: int, gradient: Tensor) -> None:
         self._rounds_done = rounds_done
-        self._server.step(gradient, is_last=rounds_done == self._plan.steps)
+        self._server.step(gradient, self._lr_scale, is_last=rounds_done == self._plan.steps)
 
     def _save(self, rounds_done: int, gradient: Tensor | None) -> None:
         if self._file is None:
@@ -271,6 +279,7 @@ class PlanStrategy(Strategy):
                 rounds_done=rounds_done,
                 layout=self._server.layout(),
                 server=self._server.state(),
+                lr_scale=self._lr_scale,
                 gradient=gradient,
                 clients=self._roster.names,
                 nodes=self._roster.nodes,
@@ -307,5 +316,6 @@ class PlanStrategy(Strategy):
         self._sampler = Sampler(self._plan, len(saved.clients), self._noise.randomness, saved.assignment)
         self._noise.history, self._roster.nodes = saved.noise_history, saved.nodes
         self._server.restore(saved.server)
+        self._lr_scale = saved.lr_scale  # it belongs with the saved rates, which may be scaled by hand
         if saved.gradient is not None:
             self._apply(saved.rounds_done, saved.gradient)
