@@ -92,7 +92,7 @@ def test_without_public_data_the_plan_says_so(steps, make_recipe):
     plan = npl.design(
         make_recipe(public_data=None, sampling=npl.FixedOrder(batch_size=10, records=80), steps=steps), RHO
     )
-    assert (plan.bands, plan.lr_scale, plan.notes.evidence, plan.notes.gain) == (8, 1, "optimizer-only", None)
+    assert (plan.bands, plan.notes.evidence, plan.notes.gain) == (8, "optimizer-only", None)
     assert "optimizer alone" in plan.notes.verdict
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from noiseplan.allocate.advice import Adviser, shared_advice
 from noiseplan.allocate.methods import METHODS, SIMULATING, Designer
 from noiseplan.allocate.model import Model
 from noiseplan.allocate.robust import ROBUST_METHODS, RobustDesigner, blame
 from noiseplan.allocate.spending import Spending
 from noiseplan.allocate.verdicts import Choice
-from noiseplan.dynamics import linear
+from noiseplan.dynamics import cautions, linear
 from noiseplan.dynamics.subject import EXACT_FLOOR, Subject, subject_of
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
@@ -49,7 +51,8 @@ def design(
 
     `objective` is held-out "loss", or "tracking" of the noiseless run. `floor` is the least charge of a
     step. `seed` repeats the design, and never enters training. `plan.notes.verdict` says whether the plan
-    is known to help.
+    is known to help, if trained at `plan.lr_scale` times the rate. It repeats any warning: of a learning
+    rate that collapses, or of so much noise that nothing will be learned.
 
     >>> design(linear.Linear([0, 1 / 3]), Budget(rho=1)).charges.round(6).tolist()
     [0.25, 0.75]
@@ -63,16 +66,42 @@ def design(
     request = _Request(budget, method, objective, floor, seed, Options() if options is None else options)
     with meter(progress) as bar:
         subjects = _subjects(model) if isinstance(model, list | tuple) else [subject_of(model)]
-        return _design_robust(subjects, request, bar) if subjects[1:] else _design(subjects[0], request, bar)
+        early = _warned([cautions.collapsed_rate(subject) for subject in subjects])  # Before any long work.
+        found = _design_robust(subjects, request, bar) if subjects[1:] else _design(subjects[0], request, bar)
+    late = _warned([cautions.drowned_signal(subject, found.choice.noise) for subject in subjects])
+    return request.plan(subjects[0], found, [*early, *late])
 
 
-def _design(subject: Subject, request: _Request, bar: Meter) -> Plan:
+class _Found(NamedTuple):
+    choice: Choice
+    spending: Spending
+    evidence: Any
+    loss_reduction: Any
+
+
+def _warned(findings: list[str | None]) -> list[str]:
+    """Warns the caller of `design` of the first model's finding, and returns it for the verdict."""
+    for number, finding in enumerate(findings, 1):
+        if finding:
+            message = f"Model {number} of the list: {finding}" if findings[1:] else finding
+            warnings.warn(message, stacklevel=3)
+            return [f"Warning: {message}"]
+    return []
+
+
+def _how_to_scale(subject: Subject, scale: float) -> list[str]:
+    runner = "PlanStrategy" if subject.privacy_unit == "client" else "make_private"
+    sentence = f"Train at {scale:g} times the learning rate: {runner}(..., scale_lr=True) does that."
+    return [sentence] if scale != 1 else []
+
+
+def _design(subject: Subject, request: _Request, bar: Meter) -> _Found:
     method, spending = request.method, request.spending(subject)
     if subject.simulate is None or method not in SIMULATING:
         model, reduction = subject.unsimulated, subject.loss_reduction()
         choice = request.designer(subject, model, spending, bar).choose(method)
         is_unfounded = method == "uniform" and model.evidence != "exact"
-        return request.plan(subject, choice, spending, "none" if is_unfounded else model.evidence, reduction)
+        return _Found(choice, spending, "none" if is_unfounded else model.evidence, reduction)
 
     with subject.simulate(request.objective, request.seed, request.options, bar.advance) as simulation:
         designer = request.designer(subject, simulation, spending, bar)
@@ -82,19 +111,18 @@ def _design(subject: Subject, request: _Request, bar: Meter) -> Plan:
         simulation.check_convergence(designer.first_compared(method))
         choice = simulation.team.leaders(designer.choose(method))
         reduction = "mean" if simulation.training.gradients.loss_is_mean else "sum"
-    return request.plan(subject, choice, spending, simulation.evidence, reduction)
+    return _Found(choice, spending, simulation.evidence, reduction)
 
 
-def _design_robust(subjects: list[Subject], request: _Request, bar: Meter) -> Plan:
+def _design_robust(subjects: list[Subject], request: _Request, bar: Meter) -> _Found:
     first, method = subjects[0], request.method
     spending, most_bands = request.shared_spending(subjects)
     reduction = _shared("loss reduction", [subject.loss_reduction() for subject in subjects])
     with ExitStack() as stack:
         simulations = {} if method == "uniform" else _simulations(subjects, request, bar, stack)
         models = [simulations.get(index, subject.unsimulated) for index, subject in enumerate(subjects)]
-        designer = RobustDesigner(
-            models, spending, request.options, request.objective, int(request.seed), most_bands, bar.stage
-        )
+        settings = request.options, request.objective, int(request.seed), most_bands, bar.stage
+        designer = RobustDesigner(models, spending, *settings, request.adviser(subjects, spending))
         if bar.shown and simulations:
             work = [(designer.most_runs(one, method), one) for one in simulations.values()]
             seconds = sum(runs * one.seconds_a_run() / one.team.size for runs, one in work)
@@ -110,7 +138,7 @@ def _design_robust(subjects: list[Subject], request: _Request, bar: Meter) -> Pl
         choice = replace(choice, verdict=f"{choice.verdict} {scope}")
     weakest = min((model.evidence for model in models), key=("optimizer-only", "public-data", "exact").index)
     is_unfounded = method == "uniform" and weakest != "exact"
-    return request.plan(first, choice, spending, "none" if is_unfounded else weakest, reduction)
+    return _Found(choice, spending, "none" if is_unfounded else weakest, reduction)
 
 
 def _subjects(models: Sequence[Any]) -> list[Subject]:
@@ -218,12 +246,17 @@ class _Request:
         return self.options.bands or (2 if self.method == "correlated" else 1)
 
     def designer(self, subject: Subject, model: Model, spending: Spending, bar: Meter) -> Designer:
-        most_bands = subject.most_bands(self.options)
-        return Designer(model, spending, self.options, self.objective, int(self.seed), most_bands, bar.stage)
+        settings = self.options, self.objective, int(self.seed), subject.most_bands(self.options), bar.stage
+        return Designer(model, spending, *settings, self.adviser([subject], spending))
 
-    def plan(
-        self, subject: Subject, choice: Choice, spending: Spending, evidence: Any, reduction: Any
-    ) -> Plan:
+    def adviser(self, subjects: list[Subject], spending: Spending) -> Adviser:
+        drifts = [drift for subject in subjects if (drift := subject.drift)]
+        uniform, tracking = spending.uniform, self.objective == "tracking"
+        return lambda noise: shared_advice([drift.advice(uniform, noise, tracking) for drift in drifts])
+
+    def plan(self, subject: Subject, found: _Found, warned: list[str]) -> Plan:
+        choice, spending, evidence, reduction = found
+        noise = choice.noise
         notes = DesignNotes(
             method=choice.method,
             requested=self.method,
@@ -231,10 +264,9 @@ class _Request:
             floor=spending.floor,
             seed=int(self.seed),
             evidence=evidence,
-            verdict=choice.verdict,
+            verdict=" ".join([choice.verdict, *_how_to_scale(subject, noise.lr_scale), *warned]),
             gain=choice.gain,
         )
-        noise = choice.noise
         return Plan(
             noise.multipliers,
             sampling=spending.sampling,

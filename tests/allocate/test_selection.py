@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from noiseplan.allocate.advice import Advice
 from noiseplan.allocate.candidates import Candidate
 from noiseplan.allocate.model import Noise, Paths
 from noiseplan.allocate.selection import choose_by_simulation
@@ -26,10 +27,13 @@ class Scripted:
         return np.reshape([self.error(noise, selecting) for noise in noises], (-1, 1, 1, 1)) + scatter
 
 
-def choose(error, candidates, may_decline=True):
+def choose(error, candidates, may_decline=True, slowdown=1):
+    def advise(noise):
+        return Advice(slowdown=slowdown if noise.bands > 1 else 1)
+
     paths = Paths(0, 2), Paths(1, 2, 4)
     return choose_by_simulation(
-        Scripted(error), UNIFORM, candidates, *paths, tune_rate=True, may_decline=may_decline
+        Scripted(error), UNIFORM, candidates, *paths, advise=advise, may_decline=may_decline
     )
 
 
@@ -52,11 +56,11 @@ def test_the_interval_covers_the_truth_when_runs_and_records_both_vary():
 
 def test_a_gain_seen_only_in_screening_is_not_believed():
     def error(noise, selecting):
-        return 0.5 if noise is TIMED.noise and not selecting else 1
+        return 0.5 if noise.multipliers is TIMED.noise.multipliers and not selecting else 1
 
     assert choose(error, [TIMED]).noise is UNIFORM
     forced = choose(error, [TIMED], may_decline=False)
-    assert forced.noise is TIMED.noise
+    assert forced.noise.multipliers is TIMED.noise.multipliers
     assert forced.verdict.startswith("No clear gain")
 
 
@@ -68,7 +72,7 @@ def test_a_gain_that_the_records_disagree_on_is_called_unclear_not_absent():
             return errors
 
     model, paths = Divided(lambda noise, selecting: 1), (Paths(0, 2), Paths(1, 2, 4))
-    choice = choose_by_simulation(model, UNIFORM, [TIMED], *paths, tune_rate=False, may_decline=True)
+    choice = choose_by_simulation(model, UNIFORM, [TIMED], *paths, advise=None, may_decline=True)
     assert choice.noise is UNIFORM
     assert choice.verdict.startswith("Uniform is kept, as no gain is clear")
 
@@ -90,3 +94,20 @@ def test_a_gain_that_a_higher_rate_gives_uniform_noise_too_is_not_the_plans():
     assert (
         choose(lambda noise, selecting: 1 + np.log(noise.lr_scale / 3) ** 2, [CORRELATED]).method == "uniform"
     )
+
+
+@pytest.mark.parametrize(("slowdown", "best"), [(6, 24), (6, 6), (16, 3)])
+def test_the_search_starts_at_uniform_noises_speed_and_can_go_lower(slowdown, best):
+    def error(noise, selecting):
+        return 0.5 + np.log(noise.lr_scale / best) ** 2 if noise.bands > 1 else 1
+
+    choice = choose(error, [CORRELATED], slowdown=slowdown)
+    assert (choice.method, choice.noise.lr_scale) == ("correlated", best)
+
+
+def test_a_plan_does_not_win_by_slowing_a_rate_that_was_too_high():
+    def error(noise, selecting):
+        speed = noise.lr_scale / (8 if noise.bands > 1 else 1)
+        return 1 + np.log(4 * speed) ** 2
+
+    assert choose(error, [CORRELATED], slowdown=8).method == "uniform"

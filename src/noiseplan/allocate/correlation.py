@@ -10,7 +10,12 @@ from scipy import linalg, ndimage
 from noiseplan.allocate.banded import Bands, optimise_bands
 from noiseplan.allocate.model import Array, Noise
 from noiseplan.allocate.spending import Spending
-from noiseplan.allocate.toeplitz import fit_coefficients, power_spectrum, solve_transposed
+from noiseplan.allocate.toeplitz import (
+    fit_coefficients,
+    inverse_row_squares,
+    power_spectrum,
+    solve_transposed,
+)
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.privacy.strategy import Strategy
@@ -46,6 +51,17 @@ def predicted_error(factor: Array, noise: Noise) -> float:
     elif strategy:
         vectors = linalg.solve_triangular(strategy.sparse().toarray(), vectors, trans="T", lower=True)
     return float(np.vdot(vectors, vectors))
+
+
+def step_variances(noise: Noise) -> Array:
+    """The diagonal of S S^T. Noise that cancels over the run is larger in each single step."""
+    squares, strategy = noise.multipliers**2, noise.correlation
+    if not strategy:
+        return squares
+    if strategy.is_toeplitz:
+        return squares * inverse_row_squares(strategy.values, strategy.steps)
+    inverse = linalg.solve_triangular(strategy.sparse().toarray(), np.eye(strategy.steps), lower=True)
+    return squares * (inverse**2).sum(1)
 
 
 class Correlator:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from noiseplan.allocate import mirror_descent, nonlinear, rules
+from noiseplan.allocate.advice import Adviser, advised
 from noiseplan.allocate.candidates import Candidate, propose, propose_without_derivative
 from noiseplan.allocate.correlation import Correlator, band_choices, factor_width
 from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, check_propagation
@@ -47,6 +48,7 @@ class Designer:
     seed: int
     most_bands: int
     on_stage: Callable[[str], None]
+    advise: Adviser
 
     def choose(self, method: str) -> Choice:
         if method in ("auto", "correlated"):
@@ -61,8 +63,13 @@ class Designer:
         if method == "uniform":
             return Choice(noise, method, "The same noise at every step, as asked.")
         verdict = f'The {method} schedule, as asked. Only "auto" tests a plan against uniform noise.'
-        is_blind = self.model.evidence == "optimizer-only"
-        return Choice(noise, method, f"{verdict} {NOT_SIMULATED}" if is_blind else verdict)
+        if self.model.evidence == "optimizer-only":
+            verdict = f"{verdict} {NOT_SIMULATED}"
+        elif (
+            method != "linearized"
+        ):  # The others were fitted to runs of their own noise at the recipe's rate.
+            return Choice(noise, method, verdict)
+        return advised(Choice(noise, method, verdict), self.advise(noise))
 
     def most_runs(self, method: str) -> float:
         """An upper estimate of the work, in forward runs of one path."""
@@ -130,7 +137,7 @@ class Designer:
             verdict = "Uniform noise is kept: the run is too unstable for a schedule to be fitted to it."
             return Choice(uniform, "uniform", verdict)
         if self.model.evidence == "optimizer-only":
-            return choose_by_closed_form(uniform, candidates, may_decline)
+            return choose_by_closed_form(uniform, candidates, self.advise, may_decline)
         self.on_stage("comparing plans")
         confirming = self._paths(_CONFIRMING, self._screening.count, draws=CONFIRMING_DRAWS)
         choice = choose_by_simulation(
@@ -139,7 +146,7 @@ class Designer:
             candidates,
             self._screening,
             confirming,
-            tune_rate=self.objective == "loss",
+            advise=self.advise if self.objective == "loss" else None,
             may_decline=may_decline,
         )
         if check is None or check.holds:

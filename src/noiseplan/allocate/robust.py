@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from noiseplan.allocate.advice import CLOSED_FORM_GAIN, Adviser, advised
 from noiseplan.allocate.candidates import Candidate
 from noiseplan.allocate.correlation import Correlator, band_choices, factor_width, predicted_error
 from noiseplan.allocate.linearity import WINDOWS, check_propagation, measured_gains
 from noiseplan.allocate.methods import CONFIRMING_DRAWS, SWEEP_RUNS
 from noiseplan.allocate.minimax import ratios, robust_correlation, robust_schedule
 from noiseplan.allocate.model import Array, Model, Noise, Paths, Propagation
-from noiseplan.allocate.selection import CLOSED_FORM_GAIN, RATE_TRIALS, choose_by_simulation
+from noiseplan.allocate.selection import RATE_TRIALS, choose_by_simulation
 from noiseplan.allocate.spending import Spending
 from noiseplan.allocate.square_root import square_root_noise
 from noiseplan.allocate.verdicts import Choice, plan_name
@@ -57,6 +58,7 @@ class RobustDesigner:
     seed: int
     most_bands: int
     on_stage: Callable[[str], None]
+    advise: Adviser
 
     def choose(self, method: str) -> Choice:
         uniform = self.spending.uniform
@@ -158,7 +160,7 @@ class RobustDesigner:
             candidates,
             self.screening,
             confirming,
-            tune_rate=self.objective == "loss",
+            advise=self.advise if self.objective == "loss" else None,
             may_decline=may_decline,
         )
         baseline, found = worst.confirmed
@@ -179,8 +181,11 @@ class RobustDesigner:
             )
         if may_decline and saving <= (EXACT_GAIN if is_exact else CLOSED_FORM_GAIN):
             return Choice(self.spending.uniform, "uniform", f"Uniform is as good here. {verdict}")
+        advice = self.advise(best.noise)
+        if may_decline and advice.obstacle:
+            return Choice(self.spending.uniform, "uniform", f"Uniform is kept. {verdict} {advice.obstacle}")
         gain = Gain(measure="worst ratio of error", estimate=saving, low=saving, high=saving)
-        return Choice(best.noise, best.method, verdict, gain if is_exact else None)
+        return advised(Choice(best.noise, best.method, verdict, gain if is_exact else None), advice)
 
 
 @contextmanager

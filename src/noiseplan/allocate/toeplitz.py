@@ -42,9 +42,21 @@ def fit_coefficients(power: Array, bands: int) -> Array:
 def solve_transposed(coefficients: Array, vectors: Array) -> Array:
     """C^-T vectors, for the Toeplitz C with normalised columns."""
     steps = len(vectors)
+    norms, inverse = _inverted(coefficients, steps)
+    return signal.fftconvolve((vectors * norms[:, None])[::-1], inverse[:, None], axes=0)[:steps][::-1]
+
+
+def inverse_row_squares(coefficients: Array, steps: int) -> Array:
+    """The squared norm of each row of C^-1."""
+    norms, inverse = _inverted(coefficients, steps)
+    return norms**2 * np.cumsum(inverse**2)
+
+
+def _inverted(coefficients: Array, steps: int) -> tuple[Array, Array]:
+    """C^-1 is diag(norms) times the Toeplitz matrix whose first column is `inverse`."""
     norms = np.sqrt(np.cumsum(coefficients**2))[np.minimum(len(coefficients), np.arange(steps, 0, -1)) - 1]
     inverse = signal.lfilter([1.0], coefficients, signal.unit_impulse(steps) + 1e-200)  # Denormals are slow.
-    return signal.fftconvolve((vectors * norms[:, None])[::-1], inverse[:, None], axes=0)[:steps][::-1]
+    return norms, inverse
 
 
 def _minimum_phase(coefficients: Array) -> Array:

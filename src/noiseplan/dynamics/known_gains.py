@@ -1,13 +1,18 @@
 """A design model whose error is `gains @ multipliers**2`, with nothing to simulate."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
 from noiseplan.allocate.model import Array, Noise, Paths, Propagation
+
+if TYPE_CHECKING:
+    from noiseplan.dynamics.hyperparameters import Group
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,8 @@ class KnownGains:
     evidence: Literal["exact", "optimizer-only"]
     measure: str
     usual_paths: int = 1
+    groups: Sequence[Group] = ()
+    """The optimizer's, if the model has one."""
 
     @cached_property
     def gains(self) -> Array:

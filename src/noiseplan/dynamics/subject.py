@@ -7,7 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from noiseplan.allocate.model import Model
+from noiseplan.dynamics.drift import Drift
+from noiseplan.dynamics.known_gains import KnownGains
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
 from noiseplan.privacy.assumptions import PrivacyUnit
@@ -27,7 +28,7 @@ SIMULATED_FLOOR, EXACT_FLOOR = 1e-3, 1e-12
 class Subject:
     sampling: Sampling
     steps: int
-    unsimulated: Model
+    unsimulated: KnownGains
     """The exact model, or the optimizer's closed form."""
     simulate: Simulate | None = None
     """None without public data."""
@@ -41,6 +42,12 @@ class Subject:
     @property
     def default_floor(self) -> float:
         return EXACT_FLOOR if self.unsimulated.evidence == "exact" else SIMULATED_FLOOR
+
+    @property
+    def drift(self) -> Drift | None:
+        """None for a Linear, which has no learning rate."""
+        groups = self.unsimulated.groups
+        return Drift(groups, self.clip, self.sampling.batch_size) if groups else None
 
     def most_bands(self, options: Options) -> int:
         return options.noise_memory // self.trained_bytes + 1 if self.trained_bytes else 1
