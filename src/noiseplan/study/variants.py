@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from noiseplan.dynamics.batches import Batch, PublicData, records_in, take
 from noiseplan.dynamics.clients import Clients, _in_folds
-from noiseplan.dynamics.closed_form import OptimizerAlone, _speeds
+from noiseplan.dynamics.closed_form import OptimizerAlone, speeds
 from noiseplan.dynamics.hyperparameters import Group
 from noiseplan.dynamics.randomness import normal
 from noiseplan.dynamics.rounds import Rounds
@@ -79,7 +79,7 @@ def _add_decay(simulation: Simulation) -> Simulation:
     """As much as shrinks the weights by a factor e over the run, at the recipe's own rate."""
 
     def decayed(group: Group) -> Group:
-        distance = (group.rate if group.decoupled else _speeds(group)).sum()
+        distance = (group.rate if group.decoupled else speeds(group)).sum()
         return replace(group, weight_decay=group.weight_decay + (1 / distance if distance else 0))
 
     return _regrouped(simulation, decayed)
