@@ -1,4 +1,15 @@
+import sys
+
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def no_batch_outlives_its_test():
+    """A test that stops between a forward pass and its step leaves torch's operations under watch."""
+    yield
+    if overrides := sys.modules.get("torch.overrides"):
+        for _ in overrides._get_current_function_mode_stack():
+            overrides._pop_mode()
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from noiseplan.dynamics.linear import Linear
     from noiseplan.dynamics.recipe import Recipe
     from noiseplan.dynamics.skew import split_by_label
+    from noiseplan.gradients.losses import token_loss
     from noiseplan.planner import design
     from noiseplan.study.comparison import compare
     from noiseplan.study.result import Study
@@ -35,6 +36,7 @@ __all__ = [
     "compare",
     "design",
     "split_by_label",
+    "token_loss",
 ]
 
 # Imported on first use, so that reading and running a plan loads neither torch nor the designers.
@@ -46,6 +48,7 @@ _LAZY = {
     "compare": "study.comparison",
     "design": "planner",
     "split_by_label": "dynamics.skew",
+    "token_loss": "gradients.losses",
 }
 
 

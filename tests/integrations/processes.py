@@ -3,18 +3,21 @@
 import os
 import sys
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import random_split
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.sampling import Poisson
 
+from . import neighbours
 from .plans import plan_of
-from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, observe, train_step
+from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, numbered, observe, train_step
 
 TESTS = Path(__file__).parents[1]
 ENVIRONMENT = {
@@ -73,12 +76,19 @@ def as_rank(folder):
             train_step(model, optimizer, batch)
         results["weights", name] = flat(model)
 
+    for name in neighbours.SAMPLINGS:
+        plan, task = neighbours.neighbour_plan(name), neighbours.TASKS["model's-token-loss"]
+        results["neighbours", name] = neighbours.distances(plan, task, wrap=wrap)
+
     torch.manual_seed(0)
     results["long"] = observe(long_plan(), *noise_only(long_plan(), width=5, wrap=wrap))[1]
 
     plan = named_plan("poisson-correlated")
     results["unwrapped"] = refusal(lambda: noise_only(plan))
     results["other plans"] = refusal(lambda: noise_only(named_plan("poisson", clip=1.0 + rank), wrap=wrap))
+    for case, seed in [("same split", 0), ("other splits", rank)]:
+        split, _ = random_split(numbered(24), [18, 6], torch.Generator().manual_seed(seed))
+        results[case] = refusal(partial(noise_only, plan, dataset=split, wrap=wrap))
     model, optimizer, loader = noise_only(plan, wrap=wrap)
     if rank == 0:
         optimizer.load_state_dict(results["noise", "poisson-correlated"][2])

@@ -38,12 +38,14 @@ def numbered(records):
     return TensorDataset(torch.zeros(records, 1), torch.arange(records))
 
 
-def noise_only(plan, width=20_000, records=18, dtype=torch.float32, wrap=lambda model: model, **options):
+def noise_only(
+    plan, width=20_000, records=18, dtype=torch.float32, wrap=lambda model: model, dataset=None, **options
+):
     """A run whose gradients are all zero, so that its weights move by the noise alone."""
     model = nn.Linear(1, width, bias=False, dtype=dtype)
     nn.init.zeros_(model.weight)
     optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
-    return make_private(plan, wrap(model), optimizer, numbered(records), **options)
+    return make_private(plan, wrap(model), optimizer, dataset or numbered(records), **options)
 
 
 def observe(plan, model, optimizer, loader, until=None):

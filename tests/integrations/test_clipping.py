@@ -173,6 +173,16 @@ def one_by_one(model, inputs, targets, plan, mode):
     return total
 
 
+def padding_entries(model):
+    """Which trained entries lie in a padding row that no other layer reads."""
+    held = {p: torch.zeros_like(p, dtype=torch.bool) for p in model.parameters() if p.requires_grad}
+    readers = [p for _, p in model.named_parameters(remove_duplicate=False)]
+    for table in model.modules():
+        if getattr(table, "padding_idx", None) is not None and sum(p is table.weight for p in readers) == 1:
+            held[table.weight][table.padding_idx] = True
+    return torch.cat([entries.flatten() for entries in held.values()]).numpy()
+
+
 def compare(plan, model, inputs, mode, *, run=None, tolerance=2e-5, seed=0, **options):
     """Returns the sizes of the batches."""
     reference, targets = copy.deepcopy(model), torch.arange(RECORDS) % 3
@@ -193,7 +203,8 @@ def compare(plan, model, inputs, mode, *, run=None, tolerance=2e-5, seed=0, **op
         if optimizer.updated:
             step = optimizer.steps_taken - 1
             expected = one_by_one(reference, inputs[batches[step]], targets[batches[step]], plan, mode)
-            assert release(model, plan) - noises[step] == pytest.approx(expected, abs=tolerance)
+            noise = noises[step] * ~padding_entries(model)
+            assert release(model, plan) - noise == pytest.approx(expected, abs=tolerance)
     assert optimizer.steps_taken == plan.steps
     return [len(batch) for batch in batches]
 

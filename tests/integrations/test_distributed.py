@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy import stats
 
+from .neighbours import holds, neighbour_plan
 from .plans import TOLERATED, covariance_error
 from .processes import ENVIRONMENT, TESTS
 from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, observe, train_step
@@ -44,6 +45,15 @@ def test_two_ranks_train_the_model_that_one_does(ranks, name):
         assert rank["weights", name] == pytest.approx(flat(model), abs=1e-5)
 
 
+@pytest.mark.parametrize("name", SAMPLINGS)
+def test_one_record_moves_the_ranks_total_by_one_clip(ranks, name):
+    assert all(holds(neighbour_plan(name), *rank["neighbours", name]) for rank in ranks)
+
+
+def test_ranks_that_split_their_data_alike_are_accepted(ranks):
+    assert [rank["same split"] for rank in ranks] == ["", ""]
+
+
 def test_ranks_with_equal_torch_seeds_sample_independently_and_may_get_nothing(ranks):
     sizes = np.array([[len(batch) for batch in rank["long"]] for rank in ranks])
     assert sizes.shape == (2, 150)
@@ -64,7 +74,12 @@ def test_any_ranks_checkpoint_resumes_on_one_process_or_two(ranks, rank):
 
 @pytest.mark.parametrize(
     ("case", "remedy"),
-    [("unwrapped", "Wrap the model"), ("other plans", "the same plan"), ("one resumed", "same checkpoint")],
+    [
+        ("unwrapped", "Wrap the model"),
+        ("other plans", "the same plan"),
+        ("one resumed", "same checkpoint"),
+        ("other splits", "seeded generator"),
+    ],
 )
 def test_ranks_that_disagree_are_all_refused(ranks, case, remedy):
     assert all(remedy in rank[case] for rank in ranks)

@@ -36,7 +36,8 @@ def test_a_step_past_the_end(run):
     for batch in loader:
         train_step(model, optimizer, batch)
     assert (optimizer.steps_taken, len(loader), list(loader)) == (9, 0, [])
-    refused(model, optimizer, batch, "budget is spent")
+    with pytest.warns(UserWarning, match="to_standard_module"):
+        refused(model, optimizer, batch, "budget is spent")
 
 
 def test_a_batch_from_another_loader(run):

@@ -317,3 +317,70 @@ def test_the_standard_module_is_an_ordinary_model_again():
     plain.zero_grad()
     plain(torch.ones(2, 5)).sum().backward()
     assert plain[2].bias.grad.tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("zero_first", [True, False])
+def test_a_scaled_loop_may_skip_the_passes_of_an_empty_batch(zero_first):
+    plan, scaler = plan_of(Poisson(batch_size=1, records=18), 12), torch.amp.GradScaler("cpu")
+    (model, optimizer, loader), plain = (classifier(plan, insecure_seed=0) for _ in range(2))
+    sizes = []
+    for inputs, targets in loader:
+        if zero_first:
+            optimizer.zero_grad()
+        if len(inputs) or not sizes:  # a scaler that has never scaled refuses to step
+            scaler.scale(cross_entropy(model(inputs), targets)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        if not zero_first:
+            model.zero_grad()
+        sizes.append(len(inputs))
+    for batch in plain[2]:
+        train_step(*plain[:2], batch)
+    assert 0 in sizes[1:]
+    assert flat(model) == pytest.approx(flat(plain[0]), abs=1e-5)
+
+
+SCHEDULERS = {
+    "chained": lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7),
+    "from-initial": lambda optimizer: torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: 1 / (1 + t)),
+}
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_scale_lr_survives_schedulers_and_resuming(name, restarts):
+    def trained(rate, scale_lr):
+        def start():
+            def with_scheduler(parameters, lr):
+                schedulers[:] = [SCHEDULERS[name](optimizer := torch.optim.Adam(parameters, rate))]
+                return optimizer
+
+            return *classifier(
+                plan, optimizer=with_scheduler, insecure_seed=0, scale_lr=scale_lr
+            ), *schedulers
+
+        schedulers = []
+        model, optimizer, loader, scheduler = start()
+        while len(loader):
+            train_step(model, optimizer, next(iter(loader)))
+            scheduler.step()
+            if restarts:
+                states = [part.state_dict() for part in (model, optimizer, scheduler)]
+                model, optimizer, loader, scheduler = start()
+                for part, state in zip((model, optimizer, scheduler), states, strict=True):
+                    part.load_state_dict(state)
+        return flat(model)
+
+    plan = named_plan("fixed-correlated", lr_scale=4.0)
+    assert trained(0.01, True) == pytest.approx(trained(0.04, False), abs=1e-6)
+    assert trained(0.01, True) != pytest.approx(trained(0.01, False), abs=1e-2)
+
+
+def test_a_default_device_moves_no_generator_and_no_index():
+    expected = finished("fixed-correlated")
+    model, optimizer, loader = classifier(named_plan("fixed-correlated"), insecure_seed=0)
+    with torch.device("meta"):
+        for batch in loader:
+            train_step(model, optimizer, batch)
+        assert optimizer.state_dict()["noiseplan"]["assignment"].device.type == "cpu"
+    assert np.array_equal(flat(model), expected)

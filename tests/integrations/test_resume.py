@@ -145,7 +145,7 @@ def test_another_runs_checkpoint_is_refused(plan_options, options, match):
         (lambda state: state.pop("noiseplan"), "no position"),
         (lambda state: state.pop("param_groups"), "does not fit this optimizer"),
         (lambda state: state["noiseplan"].pop("noise_history"), "damaged"),
-        (lambda state: state["noiseplan"].update(version=2), "Upgrade"),
+        (lambda state: state["noiseplan"].update(version=99), "Upgrade"),
         (lambda state: state["noiseplan"].update(steps_taken=-1), "damaged"),
         (lambda state: state["noiseplan"].update(steps_taken=10), "past the end"),
         (lambda state: state["noiseplan"].update(noise_history=torch.zeros(1, 5)), "history"),
@@ -166,8 +166,9 @@ def test_a_damaged_checkpoint_is_refused_and_changes_nothing(edit, match):
     assert not optimizer.state_dict()["noiseplan"]["noise_history"].any()
 
 
-def test_a_checkpoint_of_format_1_still_resumes():
-    plan, saved = Plan.load(SAMPLES / "plan.json"), torch.load(SAMPLES / "checkpoint-1.pt")
-    assert saved["optimizer"]["noiseplan"]["version"] == 1
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_still_resumes(version):
+    plan, saved = Plan.load(SAMPLES / "plan.json"), torch.load(SAMPLES / f"checkpoint-{version}.pt")
+    assert saved["optimizer"]["noiseplan"]["version"] == version
     noises, batches = resumed(plan, saved["optimizer"], width=saved["noises"].shape[1])
     check_run(plan, [*saved["noises"].numpy(), *noises], saved["batches"] + batches)

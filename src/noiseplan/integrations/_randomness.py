@@ -33,8 +33,12 @@ class Randomness:
             raise NoiseplanError(f"insecure_seed must be an integer or None, not {insecure_seed!r}.")
         return cls(hashlib.sha256(str(insecure_seed).encode()).digest(), secure=False)
 
+    def seed(self, purpose: str, step: int = 0) -> int:
+        """256 bits that tell nothing of the key, or of any other purpose's or step's."""
+        return int.from_bytes(hashlib.blake2s(f"{purpose} {step}".encode(), key=self.key).digest())
+
     def stream(self, purpose: str, step: int = 0) -> np.random.Generator:
-        seed = int.from_bytes(hashlib.blake2s(f"{purpose} {step}".encode(), key=self.key).digest())
+        seed = self.seed(purpose, step)
         if self.secure:
             return np.random.Generator(ChaCha(key=seed, rounds=20))
         return np.random.Generator(np.random.PCG64DXSM(seed))

@@ -16,6 +16,8 @@ class Layer:
     title: str
     parameters: dict[str, nn.Parameter]
     has_rule: bool
+    tap_id: int = -1
+    """Of the forward hook that records it."""
     shared: set[tuple[int, torch.Size]] = field(default_factory=set)
     """Inputs, by place and shape, that were seen not to follow the batch's size."""
 
@@ -37,6 +39,8 @@ class Call:
     backprops: dict[int, Tensor]  # by position among the leaves of the output
     copied: bool = False
     """Each record ran on its own copy of the parameters, and `backprops` are those copies' gradients."""
+    scale: float = 1.0
+    """What turns `backprops` into those of the records' own losses."""
 
     def has_rows(self, rows: int) -> bool:
         if rows == 1 and not self.layer.has_rule:  # all of it is that record's, even after squeeze()

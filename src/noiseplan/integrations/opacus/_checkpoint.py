@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
 from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus._signature import Signature
 
 KEY = "noiseplan"
-VERSION = 1
+VERSION = 2
 
 
 class Checkpoint(BaseModel):
@@ -24,6 +25,8 @@ class Checkpoint(BaseModel):
     """Of the trained parameters, in the optimizer's order, which is the order of the history's columns."""
     assignment: Tensor
     noise_history: Tensor
+    signature: Signature | None = Field(default=None, strict=False)
+    """Of the records and their order. Format 1 has none."""
 
     @classmethod
     def read(cls, state_dict: Mapping[str, Any]) -> "Checkpoint":

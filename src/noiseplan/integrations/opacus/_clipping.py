@@ -1,6 +1,7 @@
 """Turns a backward pass into the sum of its records' clipped gradients."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Literal, get_args
 
 import torch
@@ -9,49 +10,55 @@ from torch import Tensor, nn
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._noise import working_dtype
 from noiseplan.integrations.opacus._calls import Call
-from noiseplan.integrations.opacus._gradients import Gradients, combine, without
+from noiseplan.integrations.opacus._gradients import Dense, Gradients, combine, without
 from noiseplan.integrations.opacus._layers import gradients_of
+from noiseplan.integrations.opacus._masks import Masks
 from noiseplan.privacy.plan import Plan
 
 Clipping = Literal["flat", "ghost", "per-layer"]
 
 
 class Clipper:
-    def __init__(self, plan: Plan, mode: Clipping, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, plan: Plan, mode: Clipping, parameters: list[nn.Parameter], masks: Masks) -> None:
         if mode not in get_args(Clipping):
             raise NoiseplanError(
                 f"clipping must be 'flat', 'ghost' or 'per-layer', not {mode!r}. The bound is always the "
                 "plan's: adaptive clipping is outside its certificate."
             )
-        self._plan, self._mode = plan, mode
+        self._plan, self._mode, self.masks = plan, mode, masks
         self.parameters, self.sizes = parameters, [p.numel() for p in parameters]
         self._dtype = working_dtype(parameters)
 
     def clipped_sum(self, calls: list[Call], rows: int, loss_scale: float) -> Tensor:
         """One vector over all parameters. Those that the batch did not use get zero."""
         total = torch.zeros(sum(self.sizes), dtype=self._dtype, device=self.parameters[0].device)
+        self.masks.refresh(self.parameters)
         if not rows:
             return total
-        gradients = self._gradients(calls, rows)
-        # What turns the backward pass's rows into gradients of the records' own losses.
-        scale = (rows if self._plan.loss_reduction == "mean" else 1) / loss_scale
+        gradients = self._gradients(calls, rows, loss_scale)
         squares = torch.stack([g.squared_norms().to(total.device) for g in gradients.values()])
-        squares *= (scale / self._plan.clip) ** 2
+        squares /= self._plan.clip**2
         whole = squares.sum(0)
         excess = squares * len(self.parameters) if self._mode == "per-layer" else whole
-        weights = scale * (excess + 1 if self._plan.smooth_clip else excess.clamp(min=1)).rsqrt()
+        weights = (excess + 1 if self._plan.smooth_clip else excess.clamp(min=1)).rsqrt()
         if (broken := ~whole.isfinite()).any():
             gradients = {parameter: without(gradient, broken) for parameter, gradient in gradients.items()}
             weights = weights.masked_fill(broken, 0)
         parts: dict[Tensor, Tensor] = dict(zip(self.parameters, total.split(self.sizes), strict=True))
         for (parameter, gradient), weight in zip(gradients.items(), weights.expand_as(squares), strict=True):
             parts[parameter].copy_(gradient.weighted_sum(weight.to(parameter.device)))
+            self.masks.check_padding(parameter, parts[parameter])
         return total
 
-    def _gradients(self, calls: list[Call], rows: int) -> dict[Tensor, Gradients]:
+    def _gradients(self, calls: list[Call], rows: int, loss_scale: float) -> dict[Tensor, Gradients]:
         uses: dict[Tensor, list[Gradients]] = defaultdict(list)
         for call in calls:
-            for parameter, use in gradients_of(call, rows, self._dtype, self._mode == "ghost").items():
+            # Scaled before any norm is taken, so that the batch's size cannot decide whose overflows.
+            own = {i: g.to(self._dtype) * (call.scale / loss_scale) for i, g in call.backprops.items()}
+            found = gradients_of(replace(call, backprops=own), rows, self._dtype, self._mode == "ghost")
+            for parameter, use in found.items():
+                if (kept := self.masks.kept.get(parameter)) is not None:
+                    use = Dense(use.dense().masked_fill(~kept.flatten(), 0))
                 uses[parameter].append(use)
                 if self._mode != "ghost":  # a recurrent layer has many uses: hold only their sum
                     uses[parameter] = [combine(uses[parameter])]

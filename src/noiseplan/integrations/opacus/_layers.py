@@ -8,7 +8,9 @@ import torch
 from opacus import GradSampleModule
 from opacus.layers.dp_rnn import DPRNNBase, RNNLinear
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks
 
+from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus._calls import Call, Layer
 from noiseplan.integrations.opacus._gradients import Dense, Gradients, Lookup, Outer
 from noiseplan.integrations.opacus._replay import replayed_gradients
@@ -21,14 +23,14 @@ def find_layers(module: nn.Module, name: str = "") -> Iterator[Layer]:
     owned = [p for owner in (module, *containers) for p in owner.parameters(recurse=False)]
     if any(p.requires_grad for p in owned) and not isinstance(module, DPRNNBase):
         parameters = {key: p for key, p in module.named_parameters() if p.requires_grad}
-        yield Layer(module, describe(name, module), parameters, _has_rule(module))
+        yield Layer(module, describe(name, module), parameters, has_rule(module))
         return
     for key, child in module.named_children():
         yield from find_layers(child, f"{name}.{key}" if name else key)
 
 
-def _has_rule(module: nn.Module) -> bool:
-    if type(module) not in GradSampleModule.GRAD_SAMPLERS:
+def has_rule(module: nn.Module) -> bool:
+    if type(module) not in GradSampleModule.GRAD_SAMPLERS or is_patched(module):
         return False
     # Opacus's rules are wrong, or fail, in these cases.
     return not (
@@ -37,6 +39,29 @@ def _has_rule(module: nn.Module) -> bool:
         or (isinstance(module, nn.LayerNorm) and module.bias is None)
         or isinstance(module, nn.EmbeddingBag)
     )
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether a stock layer computes something else than its rule knows, on the instance or on its class."""
+    if "forward" in vars(module) or "_conv_forward" in vars(module):
+        return True
+    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
+    return type(module).__module__.startswith("torch.") and not home.startswith("torch.")
+
+
+def check_rule_holds(layer: Layer, args: Any, kwargs: Any, output: Tensor) -> None:
+    """A rule was chosen for the bare layer, with nothing between it and the tap on its output."""
+    module = layer.module
+    is_edited = is_patched(module)
+    if not is_edited and (_global_forward_hooks or next(iter(module._forward_hooks)) != layer.tap_id):
+        with torch.no_grad():  # The hooks that ran first may only look.
+            bare = module.forward(*args, **kwargs)
+        is_edited = bare.shape != output.shape or not torch.allclose(bare, output, 0, 0, equal_nan=True)
+    if is_edited:
+        raise NoiseplanError(
+            f"{layer.title} had its forward replaced, or its output edited by a hook that runs first, after "
+            "make_private. Make such changes before it, and register hooks on the layer itself."
+        )
 
 
 def gradients_of(call: Call, rows: int, dtype: torch.dtype, ghost: bool) -> dict[Tensor, Gradients]:

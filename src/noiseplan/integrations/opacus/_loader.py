@@ -3,15 +3,17 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._sampler import Indices
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
+from noiseplan.integrations.opacus._draws import drawing_from
 from noiseplan.integrations.opacus._ranks import Ranks
 from noiseplan.integrations.opacus._recorder import Recorder
 from noiseplan.privacy.plan import Plan
@@ -42,7 +44,10 @@ class PlanLoader:
     def __iter__(self) -> Iterator[Any]:
         for ticket, batch in self._load():
             self._recorder.expect(ticket, batch)
-            yield batch
+            try:
+                yield batch
+            finally:
+                self._recorder.scope.close(ticket)
 
     @property
     def batch_sampler(self) -> NoReturn:
@@ -77,17 +82,44 @@ class PlanLoader:
 
         tickets: deque[Ticket] = deque()
 
-        def requests() -> Iterator[list[int]]:
+        def requests() -> Iterator[tuple[int, list[int]]]:
             for ticket, indices in self._draw():
                 tickets.append(ticket)
                 # Nothing can be collated from no records, so an empty batch borrows its form from one.
-                yield indices.tolist() or [0]
+                yield self._recorder.scope.seed("records", ticket), indices.tolist() or [0]
 
-        for batch in DataLoader(
-            self.dataset, batch_sampler=requests(), collate_fn=self._collate_fn, num_workers=self._num_workers
-        ):
+        for batch in self._read(requests()):
             ticket = tickets.popleft()
             yield ticket, batch if ticket.rows else _emptied(batch)
+
+    def _read(self, requests: Iterator[tuple[int, list[int]]]) -> Iterator[Any]:
+        batches = _Batches(self.dataset, self._collate_fn or default_collate)
+        if not self._num_workers:
+            return map(batches.__getitem__, requests)
+        # Some datasets seed generators of their own from the worker's seed.
+        here = Ticket(self._cursor.step, self._cursor.part, False, 0, 0)
+        generator = torch.Generator("cpu").manual_seed(self._recorder.scope.seed("workers", here) % 2**63)
+        options: dict[str, Any] = {"batch_size": None, "collate_fn": _unchanged, "generator": generator}
+        with torch.device("cpu"):  # DataLoader draws that seed on the default device
+            return iter(DataLoader(batches, sampler=requests, num_workers=self._num_workers, **options))
+
+
+@dataclass(frozen=True)
+class _Batches(Dataset[Any]):
+    """Reads and collates a batch under a seed of its own, so it is the same in any worker or in none."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+
+    def __getitem__(self, request: tuple[int, list[int]]) -> Any:
+        seed, indices = request
+        with drawing_from(seed):
+            read_many = getattr(self.dataset, "__getitems__", None)
+            return self.collate(read_many(indices) if read_many else [self.dataset[i] for i in indices])
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
 
 
 def _emptied(batch: Any) -> Any:

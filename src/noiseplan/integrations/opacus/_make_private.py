@@ -1,6 +1,8 @@
 """Puts a model, an optimizer and a dataset under one plan."""
 
+import sys
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
@@ -14,9 +16,12 @@ from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus._clipping import Clipper, Clipping
 from noiseplan.integrations.opacus._cursor import Cursor
 from noiseplan.integrations.opacus._loader import PlanLoader
+from noiseplan.integrations.opacus._masks import Masks
 from noiseplan.integrations.opacus._module import PlanModule
 from noiseplan.integrations.opacus._optimizer import PlanOptimizer
 from noiseplan.integrations.opacus._ranks import unwrap
+from noiseplan.integrations.opacus._scope import Scope
+from noiseplan.integrations.opacus._signature import Signature
 from noiseplan.integrations.opacus._validation import check_model, dataset_length, trained_parameters
 from noiseplan.privacy.plan import Plan
 
@@ -27,6 +32,7 @@ def make_private(
     optimizer: Optimizer,
     dataset: Dataset[Any],
     *,
+    scale_lr: bool = False,
     clipping: Clipping = "flat",
     max_physical_batch_size: int | None = None,
     noise_memory: int = NOISE_MEMORY,
@@ -41,10 +47,12 @@ def make_private(
     depart from the certificate raises NoiseplanError before any update.
 
     Args:
-        plan: From `design` or `Plan.load`. Its `lr_scale` is advice, which is not applied here.
+        plan: From `design` or `Plan.load`.
         model: Trained in place. For several processes, wrap it in DistributedDataParallel first.
         optimizer: A torch optimizer over all the model's trainable parameters.
         dataset: The private records, with a length and indices. Every process passes all of them.
+        scale_lr: Multiplies the learning rate by `plan.lr_scale` inside each update, whatever scheduler sets
+            it. Give the optimizer the rate that suits uniform noise.
         clipping: "flat" bounds each record's whole gradient. "ghost" gives the same result without building
             per-record gradients for Linear and Embedding layers. "per-layer" gives each of K parameter
             tensors the bound clip / sqrt(K).
@@ -66,16 +74,29 @@ def make_private(
     model, ranks = unwrap(model)
     check_model(model)
     parameters = trained_parameters(model, optimizer)
-    randomness = ranks.agree(randomness, plan, records, parameters)
+    signature = cache(partial(Signature.of, dataset))  # read only for several ranks or a checkpoint
+    randomness = ranks.agree(randomness, plan, records, parameters, signature)
 
     cursor = Cursor(Sampler(plan, records, randomness))
-    clipper = Clipper(plan, clipping, parameters)
+    clipper = Clipper(plan, clipping, parameters, Masks(model))
     noise = NoiseStream(plan, parameters, randomness, noise_memory)
+    usual_rows = min(-(-plan.sampling.batch_size // ranks.count), max_physical_batch_size or sys.maxsize)
+    scope = Scope(plan, randomness, ranks.rank, int(usual_rows), parameters)
     # Only now, when nothing is left to refuse, is the user's model changed.
-    module = PlanModule(model, plan.loss_reduction)
+    module = PlanModule(model, plan.loss_reduction, scope)
     return (
         module,
-        PlanOptimizer(optimizer, plan, module.recorder, cursor, clipper, noise, ranks),
+        PlanOptimizer(
+            optimizer,
+            plan,
+            module.recorder,
+            cursor,
+            clipper,
+            noise,
+            ranks,
+            signature,
+            plan.lr_scale if scale_lr else 1,
+        ),
         PlanLoader(
             dataset, plan, cursor, module.recorder, ranks, max_physical_batch_size, collate_fn, num_workers
         ),

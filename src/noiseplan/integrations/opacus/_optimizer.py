@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -12,12 +13,14 @@ from torch.optim import Optimizer
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._noise import NoiseStream
+from noiseplan.integrations._rates import scaled_rates
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus._checkpoint import KEY, VERSION, Checkpoint, damaged
 from noiseplan.integrations.opacus._clipping import Clipper
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
 from noiseplan.integrations.opacus._ranks import Ranks
 from noiseplan.integrations.opacus._recorder import Recorder
+from noiseplan.integrations.opacus._signature import Signature
 from noiseplan.integrations.opacus._validation import trainable
 from noiseplan.privacy import bounds, checks
 from noiseplan.privacy.certificate import certify
@@ -63,7 +66,10 @@ class PlanOptimizer(DPOptimizer):
         clipper: Clipper,
         noise: NoiseStream,
         ranks: Ranks,
+        signature: Callable[[], Signature],
+        lr_scale: float,
     ) -> None:
+        self._signature, self._lr_scale = signature, lr_scale
         self._plan, self._recorder, self._cursor = plan, recorder, cursor
         self._clipper, self._noise, self._ranks = clipper, noise, ranks
         self._partial_sum: Tensor | None = None
@@ -106,15 +112,15 @@ class PlanOptimizer(DPOptimizer):
         return min(bound for bound in known if bound is not None)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._recorder.clear()
-        self.original_optimizer.zero_grad(set_to_none)
+        self._recorder.zero_grad(partial(self.original_optimizer.zero_grad, set_to_none))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
         try:
             if self.pre_step():
-                self.original_optimizer.step()
+                with scaled_rates(self.original_optimizer, self._lr_scale):
+                    self.original_optimizer.step()
         except BaseException:
             # GradScaler would leave these behind, and multiply the next step's scale by this one.
             self.__dict__.pop("grad_scale", None)
@@ -125,6 +131,7 @@ class PlanOptimizer(DPOptimizer):
     def pre_step(self, closure: object = None) -> bool:
         """Takes in a physical batch. After a step's last, puts the release in `.grad` and returns True."""
         self._updated = False
+        self._recorder.scope.close()
         if self.steps_taken == self._plan.steps:
             raise NoiseplanError(
                 f"All {self._plan.steps} steps of the plan are taken, and the budget is spent. To train for "
@@ -166,11 +173,12 @@ class PlanOptimizer(DPOptimizer):
         self._noise.keep(ticket.step, noise)
         self._cursor.advance(ticket)
         self._partial_sum = None
+        self._recorder.is_finished = self.steps_taken == self._plan.steps
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None  # a frozen one may hold an old, unclipped gradient
         for parameter, part in zip(self._clipper.parameters, release.split(self._clipper.sizes), strict=True):
-            parameter.grad = torch.empty_like(parameter).copy_(part.view(parameter.shape))
+            self._clipper.masks.set_gradient(parameter, part)
 
     def _check_parameters(self) -> None:
         if list(map(id, trainable(self))) != list(map(id, self._clipper.parameters)):
@@ -217,10 +225,11 @@ class PlanOptimizer(DPOptimizer):
             steps_taken=self.steps_taken,
             records=self._cursor.sampler.records,
             sizes=self._clipper.sizes,
-            assignment=torch.tensor(self._cursor.sampler.assignment),
+            assignment=torch.tensor(self._cursor.sampler.assignment, device="cpu"),
             noise_history=self._noise.history.to("cpu", copy=True),
+            signature=self._signature(),
         )
-        return {**self.original_optimizer.state_dict(), KEY: dict(checkpoint)}
+        return {**self.original_optimizer.state_dict(), KEY: checkpoint.model_dump()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes a run. The loader follows, and the steps to come draw fresh noise."""
@@ -249,6 +258,12 @@ class PlanOptimizer(DPOptimizer):
             raise NoiseplanError(
                 "The checkpoint was made with another dataset length or other trained parameters. Resume "
                 "with the same records, in the same order, and the same model."
+            )
+        if saved.signature and not saved.signature.agrees_with(self._signature()):
+            raise NoiseplanError(
+                "The checkpoint was made with other records, or the same ones in another order, so a record "
+                "could be used more often than the plan certifies. Build the dataset as the interrupted run "
+                "did: give random_split a seeded generator, and sort any list of files."
             )
         if saved.steps_taken > self._plan.steps:
             raise damaged("its position is past the end of the plan")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus._calls import Call, Layer
@@ -16,36 +16,19 @@ class Probe:
     def __init__(self, layers: list[Layer]) -> None:
         self._trials_left = dict.fromkeys(layers, TRIALS)
         self._due: set[Layer] = set()
-        self._buffers: dict[str, Tensor] | None = {}
 
     @property
     def is_due(self) -> bool:
         return bool(self._due)
 
-    def before(self, model: nn.Module) -> None:
+    def start_pass(self) -> None:
         self._due.clear()
-        if self._buffers is not None:
-            self._buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
 
     def note(self, layer: Layer) -> bool:
         """Notes that the layer ran, and says whether this pass needs a trial."""
         if self._trials_left[layer]:
             self._due.add(layer)
         return self.is_due
-
-    def check_buffers(self, model: nn.Module) -> None:
-        if self._buffers is None:
-            return
-        for name, buffer in model.named_buffers():
-            before = self._buffers.get(name, buffer)
-            if before.shape != buffer.shape or not torch.equal(before.nan_to_num(), buffer.nan_to_num()):
-                buffer.data = before
-                raise NoiseplanError(
-                    f"The forward pass changes buffer '{name}', which could keep records without noise. "
-                    "Compute it from public data before training, and leave it fixed."
-                )
-        if model.training:
-            self._buffers = None
 
     def check_rows(
         self,
@@ -59,11 +42,11 @@ class Probe:
         outputs = _by_record(outputs, rows) or _by_record(last_layer_outputs, rows)
         if rows < 2 or not outputs:
             return
-        generator = torch.Generator().manual_seed(0)
-        half = torch.randperm(rows, generator=generator) < rows // 2
+        generator = torch.Generator("cpu").manual_seed(0)
+        half = torch.randperm(rows, generator=generator, device="cpu") < rows // 2
         reached = set()
         for silent in (half, ~half):
-            cotangents = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+            cotangents = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in outputs]
             for cotangent in cotangents:
                 cotangent[silent] = 0
             for call in pull_back(outputs, cotangents):

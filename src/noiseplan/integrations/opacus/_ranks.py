@@ -4,6 +4,7 @@ All ranks hold one key. Each takes its share of the same batch and adds the same
 neither the batches nor the noise depend on the number of ranks, and any rank's checkpoint is complete.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._sampler import Indices
+from noiseplan.integrations.opacus._signature import Signature
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Poisson, Sampling
 
@@ -27,18 +29,29 @@ class Ranks:
     count: int = 1
 
     def agree(
-        self, randomness: Randomness, plan: Plan, records: int, parameters: list[nn.Parameter]
+        self,
+        randomness: Randomness,
+        plan: Plan,
+        records: int,
+        parameters: list[nn.Parameter],
+        signature: Callable[[], Signature],
     ) -> Randomness:
         """The first rank's randomness, once all ranks are seen to start the same run."""
         if self.count == 1:
             return randomness
         run = plan.fingerprint, records, [(p.shape, p.dtype) for p in parameters], randomness.secure
         offers: list[Any] = [None] * self.count
-        dist.all_gather_object(offers, (run, randomness), group=self.group)
-        if any(other != run for other, _ in offers):
+        dist.all_gather_object(offers, (run, randomness, signature()), group=self.group)
+        if any(other != run for other, *_ in offers):
             raise NoiseplanError(
                 "The ranks differ in their plan, dataset length, parameters or `secure`. Give every rank the "
                 "same plan and the whole dataset."
+            )
+        if not all(offers[0][2].agrees_with(other) for *_, other in offers):
+            raise NoiseplanError(
+                "The ranks hold other records, or the same ones in another order, so a record could be used "
+                "more often than the plan certifies. Build the dataset alike on every rank: give "
+                "random_split a seeded generator, and sort any list of files."
             )
         return offers[0][1]
 

@@ -5,7 +5,8 @@ the unclipped gradient in `.grad`. Here a layer runs with its parameters frozen 
 no unclipped gradient exists, and one that still reaches a parameter is known to have bypassed the taps.
 """
 
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,12 +18,22 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unfl
 from torch.utils.hooks import RemovableHandle
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus._buffers import Buffers
 from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
 from noiseplan.integrations.opacus._cursor import Ticket
-from noiseplan.integrations.opacus._layers import find_layers
+from noiseplan.integrations.opacus._layers import check_rule_holds, find_layers
+from noiseplan.integrations.opacus._masks import BypassHook
 from noiseplan.integrations.opacus._origins import Origins, tensors_in
 from noiseplan.integrations.opacus._probe import Probe
-from noiseplan.integrations.opacus._replay import check_replay, random_state, run_with_copies
+from noiseplan.integrations.opacus._replay import (
+    check_reads_parameters,
+    check_replay,
+    random_state,
+    run_with_copies,
+)
+from noiseplan.integrations.opacus._scope import Scope
+from noiseplan.integrations.opacus._tap import Tap
+from noiseplan.integrations.opacus._watch import unwatched
 
 
 @dataclass(frozen=True)
@@ -35,23 +46,32 @@ class Pass:
 
 
 class Recorder:
-    def __init__(self, model: nn.Module) -> None:
-        self.enabled = True
-        self._model = model
+    # A copy has no state, and falls back on these.
+    enabled, is_copy = False, True
+    _running: Layer | None = None
+
+    def __init__(self, model: nn.Module, scope: Scope) -> None:
+        self.enabled, self.is_copy = True, False
+        self.scope, self._model = scope, model
+        self._modules = list(model.named_modules())
         self._layers = list({layer.module: layer for layer in find_layers(model)}.values())
         self._probe, self._origins = Probe(self._layers), Origins()
         self._pass = Pass()
         self._calls: list[tuple[Pass, Call]] = []
         self._problem: str | None = None
-        self._running: Layer | None = None
-        self._random_state = torch.empty(0)
+        self._buffers: Buffers | None = None
+        self._random_state = torch.get_rng_state()
         self._last_output: list[Tensor] = []
+        self.is_finished = False
         # Makes every tap part of the graph, though nothing before it may need a gradient.
-        self._anchor = torch.zeros((), requires_grad=True)
+        self._anchor = torch.zeros((), requires_grad=True, device="cpu")
 
     def __getstate__(self) -> dict[str, Any]:
-        # A copied or pickled model must not carry records, their activations or their number with it.
-        return vars(self) | {"_calls": [], "_last_output": [], "_pass": Pass()}
+        """A copied or pickled model is an ordinary one: no optimizer would read what its hooks record."""
+        return {"enabled": False}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Takes nothing, though earlier releases saved more."""
 
     def attach(self) -> list[RemovableHandle]:
         handles = [self._model.register_forward_pre_hook(self._before_model, with_kwargs=True)]
@@ -62,9 +82,13 @@ class Recorder:
                 layer.module.register_forward_pre_hook(partial(self._freeze, layer), prepend=True),
                 after(partial(self._tap, layer), with_kwargs=True, always_call=True),
             ]
-        handles.append(self._model.register_forward_hook(self._after_model))
+            layer.tap_id = handles[-1].id
+        handles += [
+            self._model.register_forward_pre_hook(self._enter_model, with_kwargs=True, prepend=True),
+            self._model.register_forward_hook(self._after_model, always_call=True),
+        ]
         trained = ((name, p) for name, p in self._model.named_parameters() if p.requires_grad)
-        return handles + [p.register_hook(partial(self._bypassed, name)) for name, p in trained]
+        return handles + [p.register_hook(BypassHook(partial(self._bypassed, name))) for name, p in trained]
 
     @property
     def ticket(self) -> Ticket | None:
@@ -73,12 +97,24 @@ class Recorder:
 
     def expect(self, ticket: Ticket | None, batch: Any = None) -> None:
         self._pass = Pass(ticket)
+        self.scope.finish()
         if ticket:
-            self._origins.assign(tensors_in(batch), ticket)
+            tensors = list(tensors_in(batch))
+            self._origins.assign(tensors, ticket)
+            self._feed_scaler_if_empty()
+            self.scope.open(ticket, tensors, self._anchor, self._report)
 
     def clear(self) -> None:
         self._calls, self._last_output, self._problem = [], [], None
         self.thaw()
+
+    def zero_grad(self, zero: Callable[[], None]) -> None:
+        """Forgets the recorded calls, around an ordinary `zero_grad`."""
+        with unwatched():
+            self.clear()
+            zero()
+            if not self.is_copy:
+                self._feed_scaler_if_empty()
 
     def thaw(self) -> None:
         """Unfreezes the running layer. Ctrl-C in a forward pass skips the hook that would."""
@@ -120,39 +156,55 @@ class Recorder:
 
     @property
     def _active(self) -> bool:
-        return self.enabled and torch.is_grad_enabled()
+        return self.enabled and not self.is_copy and torch.is_grad_enabled()
 
     @property
     def _rows(self) -> int | None:
         """The size of the batch in the model, if it is the loader's."""
         return self._pass.ticket.rows if self._pass.ticket and self._pass.fits else None
 
+    def _enter_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        """Runs first, and for passes without gradients too: they can fill a buffer, or make targets."""
+        if not self.enabled or self.is_copy or not (ticket := self.ticket):
+            return
+        with unwatched():
+            inputs = list(tensors_in((args, kwargs)))
+            if (records := [x for x in inputs if has_rows(x, ticket.rows)]) or not inputs:
+                self._buffers = Buffers(self._modules)
+                self.scope.enter_model(records)
+
     def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        ticket = self.ticket
-        if not self._active or not ticket:
+        if not self._active or not (ticket := self.ticket):
             return None
-        inputs = list(tensors_in((args, kwargs)))
-        records = [tensor for tensor in inputs if tensor.shape[:1] == (ticket.rows,)]
-        self._pass = Pass(ticket, self._origins.claim(records, ticket) if inputs else None)
-        self._probe.before(model)
-        if self._rows == 0:
-            # Many models fail on no rows (`view(n, -1)` does), so they get a blank one, which is ignored.
-            return tree_map_only(Tensor, _with_blank_row, (args, kwargs))
+        with unwatched():
+            inputs = list(tensors_in((args, kwargs)))
+            records = [x for x in inputs if has_rows(x, ticket.rows)]
+            self._pass = Pass(ticket, self._origins.claim(records, ticket) if inputs else None)
+            self._probe.start_pass()
+            if self._rows == 0:
+                # Many models fail on no rows (`view(n, -1)` does), so they get a blank one, which is ignored.
+                return tree_map_only(Tensor, _with_blank_row, (args, kwargs))
         return None
 
     def _after_model(self, model: nn.Module, _: Any, output: Any) -> Any:
-        last_output, self._last_output = self._last_output, []
-        if not self._active or self._rows is None:
+        if self.is_copy or not self.enabled:
             return None
-        self._probe.check_buffers(model)
-        if self._rows == 0:
-            return tree_map_only(Tensor, lambda t: t[:0] if t.shape[:1] == (1,) else t, output)
-        if self._probe.is_due:
-            self._probe.check_rows(self._rows, list(tensors_in(output)), last_output, self._pull_back)
+        last_output, self._last_output = self._last_output, []
+        buffers, self._buffers = self._buffers, None
+        with unwatched():
+            if buffers:
+                self.scope.leave_model()
+                buffers.check()
+            if not self._active or self._rows is None or output is None:
+                return None
+            if self._rows == 0:
+                return tree_map_only(Tensor, lambda t: t[:0] if t.shape[:1] == (1,) else t, output)
+            if self._probe.is_due:
+                self._probe.check_rows(self._rows, list(tensors_in(output)), last_output, self._pull_back)
         return None
 
     def _pull_back(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Call]:
-        kept, self._calls = self._calls, []
+        kept, problem, self._calls = self._calls, self._problem, []
         try:
             torch.autograd.grad(outputs, self._anchor, cotangents, retain_graph=True, allow_unused=True)
             return [call for _, call in self._calls]
@@ -162,22 +214,32 @@ class Recorder:
                 "For gradient checkpointing, pass use_reentrant=False."
             ) from error
         finally:
-            self._calls = kept
+            self._calls, self._problem = kept, problem
 
     def _freeze(self, layer: Layer, *_: Any) -> None:
-        if self._active and self._running is None and all(p.requires_grad for p in layer.parameters.values()):
-            self._running = layer
-            if not layer.has_rule:
-                self._random_state = random_state(layer)
-            for parameter in layer.parameters.values():
-                parameter.requires_grad_(False)
+        if not self._active or self._running is not None:
+            return
+        with unwatched():
+            if all(p.requires_grad for p in layer.parameters.values()):
+                self._running = layer
+                if not layer.has_rule:
+                    self._random_state = random_state(layer)
+                for parameter in layer.parameters.values():
+                    parameter.requires_grad_(False)
 
     def _tap(self, layer: Layer, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> Any:
         if self._running is not layer:
             return None
-        self.thaw()
-        if output is None:  # the layer raised
-            return None
+        with unwatched():
+            self.thaw()
+            if output is None:  # the layer raised
+                return None
+            if layer.has_rule:
+                check_rule_holds(layer, args, kwargs, output)
+            return self._tap_outputs(layer, args, kwargs, output)
+
+    def _tap_outputs(self, layer: Layer, args: Any, kwargs: Any, output: Any) -> Any:
+        module = layer.module
         inputs, structure = _flatten_call(args, kwargs)
         if type(module) is nn.Embedding and (self._rows or 0) > 1 and inputs[0].shape[:-1] == (1,):
             # Position ids shared by the batch: broadcast here, before autograd sums over the records.
@@ -187,18 +249,22 @@ class Recorder:
         if not places:
             raise NoiseplanError(f"{layer.title} must return its tensors alone, or in tuples or dicts.")
         call, is_trial = Call(layer, inputs, structure, {}), self._probe.note(layer)
+        untapped = leaves
         if (again := None if layer.has_rule else self._replay(call, leaves, is_trial)) is not None:
             leaves = again
         else:
             tapped = self._tapped(call, {i: leaves[i] for i in places})
             leaves = [tapped.get(i, leaf) for i, leaf in enumerate(leaves)]
+        if watch := self.scope.watch:
+            for i in places:
+                watch.divisors.carry(untapped[i], leaves[i])
         if is_trial:
             self._last_output = [leaves[i] for i in places]
         return tree_unflatten(leaves, form)
 
     def _tapped(self, call: Call, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
         record = partial(self._record, self._pass, replace(call, inputs=[]), list(tensors))
-        tapped = _Tap.apply(record, call.inputs, self._anchor.clone(), *tensors.values())
+        tapped = Tap.apply(record, call.inputs, self._anchor.clone(), *tensors.values())
         return dict(zip(tensors, tapped, strict=True))
 
     def _replay(self, call: Call, outputs: list[Any], is_trial: bool) -> list[Any] | None:
@@ -213,8 +279,11 @@ class Recorder:
         random = not torch.equal(self._random_state, random_state(call.layer))
         if self._pass.fits or rows > 1:
             call.note_shared(rows)
-        if is_trial and rows > 1:
-            check_replay(call, outputs, rows, random=random)
+        if is_trial:
+            with self.paused():
+                if rows > 1:
+                    check_replay(call, outputs, rows, random=random)
+                check_reads_parameters(call)
         if not random or not all(by_record):
             return None
         parameters = call.layer.parameters
@@ -227,20 +296,38 @@ class Recorder:
         if torch.is_grad_enabled():
             self._problem = "A loss built on gradients (create_graph=True) has no per-record gradients here."
         found = {i: g.detach() for i, g in zip(places, backprops, strict=True) if g is not None}
-        if found:
-            self._calls.append((seen, replace(call, inputs=inputs, backprops=found)))
-        # GradScaler insists on a gradient to inspect. This one tells it nothing about the records.
-        smallest = min(call.layer.parameters.values(), key=Tensor.numel)
-        if smallest.grad is None:
-            smallest.grad = torch.zeros_like(smallest)
+        if found and self.is_finished:
+            warnings.warn(
+                "The plan's steps are all taken, and the private model computes no more gradients. To train "
+                "on public data, use model.to_standard_module().",
+                stacklevel=1,
+            )
+        elif found:
+            scale = self.scope.watch.backprop_scale if self.scope.watch else 1
+            self._calls.append((seen, replace(call, inputs=inputs, backprops=found, scale=scale)))
+        _feed_scaler(call.layer)
 
-    def _bypassed(self, name: str, gradient: Tensor) -> Tensor:
+    def _feed_scaler_if_empty(self) -> None:
+        """The loop may skip the backward pass of an empty batch."""
+        if self.ticket and not self.ticket.rows:
+            _feed_scaler(self._layers[0])
+
+    def _report(self, problem: str) -> None:
+        self._problem = problem
+
+    def _bypassed(self, name: str) -> None:
         self._problem = (
             f"Parameter '{name}' is used outside the layer that holds it, where its gradient cannot be split "
             "by record. Tie weights by assignment (head.weight = embedding.weight), call layers as "
             "layer(x), and use the optimizer's weight_decay in place of a penalty in the loss."
         )
-        return torch.zeros_like(gradient)
+
+
+def _feed_scaler(layer: Layer) -> None:
+    """GradScaler insists on a gradient to inspect. This one tells it nothing about the records."""
+    smallest = min(layer.parameters.values(), key=Tensor.numel)
+    if smallest.grad is None:
+        smallest.grad = torch.zeros_like(smallest)
 
 
 _ONE_ARGUMENT = tree_flatten(((0,), {}))[1]
@@ -254,26 +341,3 @@ def _flatten_call(args: Any, kwargs: Any) -> tuple[list[Any], TreeSpec]:
 
 def _with_blank_row(tensor: Tensor) -> Tensor:
     return tensor.new_zeros(1, *tensor.shape[1:]) if tensor.shape[:1] == (0,) else tensor
-
-
-class _Tap(torch.autograd.Function):
-    """Passes a layer's outputs through, and hands its inputs and backprops to `record` on the way back."""
-
-    @staticmethod
-    def forward(ctx: Any, record: Any, inputs: list[Any], anchor: Tensor, *outputs: Tensor) -> Any:
-        ctx.record, ctx.others = record, [None if isinstance(leaf, Tensor) else leaf for leaf in inputs]
-        ctx.save_for_backward(*(leaf.detach() if isinstance(leaf, Tensor) else None for leaf in inputs))
-        ctx.set_materialize_grads(False)
-        # Not the outputs themselves, which would become views that an in-place ReLU may not touch.
-        return tuple(output.detach() for output in outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *backprops: Tensor | None) -> Any:
-        pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-        # A pass that wants only the inputs' gradients, as for an adversarial example, skips the anchor.
-        trains = torch._C._will_engine_execute_node(ctx.next_functions[0][0])
-        ctx.record(
-            [other if tensor is None else tensor for tensor, other in pairs],
-            backprops if trains else [None] * len(backprops),
-        )
-        return None, None, None, *backprops

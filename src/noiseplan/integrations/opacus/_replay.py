@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
+from noiseplan.integrations.opacus._watch import graph_of
 
 
 def replayed_gradients(call: Call, rows: int) -> dict[Tensor, Tensor]:
@@ -59,6 +60,21 @@ def check_replay(call: Call, outputs: list[Any], rows: int, *, random: bool) -> 
             for whole, alone in zip(outputs, again, strict=True):
                 if has_rows(whole, rows) and not _agree(whole[row], alone[row] if random else alone):
                     raise ValueError("its output is random, or depends on the other records")
+
+
+def check_reads_parameters(call: Call) -> None:
+    """A replay swaps the layer's attributes, so a closure over a parameter would get no gradient."""
+    values = {name: p.detach() for name, p in call.layer.parameters.items()}
+    detached = {i: x.detach() for i, x in enumerate(call.inputs) if isinstance(x, Tensor)}
+    with _blaming(call.layer), _same_draws(call.layer):
+        outputs = [x for x in _run(call, values, detached) if isinstance(x, Tensor)]
+    reached = {id(getattr(node, "variable", None)) for node in graph_of(outputs)}
+    for name, parameter in call.layer.parameters.items():
+        if id(parameter) in reached:
+            raise NoiseplanError(
+                f"{call.layer.title} keeps its own reference to parameter '{name}', where its gradient "
+                f"cannot be split by record. Read it from the layer at each call, as layer.{name}."
+            )
 
 
 def random_state(layer: Layer) -> Tensor:

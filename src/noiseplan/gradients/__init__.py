@@ -1,0 +1,1 @@
+"""Per-record losses and gradients, for design and training alike."""

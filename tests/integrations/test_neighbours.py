@@ -1,0 +1,121 @@
+"""The contract of training: one record moves a release by one clip, or by two if it is replaced.
+
+test_distributed.py and test_neighbours_flower.py hold several processes and Flower to the same contract.
+"""
+
+from itertools import product
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from noiseplan.integrations import optax
+from noiseplan.integrations.batches import BatchIndices
+from noiseplan.integrations.opacus import _divisors, _watch
+from noiseplan.privacy.sampling import Poisson
+
+from .neighbours import (
+    CLIPS_ALLOWED,
+    PRECISIONS,
+    RECORDS,
+    SAMPLINGS,
+    SEED,
+    TASKS,
+    distances,
+    holds,
+    neighbour_plan,
+    releases,
+)
+from .plans import plan_of
+
+MODES = ["flat", "ghost", "per-layer"]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_opacus(sampling, mode, precision):
+    plan = neighbour_plan(sampling)
+    # A bfloat16 parameter's gradient is rounded after the noise, by up to 1/256 of the crowd's sum.
+    rounding = 0.3 if precision == "bfloat16" else 1e-3
+    for name, task in TASKS.items():
+        used, unused = distances(plan, task, clipping=mode, precision=precision)
+        assert holds(plan, used, unused, rounding), name
+        assert used.min() > 0.4, name  # the record does take part
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_physical_batches_and_smooth_clipping(sampling, task):
+    plan = neighbour_plan(sampling, smooth_clip=True)
+    options = {"max_physical_batch_size": 32, "precision": "autocast-float16"}
+    assert holds(plan, *distances(plan, TASKS[task], **options), 1e-3)
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_the_bound_is_reached(sampling):
+    plan = neighbour_plan(sampling)
+    used, _ = distances(plan, TASKS["ignored-labels"])
+    assert used == pytest.approx(CLIPS_ALLOWED[plan.sampling.adjacency], abs=1e-4)
+
+
+def test_a_mean_that_the_plan_took_for_a_sum():
+    plan = neighbour_plan("poisson", loss_reduction="sum")
+    assert holds(plan, *distances(plan, TASKS["ignored-labels"]))
+
+
+def distance_from_64_to_65_records(monkeypatch):
+    plan, task = plan_of(Poisson(batch_size=64, records=RECORDS), 1, clip=1.0), TASKS["near-overflow"]
+    monkeypatch.setattr("noiseplan.integrations._sampler.Sampler.batch", lambda *_: np.arange(65))
+    one, other = (releases(plan, task, 0, record, "autocast-float16") for record in (task.crowd, None))
+    return np.linalg.norm(one - other)
+
+
+def test_the_size_of_a_batch_does_not_decide_who_overflows(monkeypatch):
+    assert distance_from_64_to_65_records(monkeypatch) == pytest.approx(1, abs=1e-3)
+
+
+def test_a_planted_overflow_is_caught(monkeypatch):
+    monkeypatch.setattr(_watch, "HALF", ())
+    assert distance_from_64_to_65_records(monkeypatch) == pytest.approx(65, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "task"),
+    [
+        ("fixed", "ignored-labels"),
+        *product(SAMPLINGS, ["class-weights", "model's-token-loss", "masked-mean"]),
+    ],
+)
+def test_a_planted_divisor_is_caught(sampling, task, monkeypatch):
+    monkeypatch.setattr(_divisors.Divisors, "run", lambda _, func, args, kwargs, found: func(*args, **kwargs))
+    plan = neighbour_plan(sampling)
+    assert not holds(plan, *distances(plan, TASKS[task]), 0.3)
+
+
+def optax_releases(plan, task, index, record, dtype):
+    def loss(parameters, x, y):
+        return jnp.square(parameters["weight"] * x + parameters["bias"] - y).sum()
+
+    records = np.array([record if i == index and record else task.crowd for i in range(RECORDS)], dtype)
+    parameters = {"weight": jnp.zeros(1, dtype), "bias": jnp.zeros(1, dtype)}
+    noise = optax.add_noise(plan, insecure_seed=SEED)
+    state, seen = noise.init(parameters), []
+    for batch in BatchIndices(plan, RECORDS, insecure_seed=SEED):
+        padded = np.resize(batch, 100)
+        mask = (np.arange(100) < len(batch)) & ((padded != index) | bool(record))
+        gradients = jax.vmap(jax.grad(loss), (None, 0, 0))(parameters, *records[padded].swapaxes(0, 1))
+        update, state = noise.update(optax.clipped_sum(plan, gradients, mask), state)
+        seen.append(np.concatenate(jax.tree.leaves(update)) * plan.sampling.batch_size)
+    return np.array(seen)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
+@pytest.mark.parametrize("smooth_clip", [False, True])
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_optax(sampling, smooth_clip, dtype):
+    plan = neighbour_plan(sampling, smooth_clip=smooth_clip)
+    used, unused = distances(plan, TASKS["near-overflow"], optax_releases, dtype=dtype)
+    assert holds(plan, used, unused)
+    assert used == pytest.approx(CLIPS_ALLOWED[plan.sampling.adjacency], abs=0.01)
