@@ -93,8 +93,8 @@ def main(arguments: argparse.Namespace) -> None:
     plan.save(arguments.output / "plan.json")
     print(plan.notes.verdict)
 
-    optimizer, scheduler = optimizer_and_scheduler(model, arguments.lr * plan.lr_scale, plan.steps)
-    model, optimizer, loader = make_private(plan, model, optimizer, private, clipping="ghost")
+    optimizer, scheduler = optimizer_and_scheduler(model, arguments.lr, plan.steps)
+    model, optimizer, loader = make_private(plan, model, optimizer, private, scale_lr=True, clipping="ghost")
     for inputs, labels in track(loader, "Training"):
         optimizer.zero_grad()
         loss(model(**inputs), labels).backward()
