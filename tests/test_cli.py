@@ -87,13 +87,6 @@ def test_certify_refuses_bad_flags(run, flags, message):
     refused(run("certify", "sigmas", *flags.split()), message)
 
 
-def test_certify_names_an_empty_last_cell_and_still_answers(run):
-    Path("sigmas").write_text("1,\n2,\n,\n")
-    outcome = run("certify", "sigmas", "--sampling", "any-batches", "--json")
-    assert answer(outcome)["rho"] == 2.5
-    assert outcome[2].startswith("Warning: Line 3 has an empty cell")
-
-
 def test_certify_a_plan(run):
     epsilon = npl.Plan.load(PLAIN).epsilon
     assert answer(run("certify", PLAIN, "--json"))["epsilon"] == epsilon

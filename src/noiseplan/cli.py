@@ -235,7 +235,7 @@ def certify(
     flags = RunFlags(sampling, sample_rate, batch_size, records, bands, selection_rho)
     with planfile.blame(file):
         text = planfile.read_text(file)
-        column = None if text.lstrip().startswith("{") else parse_multipliers(text, _warn)
+        column = None if text.lstrip().startswith("{") else parse_multipliers(text)
     if column is None:
         plan = Plan.load(file)
         flags.check_agree(plan)
@@ -269,10 +269,6 @@ def _options(
         if gib is not None
     }
     return Options(paths=paths, fresh_paths=fresh_paths, batch_size=batch_size, bands=bands, **limits)
-
-
-def _warn(message: str) -> None:
-    print(f"Warning: {message}", file=sys.stderr)
 
 
 def main() -> None:

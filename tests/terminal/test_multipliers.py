@@ -14,11 +14,12 @@ from noiseplan.terminal.multipliers import parse_multipliers
         '"sigma";\n"1.5";\n\n"2";\n"0.75";\n',
         "My schedule,\n,\nsigma,\n1.5,\n2,\n0.75,\n",
         "1.5\n\t\n2\n \n0.75\n",
+        '"sigma",""\n"1.5",""\n"2",""\n"0.75",""\n',
         "#sigma\n1.5\n# phase 2\n2,,\n0.75\n",
     ],
 )
 def test_untidy_files_read_like_a_clean_one(text):
-    assert parse_multipliers(text, pytest.fail) == [1.5, 2, 0.75]
+    assert parse_multipliers(text) == [1.5, 2, 0.75]
 
 
 @pytest.mark.parametrize(
@@ -63,13 +64,12 @@ def test_doubtful_files_are_refused(text, message):
 
 
 @pytest.mark.parametrize("row", [",", ";;", '""', "''", '"",""', '" ";', " , ", "\t"])
-def test_an_emptied_cell_is_refused_among_the_rows_and_named_at_either_end(row):
-    with pytest.raises(NoiseplanError, match="Line 3 has an empty cell among"):
-        parse_multipliers(f"sigma\t\n1\t\n{row}\n\n# later\n2\t\n")
-    with pytest.warns(UserWarning, match="Line 3 has an empty cell below the last"):
-        assert parse_multipliers(f"1\t\n2\t\n{row}\n{row}\n") == [1, 2]
-    with pytest.warns(UserWarning, match="Line 2 has an empty cell above the first"):
-        assert parse_multipliers(f"sigma\t\n{row}\n1\t\n2\t\n") == [1, 2]
+@pytest.mark.parametrize("line", [2, 3, 4])
+def test_an_emptied_cell_is_named_wherever_it_is(row, line):
+    rows = ["sigma\t", "1\t", "2\t", "3\t", "", "# the end"]
+    rows[line - 1] = row
+    with pytest.raises(NoiseplanError, match=f"Line {line} has an empty cell"):
+        parse_multipliers("\n".join(rows))
 
 
 @pytest.mark.parametrize("piece", ["1", "1.", "1,", "1e", "1 ", ", ", '"', "a1", ".1"])

@@ -1,61 +1,51 @@
 """Reads a column of noise multipliers. A row skipped by mistake would lower epsilon, so doubt is an error."""
 
 import re
-import warnings
-from collections.abc import Callable
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.checks import MAX_MULTIPLIER, MIN_MULTIPLIER
 
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?", re.ASCII)
-_EMPTY_CELLS = re.compile(r"""[\s,;"']+""")
+_PADDING = ",; \t\"'"  # spreadsheets pad rows with empty cells
 _COMMENT = re.compile(r"#(\s|[a-z]{2}|$)")  # but not a spreadsheet's #N/A or #REF!
 _STANDS_FOR_A_VALUE = {"nan", "inf", "infinity", "na", "n/a", "null", "none", "missing", "true", "false"}
 
 
-def parse_multipliers(text: str, warn: Callable[[str], object] = warnings.warn) -> list[float]:
+def parse_multipliers(text: str) -> list[float]:
     """One number a row. Blank lines, `# comments` and rows of words above the first number are skipped."""
     values: list[float] = []
-    empty: int | None = None  # the first row of empty cells since the last header or number
+    empty: int | None = None  # the first row of empty cells below the header
     has_tabs = False  # if not, a line of tabs is only blank
     for line, row in enumerate(text.split("\n"), start=1):
-        cell = row.strip().rstrip(",; \t").strip("\"'").strip()  # spreadsheets pad rows with empty cells
+        cell = row.strip().rstrip(_PADDING).lstrip("\"'").strip()
+        if not cell:
+            if row.strip() or (has_tabs and "\t" in row):
+                empty = empty or line
+            continue
+        if _COMMENT.match(cell):
+            continue
+        has_tabs = row.endswith("\t")
         if _NUMBER.fullmatch(cell):
             if not MIN_MULTIPLIER <= float(cell) <= MAX_MULTIPLIER:
                 raise NoiseplanError(
                     f"Line {line} has the multiplier {cell:.40}. "
                     f"Each must be between {MIN_MULTIPLIER:g} and {MAX_MULTIPLIER:g}."
                 )
-            if empty and values:
-                raise NoiseplanError(
-                    f"Line {empty} has an empty cell among the multipliers, and skipping a step would lower "
-                    "epsilon. Fill it in, or delete the line if it is not a step."
-                )
-            if empty:
-                warn(_skipped(empty, "above the first"))
             values.append(float(cell))
-            empty, has_tabs = None, row.endswith("\t")
-        elif not cell or _EMPTY_CELLS.fullmatch(cell):
-            if row.strip() or (has_tabs and "\t" in row):
-                empty = empty or line
-        elif not _COMMENT.match(cell):
-            if values or not _is_header(cell):
-                raise NoiseplanError(f"Line {line} is {row.strip()[:40]!r}, {_diagnosis(cell)}")
-            empty, has_tabs = None, row.endswith("\t")
+        elif values or not _is_header(cell):
+            raise NoiseplanError(f"Line {line} is {row.strip()[:40]!r}, {_diagnosis(cell)}")
+        else:
+            empty = None
     if not values:
         raise NoiseplanError(
             "It holds no multipliers. Give a plan, or a file with one multiplier on each row."
         )
     if empty:
-        warn(_skipped(empty, "below the last"))
+        raise NoiseplanError(
+            f"Line {empty} has an empty cell, and skipping a step would lower epsilon. Fill it in, or delete "
+            "the line if it is not a step."
+        )
     return values
-
-
-def _skipped(line: int, where: str) -> str:
-    return (
-        f"Line {line} has an empty cell {where} multiplier, and was read as padding. If it is a step, "
-        "epsilon is too low: fill it in."
-    )
 
 
 def _is_header(cell: str) -> bool:
