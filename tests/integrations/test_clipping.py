@@ -161,7 +161,8 @@ def one_by_one(model, inputs, targets, plan, mode):
     total = np.zeros(len(flat(model)))
     for record, target in zip(inputs, targets, strict=True):
         loss = cross_entropy(model(record[None]), target[None])
-        parts = [g.flatten().double() for g in torch.autograd.grad(loss, parameters, materialize_grads=True)]
+        gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
+        parts = [g.detach().flatten().double() for g in gradients]  # In torch 2.6, its zeros require grad.
         if not all(part.isfinite().all() for part in parts):
             continue
         parts = parts if mode == "per-layer" else [torch.cat(parts)]
