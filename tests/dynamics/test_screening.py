@@ -121,14 +121,18 @@ def test_a_design_that_simulates_nothing_refuses_too():
 
 @pytest.mark.parametrize("kind", [nn.Linear, Noisy])
 def test_the_remedies_are_let_through(kind):
-    def by_record(outputs, labels):
-        return cross_entropy(outputs, labels, reduction="none").mean()
-
     for seed in range(5):
         torch.manual_seed(seed)
         model, data = nn.Sequential(kind(5, 16), nn.ReLU(), nn.Linear(16, 4)), labelled(-100, 40)
-        assert opened(recipe(model, by_record, data), seed).loss_is_mean
+        assert opened(recipe(model, npl.token_loss, data), seed).loss_is_mean
         assert not opened(recipe(model, nn.CrossEntropyLoss(reduction="sum"), data), seed).loss_is_mean
+
+
+def test_token_loss_is_let_through_on_padded_texts():
+    torch.manual_seed(0)
+    labels = torch.randint(4, (RECORDS, 6)).where(torch.arange(6) < torch.randint(7, (RECORDS, 1)), -100)
+    task = recipe(nn.Linear(5, 4), npl.token_loss, TensorDataset(torch.randn(RECORDS, 6, 5), labels))
+    assert npl.design(task, npl.Budget(rho=1), "linearized").loss_reduction == "mean"
 
 
 def test_clients_with_a_rare_ignored_label_train_one_by_one():

@@ -55,7 +55,12 @@ def test_two_processes_share_the_paths_and_give_the_single_process_plan(tmp_path
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     store = TCPStore(
-        "127.0.0.1", port, is_master=True, master_listen_fd=listener.detach(), wait_for_workers=False
+        "127.0.0.1",
+        port,
+        is_master=True,
+        master_listen_fd=listener.detach(),
+        wait_for_workers=False,
+        use_libuv=False,  # In torch 2.6, it cannot take over a socket.
     )
     launch = ["--nnodes=1", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
     launch += ["--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/agent"]
