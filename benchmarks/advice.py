@@ -111,15 +111,8 @@ class Setting:
         advised = self.accuracies(plan, rate * plan.lr_scale, seeds, "test")
         optimizer = self.optimizer + ", public data" * public
         figures = interval(uniform), interval(advised), interval(advised - uniform, sign="+")
-        return [
-            f"{self.epsilon:g}",
-            self.sampling,
-            optimizer,
-            rate,
-            plan.bands,
-            f"{plan.lr_scale:g}",
-            *figures,
-        ]
+        setting = f"{self.epsilon:g}", self.sampling, optimizer, f"{rate:g}"
+        return [*setting, plan.bands, f"{plan.lr_scale:g}", *figures]
 
 
 def main() -> None:
@@ -136,17 +129,8 @@ def main() -> None:
     ]
     rows = [setting.row(seeds) for setting in settings]
     rows.append(Setting(arguments.epsilon[0], "Poisson", "Adam").row(seeds, public=True))
-    header = [
-        "Epsilon",
-        "Sampling",
-        "Optimizer",
-        "Uniform's rate",
-        "Bands",
-        "`lr_scale`",
-        "Uniform",
-        "`auto`",
-    ]
-    print_table([*header, "Gain"], rows)
+    header = ["Epsilon", "Sampling", "Optimizer", "Uniform's rate", "Bands", "`lr_scale`"]
+    print_table([*header, "Uniform", "`auto`", "Gain"], rows)
 
 
 if __name__ == "__main__":
