@@ -66,7 +66,8 @@ def design(
     request = _Request(budget, method, objective, floor, seed, Options() if options is None else options)
     with meter(progress) as bar:
         subjects = _subjects(model) if isinstance(model, list | tuple) else [subject_of(model)]
-        early = _warned([cautions.collapsed_rate(subject) for subject in subjects])  # Before any long work.
+        early = _warned([subject.training_refusal() for subject in subjects])  # Before any long work.
+        early += _warned([cautions.collapsed_rate(subject) for subject in subjects])
         found = _design_robust(subjects, request, bar) if subjects[1:] else _design(subjects[0], request, bar)
     late = _warned([cautions.drowned_signal(subject, found.choice.noise) for subject in subjects])
     return request.plan(subjects[0], found, [*early, *late])

@@ -8,10 +8,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map
 
 from noiseplan import NoiseplanError
-from noiseplan.dynamics.clipping import clipped_sum
 from noiseplan.dynamics.inspection import inspect_network
-from noiseplan.dynamics.layers import Dense
 from noiseplan.dynamics.network import Network
+from noiseplan.gradients.clipping import clipped_sum
+from noiseplan.gradients.factors import Dense
 
 RECORDS = 9
 
@@ -132,7 +132,10 @@ def test_clipped_sum_and_its_derivative_match_a_loop(name, paths, smooth):
     with sdpa_kernel(SDPBackend.MATH):
         network = network_of(model)
         gradients = inspect_network(network, batch).gradients
-        assert (gradients.records, len(network.sizes) - len(gradients.layerwise)) == (passage, fallbacks)
+        assert (type(gradients).__name__.lower(), len(network.sizes) - len(gradients.ruled)) == (
+            passage,
+            fallbacks,
+        )
         assert gradients.maps_paths == (passage != "looped")
 
         start = network.start()
@@ -155,7 +158,7 @@ def test_linear_weights_get_no_per_record_gradient():
     network, batch = network_of(nn.Linear(4, 3).double()), (normal(4)(), torch.randint(3, (RECORDS,)))
     weight, _ = inspect_network(network, batch).gradients(network.start().repeat(2, 1), batch)
     assert not isinstance(weight, Dense)
-    assert (weight.left.shape, weight.right.shape) == ((2, RECORDS, 1, 3), (1, RECORDS, 1, 4))
+    assert (weight.backprops.shape, weight.activations.shape) == ((2, RECORDS, 1, 3), (1, RECORDS, 1, 4))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])

@@ -52,7 +52,7 @@ def test_tf32_does_not_pass_for_coupling(is_rounding, tf32, make_recipe, simulat
 
     model = nn.Sequential(nn.Linear(5, 4), Rounding(), nn.Linear(4, 3)).double()
     with simulate(make_recipe(model)) as simulation:
-        assert simulation.training.gradients.records == "together"
+        assert type(simulation.training.gradients).__name__ == "Together"
         assert is_rounding()  # The simulation itself may be fast.
 
 

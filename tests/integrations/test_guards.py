@@ -278,7 +278,7 @@ def adaptive(model):
         (adaptive, "adaptive clipping"),
         (lambda m: torch.optim.LBFGS(m.parameters()), "LBFGS"),
         (lambda m: torch.optim.SGD([m.weight]), "'bias' requires a gradient"),
-        (lambda m: torch.optim.SGD(nn.Linear(5, 3).parameters()), "this model's parameters"),
+        (lambda m: torch.optim.SGD(nn.Linear(5, 3).parameters()), "not the model's"),
     ],
 )
 def test_unsupported_optimizers(build, match):

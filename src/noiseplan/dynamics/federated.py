@@ -18,23 +18,22 @@ from noiseplan.dynamics.closed_form import OptimizerAlone, optimizer_alone
 from noiseplan.dynamics.hyperparameters import Group, check_optimizer, read_groups
 from noiseplan.dynamics.inspection import TRIAL_RECORDS
 from noiseplan.dynamics.local_training import LocalOptimizer, LocalSchedule
-from noiseplan.dynamics.masks import hook_masks
+from noiseplan.dynamics.network import hook_masks
 from noiseplan.dynamics.optimizers import first_moments
 from noiseplan.dynamics.recipe import (
     MAX_STEPS,
     check_materialized,
     check_model,
-    check_statistics,
     check_trained,
     noise_bytes,
     shared_network,
-    trained_by,
 )
 from noiseplan.dynamics.resources import Resources
 from noiseplan.dynamics.rounds import Rounds
 from noiseplan.dynamics.simulation import Simulation
 from noiseplan.dynamics.subject import Subject
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.validation import check_layers, keeps_statistics, trained_by
 from noiseplan.options import Options
 from noiseplan.privacy import checks
 from noiseplan.privacy.sampling import Sampling, check_sampling
@@ -177,7 +176,7 @@ def _simulated(
 
 def _check_parts(federated: Federated) -> None:
     check_model(federated.model, federated.loss)
-    check_statistics(federated.model)
+    check_layers(federated.model, [keeps_statistics])
     check_optimizer(federated.server_optimizer, federated.scheduler)
     check_optimizer(federated.local_optimizer, None)
     trained = trained_by(federated.server_optimizer)

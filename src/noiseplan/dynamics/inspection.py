@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from noiseplan.dynamics.batches import Batch, records_in, take
-from noiseplan.dynamics.clipping import Passage, RecordGradients, clipped_sum
 from noiseplan.dynamics.footprint import saved_bytes
 from noiseplan.dynamics.kernels import full_precision
-from noiseplan.dynamics.layers import rule_for
 from noiseplan.dynamics.network import Network
 from noiseplan.dynamics.randomness import global_states
+from noiseplan.dynamics.record_gradients import Looped, Mapped, RecordGradients, Together
 from noiseplan.dynamics.screening import TOLERANCE, Screening
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.clipping import clipped_sum
+from noiseplan.gradients.rules import rule_for
 
 TRIAL_RECORDS = 7
 MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError)
@@ -44,7 +45,7 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
     point = start + 0.01 * torch.randn_like(start)
     with naming_failures():
         has_dropout = draws_randomness(network, point, batch)
-        layerwise, work = _survey(network, point, batch), record_work(network, take(batch, slice(2)))
+        ruled, work = _survey(network, point, batch), record_work(network, take(batch, slice(2)))
         with network.evaluating():
             truth = None if draws_randomness(network, point, batch) else _one_by_one(network, point, batch)
         is_mean = truth[1] if truth else getattr(network.loss, "reduction", "mean") != "sum"
@@ -52,8 +53,11 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
         if Screening(network, point, records).finds_coupling(partner, work, is_mean):
             raise NoiseplanError(COUPLED)
     failure: Exception | None = None
-    for passage, ruled, maps_paths in _ways(layerwise, len(network.sizes), checkable=truth is not None):
-        candidate = RecordGradients(network, passage, ruled, maps_paths, is_mean, has_dropout)
+    facts = network, is_mean, has_dropout
+    fastest_first = [Mapped(*facts, True, ruled), Mapped(*facts, True), Looped(*facts)]
+    if truth and len(ruled) == len(network.sizes):  # Only a check can show that its rows are records.
+        fastest_first[:0] = [Together(*facts, maps_paths, ruled) for maps_paths in (True, False)]
+    for candidate in fastest_first:
         try:
             if truth is None or _agrees(candidate, point, batch, truth[0]):
                 return Inspection(candidate, _record_bytes(candidate, point, batch), work)
@@ -76,18 +80,6 @@ def naming_failures() -> Iterator[None]:
         ) from error
 
 
-def _ways(
-    layerwise: frozenset[int], parameters: int, checkable: bool
-) -> Iterator[tuple[Passage, frozenset[int], bool]]:
-    """How records pass, which parameters use rules, and whether paths are mapped: fastest first."""
-    if checkable and len(layerwise) == parameters:
-        yield "together", layerwise, True
-        yield "together", layerwise, False
-    yield "mapped", layerwise, True
-    yield "mapped", frozenset(), True
-    yield "looped", frozenset(), False
-
-
 def draws_randomness(network: Network, point: Tensor, batch: Batch) -> bool:
     before = global_states(point.device)
     loss = network.batch_loss(network.split(point), batch)
@@ -107,7 +99,8 @@ def record_work(network: Network, pair: Batch) -> int:
         is_product = isinstance(weight, Tensor) and weight.dim() > 1 and not hasattr(layer, "num_embeddings")
         work[0] += output.numel() * (weight[0].numel() if is_product else 1)  # type: ignore[index]
 
-    hooks = [layer.register_forward_hook(count) for layer in network.module.modules() if rule_for(layer)]
+    layers = (layer for layer in network.module.modules() if layer in network.rules or rule_for(layer))
+    hooks = [layer.register_forward_hook(count) for layer in layers]
     start = network.start()
     with torch.no_grad(), network.evaluating():
         network.outputs(network.split(start), pair[0])
@@ -128,7 +121,7 @@ def _survey(network: Network, point: Tensor, batch: Batch) -> frozenset[int]:
     explained = [torch.zeros_like(gradient) for gradient in expected]
     for call, gradient in zip(calls, pulled[len(parameters) :], strict=True):
         for layer, name, index in network.slots:
-            if layer is call.layer and (rule := rule_for(layer)):
+            if layer is call.layer and (rule := network.rules.get(layer)):
                 use = rule(layer, call.inputs.detach()[None, None], gradient[None, None], name)
                 explained[index] += use.dense().flatten()
     # Rounding alone can make up a gradient that is zero in exact arithmetic, like a key's bias in attention.

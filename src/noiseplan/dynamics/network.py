@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.dynamics.kernels import unfused
-from noiseplan.dynamics.layers import rule_for
 from noiseplan.dynamics.layout import CrossEntropyByFeature, linear_by_feature
+from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.masks import kept_by_hooks, padding_rows, users_hooks
+from noiseplan.gradients.rules import rule_for
 
 
 class Slot(NamedTuple):
@@ -29,6 +31,27 @@ class Call(NamedTuple):
     layer: nn.Module
     inputs: Tensor
     tap: Tensor
+
+
+class ModelCall:
+    """Calls a model on a batch's inputs: a dict or tuple is unpacked if `forward` takes it that way."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._signature = model, inspect.signature(model.forward)
+
+    def __call__(self, inputs: Any) -> Any:
+        if isinstance(inputs, Mapping) and self._accepts(**inputs):
+            return self._model(**inputs)
+        if isinstance(inputs, tuple | list) and self._accepts(*inputs):
+            return self._model(*inputs)
+        return self._model(inputs)
+
+    def _accepts(self, /, *arguments: Any, **keywords: Any) -> bool:
+        try:
+            self._signature.bind(*arguments, **keywords)
+        except TypeError:
+            return False
+        return True
 
 
 class Network:
@@ -52,12 +75,25 @@ class Network:
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
         is_patched = any("forward" in vars(layer) for layer in model.modules())
         self._twins = list(zip(model.modules(), self.module.modules(), strict=True)) if is_patched else []
-        self._signature = inspect.signature(self.module.forward)
+        self._call = ModelCall(self.module)
         self._watch: tuple[Container[nn.Module], Tensor, list[Call]] | None = None
-        for layer in {slot.layer for slot in self.slots if rule_for(slot.layer)}:
+        self.rules = {slot.layer: rule for slot in self.slots if (rule := rule_for(slot.layer))}
+        for layer in self.rules:
             layer.register_forward_hook(self._tap, prepend=True, with_kwargs=True)
             if isinstance(layer, nn.Linear):
                 layer.forward = partial(linear_by_feature, layer)  # type: ignore[method-assign]
+
+        self._padding = padding_rows(self.module)
+
+    def moving_entries(self) -> Tensor | None:
+        """Which entries of the flat parameters get a gradient and noise, or None if all do."""
+        moving = torch.ones_like(self.start(), dtype=torch.bool)
+        for index, (part, parameter) in enumerate(zip(self.split(moving), self._parameters, strict=True)):
+            if index in self.masks:
+                part.copy_(self.masks[index])
+            if parameter in self._padding:
+                part[self._padding[parameter]] = False
+        return None if moving.all() else moving
 
     def start(self) -> Tensor:
         return torch.cat([parameter.detach().reshape(-1) for parameter in self._parameters])
@@ -78,7 +114,7 @@ class Network:
             unfused() if self._is_recurrent and torch.is_grad_enabled() else nullcontext(),
             self._lending() if self._twins else nullcontext(),
         ):
-            return self._called(inputs)
+            return self._call(inputs)
 
     @contextmanager
     def _lending(self) -> Iterator[None]:
@@ -91,13 +127,6 @@ class Network:
         finally:
             for theirs, parameters, training in held:
                 theirs._parameters, theirs.training = parameters, training
-
-    def _called(self, inputs: Any) -> Any:
-        if isinstance(inputs, Mapping) and self._accepts(**inputs):
-            return self.module(**inputs)
-        if isinstance(inputs, tuple | list) and self._accepts(*inputs):
-            return self.module(*inputs)
-        return self.module(inputs)
 
     def batch_loss(self, parameters: Sequence[Tensor], batch: Any) -> Tensor:
         inputs, targets = batch
@@ -128,16 +157,23 @@ class Network:
             for layer, training in modes.items():
                 layer.training = training
 
-    def _accepts(self, /, *arguments: Any, **keywords: Any) -> bool:
-        try:
-            self._signature.bind(*arguments, **keywords)
-        except TypeError:
-            return False
-        return True
-
     def _tap(self, layer: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Tensor | None:
         if self._watch is None or layer not in self._watch[0]:
             return None
         _, zero, calls = self._watch
         calls.append(Call(layer, arguments[0] if arguments else keywords["input"], zero.expand(output.shape)))
         return output + calls[-1].tap
+
+
+def hook_masks(trained: Sequence[Tensor]) -> dict[int, Tensor]:
+    """For each parameter whose hooks zero some entries, by its position: the entries that they keep."""
+    kept = {
+        index: kept_by_hooks(parameter) for index, parameter in enumerate(trained) if users_hooks(parameter)
+    }
+    if any(mask is None for mask in kept.values()):
+        raise NoiseplanError(
+            "A parameter has a gradient hook that does more than zero some entries, which a design "
+            "cannot simulate. To scale a gradient, give its parameter a learning rate of its own; or "
+            "design without public data."
+        )
+    return {index: mask for index, mask in kept.items() if mask is not None and not mask.all()}

@@ -10,7 +10,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -18,16 +17,23 @@ from noiseplan.dynamics.batches import PublicData, check_dataset, collate, rando
 from noiseplan.dynamics.closed_form import OptimizerAlone, optimizer_alone
 from noiseplan.dynamics.hyperparameters import Group, check_optimizer, read_groups
 from noiseplan.dynamics.inspection import TRIAL_RECORDS, inspect_network
-from noiseplan.dynamics.masks import hook_masks, moving_entries
-from noiseplan.dynamics.network import Network
+from noiseplan.dynamics.network import Network, hook_masks
 from noiseplan.dynamics.optimizers import first_moments
 from noiseplan.dynamics.randomness import seeded
+from noiseplan.dynamics.rehearsal import training_refusal
 from noiseplan.dynamics.resources import Resources, design_batch_size
 from noiseplan.dynamics.simulation import Simulation
 from noiseplan.dynamics.subject import Subject
 from noiseplan.dynamics.team import Team, joined
 from noiseplan.dynamics.training import Training
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.validation import (
+    check_layers,
+    check_owned,
+    keeps_statistics,
+    mixes_records,
+    trained_by,
+)
 from noiseplan.options import Options
 from noiseplan.privacy import checks
 from noiseplan.privacy.sampling import Sampling, check_sampling
@@ -76,6 +82,7 @@ class Recipe:
             smooth_clip=bool(self.smooth_clip),
             trained_bytes=noise_bytes(trained_by(self.optimizer)),
             loss_reduction=partial(_loss_reduction, self),
+            training_refusal=partial(training_refusal, self),
         )
 
 
@@ -128,7 +135,7 @@ def _simulated(
             recipe.smooth_clip,
             design_batch,
             resources.piece_size,
-            moving=moving_entries(network),
+            moving=network.moving_entries(),
         )
         yield Simulation(training, data, objective, OptimizerAlone(groups), resources, team, on_step)
 
@@ -154,18 +161,14 @@ def _torch_settings(device: torch.device, seed: int) -> Iterator[None]:
         yield
 
 
-def trained_by(optimizer: Optimizer) -> list[Tensor]:
-    return [tensor for group in optimizer.param_groups for tensor in group["params"] if tensor.requires_grad]
-
-
 def noise_bytes(trained: list[Tensor]) -> int:
     return sum(max(4, tensor.element_size()) * tensor.numel() for tensor in trained)
 
 
 def _check_parts(recipe: Recipe) -> None:
     check_model(recipe.model, recipe.loss)
-    _check_records_apart(recipe.model, recipe.loss)
-    check_statistics(recipe.model)
+    _check_divisor(recipe.loss)
+    check_layers(recipe.model, [mixes_records, keeps_statistics])
     check_optimizer(recipe.optimizer, recipe.scheduler)
     check_trained(recipe.model, trained_by(recipe.optimizer), simulated=recipe.public_data is not None)
     if recipe.public_data is not None:
@@ -179,28 +182,13 @@ def check_model(model: nn.Module, loss: Any) -> None:
         raise NoiseplanError("loss must be a function of (outputs, targets), such as nn.CrossEntropyLoss().")
 
 
-def _check_records_apart(model: nn.Module, loss: Any) -> None:
+def _check_divisor(loss: Any) -> None:
     divides_by_weights = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
     if divides_by_weights and loss.reduction == "mean":
         raise NoiseplanError(
             "A loss with class weights divides by the weights in its batch, so one record changes the "
             'gradients of the others. Build it with reduction="sum".'
         )
-    for name, layer in model.named_modules():
-        if isinstance(layer, _BatchNorm):
-            raise NoiseplanError(
-                f"The layer {name!r} is a BatchNorm, which mixes records, so clipping cannot bound one "
-                "record's influence. Use GroupNorm or LayerNorm: Opacus's ModuleValidator.fix swaps them in."
-            )
-
-
-def check_statistics(model: nn.Module) -> None:
-    for name, layer in model.named_modules():
-        if isinstance(layer, _NormBase) and layer.track_running_stats:
-            raise NoiseplanError(
-                f"The layer {name!r} keeps running statistics, which no noise protects. "
-                "Build it with track_running_stats=False."
-            )
 
 
 def check_materialized(model: nn.Module, trained: list[Tensor], simulated: bool) -> None:
@@ -216,12 +204,7 @@ def check_materialized(model: nn.Module, trained: list[Tensor], simulated: bool)
 
 
 def check_trained(model: nn.Module, trained: list[Tensor], simulated: bool) -> None:
-    if not trained:
-        raise NoiseplanError("Every parameter of the optimizer is frozen, so there is no training to plan.")
-    if not set(map(id, trained)) <= set(map(id, model.parameters())):
-        raise NoiseplanError(
-            "The optimizer holds parameters that are not the model's. Build it on this model."
-        )
+    check_owned(model, trained)
     kinds = {(tensor.dtype, tensor.device) for tensor in trained}
     if simulated and (len(kinds) > 1 or trained[0].dtype not in (torch.float32, torch.float64)):
         raise NoiseplanError(

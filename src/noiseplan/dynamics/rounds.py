@@ -11,11 +11,11 @@ from torch import Tensor
 from noiseplan.dynamics.adjoint import State
 from noiseplan.dynamics.client_gradients import ClientGradients
 from noiseplan.dynamics.clients import Clients, Indices
-from noiseplan.dynamics.clipping import clipped_sum
-from noiseplan.dynamics.layers import Dense
 from noiseplan.dynamics.local_training import LocalOptimizer, LocalSchedule
 from noiseplan.dynamics.randomness import seed_globally
 from noiseplan.dynamics.training import Descent, Replayed
+from noiseplan.gradients.clipping import clipped_sum
+from noiseplan.gradients.factors import Dense
 from noiseplan.privacy.sampling import FixedOrder, Poisson, Sampling
 
 _ORDER, _ATTENDANCE, _LOCAL_BATCHES = range(3)

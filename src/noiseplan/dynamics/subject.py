@@ -38,6 +38,7 @@ class Subject:
     trained_bytes: int = 0
     """The size of one remembered noise vector."""
     loss_reduction: Callable[[], Literal["mean", "sum"]] = lambda: "mean"
+    training_refusal: Callable[[], str | None] = lambda: None
 
     @property
     def default_floor(self) -> float:

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from noiseplan.dynamics.adjoint import State
 from noiseplan.dynamics.batches import Batch, pieces, records_in, take
-from noiseplan.dynamics.clipping import RecordGradients, clipped_sum
 from noiseplan.dynamics.hyperparameters import Group
 from noiseplan.dynamics.network import Network
 from noiseplan.dynamics.optimizers import advance, first_moments
 from noiseplan.dynamics.randomness import Stream, derived_seed, seed_globally
+from noiseplan.dynamics.record_gradients import RecordGradients
+from noiseplan.gradients.clipping import clipped_sum
 
 
 class Gradients(Protocol):

@@ -1,1 +1,1 @@
-"""Per-record losses and gradients, for design and training alike."""
+"""Per-record gradients, for design and training alike: factors, layer rules, clipping and the validator."""

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from noiseplan.integrations._arguments import check_noise_memory
 from noiseplan.integrations._history import history_weights
@@ -18,9 +18,7 @@ def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
 
 
 class NoiseStream:
-    def __init__(
-        self, plan: Plan, parameters: list[nn.Parameter], randomness: Randomness, memory: int
-    ) -> None:
+    def __init__(self, plan: Plan, parameters: list[Tensor], randomness: Randomness, memory: int) -> None:
         size, dtype = sum(p.numel() for p in parameters), working_dtype(parameters)
         check_noise_memory(plan, size * dtype.itemsize, memory)
         self._plan, self.randomness = plan, randomness

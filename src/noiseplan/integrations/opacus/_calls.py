@@ -14,7 +14,7 @@ class Layer:
 
     module: nn.Module
     title: str
-    parameters: dict[str, nn.Parameter]
+    parameters: dict[str, Tensor]
     has_rule: bool
     tap_id: int = -1
     """Of the forward hook that records it."""

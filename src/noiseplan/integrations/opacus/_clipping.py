@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import Literal, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.clipping import guarded_sums
+from noiseplan.gradients.factors import Dense, Gradients, combine, written_out
 from noiseplan.integrations._noise import working_dtype
 from noiseplan.integrations.opacus._calls import Call
-from noiseplan.integrations.opacus._gradients import Dense, Gradients, combine, without
 from noiseplan.integrations.opacus._layers import gradients_of
 from noiseplan.integrations.opacus._masks import Masks
 from noiseplan.privacy.plan import Plan
@@ -19,7 +20,7 @@ Clipping = Literal["flat", "ghost", "per-layer"]
 
 
 class Clipper:
-    def __init__(self, plan: Plan, mode: Clipping, parameters: list[nn.Parameter], masks: Masks) -> None:
+    def __init__(self, plan: Plan, mode: Clipping, parameters: list[Tensor], masks: Masks) -> None:
         if mode not in get_args(Clipping):
             raise NoiseplanError(
                 f"clipping must be 'flat', 'ghost' or 'per-layer', not {mode!r}. The bound is always the "
@@ -36,17 +37,11 @@ class Clipper:
         if not rows:
             return total
         gradients = self._gradients(calls, rows, loss_scale)
-        squares = torch.stack([g.squared_norms().to(total.device) for g in gradients.values()])
-        squares /= self._plan.clip**2
-        whole = squares.sum(0)
-        excess = squares * len(self.parameters) if self._mode == "per-layer" else whole
-        weights = (excess + 1 if self._plan.smooth_clip else excess.clamp(min=1)).rsqrt()
-        if (broken := ~whole.isfinite()).any():
-            gradients = {parameter: without(gradient, broken) for parameter, gradient in gradients.items()}
-            weights = weights.masked_fill(broken, 0)
-        parts: dict[Tensor, Tensor] = dict(zip(self.parameters, total.split(self.sizes), strict=True))
-        for (parameter, gradient), weight in zip(gradients.items(), weights.expand_as(squares), strict=True):
-            parts[parameter].copy_(gradient.weighted_sum(weight.to(parameter.device)))
+        shares = len(self.parameters) if self._mode == "per-layer" else None
+        sums = guarded_sums(list(gradients.values()), self._plan.clip, self._plan.smooth_clip, shares)
+        parts = dict(zip(self.parameters, total.split(self.sizes), strict=True))
+        for parameter, clipped in zip(gradients, sums, strict=True):
+            parts[parameter].copy_(clipped)
             self.masks.check_padding(parameter, parts[parameter])
         return total
 
@@ -55,11 +50,10 @@ class Clipper:
         for call in calls:
             # Scaled before any norm is taken, so that the batch's size cannot decide whose overflows.
             own = {i: g.to(self._dtype) * (call.scale / loss_scale) for i, g in call.backprops.items()}
-            found = gradients_of(replace(call, backprops=own), rows, self._dtype, self._mode == "ghost")
-            for parameter, use in found.items():
+            for parameter, use in gradients_of(replace(call, backprops=own), rows, self._dtype).items():
                 if (kept := self.masks.kept.get(parameter)) is not None:
                     use = Dense(use.dense().masked_fill(~kept.flatten(), 0))
                 uses[parameter].append(use)
                 if self._mode != "ghost":  # a recurrent layer has many uses: hold only their sum
-                    uses[parameter] = [combine(uses[parameter])]
+                    uses[parameter] = [written_out(uses[parameter])]
         return {parameter: combine(found) for parameter, found in uses.items()}

@@ -1,4 +1,4 @@
-"""Per-record gradients of one layer call, by Opacus's rule for the layer or else by torch.func."""
+"""Per-record gradients of one layer call, by the layer's rule or else by torch.func."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from opacus import GradSampleModule
-from opacus.layers.dp_rnn import DPRNNBase, RNNLinear
+from opacus.layers.dp_rnn import DPRNNBase
 from torch import Tensor, nn
 from torch.nn.modules.module import _global_forward_hooks
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.factors import Dense, Gradients
+from noiseplan.gradients.rules import is_patched, rule_for
+from noiseplan.gradients.validation import describe
 from noiseplan.integrations.opacus._calls import Call, Layer
-from noiseplan.integrations.opacus._gradients import Dense, Gradients, Lookup, Outer
 from noiseplan.integrations.opacus._replay import replayed_gradients
-from noiseplan.integrations.opacus._validation import describe
 
 
 def find_layers(module: nn.Module, name: str = "") -> Iterator[Layer]:
@@ -22,7 +23,7 @@ def find_layers(module: nn.Module, name: str = "") -> Iterator[Layer]:
     containers = [c for c in module.children() if isinstance(c, nn.ParameterList | nn.ParameterDict)]
     owned = [p for owner in (module, *containers) for p in owner.parameters(recurse=False)]
     if any(p.requires_grad for p in owned) and not isinstance(module, DPRNNBase):
-        parameters = {key: p for key, p in module.named_parameters() if p.requires_grad}
+        parameters: dict[str, Tensor] = {key: p for key, p in module.named_parameters() if p.requires_grad}
         yield Layer(module, describe(name, module), parameters, has_rule(module))
         return
     for key, child in module.named_children():
@@ -30,23 +31,11 @@ def find_layers(module: nn.Module, name: str = "") -> Iterator[Layer]:
 
 
 def has_rule(module: nn.Module) -> bool:
-    if type(module) not in GradSampleModule.GRAD_SAMPLERS or is_patched(module):
+    """Ours, or else Opacus's, which users can add to. Its rule for EmbeddingBag is wrong."""
+    if is_patched(module) or any(name not in ("weight", "bias") for name, _ in module.named_parameters()):
         return False
-    # Opacus's rules are wrong, or fail, in these cases.
-    return not (
-        any(name not in ("weight", "bias") for name, _ in module.named_parameters())
-        or getattr(module, "padding_mode", "zeros") != "zeros"
-        or (isinstance(module, nn.LayerNorm) and module.bias is None)
-        or isinstance(module, nn.EmbeddingBag)
-    )
-
-
-def is_patched(module: nn.Module) -> bool:
-    """Whether a stock layer computes something else than its rule knows, on the instance or on its class."""
-    if "forward" in vars(module) or "_conv_forward" in vars(module):
-        return True
-    home = getattr(type(module).forward, "__globals__", {}).get("__name__", "")
-    return type(module).__module__.startswith("torch.") and not home.startswith("torch.")
+    is_known = type(module) in GradSampleModule.GRAD_SAMPLERS and not isinstance(module, nn.EmbeddingBag)
+    return bool(rule_for(module)) or (is_known and getattr(module, "padding_mode", "zeros") == "zeros")
 
 
 def check_rule_holds(layer: Layer, args: Any, kwargs: Any, output: Tensor) -> None:
@@ -64,35 +53,22 @@ def check_rule_holds(layer: Layer, args: Any, kwargs: Any, output: Tensor) -> No
         )
 
 
-def gradients_of(call: Call, rows: int, dtype: torch.dtype, ghost: bool) -> dict[Tensor, Gradients]:
+def gradients_of(call: Call, rows: int, dtype: torch.dtype) -> dict[Tensor, Gradients]:
+    module, parameters = call.layer.module, call.layer.parameters
     if call.copied:
-        parameters = list(call.layer.parameters.values())
-        return {parameters[i]: Dense(g.reshape(rows, -1).to(dtype)) for i, g in call.backprops.items()}
-    if not call.layer.has_rule:
-        own = next(iter(call.layer.parameters.values())).dtype
+        samples = {list(parameters.values())[i]: sample for i, sample in call.backprops.items()}
+    elif not call.layer.has_rule:
+        own = next(iter(parameters.values())).dtype
         samples = replayed_gradients(replace(call, inputs=[_cast(x, own) for x in call.inputs]), rows)
-        return {p: Dense(g.reshape(rows, -1).to(dtype)) for p, g in samples.items()}
-    module = call.layer.module
-    activations = [_cast(leaf, dtype) for leaf in call.inputs if isinstance(leaf, Tensor)]
-    backprops = call.backprops[0].to(dtype)
-    if type(module) is nn.Embedding:
-        indices = activations[0].reshape(rows, -1).long()
-        backprops = backprops.reshape(rows, -1, module.embedding_dim)
-        if module.padding_idx is not None:
-            backprops = backprops.masked_fill((indices == module.padding_idx)[:, :, None], 0)
-        lookup = Lookup(backprops, indices, module.num_embeddings)
-        return {module.weight: lookup if ghost else Dense(lookup.dense())}
-    if ghost and type(module) in (nn.Linear, RNNLinear):
-        backprops = backprops.reshape(rows, -1, backprops.shape[-1])
-        weight = Outer(backprops, activations[0].reshape(rows, -1, activations[0].shape[-1]))
-        return {
-            p: weight if name == "weight" else Dense(backprops.sum(1))
-            for name, p in call.layer.parameters.items()
-        }
-    # Opacus's convolution rule misreads other memory layouts, such as channels_last.
-    activations = [activation.contiguous() for activation in activations]
-    samples = GradSampleModule.GRAD_SAMPLERS[type(module)](module, activations, backprops)
-    return {p: Dense(sample.reshape(rows, -1)) for p, sample in samples.items()}
+    else:
+        activations = [_cast(leaf, dtype) for leaf in call.inputs if isinstance(leaf, Tensor)]
+        if rule := rule_for(module):
+            inputs, backprops = activations[0][None, :, None], call.backprops[0][None, :, None]
+            return {p: rule(module, inputs, backprops, name) for name, p in parameters.items()}
+        # Opacus's convolution rule misreads other memory layouts, such as channels_last.
+        activations = [activation.contiguous() for activation in activations]
+        samples = GradSampleModule.GRAD_SAMPLERS[type(module)](module, activations, call.backprops[0])
+    return {p: Dense(sample.reshape(1, rows, -1).to(dtype)) for p, sample in samples.items()}
 
 
 def _cast(leaf: Any, dtype: torch.dtype) -> Any:

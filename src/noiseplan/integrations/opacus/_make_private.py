@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
+from noiseplan.gradients.validation import check_layers
 from noiseplan.integrations._arguments import NOISE_MEMORY, check_count, check_plan, check_unit
 from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
@@ -22,7 +23,7 @@ from noiseplan.integrations.opacus._optimizer import PlanOptimizer
 from noiseplan.integrations.opacus._ranks import unwrap
 from noiseplan.integrations.opacus._scope import Scope
 from noiseplan.integrations.opacus._signature import Signature
-from noiseplan.integrations.opacus._validation import check_model, dataset_length, trained_parameters
+from noiseplan.integrations.opacus._validation import dataset_length, trained_parameters
 from noiseplan.privacy.plan import Plan
 
 
@@ -54,7 +55,7 @@ def make_private(
         scale_lr: Multiplies the learning rate by `plan.lr_scale` inside each update, whatever scheduler sets
             it. Give the optimizer the rate that suits uniform noise.
         clipping: "flat" bounds each record's whole gradient. "ghost" gives the same result without building
-            per-record gradients for Linear and Embedding layers. "per-layer" gives each of K parameter
+            per-record gradients for Linear, Conv and Embedding layers. "per-layer" gives each of K parameter
             tensors the bound clip / sqrt(K).
         max_physical_batch_size: Splits larger batches. The loader yields the parts, and the last part's
             `step()` updates the model.
@@ -72,7 +73,7 @@ def make_private(
     randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
     records = dataset_length(dataset)
     model, ranks = unwrap(model)
-    check_model(model)
+    check_layers(model)
     parameters = trained_parameters(model, optimizer)
     signature = cache(partial(Signature.of, dataset))  # read only for several ranks or a checkpoint
     randomness = ranks.agree(randomness, plan, records, parameters, signature)

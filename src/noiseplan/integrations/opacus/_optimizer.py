@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.validation import trained_by
 from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._rates import scaled_rates
 from noiseplan.integrations._sampler import Sampler
@@ -21,7 +22,6 @@ from noiseplan.integrations.opacus._cursor import Cursor, Ticket
 from noiseplan.integrations.opacus._ranks import Ranks
 from noiseplan.integrations.opacus._recorder import Recorder
 from noiseplan.integrations.opacus._signature import Signature
-from noiseplan.integrations.opacus._validation import trainable
 from noiseplan.privacy import bounds, checks
 from noiseplan.privacy.certificate import certify
 from noiseplan.privacy.plan import Plan
@@ -181,7 +181,7 @@ class PlanOptimizer(DPOptimizer):
             self._clipper.masks.set_gradient(parameter, part)
 
     def _check_parameters(self) -> None:
-        if list(map(id, trainable(self))) != list(map(id, self._clipper.parameters)):
+        if list(map(id, trained_by(self))) != list(map(id, self._clipper.parameters)):
             raise NoiseplanError(
                 "The set of trained parameters changed after make_private. Freeze, unfreeze and add "
                 "parameters before it; to hold some still for a while, give their group a zero learning rate."

@@ -33,7 +33,7 @@ class Ranks:
         randomness: Randomness,
         plan: Plan,
         records: int,
-        parameters: list[nn.Parameter],
+        parameters: list[Tensor],
         signature: Callable[[], Signature],
     ) -> Randomness:
         """The first rank's randomness, once all ranks are seen to start the same run."""

@@ -18,11 +18,11 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unfl
 from torch.utils.hooks import RemovableHandle
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.masks import BypassHook
 from noiseplan.integrations.opacus._buffers import Buffers
 from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
 from noiseplan.integrations.opacus._cursor import Ticket
 from noiseplan.integrations.opacus._layers import check_rule_holds, find_layers
-from noiseplan.integrations.opacus._masks import BypassHook
 from noiseplan.integrations.opacus._origins import Origins, tensors_in
 from noiseplan.integrations.opacus._probe import Probe
 from noiseplan.integrations.opacus._replay import (

@@ -1,0 +1,37 @@
+"""Sums of clipped per-record gradients. Each parameter's gradients come as `factors.py` holds them."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from noiseplan.gradients.factors import Gradients, without
+
+
+def clipped_sum(gradients: Sequence[Gradients], clip: float, smooth: bool) -> Tensor:
+    """For a design: differentiable, of shape (paths, entries of all the parameters)."""
+    first, *rest = (part.squared_norms() for part in gradients)
+    weights = _weights(sum(rest, first) / clip**2, smooth)
+    return torch.cat([part.weighted_sum(weights) for part in gradients], 1)
+
+
+def guarded_sums(
+    gradients: Sequence[Gradients], clip: float, smooth: bool, shares: int | None = None
+) -> Iterator[Tensor]:
+    """For training: each parameter's sum, to which no record adds more than `clip`, whatever it holds.
+
+    With `shares`, each parameter is clipped by itself, to one of that many shares of the squared clip.
+    """
+    bounds = [part.squared_bounds() for part in gradients]
+    squares = torch.stack([bound.to(bounds[0].device) for bound in bounds]) / clip**2
+    whole = squares.sum(0)
+    weights = _weights(squares * shares if shares else whole, smooth)
+    if (broken := ~whole.isfinite()).any():
+        gradients, weights = [without(part, broken) for part in gradients], weights.masked_fill(broken, 0)
+    for part, weight, bound in zip(gradients, weights.expand_as(squares), bounds, strict=True):
+        yield part.weighted_sum(weight.to(bound.device))[0]
+
+
+def _weights(excess: Tensor, smooth: bool) -> Tensor:
+    """From squared norms, in units of the squared clip."""
+    return (excess + 1 if smooth else excess.clamp(min=1)).rsqrt()

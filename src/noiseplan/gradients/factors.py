@@ -1,0 +1,158 @@
+"""One parameter's per-record gradients, written out or kept as the factors that they are built from.
+
+Every tensor starts with the axes (paths, records). A design simulates several paths at once, and a factor
+that they all share has one path. Training has one path.
+
+`squared_norms` is fast and differentiable, and only steers a design. Training clips by `squared_bounds`,
+which allows for rounding and underflow.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from noiseplan.gradients.products import record_product, sum_of_squares
+
+NORM_BLOCK = 2**14
+"""torch adds a row's squares one after another, which loses digits over many more entries than this."""
+LARGE_GRADIENT = 2**16
+"""Past this many entries for each record, saving memory matters more than saving work."""
+
+
+@dataclass
+class Dense:
+    values: Tensor  # (paths, records, entries)
+
+    def dense(self) -> Tensor:
+        return self.values
+
+    def squared_norms(self) -> Tensor:
+        return sum_of_squares(self.values)
+
+    def squared_bounds(self) -> Tensor:
+        return _row_bounds(self.values)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        return record_product(weights.unsqueeze(2), self.values).squeeze(1)
+
+
+@dataclass
+class Outer:
+    """A weight matrix's gradient: the sum over positions of backprop times activation."""
+
+    backprops: Tensor  # (paths, records, positions, outputs)
+    activations: Tensor  # (paths, records, positions, inputs)
+
+    def dense(self) -> Tensor:
+        return (self.backprops.mT @ self.activations).flatten(2)
+
+    def squared_norms(self) -> Tensor:
+        if self.backprops.shape[2] == 1:
+            return sum_of_squares(self.backprops.squeeze(2)) * sum_of_squares(self.activations.squeeze(2))
+        return (_gram(self.backprops) * _gram(self.activations)).sum((2, 3))
+
+    def squared_bounds(self) -> Tensor:
+        if self.backprops.shape[2] == 1:
+            return _row_bounds(self.backprops.squeeze(2)) * _row_bounds(self.activations.squeeze(2))
+        return _gram_bound(_floored_gram(self.backprops) * _floored_gram(self.activations))
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        weighted = (self.backprops * weights[..., None, None]).flatten(1, 2)
+        return record_product(weighted, self.activations.flatten(1, 2)).flatten(1)
+
+    def is_compact(self) -> bool:
+        """Whether comparing positions with each other is cheaper than building the gradients."""
+        positions, outputs, inputs = *self.backprops.shape[2:], self.activations.shape[3]
+        if outputs * inputs > LARGE_GRADIENT:
+            return positions**2 <= outputs * inputs
+        return positions == 1 or 2 * positions * (outputs + inputs) < outputs * inputs
+
+
+@dataclass
+class Lookup:
+    """A table's gradient: each position's backprop, added to the row that it read."""
+
+    backprops: Tensor  # (paths, records, positions, width)
+    rows: Tensor  # (paths, records, positions)
+    height: int
+
+    def dense(self) -> Tensor:
+        return self._scattered(self.backprops, self.rows)
+
+    def squared_norms(self) -> Tensor:
+        return (_gram(self.backprops) * self._same_row()).sum((2, 3))
+
+    def squared_bounds(self) -> Tensor:
+        return _gram_bound(_floored_gram(self.backprops) * self._same_row())
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        weighted = self.backprops * weights[..., None, None]
+        return self._scattered(weighted.flatten(1, 2), self.rows.flatten(1))
+
+    def is_compact(self) -> bool:
+        return self.rows.shape[2] ** 2 <= self.height * self.backprops.shape[3]
+
+    def _same_row(self) -> Tensor:
+        return self.rows.unsqueeze(3) == self.rows.unsqueeze(2)
+
+    def _scattered(self, values: Tensor, rows: Tensor) -> Tensor:
+        table = values.new_zeros(*values.shape[:-2], self.height, values.shape[-1])
+        return table.scatter_add_(-2, rows.unsqueeze(-1).expand_as(values), values).flatten(-2)
+
+
+Gradients = Dense | Outer | Lookup
+
+
+def combine(uses: Sequence[Gradients]) -> Gradients:
+    """The sum of a parameter's uses, in its cheapest form."""
+    first = uses[0]
+    if isinstance(first, Dense) or any(type(use) is not type(first) for use in uses):
+        return written_out(uses)
+
+    def joined(name: str) -> Tensor:
+        factors = [getattr(use, name) for use in uses]
+        return torch.cat([factor.expand(len(first.backprops), *factor.shape[1:]) for factor in factors], 2)
+
+    whole = replace(first, **{name: joined(name) for name in _tensors(first)}) if uses[1:] else first  # type: ignore[arg-type]
+    return whole if whole.is_compact() else written_out([whole])
+
+
+def written_out(uses: Sequence[Gradients]) -> Dense:
+    return Dense(sum((use.dense() for use in uses[1:]), uses[0].dense()))
+
+
+def without(gradients: Gradients, dropped: Tensor) -> Gradients:
+    """Zeroes the records that `dropped` marks, since a zero weight would not cancel their NaNs."""
+    tensors = {name: value.clone() for name, value in _tensors(gradients).items()}
+    for tensor in tensors.values():
+        tensor[dropped.to(tensor.device)] = 0
+    return replace(gradients, **tensors)  # type: ignore[arg-type]
+
+
+def _tensors(gradients: Gradients) -> dict[str, Tensor]:
+    return {name: value for name, value in vars(gradients).items() if isinstance(value, Tensor)}
+
+
+def _row_bounds(rows: Tensor) -> Tensor:
+    if rows.shape[-1] > NORM_BLOCK:
+        return torch.stack([_row_bounds(block) for block in rows.split(NORM_BLOCK, -1)], -1).sum(-1)
+    # The floor keeps a factor that underflows from hiding a huge partner.
+    return torch.linalg.vector_norm(rows, dim=-1).square_().clamp_(min=torch.finfo(rows.dtype).tiny)
+
+
+def _gram(factor: Tensor) -> Tensor:
+    return factor @ factor.mT
+
+
+def _floored_gram(factor: Tensor) -> Tensor:
+    gram = _gram(factor)
+    gram.diagonal(dim1=2, dim2=3).clamp_(min=torch.finfo(gram.dtype).tiny)
+    return gram
+
+
+def _gram_bound(products: Tensor) -> Tensor:
+    """The squared norm of a sum, from its terms' inner products, raised by what cancellation could hide."""
+    rounding = 4 * torch.finfo(products.dtype).eps * products.diagonal(dim1=2, dim2=3).sqrt().sum(2).square()
+    return products.sum((2, 3)).clamp(min=0) + rounding

@@ -1,0 +1,83 @@
+"""The one validator: what, in a model's structure, private training cannot cover."""
+
+from collections.abc import Callable, Iterable
+
+from torch import Tensor, nn, optim
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from noiseplan.errors import NoiseplanError
+
+Objection = Callable[[nn.Module], str | None]
+"""From a layer to the rest of a sentence about it, or None if it is fine."""
+
+
+def mixes_records(layer: nn.Module) -> str | None:
+    if not isinstance(layer, _BatchNorm):
+        return None
+    return (
+        "is a BatchNorm, which mixes records, so clipping cannot bound one record's influence. Use GroupNorm "
+        "or LayerNorm; opacus.validators.ModuleValidator.fix(model) converts a model."
+    )
+
+
+def keeps_statistics(layer: nn.Module) -> str | None:
+    if not getattr(layer, "track_running_stats", False):
+        return None
+    return "keeps running statistics of the records without noise. Build it with track_running_stats=False."
+
+
+def cannot_be_recorded(layer: nn.Module) -> str | None:
+    if hasattr(layer, "autograd_grad_sample_hooks"):
+        return (
+            "is already set up for private training. Pass a fresh model, or call to_standard_module() on "
+            "the private one first."
+        )
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.max_norm or layer.scale_grad_by_freq):
+        return "depends, without noise, on which rows a batch uses. Drop max_norm and scale_grad_by_freq."
+    if isinstance(layer, nn.RNNBase) and any(p.requires_grad for p in layer.parameters()):
+        return "has no per-record gradients. Use DPLSTM, DPGRU or DPRNN from opacus.layers."
+    if any(nn.parameter.is_lazy(parameter) for parameter in layer.parameters(recurse=False)):
+        return "has no shape yet. Run the model once on public data first."
+    return None
+
+
+def check_layers(
+    model: nn.Module, objections: Iterable[Objection] = (mixes_records, keeps_statistics, cannot_be_recorded)
+) -> None:
+    for name, layer in model.named_modules():
+        for objection in objections:
+            if reason := objection(layer):
+                raise NoiseplanError(f"{describe(name, layer)} {reason}")
+
+
+def describe(name: str, layer: nn.Module) -> str:
+    return f"Layer '{name}' ({type(layer).__name__})" if name else f"The model ({type(layer).__name__})"
+
+
+def trained_by(optimizer: optim.Optimizer) -> list[Tensor]:
+    listed = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+    return list(dict.fromkeys(listed))
+
+
+def check_owned(model: nn.Module, trained: list[Tensor]) -> None:
+    if not trained:
+        raise NoiseplanError("Every parameter of the optimizer is frozen, so there is nothing to train.")
+    if not set(trained) <= set(model.parameters()):
+        raise NoiseplanError(
+            "The optimizer holds parameters that are not the model's. Build it on model.parameters()."
+        )
+
+
+def check_covered(model: nn.Module, trained: list[Tensor]) -> None:
+    """Every gradient must be one that the optimizer's release replaces."""
+    held = set(trained)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter not in held:
+            raise NoiseplanError(
+                f"Parameter '{name}' requires a gradient but is not in the optimizer. Add it, or freeze it "
+                "with requires_grad_(False)."
+            )
+        if parameter.requires_grad and parameter.is_complex():
+            raise NoiseplanError(
+                f"Parameter '{name}' is complex. Store its real and imaginary parts instead."
+            )
