@@ -1,0 +1,55 @@
+"""Plans that the first release pickled, as torch.save does. Never regenerate them."""
+
+import json
+import pickle
+from dataclasses import asdict, fields
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import TensorDataset
+
+from noiseplan import Plan
+from noiseplan.integrations.opacus import make_private
+
+FOLDER = Path(__file__).parent / "samples" / "pickled"
+NAMES = ["any-batches-plain"] + [
+    f"{sampling}-{noise}"
+    for sampling in ("fixed-order", "poisson")
+    for noise in ("plain", "banded", "toeplitz")
+]
+
+
+def twins(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes()), Plan.load(FOLDER / f"{name}.json")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_pickled_plan_opens_whole(name, tmp_path):
+    plan, twin = twins(name)
+    assert plan == twin
+    for field in fields(Plan):
+        np.testing.assert_equal(getattr(plan, field.name), getattr(twin, field.name))
+    stated = json.loads((FOLDER / f"{name}.json").read_text())["certificate"]
+    assert asdict(plan.certificate) == stated | {"assumptions": tuple(stated["assumptions"])}
+    plan.save(tmp_path / "plan.json")
+    assert Plan.load(tmp_path / "plan.json") == twin
+
+
+def trained(plan):
+    torch.manual_seed(0)
+    model, dataset = torch.nn.Linear(3, 1, bias=False), TensorDataset(torch.randn(18, 3))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    private, optimizer, loader = make_private(plan, model, optimizer, dataset, insecure_seed=0)
+    for (inputs,) in loader:
+        optimizer.zero_grad()
+        private(inputs).mean().backward()
+        optimizer.step()
+    return optimizer.steps_taken, model.weight.tolist()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_pickled_plan_trains_as_its_file_does(name):
+    plan, twin = twins(name)
+    assert trained(plan) == (6, trained(twin)[1])
