@@ -22,10 +22,10 @@ from torch.utils.data import TensorDataset
 from training import accuracy, train_with_opacus, train_with_plan
 
 import noiseplan as npl
-from noiseplan.allocate.banded import Bands, optimise_bands
-from noiseplan.allocate.correlation import ITERATIONS, band_choices, predicted_error
+from noiseplan.allocate.correlated.banded import Bands, optimise_bands
+from noiseplan.allocate.correlated.fitting import ITERATIONS, band_choices, predicted_error
+from noiseplan.allocate.correlated.toeplitz import fit_coefficients, power_spectrum
 from noiseplan.allocate.spending import Spending
-from noiseplan.allocate.toeplitz import fit_coefficients, power_spectrum
 from noiseplan.privacy.strategy import Strategy
 
 SEEDS = 8

@@ -10,9 +10,9 @@ from results import print_table
 from torch import nn
 
 import noiseplan as npl
-from noiseplan.allocate.linearity import check_propagation
 from noiseplan.allocate.model import Noise, Paths
-from noiseplan.dynamics.subject import subject_of
+from noiseplan.allocate.selection.linearity import check_propagation
+from noiseplan.models.subject import subject_of
 
 BUDGET = npl.Budget(epsilon=2, delta=recipes.DELTA)
 

@@ -9,10 +9,10 @@ from jax_privacy.matrix_factorization import banded, streaming_matrix
 from results import print_table
 
 import noiseplan as npl
-from noiseplan.allocate.banded import Bands, optimise_bands
-from noiseplan.allocate.correlation import ITERATIONS
+from noiseplan.allocate.correlated.banded import Bands, optimise_bands
+from noiseplan.allocate.correlated.fitting import ITERATIONS
+from noiseplan.allocate.correlated.toeplitz import fit_coefficients, power_spectrum
 from noiseplan.allocate.spending import Spending
-from noiseplan.allocate.toeplitz import fit_coefficients, power_spectrum
 from noiseplan.privacy.strategy import Strategy
 
 CASES = [

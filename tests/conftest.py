@@ -43,7 +43,7 @@ def make_recipe():
 def simulate():
     """Opens a recipe as a design model."""
     import noiseplan as npl
-    from noiseplan.dynamics.subject import subject_of
+    from noiseplan.models.subject import subject_of
 
     def open_simulation(recipe, objective="loss", **options):
         return subject_of(recipe).simulate(objective, 0, npl.Options(**options), lambda runs: None)

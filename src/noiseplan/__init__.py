@@ -11,11 +11,11 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
 if TYPE_CHECKING:
-    from noiseplan.dynamics.federated import Federated
-    from noiseplan.dynamics.linear import Linear
-    from noiseplan.dynamics.recipe import Recipe
-    from noiseplan.dynamics.skew import split_by_label
     from noiseplan.gradients.losses import token_loss
+    from noiseplan.models.federated import Federated
+    from noiseplan.models.linear import Linear
+    from noiseplan.models.recipe import Recipe
+    from noiseplan.models.skew import split_by_label
     from noiseplan.planner import design
     from noiseplan.study.comparison import compare
     from noiseplan.study.result import Study
@@ -41,13 +41,13 @@ __all__ = [
 
 # Imported on first use, so that reading and running a plan loads neither torch nor the designers.
 _LAZY = {
-    "Federated": "dynamics.federated",
-    "Linear": "dynamics.linear",
-    "Recipe": "dynamics.recipe",
+    "Federated": "models.federated",
+    "Linear": "models.linear",
+    "Recipe": "models.recipe",
     "Study": "study.result",
     "compare": "study.comparison",
     "design": "planner",
-    "split_by_label": "dynamics.skew",
+    "split_by_label": "models.skew",
     "token_loss": "gradients.losses",
 }
 

@@ -7,8 +7,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from noiseplan.dynamics.recipe import Recipe
 from noiseplan.integrations.opacus import make_private
+from noiseplan.models.recipe import Recipe
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from noiseplan.allocate.advice import Adviser, shared_advice
 from noiseplan.allocate.methods import METHODS, SIMULATING, Designer
 from noiseplan.allocate.model import Model
-from noiseplan.allocate.robust import ROBUST_METHODS, RobustDesigner, blame
+from noiseplan.allocate.robust.designer import ROBUST_METHODS, RobustDesigner, blame
+from noiseplan.allocate.selection.advice import Adviser, shared_advice
+from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.allocate.spending import Spending
-from noiseplan.allocate.verdicts import Choice
-from noiseplan.dynamics import cautions, linear
-from noiseplan.dynamics.subject import EXACT_FLOOR, Subject, subject_of
 from noiseplan.errors import NoiseplanError
+from noiseplan.models import cautions, linear
+from noiseplan.models.subject import EXACT_FLOOR, Subject, subject_of
 from noiseplan.options import Options
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
@@ -26,9 +26,9 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter, meter
 
 if TYPE_CHECKING:
-    from noiseplan.dynamics.federated import Federated
-    from noiseplan.dynamics.recipe import Recipe
-    from noiseplan.dynamics.simulation import Simulation
+    from noiseplan.models.federated import Federated
+    from noiseplan.models.recipe import Recipe
+    from noiseplan.simulate.simulation import Simulation
 
     DesignModel = Recipe | linear.Linear | Federated
 

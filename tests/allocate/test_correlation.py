@@ -3,11 +3,11 @@ import pytest
 from scipy.optimize import approx_fprime
 
 import noiseplan as npl
-from noiseplan.allocate.banded import BandedError, Bands, optimise_bands
-from noiseplan.allocate.correlation import DENSE_STEPS, Correlator, band_choices, predicted_error
+from noiseplan.allocate.correlated.banded import BandedError, Bands, optimise_bands
+from noiseplan.allocate.correlated.fitting import DENSE_STEPS, Correlator, band_choices, predicted_error
+from noiseplan.allocate.correlated.toeplitz import fit_coefficients, power_spectrum
 from noiseplan.allocate.model import Noise
 from noiseplan.allocate.spending import Spending
-from noiseplan.allocate.toeplitz import fit_coefficients, power_spectrum
 from noiseplan.privacy.strategy import Strategy
 
 EPSILON = npl.Budget(epsilon=2, delta=1e-5)

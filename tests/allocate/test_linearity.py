@@ -5,9 +5,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.allocate.linearity import check_propagation
 from noiseplan.allocate.model import Noise, Paths
-from noiseplan.dynamics.subject import subject_of
+from noiseplan.allocate.selection.linearity import check_propagation
+from noiseplan.models.subject import subject_of
 
 STEPS, SIZE, BATCH, CLIP = 40, 30, 50, 100.0
 UNIT = Noise(np.full(STEPS, 0.05))

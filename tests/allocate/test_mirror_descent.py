@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import noiseplan as npl
-from noiseplan.allocate.mirror_descent import descend
 from noiseplan.allocate.model import Paths
+from noiseplan.allocate.schedules.mirror_descent import descend
 from noiseplan.allocate.spending import Spending
 
 

@@ -10,16 +10,16 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.allocate.correlation import predicted_error
+from noiseplan.allocate.correlated.fitting import predicted_error
 from noiseplan.allocate.methods import METHODS
-from noiseplan.allocate.minimax import robust_schedule
 from noiseplan.allocate.model import Noise, Paths
-from noiseplan.allocate.robust import ROBUST_METHODS
+from noiseplan.allocate.robust.designer import ROBUST_METHODS
+from noiseplan.allocate.robust.minimax import robust_schedule
+from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.spending import Spending
-from noiseplan.allocate.square_root import square_root_noise
-from noiseplan.dynamics.simulation import Simulation
-from noiseplan.dynamics.subject import subject_of
 from noiseplan.errors import DivergenceError
+from noiseplan.models.subject import subject_of
+from noiseplan.simulate.simulation import Simulation
 
 ONE, EPSILON = npl.Budget(rho=1), npl.Budget(epsilon=3, delta=1e-5)
 ANY, FIXED = npl.AnyBatches(batch_size=16), npl.FixedOrder(batch_size=16, records=64)

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from noiseplan.allocate.advice import Advice
-from noiseplan.allocate.candidates import Candidate
 from noiseplan.allocate.model import Noise, Paths
-from noiseplan.allocate.selection import choose_by_simulation
-from noiseplan.allocate.verdicts import is_clear, paired_gain
+from noiseplan.allocate.selection.advice import Advice
+from noiseplan.allocate.selection.candidates import Candidate
+from noiseplan.allocate.selection.choosing import choose_by_simulation
+from noiseplan.allocate.selection.verdicts import is_clear, paired_gain
 from noiseplan.privacy.strategy import Strategy
 
 UNIFORM = Noise(np.ones(4))

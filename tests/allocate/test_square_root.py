@@ -5,11 +5,11 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 import noiseplan as npl
-from noiseplan.allocate.mirror_descent import descend, gap
 from noiseplan.allocate.model import Paths
+from noiseplan.allocate.schedules.mirror_descent import descend, gap
+from noiseplan.allocate.schedules.square_root import square_root_charges, square_root_noise
 from noiseplan.allocate.spending import Spending
-from noiseplan.allocate.square_root import square_root_charges, square_root_noise
-from noiseplan.dynamics.known_gains import KnownGains
+from noiseplan.optimizer.known_gains import KnownGains
 
 EPSILON = npl.Budget(epsilon=2, delta=1e-5)
 GAINS = np.array([0, 0.2, 1, 3, 0.5, 9, 2, 6])

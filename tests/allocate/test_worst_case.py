@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from noiseplan.allocate.model import Noise, Paths
-from noiseplan.allocate.worst_case import WorstCase
+from noiseplan.allocate.robust.worst_case import WorstCase
 
 
 def model(error, folds=2):

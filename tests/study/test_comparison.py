@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.dynamics.simulation import Simulation
+from noiseplan.simulate.simulation import Simulation
 from noiseplan.study import comparison
 
 BUDGET = npl.Budget(rho=1)

@@ -8,8 +8,8 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
 from noiseplan.allocate.model import Noise, Paths
-from noiseplan.dynamics.evaluation import evaluate
-from noiseplan.dynamics.randomness import WhiteNoise
+from noiseplan.simulate.objectives.evaluation import evaluate
+from noiseplan.simulate.randomness import WhiteNoise
 
 
 def trained_plainly(recipe, records, noise, rate):

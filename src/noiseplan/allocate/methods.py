@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from noiseplan.allocate import mirror_descent, nonlinear, rules
-from noiseplan.allocate.advice import Adviser, advised
-from noiseplan.allocate.candidates import Candidate, propose, propose_without_derivative
-from noiseplan.allocate.correlation import Correlator, band_choices, factor_width
-from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, check_propagation
+from noiseplan.allocate.correlated.fitting import Correlator, band_choices, factor_width
 from noiseplan.allocate.model import Model, Noise, Paths, Propagation
-from noiseplan.allocate.selection import RATE_TRIALS, choose_by_closed_form, choose_by_simulation
+from noiseplan.allocate.schedules import mirror_descent, nonlinear, rules
+from noiseplan.allocate.schedules.square_root import square_root_noise
+from noiseplan.allocate.selection.advice import Adviser, advised
+from noiseplan.allocate.selection.candidates import Candidate, propose, propose_without_derivative
+from noiseplan.allocate.selection.choosing import RATE_TRIALS, choose_by_closed_form, choose_by_simulation
+from noiseplan.allocate.selection.linearity import WINDOWS, PropagationCheck, check_propagation
+from noiseplan.allocate.selection.verdicts import NOT_SIMULATED, Choice, describe, paired_gain
 from noiseplan.allocate.spending import Spending
-from noiseplan.allocate.square_root import square_root_noise
-from noiseplan.allocate.verdicts import NOT_SIMULATED, Choice, describe, paired_gain
 from noiseplan.errors import DivergenceError
 from noiseplan.options import Options
 

@@ -6,16 +6,16 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, check_propagation
 from noiseplan.allocate.methods import SWEEP_RUNS
 from noiseplan.allocate.model import Array, Model, Noise, Paths
-from noiseplan.dynamics.evaluation import evaluate
-from noiseplan.dynamics.simulation import Simulation
-from noiseplan.dynamics.subject import subject_of
-from noiseplan.dynamics.team import Team
+from noiseplan.allocate.selection.linearity import WINDOWS, PropagationCheck, Window, check_propagation
+from noiseplan.models.subject import subject_of
 from noiseplan.options import Options
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter
+from noiseplan.simulate.objectives.evaluation import evaluate
+from noiseplan.simulate.simulation import Simulation
+from noiseplan.simulate.team import Team
 from noiseplan.study.cells import Cells
 from noiseplan.study.identity import digest, identify
 from noiseplan.study.rates import USUAL_TRIALS, best_rate

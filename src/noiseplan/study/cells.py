@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from noiseplan.dynamics.team import Team
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import planfile
 from noiseplan.privacy.plan import Plan
+from noiseplan.simulate.team import Team
 
 
 @dataclass(frozen=True)

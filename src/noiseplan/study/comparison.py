@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from noiseplan.allocate.model import Paths
-from noiseplan.dynamics.batches import records_in
-from noiseplan.dynamics.subject import subject_of
-from noiseplan.dynamics.team import Team, joined
 from noiseplan.errors import DivergenceError, NoiseplanError
+from noiseplan.models.subject import subject_of
 from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter, meter
+from noiseplan.simulate.batches import records_in
+from noiseplan.simulate.team import Team, joined
 from noiseplan.study import request, verdict
 from noiseplan.study.bench import MAX_REPEATS, Bench, Protocol, noise_of, opened
 from noiseplan.study.cells import Cells

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from noiseplan.dynamics.randomness import normal
-from noiseplan.dynamics.simulation import Simulation
+from noiseplan.simulate.randomness import normal
+from noiseplan.simulate.simulation import Simulation
 
 PROBED_STEPS = 3
 MAX_DEPTH = 3

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from noiseplan.allocate.methods import METHODS
-from noiseplan.dynamics.subject import Subject, subject_of
 from noiseplan.errors import NoiseplanError
+from noiseplan.models.subject import Subject, subject_of
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan

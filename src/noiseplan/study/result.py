@@ -10,12 +10,12 @@ from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from noiseplan.allocate.linearity import PropagationCheck
 from noiseplan.allocate.model import Array
+from noiseplan.allocate.selection.linearity import PropagationCheck
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import planfile
 from noiseplan.privacy.plan import Plan
-from noiseplan.study.description import plan_json
+from noiseplan.study.report.description import plan_json
 from noiseplan.study.rows import Row
 
 FORMAT, VERSION = "noiseplan-study", 1
@@ -47,7 +47,7 @@ class Study:
         """Write a .html, .json or .csv report. An existing file is replaced whole or not at all."""
         suffix = report_suffix(path)
         if suffix == ".html":
-            from noiseplan.study.page import page  # Matplotlib is slow to import.
+            from noiseplan.study.report.page import page  # Matplotlib is slow to import.
 
             text = page(self)
         else:

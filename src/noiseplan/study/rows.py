@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Literal
 
 from noiseplan.allocate.model import Array
-from noiseplan.allocate.verdicts import CLEAR_GAIN
+from noiseplan.allocate.selection.verdicts import CLEAR_GAIN
 from noiseplan.study.statistics import LEVEL, holm, student
 
 UNIFORM, RECOMPUTED = "uniform", "recomputed linearized"

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from noiseplan.dynamics.batches import Batch, PublicData, records_in, take
-from noiseplan.dynamics.clients import Clients, _in_folds
-from noiseplan.dynamics.closed_form import OptimizerAlone, speeds
-from noiseplan.dynamics.hyperparameters import Group
-from noiseplan.dynamics.randomness import normal
-from noiseplan.dynamics.rounds import Rounds
-from noiseplan.dynamics.simulation import Simulation
-from noiseplan.dynamics.subject import Subject, subject_of
+from noiseplan.models.subject import Subject, subject_of
+from noiseplan.optimizer.closed_form import OptimizerAlone, speeds
+from noiseplan.optimizer.hyperparameters import Group
+from noiseplan.simulate.batches import Batch, PublicData, records_in, take
+from noiseplan.simulate.randomness import normal
+from noiseplan.simulate.rounds.clients import Clients, _in_folds
+from noiseplan.simulate.rounds.dynamics import Rounds
+from noiseplan.simulate.simulation import Simulation
 
 Change = Callable[[Simulation], Simulation]
 

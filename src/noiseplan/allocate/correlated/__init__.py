@@ -1,0 +1,1 @@
+"""How later noise cancels earlier noise."""

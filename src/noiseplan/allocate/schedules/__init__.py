@@ -1,0 +1,1 @@
+"""When to spend, with independent noise."""

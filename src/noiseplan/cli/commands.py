@@ -1,0 +1,279 @@
+"""The command line. Results go to stdout; progress and errors go to stderr."""
+
+import math
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from noiseplan.cli import files, report, script
+from noiseplan.cli.flags import RunFlags, SamplingName
+from noiseplan.cli.multipliers import parse_multipliers
+from noiseplan.cli.study import print_study, print_verdict
+from noiseplan.errors import NoiseplanError
+from noiseplan.options import Options
+from noiseplan.privacy import certificate, checks, planfile
+from noiseplan.privacy.budget import Budget
+from noiseplan.privacy.plan import Plan
+from noiseplan.study.report.description import certificate_json, plan_json
+from noiseplan.study.result import as_json as study_json
+
+app = typer.Typer(
+    help="Design and certify the noise of differentially private training.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,  # they print local variables, which can hold private data
+)
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
+Delta = Annotated[float | None, Option(help="The delta of (epsilon, delta).")]
+_SELECTION = "The zCDP charge of earlier choices that read the private data."
+_METHODS = "auto, uniform, learning-rate, decay, geometric, linearized, pb-amd, nonlinear or correlated"
+
+# What `design` and `compare` both take.
+Target = Annotated[
+    str,
+    Argument(metavar="FILE.py:NAME", help="A Recipe, Federated or Linear, or a function that returns one."),
+]
+Epsilon = Annotated[float | None, Option(help="The budget, with --delta.")]
+Rho = Annotated[float | None, Option(help="The budget in zCDP, instead of --epsilon.")]
+SelectionRho = Annotated[float, Option(help=_SELECTION)]
+Objective = Annotated[str, Option(help="loss or tracking.")]
+Floor = Annotated[float | None, Option(help="The least zCDP charge of a step.")]
+Seed = Annotated[int, Option(help="Seeds the design, never the training noise.")]
+Bands = Annotated[int | None, Option(help="Bands of correlated noise; chosen for you by default.")]
+PathCount = Annotated[int | None, Option(help="Simulated runs for each estimate of a design.")]
+FreshPaths = Annotated[bool, Option("--fresh-paths", help="New paths at each pb-amd update.")]
+DesignBatchSize = Annotated[int | None, Option(help="Public records in each simulated batch.")]
+Memory = Annotated[float | None, Option(help="Memory for the simulations.")]
+NoiseMemory = Annotated[float | None, Option(help="Memory for correlated noise in training.")]
+Reports = Annotated[
+    list[Path] | None, Option("--report", help="Write a .html, .json or .csv report. Repeatable.")
+]
+
+
+@app.command()
+def demo(as_json: Json = False) -> None:
+    """Design a plan for handwritten digits, and train with it and with uniform noise."""
+    from noiseplan.demo import run
+
+    with script.stdout_to_stderr():
+        result = run(progress=True)
+    if as_json:
+        report.print_json(report.demo_json(result))
+    else:
+        report.print_demo(result)
+
+
+@app.command()
+def design(
+    target: Target,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    rho: Rho = None,
+    selection_rho: SelectionRho = 0.0,
+    output: Annotated[Path, Option("--output", "-o", help="Where to write the plan.")] = Path("plan.json"),
+    method: Annotated[str, Option(help=f"{_METHODS}.")] = "auto",
+    objective: Objective = "loss",
+    floor: Floor = None,
+    seed: Seed = 0,
+    bands: Bands = None,
+    paths: PathCount = None,
+    fresh_paths: FreshPaths = False,
+    design_batch_size: DesignBatchSize = None,
+    memory_gib: Memory = None,
+    noise_memory_gib: NoiseMemory = None,
+    reports: Reports = None,
+    as_json: Json = False,
+) -> None:
+    """Design a plan for a recipe, and save it. --report also tests it, as `compare` does."""
+    budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho)
+    options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib)
+    file, name = script.split_target(target)
+    output, reports = output.absolute(), [path.absolute() for path in reports or []]  # the script may move
+    files.check_writable(output, reports, inputs=[file])
+    with script.stdout_to_stderr():
+        model = script.load_all({target: (file, name)})[target]
+        from noiseplan import planner
+
+        start, leader = time.perf_counter(), files.is_leader()
+        plan = planner.design(model, budget, method, objective, floor, seed, options=options, progress=leader)
+        seconds = time.perf_counter() - start
+        if leader:
+            plan.save(output)  # before the study, which may be stopped
+        if reports:
+            from noiseplan.study.comparison import examine
+
+            study = examine(model, plan, seconds, floor, options, progress=leader)
+    if not leader:
+        return
+    for path in reports:
+        study.save(path)
+    if as_json:
+        report.print_json(plan_json(plan) | {"path": str(output)})
+        return
+    report.print_plan(plan)
+    if reports:
+        print("\nTested on fresh runs:")
+        print_verdict(study)
+    print(f"\nSaved to {', '.join(map(str, [output, *reports]))}")
+
+
+@app.command()
+def compare(
+    target: Target,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    rho: Rho = None,
+    selection_rho: SelectionRho = 0.0,
+    methods: Annotated[
+        list[str] | None, Option("--method", help=f"{_METHODS}. Repeat it, or use commas.")
+    ] = None,
+    plans: Annotated[list[Path] | None, Option("--plan", help="A saved plan to compare. Repeatable.")] = None,
+    objective: Objective = "loss",
+    floor: Floor = None,
+    seed: Seed = 0,
+    repeats: Annotated[int, Option(help="Paired runs of each plan.")] = 8,
+    tune_rate: Annotated[bool, Option(help="Give every plan the same search for a learning rate.")] = True,
+    perturb: Annotated[bool, Option(help="Test under other rates, decay, labels and features.")] = True,
+    transfer: Annotated[
+        list[str] | None,
+        Option(metavar="FILE.py:NAME", help="Another model to test under, or a dict of them. Repeatable."),
+    ] = None,
+    private_data: Annotated[
+        str | None,
+        Option(metavar="FILE.py:NAME", help="Also evaluate on these records: OUTSIDE THE CERTIFICATE."),
+    ] = None,
+    folder: Annotated[
+        Path, Option(help="Keeps finished cells and plans, so that a stopped study resumes.")
+    ] = Path("noiseplan-cells"),
+    output: Annotated[Path | None, Option("--output", "-o", help="Where to write the best plan.")] = None,
+    bands: Bands = None,
+    paths: PathCount = None,
+    fresh_paths: FreshPaths = False,
+    design_batch_size: DesignBatchSize = None,
+    memory_gib: Memory = None,
+    noise_memory_gib: NoiseMemory = None,
+    reports: Reports = None,
+    as_json: Json = False,
+) -> None:
+    """Test whether plans beat uniform noise on one certificate, and whether that survives a wrong model."""
+    budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho)
+    options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib)
+    sources = {each: script.split_target(each) for each in (target, *(transfer or []), private_data) if each}
+    saved = {str(path): Plan.load(path) for path in plans or []}
+    output, reports = output and output.absolute(), [path.absolute() for path in reports or []]
+    folder, leader = folder.absolute(), files.is_leader()
+    inputs = [*(file for file, _ in sources.values()), *(plans or [])]
+    files.check_writable(output, reports, inputs, folder)
+    with script.stdout_to_stderr():
+        loaded = script.load_all(sources)
+        others: dict[str, Any] = {}
+        for each in transfer or []:
+            others |= loaded[each] if isinstance(loaded[each], dict) else {each: loaded[each]}
+        if private_data and loaded[private_data] is None:
+            raise NoiseplanError(f"{private_data} is None. Name the private records, or a function for them.")
+        from noiseplan.study import comparison
+
+        study = comparison.compare(
+            loaded[target],
+            budget,
+            [name.strip() for listed in methods for name in listed.split(",")] if methods else None,
+            objective,
+            floor,
+            seed,
+            plans=saved,
+            repeats=repeats,
+            tune_rate=tune_rate,
+            perturb=perturb,
+            transfer=others,
+            private_data=loaded[private_data] if private_data else None,
+            folder=folder,
+            options=options,
+            progress=leader,
+        )
+    if not leader:
+        return
+    if output:
+        study.plans[study.best].save(output)
+    for path in reports:
+        study.save(path)
+    if as_json:
+        report.print_json(study_json(study))
+        return
+    print_study(study)
+    if written := [str(path) for path in (output, *reports) if path]:
+        print(f"\nSaved to {', '.join(written)}")
+
+
+@app.command()
+def show(file: Annotated[Path, Argument(help="A plan.")], as_json: Json = False) -> None:
+    """Plot a plan's schedule, and explain its design and its certificate."""
+    plan = Plan.load(file)
+    if as_json:
+        report.print_json(plan_json(plan))
+    else:
+        report.print_plan(plan)
+
+
+@app.command()
+def certify(
+    file: Annotated[Path, Argument(help="A plan, or a column of noise multipliers, one for each step.")],
+    sample_rate: Annotated[float | None, Option(help="The Poisson rate: batch size / records.")] = None,
+    delta: Delta = None,
+    sampling: Annotated[SamplingName | None, Option(help="How the batches are drawn.")] = None,
+    batch_size: Annotated[int | None, Option(help="Records in a batch, with --sampling.")] = None,
+    records: Annotated[int | None, Option(help="Records in the data set, with --sampling.")] = None,
+    bands: Annotated[int | None, Option(help="Bands of correlated noise.")] = None,
+    selection_rho: Annotated[float | None, Option(help=_SELECTION)] = None,
+    as_json: Json = False,
+) -> None:
+    """Bound the privacy that a plan or a schedule spends. --delta restates a plan at another delta."""
+    flags = RunFlags(sampling, sample_rate, batch_size, records, bands, selection_rho)
+    with planfile.blame(file):
+        text = planfile.read_text(file)
+        column = None if text.lstrip().startswith("{") else parse_multipliers(text)
+    if column is None:
+        plan = Plan.load(file)
+        flags.check_agree(plan)
+        drawn, steps, bands, result = plan.sampling, plan.steps, plan.bands, plan.certificate
+        unit, selection = plan.privacy_unit, plan.budget.selection_rho
+        if delta not in (None, plan.delta):
+            result = certificate.certify(
+                plan.noise_multipliers, drawn, delta, bands=bands, selection_rho=selection, privacy_unit=unit
+            )
+    else:
+        drawn, steps, bands = flags.to_sampling(), len(column), 1 if bands is None else bands
+        unit = "record"
+        result = certificate.certify(column, drawn, delta, bands=bands, selection_rho=selection_rho or 0.0)
+    if as_json:
+        report.print_json(certificate_json(result, drawn, steps, bands))
+    else:
+        report.print_certificate(result, steps, unit)
+
+
+def _options(
+    bands: int | None,
+    paths: int | None,
+    fresh_paths: bool,
+    batch_size: int | None,
+    memory_gib: float | None,
+    noise_memory_gib: float | None,
+) -> Options:
+    limits: dict[str, Any] = {
+        name: math.ceil(min(checks.positive(f"--{name.replace('_', '-')}-gib", gib), 2**30) * 2**30)
+        for name, gib in (("memory", memory_gib), ("noise_memory", noise_memory_gib))
+        if gib is not None
+    }
+    return Options(paths=paths, fresh_paths=fresh_paths, batch_size=batch_size, bands=bands, **limits)
+
+
+def main() -> None:
+    try:
+        app(prog_name="noiseplan")
+    except NoiseplanError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,75 @@
+"""Plans, certificates and the demo's result, in plain words or as JSON."""
+
+import json
+import statistics
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from noiseplan.cli.plot import plot
+from noiseplan.privacy.certificate import Certificate
+from noiseplan.privacy.plan import Plan
+from noiseplan.study.report.description import certificate_rows, plan_json, plan_rows, printable, round_up
+
+
+def print_json(content: dict[str, Any]) -> None:
+    print(json.dumps(content, allow_nan=False))
+
+
+def demo_json(result: Any) -> dict[str, Any]:
+    plain = ("accuracy", "uniform_accuracy", "learning_rate", "uniform_learning_rate", "records")
+    return {name: getattr(result, name) for name in plain} | {
+        "epsilon": result.plan.epsilon,
+        "delta": result.plan.delta,
+        "plan": plan_json(result.plan),
+        "uniform_plan": plan_json(result.uniform_plan),
+    }
+
+
+def print_certificate(certificate: Certificate, steps: int, unit: str) -> None:
+    print_rows(
+        *certificate_rows(certificate, steps, unit),
+        *(("" if i else "Assumes", f"- {text}") for i, text in enumerate(certificate.assumptions)),
+    )
+
+
+def print_plan(plan: Plan) -> None:
+    terminal = console()
+    for line in plot(plan.noise_multipliers, terminal.width, terminal.options.ascii_only):
+        terminal.print(line.rstrip(), no_wrap=True)
+    terminal.print()
+    print_rows(*plan_rows(plan))
+    terminal.print()
+    print_certificate(plan.certificate, plan.steps, plan.privacy_unit)
+
+
+def print_demo(result: Any) -> None:
+    print_plan(result.plan)
+    sizes = ", ".join(f"{count:,} {name}" for name, count in result.records.items())
+    table = Table(
+        "Noise", "Test accuracy", "Range", "Runs", "Learning rate", "Epsilon", box=None, pad_edge=False
+    )
+    for name, plan, accuracy, rate in (
+        ("uniform", result.uniform_plan, result.uniform_accuracy, result.uniform_learning_rate),
+        ("designed plan", result.plan, result.accuracy, result.learning_rate),
+    ):
+        spread = f"{min(accuracy):.1%} to {max(accuracy):.1%}"
+        mean = f"{statistics.fmean(accuracy):.1%}"
+        table.add_row(name, mean, spread, str(len(accuracy)), f"{rate:.3g}", round_up(plan.epsilon))
+    console().print(f"\nHandwritten digits: {sizes} records. Epsilon is for one run.", table, sep="\n")
+
+
+def console() -> Console:
+    return Console(markup=False, highlight=False, emoji=False)
+
+
+def print_rows(*rows: tuple[str, str]) -> None:
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(style="bold", min_width=12)
+    grid.add_column(overflow="fold")
+    for label, text in rows:
+        # Notes come from a file, and must not be able to send escape codes to the terminal.
+        grid.add_row(label, Text(printable(text)))
+    console().print(grid)

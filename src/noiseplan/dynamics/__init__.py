@@ -1,1 +1,0 @@
-"""Design models: how noise travels from a step to the final model."""

@@ -1,0 +1,42 @@
+"""Signs that a recipe will train badly under any plan. Each gives a sentence for the user, or None."""
+
+import numpy as np
+
+from noiseplan.allocate.model import Noise
+from noiseplan.models.subject import Subject
+
+COLLAPSED_SHARE = 0.01
+ENOUGH_SIGNAL = 30.0
+"""A run's reach over its drift, below which even a large model's most telling direction stays in doubt."""
+
+
+def collapsed_rate(subject: Subject) -> str | None:
+    """A scheduler written for epochs, and read once an update, is spent within the first few steps."""
+    if not subject.unsimulated.groups:
+        return None
+    rates = subject.unsimulated.rates()
+    is_alive = rates > COLLAPSED_SHARE * rates.max() * (1 + 1e-9)  # Two drops by 0.1 round to over 0.01.
+    alive = int(np.flatnonzero(is_alive)[-1]) + 1
+    if alive > subject.steps / 2 or alive == subject.steps - 1:
+        return None
+    unit = "round" if subject.privacy_unit == "client" else "step"
+    return (
+        f"The learning rate collapses: after {unit} {alive:,} of {subject.steps:,} it is at most "
+        f"{COLLAPSED_SHARE:.0%} of its peak, and a plan may all but drown the later {unit}s in noise. The "
+        f"scheduler is read as stepping once a {unit}. If you step it once an epoch, restate it in {unit}s "
+        "and design again."
+    )
+
+
+def drowned_signal(subject: Subject, noise: Noise) -> str | None:
+    """Compares the noise with the most that clipped gradients could move the parameters."""
+    if (drift := subject.drift) is None:
+        return None
+    motion = drift.motion(noise)
+    if not motion.reach < motion.drift * min(drift.size**0.5, ENOUGH_SIGNAL):
+        return None
+    return (
+        "The noise is so large that little or nothing will be learned: it moves the parameters "
+        f"{motion.drift * drift.size**0.5 / motion.reach:,.1f} times as far as all the clipped gradients "
+        "could. Raise the budget or the batch size, or use each record fewer times."
+    )

@@ -1,0 +1,198 @@
+"""The user's own federated training, as a design model. The privacy unit is the client."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.validation import check_layers, keeps_statistics, trained_by
+from noiseplan.models.recipe import (
+    MAX_STEPS,
+    check_materialized,
+    check_model,
+    check_trained,
+    noise_bytes,
+    shared_network,
+)
+from noiseplan.models.subject import Subject
+from noiseplan.optimizer.closed_form import OptimizerAlone, optimizer_alone
+from noiseplan.optimizer.hyperparameters import Group, check_optimizer, read_groups
+from noiseplan.optimizer.updates import first_moments
+from noiseplan.options import Options
+from noiseplan.privacy import checks
+from noiseplan.privacy.sampling import Sampling, check_sampling
+from noiseplan.simulate.batches import collate
+from noiseplan.simulate.network.functional import hook_masks
+from noiseplan.simulate.resources import Resources
+from noiseplan.simulate.rounds.client_gradients import client_gradients
+from noiseplan.simulate.rounds.clients import Clients, check_clients
+from noiseplan.simulate.rounds.dynamics import Rounds
+from noiseplan.simulate.rounds.local_training import LocalOptimizer, LocalSchedule
+from noiseplan.simulate.simulation import Simulation
+from noiseplan.simulate.training.inspection import TRIAL_RECORDS
+
+MAX_LOCAL_STEPS = 10_000
+DESIGN_COHORT = 64
+"""Public clients in a simulated round, at most. Skewed clients differ much, so few would be a noisy mean."""
+
+
+@dataclass(frozen=True, eq=False)
+class Federated:
+    """A model, its loss, the server's and the clients' optimizers, and how rounds will be run privately.
+
+    Each round, the sampled clients train from the global weights with a fresh `local_optimizer`, for
+    `local_steps` or `local_epochs` (by default one epoch), on batches of `local_batch_size` (by default all
+    of their records). Each fails with probability `dropout`. The server optimizer steps on the gradient
+    `-(sum of clipped (local - global weights) + noise) / sampling.batch_size`, where `sampling` counts
+    clients. `public_clients` has a dataset for each client; with None, plans come from the server optimizer
+    alone. Designing reads these objects as they are then, and changes none of them.
+    """
+
+    model: nn.Module
+    loss: Callable[..., Tensor]
+    server_optimizer: Optimizer
+    scheduler: LRScheduler | None = None
+    _: KW_ONLY
+    public_clients: Sequence[Any] | None
+    rounds: int
+    clip: float
+    sampling: Sampling
+    local_optimizer: Optimizer
+    local_steps: int | None = None
+    local_epochs: int | None = None
+    local_batch_size: int | None = None
+    dropout: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("rounds", "local_steps", "local_epochs", "local_batch_size"):
+            if name == "rounds" or getattr(self, name) is not None:
+                object.__setattr__(self, name, checks.count(name, getattr(self, name)))
+        object.__setattr__(self, "clip", checks.positive("clip", self.clip))
+        object.__setattr__(self, "dropout", checks.positive("dropout", self.dropout, or_zero=True))
+        if self.rounds > MAX_STEPS:
+            raise NoiseplanError(f"A run may have up to {MAX_STEPS:,} rounds, and this has {self.rounds:,}.")
+        if self.dropout >= 1:
+            raise NoiseplanError(
+                f"dropout is the chance that a client fails. It must be below 1, not {self.dropout:g}."
+            )
+        if self.local_steps and self.local_epochs:
+            raise NoiseplanError("Give local_steps or local_epochs, not both.")
+        check_sampling(self.sampling)
+        _check_parts(self)
+
+    def _subject(self) -> Subject:
+        _check_parts(self)  # They may have changed since this was made.
+        simulated = self.public_clients is not None
+        check_materialized(self.model, trained_by(self.server_optimizer), simulated)
+        groups = read_groups(self.server_optimizer, self.scheduler, self.rounds)
+        return Subject(
+            sampling=self.sampling,
+            steps=self.rounds,
+            unsimulated=optimizer_alone(groups),
+            simulate=None if self.public_clients is None else partial(_simulated, self, groups),
+            clip=self.clip,
+            privacy_unit="client",
+            trained_bytes=noise_bytes(trained_by(self.server_optimizer)),
+            loss_reduction=partial(_loss_reduction, self),
+        )
+
+    @property
+    def _schedule(self) -> LocalSchedule:
+        return LocalSchedule(self.local_steps, self.local_epochs, self.local_batch_size)
+
+
+def _loss_reduction(federated: Federated) -> Literal["mean", "sum"]:
+    if federated.public_clients is None:
+        return "sum" if getattr(federated.loss, "reduction", None) == "sum" else "mean"
+    trained, largest = trained_by(federated.server_optimizer), max(federated.public_clients, key=len)
+    records = collate(largest, list(range(min(len(largest), TRIAL_RECORDS))), trained[0].device)
+    with shared_network(federated.model, federated.loss, trained, 0, distributed=False) as (network, _):
+        return "mean" if client_gradients(network, records).loss_is_mean else "sum"
+
+
+@contextmanager
+def _simulated(
+    federated: Federated,
+    groups: list[Group],
+    objective: str,
+    seed: int,
+    options: Options,
+    on_step: Callable[[float], None],
+) -> Iterator[Simulation]:
+    trained = [parameter for group in groups for parameter in group.parameters]
+    if hook_masks(trained):
+        raise NoiseplanError(
+            "A parameter has a hook that masks its gradient, which a federated design cannot simulate. "
+            "Freeze whole parameters instead, or pass public_clients=None."
+        )
+    sampling, schedule = federated.sampling, federated._schedule
+    with shared_network(federated.model, federated.loss, trained, seed, options.distributed) as opened:
+        network, team = opened
+        clients = Clients.read(federated.public_clients, seed, trained[0].device, options.memory // 4)
+        records, largest = clients.data.training, int(clients.sizes.max())
+        gradients = client_gradients(network, records, clients.data.whole())
+        steps, width = schedule.steps_of(largest), schedule.width(largest)
+        local = LocalOptimizer.read(federated.local_optimizer, trained, steps)
+        cohort = min(options.batch_size or DESIGN_COHORT, sampling.batch_size, len(clients.sizes))
+
+        point_bytes, pair_bytes = network.start().nbytes, gradients.kept_bytes(records, 2)
+        record_bytes = max(1, (gradients.kept_bytes(records, 4) - pair_bytes) // 2)
+        step_bytes = width * record_bytes + (3 + 3 * max(map(len, local.moments))) * point_bytes
+        by_client = Resources(
+            memory=options.memory * 3 // 4,
+            steps=federated.rounds,
+            design_batch=cohort,
+            record_bytes=steps * step_bytes,
+            point_bytes=point_bytes,
+            state_bytes=(1 + max(len(first_moments(group)) for group in groups)) * point_bytes,
+            maps_paths=gradients.mapped,
+        )
+        # The same bytes, counted by record: held-out records pass through the network in larger pieces.
+        by_record = replace(
+            by_client, design_batch=cohort * steps * width, record_bytes=math.ceil(step_bytes / width)
+        )
+        rounds = Rounds(
+            gradients=gradients,
+            groups=groups,
+            clip=federated.clip,
+            batch_size=sampling.batch_size,
+            clients=clients,
+            optimizer=local,
+            schedule=schedule,
+            sampling=sampling,
+            dropout=federated.dropout,
+            design_cohort=cohort,
+            piece_size=by_client.piece_size,
+        )
+        yield Simulation(rounds, clients.data, objective, OptimizerAlone(groups), by_record, team, on_step)
+
+
+def _check_parts(federated: Federated) -> None:
+    check_model(federated.model, federated.loss)
+    check_layers(federated.model, [keeps_statistics])
+    check_optimizer(federated.server_optimizer, federated.scheduler)
+    check_optimizer(federated.local_optimizer, None)
+    trained = trained_by(federated.server_optimizer)
+    check_trained(federated.model, trained, simulated=federated.public_clients is not None)
+    if set(map(id, trained)) != set(map(id, trained_by(federated.local_optimizer))):
+        raise NoiseplanError(
+            "server_optimizer and local_optimizer train different parameters. Build both on the same "
+            "parameters of this model."
+        )
+    if not any(group["lr"] > 0 for group in federated.local_optimizer.param_groups):
+        raise NoiseplanError("The learning rate of local_optimizer is zero, so there is no training to plan.")
+    if federated.public_clients is None:
+        return
+    check_clients(federated.public_clients)
+    if (steps := federated._schedule.steps_of(max(map(len, federated.public_clients)))) > MAX_LOCAL_STEPS:
+        raise NoiseplanError(
+            f"A simulated client may take up to {MAX_LOCAL_STEPS:,} local steps a round, and one takes "
+            f"{steps:,}. Use fewer, or pass public_clients=None to design from the server optimizer alone."
+        )

@@ -1,0 +1,69 @@
+"""Label-skewed clients from one labelled dataset."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import checks
+from noiseplan.simulate.rounds.clients import Indices, is_indexable
+
+
+def split_by_label(
+    dataset: Any, clients: int, *, concentration: float = 0.5, seed: int = 0
+) -> list[Subset[Any]]:
+    """Deal `(inputs, label)` records out to clients of equal size, give or take one. Each is dealt once.
+
+    A client's mix of labels is drawn from a Dirichlet distribution around the dataset's mix, with a mean
+    parameter of `concentration`: 0.1 leaves a client two or three labels of ten, and 100 hardly any skew.
+    """
+    clients, concentration = checks.count("clients", clients), checks.positive("concentration", concentration)
+    if not isinstance(seed, Integral) or seed < 0:
+        raise NoiseplanError(f"seed must be an integer of zero or more, not {seed!r}.")
+    if not is_indexable(dataset):
+        raise NoiseplanError(
+            f"dataset is a {type(dataset).__name__}. Pass a Dataset that has a length and can be indexed."
+        )
+    if clients > len(dataset):
+        raise NoiseplanError(f"{len(dataset):,} records cannot fill {clients:,} clients. Ask for fewer.")
+    generator = np.random.default_rng(seed)
+    _, labels, left = np.unique(_labels(dataset), return_inverse=True, return_counts=True)
+    shuffled = generator.permutation(len(labels))
+    by_label, ends = shuffled[np.argsort(labels[shuffled], kind="stable")], left.cumsum()
+    shares = []
+    for client in range(clients):
+        counts = _draw(left, left.sum() // (clients - client), concentration, generator)
+        rows = [by_label[ends[label] - left[label] :][: counts[label]] for label in np.flatnonzero(counts)]
+        shares.append(Subset(dataset, generator.permutation(np.concatenate(rows)).tolist()))
+        left = left - counts
+    return shares
+
+
+def _draw(left: Indices, size: int, concentration: float, generator: np.random.Generator) -> Indices:
+    """A client's count of each label. Drawing around what is left keeps labels from running out early."""
+    counts = np.zeros_like(left)
+    while missing := size - counts.sum():
+        free = np.flatnonzero(counts < left)
+        spare = (left - counts)[free]
+        mix = generator.dirichlet(np.clip(concentration * len(left) * spare / spare.sum(), 1e-12, 1e12))
+        counts[free] += np.minimum(generator.multinomial(missing, mix), spare)
+    return counts
+
+
+def _labels(dataset: Any) -> Indices:
+    try:
+        whole = type(dataset) is TensorDataset
+        records = [dataset.tensors] if whole else (dataset[row] for row in range(len(dataset)))
+        targets = [target.tolist() if isinstance(target, Tensor) else target for _, target in records]
+        labels = np.array(targets).reshape(len(dataset))
+        if labels.dtype.kind in "biuf" and np.all(np.isfinite(labels) & (labels == labels.round())):
+            return labels.astype(np.int64)
+    except (TypeError, ValueError):
+        pass
+    raise NoiseplanError(
+        "split_by_label needs records (inputs, label) with one whole number as the label. For other "
+        "targets, make each client's Dataset yourself."
+    )

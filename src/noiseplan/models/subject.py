@@ -1,0 +1,64 @@
+"""What planning needs to know of a Recipe, a Linear or a Federated, so that it can treat them alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.optimizer.drift import Drift
+from noiseplan.optimizer.known_gains import KnownGains
+from noiseplan.options import Options
+from noiseplan.privacy.assumptions import PrivacyUnit
+from noiseplan.privacy.sampling import Sampling
+
+if TYPE_CHECKING:
+    from noiseplan.simulate.simulation import Simulation
+
+Simulate = Callable[[str, int, Options, Callable[[float], None]], AbstractContextManager["Simulation"]]
+"""From the objective, the seed, the options, and a listener for work done, in forward runs."""
+
+# Default floors, as shares of the uniform charge. A simulated run must stay near where it was measured.
+SIMULATED_FLOOR, EXACT_FLOOR = 1e-3, 1e-12
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    sampling: Sampling
+    steps: int
+    unsimulated: KnownGains
+    """The exact model, or the optimizer's closed form."""
+    simulate: Simulate | None = None
+    """None without public data."""
+    clip: float = 1.0
+    smooth_clip: bool = False
+    privacy_unit: PrivacyUnit = "record"
+    trained_bytes: int = 0
+    """The size of one remembered noise vector."""
+    loss_reduction: Callable[[], Literal["mean", "sum"]] = lambda: "mean"
+    training_refusal: Callable[[], str | None] = lambda: None
+
+    @property
+    def default_floor(self) -> float:
+        return EXACT_FLOOR if self.unsimulated.evidence == "exact" else SIMULATED_FLOOR
+
+    @property
+    def drift(self) -> Drift | None:
+        """None for a Linear, which has no learning rate."""
+        groups = self.unsimulated.groups
+        return Drift(groups, self.clip, self.sampling.batch_size) if groups else None
+
+    def most_bands(self, options: Options) -> int:
+        return options.noise_memory // self.trained_bytes + 1 if self.trained_bytes else 1
+
+
+def subject_of(model: Any) -> Subject:
+    """The model as it is now. Asked of the model, so that a Linear needs no torch."""
+    if not hasattr(type(model), "_subject"):
+        raise NoiseplanError(
+            f"A design model is a Recipe, a Linear or a Federated, and this is a {type(model).__name__}."
+        )
+    subject: Subject = model._subject()
+    return subject

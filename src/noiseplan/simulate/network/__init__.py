@@ -1,0 +1,1 @@
+"""The user's network as a function that a simulation can batch and differentiate."""

@@ -1,0 +1,179 @@
+"""A private copy of the user's model, run as a function of a flat parameter vector."""
+
+import copy
+import inspect
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.masks import kept_by_hooks, padding_rows, users_hooks
+from noiseplan.gradients.rules import rule_for
+from noiseplan.simulate.network.kernels import unfused
+from noiseplan.simulate.network.layout import CrossEntropyByFeature, linear_by_feature
+
+
+class Slot(NamedTuple):
+    """A place where a trained parameter sits. Tied parameters have several."""
+
+    layer: nn.Module
+    name: str
+    parameter: int
+
+
+class Call(NamedTuple):
+    """One call of a watched layer. The gradient at `tap`, a zero added to its output, is the output's."""
+
+    layer: nn.Module
+    inputs: Tensor
+    tap: Tensor
+
+
+class ModelCall:
+    """Calls a model on a batch's inputs: a dict or tuple is unpacked if `forward` takes it that way."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._signature = model, inspect.signature(model.forward)
+
+    def __call__(self, inputs: Any) -> Any:
+        if isinstance(inputs, Mapping) and self._accepts(**inputs):
+            return self._model(**inputs)
+        if isinstance(inputs, tuple | list) and self._accepts(*inputs):
+            return self._model(*inputs)
+        return self._model(inputs)
+
+    def _accepts(self, /, *arguments: Any, **keywords: Any) -> bool:
+        try:
+            self._signature.bind(*arguments, **keywords)
+        except TypeError:
+            return False
+        return True
+
+
+class Network:
+    def __init__(self, model: nn.Module, loss: Callable[..., Tensor], trained: Sequence[Tensor]) -> None:
+        self.module, self._parameters = copy.deepcopy((model, list(trained)))
+        self.loss = loss
+        self.shapes = [parameter.shape for parameter in trained]
+        self.sizes = [parameter.numel() for parameter in trained]
+        if not self.module.training:
+            self.module.train()
+        self.module.requires_grad_(False)
+        position = {id(parameter): index for index, parameter in enumerate(self._parameters)}
+        self.slots = [
+            Slot(layer, name, position[id(parameter)])
+            for layer in self.module.modules()
+            for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
+            if id(parameter) in position
+        ]
+        self.masks: dict[int, Tensor] = {}
+        """For some parameters, by position: the only entries that get a gradient."""
+        self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
+        is_patched = any("forward" in vars(layer) for layer in model.modules())
+        self._twins = list(zip(model.modules(), self.module.modules(), strict=True)) if is_patched else []
+        self._call = ModelCall(self.module)
+        self._watch: tuple[Container[nn.Module], Tensor, list[Call]] | None = None
+        self.rules = {slot.layer: rule for slot in self.slots if (rule := rule_for(slot.layer))}
+        for layer in self.rules:
+            layer.register_forward_hook(self._tap, prepend=True, with_kwargs=True)
+            if isinstance(layer, nn.Linear):
+                layer.forward = partial(linear_by_feature, layer)  # type: ignore[method-assign]
+
+        self._padding = padding_rows(self.module)
+
+    def moving_entries(self) -> Tensor | None:
+        """Which entries of the flat parameters get a gradient and noise, or None if all do."""
+        moving = torch.ones_like(self.start(), dtype=torch.bool)
+        for index, (part, parameter) in enumerate(zip(self.split(moving), self._parameters, strict=True)):
+            if index in self.masks:
+                part.copy_(self.masks[index])
+            if parameter in self._padding:
+                part[self._padding[parameter]] = False
+        return None if moving.all() else moving
+
+    def start(self) -> Tensor:
+        return torch.cat([parameter.detach().reshape(-1) for parameter in self._parameters])
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        """Views of each parameter, keeping the leading axes of `flat`."""
+        pieces = zip(flat.split(self.sizes, -1), self.shapes, strict=True)
+        return [piece.reshape((*flat.shape[:-1], *shape)) for piece, shape in pieces]
+
+    def outputs(self, parameters: Sequence[Tensor], inputs: Any) -> Any:
+        # The copy is ours alone, so nothing needs restoring: a fraction of functional_call's cost.
+        for layer, name, index in self.slots:
+            values = parameters[index]
+            if index in self.masks:
+                values = values.where(self.masks[index], values.detach())
+            layer._parameters[name] = values  # type: ignore[assignment]
+        with (
+            unfused() if self._is_recurrent and torch.is_grad_enabled() else nullcontext(),
+            self._lending() if self._twins else nullcontext(),
+        ):
+            return self._call(inputs)
+
+    @contextmanager
+    def _lending(self) -> Iterator[None]:
+        """A replaced `forward` may close over the user's own layers, so for one call they act as ours."""
+        held = [(theirs, theirs._parameters, theirs.training) for theirs, _ in self._twins]
+        try:
+            for theirs, ours in self._twins:
+                theirs._parameters, theirs.training = ours._parameters, ours.training
+            yield
+        finally:
+            for theirs, parameters, training in held:
+                theirs._parameters, theirs.training = parameters, training
+
+    def batch_loss(self, parameters: Sequence[Tensor], batch: Any) -> Tensor:
+        inputs, targets = batch
+        outputs = self.outputs(parameters, inputs)
+        with CrossEntropyByFeature():
+            return self.loss(outputs, targets)
+
+    @contextmanager
+    def watching(self, layers: Container[nn.Module], zero: Tensor) -> Iterator[list[Call]]:
+        """Collect the calls of `layers`. Their taps are views of `zero`, so they share its vmap axes."""
+        calls: list[Call] = []
+        self._watch = (layers, zero, calls)
+        try:
+            yield calls
+        finally:
+            self._watch = None
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = {layer: layer.training for layer in self.module.modules()}
+        fused = torch.backends.mha.get_fastpath_enabled()
+        self.module.eval()
+        torch.backends.mha.set_fastpath_enabled(False)  # Its kernel has no derivative.
+        try:
+            yield
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fused)
+            for layer, training in modes.items():
+                layer.training = training
+
+    def _tap(self, layer: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Tensor | None:
+        if self._watch is None or layer not in self._watch[0]:
+            return None
+        _, zero, calls = self._watch
+        calls.append(Call(layer, arguments[0] if arguments else keywords["input"], zero.expand(output.shape)))
+        return output + calls[-1].tap
+
+
+def hook_masks(trained: Sequence[Tensor]) -> dict[int, Tensor]:
+    """For each parameter whose hooks zero some entries, by its position: the entries that they keep."""
+    kept = {
+        index: kept_by_hooks(parameter) for index, parameter in enumerate(trained) if users_hooks(parameter)
+    }
+    if any(mask is None for mask in kept.values()):
+        raise NoiseplanError(
+            "A parameter has a gradient hook that does more than zero some entries, which a design "
+            "cannot simulate. To scale a gradient, give its parameter a learning rate of its own; or "
+            "design without public data."
+        )
+    return {index: mask for index, mask in kept.items() if mask is not None and not mask.all()}

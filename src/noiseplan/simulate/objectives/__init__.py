@@ -1,0 +1,1 @@
+"""What is measured of a run's final parameters."""

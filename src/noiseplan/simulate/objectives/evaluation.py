@@ -1,0 +1,42 @@
+"""Tracking error, held-out loss and accuracy, all from the same simulated runs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noiseplan.allocate.model import Array, Noise, Paths
+from noiseplan.simulate.batches import Batch
+from noiseplan.simulate.randomness import Path
+from noiseplan.simulate.simulation import Simulation
+
+
+def evaluate(
+    simulation: Simulation, noises: Sequence[Noise], paths: Paths, records: Batch
+) -> dict[str, Array]:
+    """Each measure's mean over one draw's shared paths, as (noises, folds of `records`).
+
+    Tracking is against the noiseless run at the same learning rate. A run that overflows gives NaN.
+    """
+    listed = simulation._mirrored(paths)
+    ends = _ends(simulation, noises, listed)
+    rates = sorted({noise.lr_scale for noise in noises})
+    noiseless = _ends(
+        simulation, [Noise(np.zeros(simulation.steps), None, rate) for rate in rates], listed[:1]
+    )
+    references = noiseless[[rates.index(noise.lr_scale) for noise in noises]]
+    points = ends.flatten(0, 1)
+    found = {"tracking": (ends - references).cpu().double().square().sum(2).reshape(-1, 1)}
+    found |= simulation._loss(records).measures(points, scaling=simulation.objective == "loss")
+    is_finite = points.isfinite().all(1, keepdim=True).cpu()  # Doubles stay on the CPU: MPS has none.
+    return {
+        name: values.cpu().where(is_finite, torch.nan).double().unflatten(0, ends.shape[:2]).mean(1).numpy()
+        for name, values in found.items()
+    }
+
+
+def _ends(simulation: Simulation, noises: Sequence[Noise], paths: list[Path]) -> Tensor:
+    """(noises, paths, size)"""
+    ends = simulation._map(lambda run, objective, chunk: run.final(), noises, paths)
+    return torch.stack(ends).unflatten(0, (len(noises), len(paths)))

@@ -1,0 +1,236 @@
+"""A recipe with public data as a design model: runs its paths within a memory limit, and measures them."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noiseplan.allocate.model import Array, Noise, Paths, Propagation
+from noiseplan.errors import DivergenceError
+from noiseplan.optimizer.closed_form import OptimizerAlone
+from noiseplan.simulate.adjoint import Run
+from noiseplan.simulate.batches import PublicData
+from noiseplan.simulate.objectives.distance import separation
+from noiseplan.simulate.objectives.kinds import HeldOutLoss, Objective, Tracking
+from noiseplan.simulate.randomness import Path, PlannedNoise, Stream, WhiteNoise, derived_seed, normal
+from noiseplan.simulate.resources import Resources
+from noiseplan.simulate.team import Team
+from noiseplan.simulate.training.dynamics import Descent
+
+BLOW_UP = 100
+AVERAGED_VALUES = 1024
+
+
+@dataclass
+class Simulation:
+    training: Descent
+    data: PublicData
+    objective: str
+    optimizer: OptimizerAlone
+    resources: Resources
+    team: Team
+    on_step: Callable[[float], None]
+    evidence: Literal["public-data"] = "public-data"
+    _noiseless: dict[int, Tensor] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return self.training.steps
+
+    @property
+    def usual_paths(self) -> int:
+        # One path averages over every parameter, so only small models need many.
+        return max(2, min(self.resources.cheap_paths, AVERAGED_VALUES // len(self._like)))
+
+    @property
+    def measure(self) -> str:
+        if self.objective == "tracking":
+            return "tracking error"
+        scaled = self._loss(self.data.selection).is_classifier()
+        return "held-out loss after temperature scaling" if scaled else "held-out loss"
+
+    def rates(self) -> Array:
+        return self.optimizer.rates()
+
+    def retention(self) -> Array:
+        return self.optimizer.retention()
+
+    def prior(self, width: int) -> Array:
+        return self.optimizer.prior(width)
+
+    def seconds_a_run(self) -> float:
+        """A timed guess, for display alone."""
+        paths = min(self.usual_paths, self.resources.paths_at_once(sweeping=False, bands=1))
+        noise = WhiteNoise([Path(0, number) for number in range(paths)], self._like)
+        state, times = self.training.start(paths), []
+        for trial in range(3):
+            start = time.perf_counter()
+            after = self.training.update(state, self.training.query(state, 0) + noise(trial), 0)
+            self.training.parameters(after).cpu()  # Waits for an accelerator.
+            times.append(time.perf_counter() - start)
+        return min(times) * self.steps / paths
+
+    def check_convergence(self, paths: Paths) -> None:
+        """Refuse a recipe that blows up even without noise."""
+        start = self.training.gradients.network.start().unsqueeze(0)
+        end = self._noiseless_end(_draw(paths, 0))
+        before, after = self._loss(self.data.objective).values(torch.cat([start, end])).tolist()
+        if not after < BLOW_UP * max(abs(before), 1):
+            raise DivergenceError(
+                f"The design run diverges even without noise: held-out loss goes from {before:.3g} to "
+                f"{after:.3g}. Lower the learning rate, the weight decay or the clip."
+            )
+
+    def propagation(self, noise: Noise, paths: Paths, width: int = 0) -> Propagation:
+        def measure(run: Run, objective: Objective, chunk: Sequence[Path]) -> Any:
+            seeds = [derived_seed(Stream.PROBE, path.draw, path.number) for path in chunk]
+            gains = self._like.new_zeros(len(chunk), self.steps)
+            factors = self._like.new_zeros(len(chunk), self.steps, min(width, len(self._like)))
+            for step, pulled in run.pull_back(lambda end: objective.probe(end, seeds), self._tape(chunk)):
+                gains[:, step] = pulled.square().sum(1)
+                if width:
+                    factors[:, step] = sketch(pulled)
+            return zip(_numbers(gains), _numbers(factors), strict=True)
+
+        sketch = _sketcher(self._like, width, derived_seed(Stream.SKETCH, paths.seed))
+        gains, factors = zip(*self._map(measure, [noise], _listed(paths), sweeping=True), strict=True)
+        return Propagation(_finite(np.stack(gains)), np.stack(factors) if width else None)
+
+    def slopes(self, noise: Noise, paths: Paths) -> tuple[Array, Array]:
+        def measure(run: Run, objective: Objective, chunk: Sequence[Path]) -> Any:
+            values, slopes = self._like.new_zeros(len(chunk)), self._like.new_zeros(len(chunk), self.steps)
+
+            def direction(end: Tensor) -> Tensor:
+                values.copy_(objective.values(end))
+                return objective.gradient(end)
+
+            for step, pulled in run.pull_back(direction, self._tape(chunk)):
+                slopes[:, step] = (pulled * run.noise(step)).sum(1)
+            return zip(_numbers(values), _numbers(slopes), strict=True)
+
+        values, slopes = zip(*self._map(measure, [noise], self._mirrored(paths), sweeping=True), strict=True)
+        return _finite(np.array(values)), _finite(np.stack(slopes))
+
+    def errors(self, noises: Sequence[Noise], paths: Paths, *, selecting: bool = False) -> Array:
+        def measure(run: Run, objective: Objective, chunk: Sequence[Path]) -> Any:
+            return _numbers(objective.scores(run.final()))
+
+        values = np.stack(self._map(measure, noises, self._mirrored(paths), selecting=selecting))
+        values = values.reshape(paths.draws, len(noises), paths.count, -1).swapaxes(0, 1)
+        return np.where(np.isfinite(values), values, np.inf)
+
+    def injected(self, noise: Noise, paths: Paths, windows: Sequence[range]) -> Array:
+        """Each path runs again with a window's noise negated, which leaves the run's distribution as is."""
+        steps = np.arange(self.steps)
+        signs = [np.where((window.start <= steps) & (steps < window.stop), -1, 1) for window in windows]
+        noises = [noise, *(replace(noise, multipliers=noise.multipliers * sign) for sign in signs)]
+        found = self._map(lambda run, objective, chunk: run.final().cpu(), noises, _listed(paths))
+        rows = []
+        for draw, ends in enumerate(torch.stack(found).unflatten(0, (paths.draws, len(noises), -1))):
+            objective = self._objective(_draw(paths, draw), selecting=False)
+            first, *others = ends.to(self._like.device)
+            rows.append(_numbers(torch.stack([separation(objective, first, other) for other in others], 1)))
+        return np.nan_to_num(np.concatenate(rows), nan=np.inf, posinf=np.inf, neginf=np.inf)
+
+    def _map(
+        self,
+        measure: Callable[[Run, Objective, Sequence[Path]], Any],
+        noises: Sequence[Noise],
+        paths: list[Path],
+        sweeping: bool = False,
+        selecting: bool = False,
+    ) -> list[Any]:
+        """A result for each draw, noise and path, in that order."""
+        most = self.resources.paths_at_once(sweeping, max(noise.bands for noise in noises))
+        draws = [list(members) for _, members in itertools.groupby(paths, lambda path: path.draw)]
+        jobs = [(arm, path) for members in draws for arm in range(len(noises)) for path in members]
+
+        def work(mine: Sequence[tuple[int, Path]]) -> list[Any]:
+            results: list[Any] = []
+            for draw, members in itertools.groupby(mine, lambda job: job[1].draw):
+                together = list(members)
+                size = math.ceil(len(together) / math.ceil(len(together) / most))
+                for chunk in (together[start : start + size] for start in range(0, len(together), size)):
+                    objective = self._objective(draw, selecting)
+                    results.extend(measure(self._run(noises, chunk), objective, [path for _, path in chunk]))
+            return results
+
+        return self.team.share(jobs, work)
+
+    def _run(self, noises: Sequence[Noise], jobs: Sequence[tuple[int, Path]]) -> Run:
+        arms = itertools.groupby(jobs, lambda job: job[0])
+        sources = [
+            PlannedNoise(noises[arm], [path for _, path in members], self._like) for arm, members in arms
+        ]
+        lr_scales = tuple(noises[arm].lr_scale for arm, _ in jobs)
+        return Run(
+            replace(self.training, draw=jobs[0][1].draw, lr_scales=lr_scales),
+            len(jobs),
+            sources[0] if len(sources) == 1 else lambda step: torch.cat([source(step) for source in sources]),
+            lambda effort: self.on_step(effort * len(jobs) * self.team.size / self.steps),
+        )
+
+    def _objective(self, draw: int, selecting: bool) -> Objective:
+        if self.objective == "tracking":
+            return Tracking(lambda: self._noiseless_end(draw))
+        return self._loss(self.data.selection if selecting else self.data.objective)
+
+    def _loss(self, records: Any) -> HeldOutLoss:
+        gradients = self.training.gradients
+        return HeldOutLoss(gradients.network, records, gradients.loss_is_mean, self.resources.piece_size)
+
+    def _noiseless_end(self, draw: int) -> Tensor:
+        if draw not in self._noiseless:
+            self._noiseless[draw] = Run(replace(self.training, draw=draw), 1, lambda step: 0).final()
+        return self._noiseless[draw]
+
+    def _mirrored(self, paths: Paths) -> list[Path]:
+        """Opposite pairs cancel the part of the loss that is odd in the noise. Tracking has no such part."""
+        if self.objective == "tracking":
+            return _listed(paths)
+        return [Path(path.draw, path.number // 2, 1 - 2 * (path.number % 2)) for path in _listed(paths)]
+
+    def _tape(self, chunk: Sequence[Path]) -> int:
+        return self.resources.tape_steps(len(chunk))
+
+    @cached_property
+    def _like(self) -> Tensor:
+        return self.training.gradients.network.start()
+
+
+def _draw(paths: Paths, index: int) -> int:
+    return derived_seed(Stream.BATCHES, paths.seed, index)
+
+
+def _listed(paths: Paths) -> list[Path]:
+    return [Path(_draw(paths, draw), number) for draw in range(paths.draws) for number in range(paths.count)]
+
+
+def _sketcher(like: Tensor, width: int, seed: int) -> Callable[[Tensor], Tensor]:
+    """Folds vectors to `width` entries with random signs, which keeps inner products on average."""
+    if not 0 < width < len(like):
+        return lambda vectors: vectors
+    signs = normal(seed, like.shape, like).sign()
+    return lambda vectors: (
+        torch.nn.functional.pad(vectors * signs, (0, -len(like) % width)).unflatten(1, (-1, width)).sum(1)
+    )
+
+
+def _numbers(values: Tensor) -> Array:
+    return values.detach().cpu().double().numpy()
+
+
+def _finite(values: Array) -> Array:
+    if not np.isfinite(values).all():
+        raise DivergenceError(
+            "The design run diverges: with this much noise, it or its derivative overflows. "
+            'Lower the learning rate, raise the budget, or use method="uniform".'
+        )
+    return values

@@ -1,0 +1,1 @@
+"""Clipped training on records, as a dynamics."""

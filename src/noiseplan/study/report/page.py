@@ -1,0 +1,48 @@
+"""A study as one HTML page that needs no other file."""
+
+from itertools import cycle
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from noiseplan.study import verdict
+from noiseplan.study.report import charts, description
+from noiseplan.study.report.tables import by_measure, transfer_lines
+from noiseplan.study.result import Study
+from noiseplan.study.rows import AS_DESIGNED, MEASURES, PRIVATE, UNIFORM
+
+
+def page(study: Study) -> str:
+    plans, plan = study.plans, study.plans[study.best]
+    palette = cycle(charts.COLOURS)
+    colours = {name: charts.GREY if name == UNIFORM else next(palette) for name in plans}
+    stated = {name: each.certificate.assumptions for name, each in plans.items()}
+    assumptions = {
+        text: [name for name in plans if text in stated[name]] for texts in stated.values() for text in texts
+    }
+    is_known = np.isfinite(study.survival).all() and study.survival.max() > 0
+    environment = Environment(
+        loader=PackageLoader("noiseplan.study.report", "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["measure_name"] = MEASURES.get
+    return environment.get_template("page.html").render(
+        study=study,
+        plan=plan,
+        colours=colours,
+        assumptions=assumptions,
+        unit="round" if plan.privacy_unit == "client" else "step",
+        multipliers={name: each.noise_multipliers for name, each in plans.items()},
+        charges={name: each.charges for name, each in plans.items()},
+        survival=study.survival / study.survival.max() if is_known else None,
+        public=by_measure(study, AS_DESIGNED),
+        private=by_measure(study, PRIVATE),
+        transfer=transfer_lines(study),
+        measures=MEASURES,
+        charts=charts,
+        description=description,
+        words=verdict,
+    )

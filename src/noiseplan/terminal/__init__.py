@@ -1,1 +1,0 @@
-"""What the command line reads and prints. Nothing here imports torch."""
