@@ -10,9 +10,9 @@ from results import print_table
 from torch import nn
 
 import noiseplan as npl
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.allocate.selection.linearity import check_propagation
-from noiseplan.models.subject import subject_of
+from noiseplan.models.problem import problem_of
 
 BUDGET = npl.Budget(epsilon=2, delta=recipes.DELTA)
 
@@ -24,7 +24,7 @@ def logistic(sampling: npl.Poisson) -> npl.Recipe:
 
 def show(name: str, recipe: npl.Recipe) -> None:
     uniform = Noise(npl.design(recipe, BUDGET, "uniform").noise_multipliers)
-    with subject_of(recipe).simulate("loss", 0, npl.Options(), lambda runs: None) as model:
+    with problem_of(recipe).simulate("loss", 0, npl.Options(), lambda runs: None) as model:
         check = check_propagation(model, uniform, Paths(1, 6))
     rows = [
         [f"{w.start} to {w.stop - 1}", f"{w.predicted:.2g}", f"{w.measured:.2g} [{w.low:.2g}, {w.high:.2g}]"]

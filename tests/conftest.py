@@ -43,9 +43,9 @@ def make_recipe():
 def simulate():
     """Opens a recipe as a design model."""
     import noiseplan as npl
-    from noiseplan.models.subject import subject_of
+    from noiseplan.models.problem import problem_of
 
     def open_simulation(recipe, objective="loss", **options):
-        return subject_of(recipe).simulate(objective, 0, npl.Options(**options), lambda runs: None)
+        return problem_of(recipe).simulate(objective, 0, npl.Options(**options), lambda runs: None)
 
     return open_simulation

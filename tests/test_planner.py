@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import noiseplan as npl
 from noiseplan.allocate.methods import METHODS
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.simulate.simulation import Simulation
 
 RHO, EPSILON = npl.Budget(rho=0.5), npl.Budget(epsilon=3, delta=1e-5)

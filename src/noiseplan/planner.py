@@ -10,14 +10,14 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from noiseplan.allocate.methods import METHODS, SIMULATING, Designer
-from noiseplan.allocate.model import Model
+from noiseplan.allocate.response import Response
 from noiseplan.allocate.robust.designer import ROBUST_METHODS, RobustDesigner, blame
 from noiseplan.allocate.selection.advice import Adviser, shared_advice
 from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.allocate.spending import Spending
 from noiseplan.errors import NoiseplanError
 from noiseplan.models import cautions, linear
-from noiseplan.models.subject import EXACT_FLOOR, Subject, subject_of
+from noiseplan.models.problem import EXACT_FLOOR, Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
@@ -65,12 +65,12 @@ def design(
     """
     request = _Request(budget, method, objective, floor, seed, Options() if options is None else options)
     with meter(progress) as bar:
-        subjects = _subjects(model) if isinstance(model, list | tuple) else [subject_of(model)]
-        early = _warned([subject.training_refusal() for subject in subjects])  # Before any long work.
-        early += _warned([cautions.collapsed_rate(subject) for subject in subjects])
-        found = _design_robust(subjects, request, bar) if subjects[1:] else _design(subjects[0], request, bar)
-    late = _warned([cautions.drowned_signal(subject, found.choice.noise) for subject in subjects])
-    return request.plan(subjects[0], found, [*early, *late])
+        problems = _problems(model) if isinstance(model, list | tuple) else [problem_of(model)]
+        early = _warned([problem.training_refusal() for problem in problems])  # Before any long work.
+        early += _warned([cautions.collapsed_rate(problem) for problem in problems])
+        found = _design_robust(problems, request, bar) if problems[1:] else _design(problems[0], request, bar)
+    late = _warned([cautions.drowned_signal(problem, found.choice.noise) for problem in problems])
+    return request.plan(problems[0], found, [*early, *late])
 
 
 class _Found(NamedTuple):
@@ -90,40 +90,40 @@ def _warned(findings: list[str | None]) -> list[str]:
     return []
 
 
-def _how_to_scale(subject: Subject, scale: float) -> list[str]:
-    runner = "PlanStrategy" if subject.privacy_unit == "client" else "make_private"
+def _how_to_scale(problem: Problem, scale: float) -> list[str]:
+    runner = "PlanStrategy" if problem.privacy_unit == "client" else "make_private"
     sentence = f"Train at {scale:g} times the learning rate: {runner}(..., scale_lr=True) does that."
     return [sentence] if scale != 1 else []
 
 
-def _design(subject: Subject, request: _Request, bar: Meter) -> _Found:
-    method, spending = request.method, request.spending(subject)
-    if subject.simulate is None or method not in SIMULATING:
-        model, reduction = subject.unsimulated, subject.loss_reduction()
-        choice = request.designer(subject, model, spending, bar).choose(method)
+def _design(problem: Problem, request: _Request, bar: Meter) -> _Found:
+    method, spending = request.method, request.spending(problem)
+    if problem.simulate is None or method not in SIMULATING:
+        model, reduction = problem.unsimulated, problem.loss_reduction()
+        choice = request.designer(problem, model, spending, bar).choose(method)
         is_unfounded = method == "uniform" and model.evidence != "exact"
         return _Found(choice, spending, "none" if is_unfounded else model.evidence, reduction)
 
-    with subject.simulate(request.objective, request.seed, request.options, bar.advance) as simulation:
-        designer = request.designer(subject, simulation, spending, bar)
+    with problem.simulate(request.objective, request.seed, request.options, bar.advance) as simulation:
+        designer = request.designer(problem, simulation, spending, bar)
         runs = designer.most_runs(method)
         if bar.shown:
             bar.expect(runs, runs * simulation.seconds_a_run() / simulation.team.size)
         simulation.check_convergence(designer.first_compared(method))
-        choice = simulation.team.leaders(designer.choose(method))
+        choice = simulation.team.broadcast(designer.choose(method))
         reduction = "mean" if simulation.training.gradients.loss_is_mean else "sum"
     return _Found(choice, spending, simulation.evidence, reduction)
 
 
-def _design_robust(subjects: list[Subject], request: _Request, bar: Meter) -> _Found:
-    first, method = subjects[0], request.method
-    spending, most_bands = request.shared_spending(subjects)
-    reduction = _shared("loss reduction", [subject.loss_reduction() for subject in subjects])
+def _design_robust(problems: list[Problem], request: _Request, bar: Meter) -> _Found:
+    first, method = problems[0], request.method
+    spending, most_bands = request.shared_spending(problems)
+    reduction = _shared("loss reduction", [problem.loss_reduction() for problem in problems])
     with ExitStack() as stack:
-        simulations = {} if method == "uniform" else _simulations(subjects, request, bar, stack)
-        models = [simulations.get(index, subject.unsimulated) for index, subject in enumerate(subjects)]
+        simulations = {} if method == "uniform" else _simulations(problems, request, bar, stack)
+        models = [simulations.get(index, problem.unsimulated) for index, problem in enumerate(problems)]
         settings = request.options, request.objective, int(request.seed), most_bands, bar.stage
-        designer = RobustDesigner(models, spending, *settings, request.adviser(subjects, spending))
+        designer = RobustDesigner(models, spending, *settings, request.adviser(problems, spending))
         if bar.shown and simulations:
             work = [(designer.most_runs(one, method), one) for one in simulations.values()]
             seconds = sum(runs * one.seconds_a_run() / one.team.size for runs, one in work)
@@ -133,8 +133,8 @@ def _design_robust(subjects: list[Subject], request: _Request, bar: Meter) -> _F
                 simulation.check_convergence(designer.screening)
         choice = designer.choose(method)
         if simulations:
-            choice = simulations[min(simulations)].team.leaders(choice)
-    if any(subject.sampling != first.sampling for subject in subjects):
+            choice = simulations[min(simulations)].team.broadcast(choice)
+    if any(problem.sampling != first.sampling for problem in problems):
         scope = f"The models differ in sampling: the certificate is only for the first's, {first.sampling}."
         choice = replace(choice, verdict=f"{choice.verdict} {scope}")
     weakest = min((model.evidence for model in models), key=("optimizer-only", "public-data", "exact").index)
@@ -142,16 +142,16 @@ def _design_robust(subjects: list[Subject], request: _Request, bar: Meter) -> _F
     return _Found(choice, spending, "none" if is_unfounded else weakest, reduction)
 
 
-def _subjects(models: Sequence[Any]) -> list[Subject]:
+def _problems(models: Sequence[Any]) -> list[Problem]:
     if not 0 < len(models) <= MAX_MODELS:
         raise NoiseplanError(f"A list needs from 1 to {MAX_MODELS} models, and this has {len(models):,}.")
-    subjects = []
+    problems = []
     for index, model in enumerate(models):
         with blame(index):
-            subjects.append(subject_of(model))
+            problems.append(problem_of(model))
     for name in ("steps", "clip", "smooth_clip", "privacy_unit"):
-        _shared(name, [getattr(subject, name) for subject in subjects])
-    return subjects
+        _shared(name, [getattr(problem, name) for problem in problems])
+    return problems
 
 
 def _shared(name: str, values: list[Any]) -> Any:
@@ -165,10 +165,10 @@ def _shared(name: str, values: list[Any]) -> Any:
 
 
 def _simulations(
-    subjects: list[Subject], request: _Request, bar: Meter, stack: ExitStack
+    problems: list[Problem], request: _Request, bar: Meter, stack: ExitStack
 ) -> dict[int, Simulation]:
     """Opens the models that have public data, by their places in the list."""
-    openers = {index: subject.simulate for index, subject in enumerate(subjects) if subject.simulate}
+    openers = {index: problem.simulate for index, problem in enumerate(problems) if problem.simulate}
     # Each keeps its records, in a quarter of its memory, but only one runs at a time.
     options = replace(request.options, memory=max(1, 4 * request.options.memory // (len(openers) + 3)))
     simulations = {}
@@ -203,9 +203,9 @@ class _Request:
                 f'The method {self.method!r} adds independent noise. For bands, use "correlated".'
             )
 
-    def spending(self, subject: Subject) -> Spending:
+    def spending(self, problem: Problem) -> Spending:
         """The budget for this run, with everything that can be refused before a simulation checked."""
-        sampling, steps, most_bands = subject.sampling, subject.steps, subject.most_bands(self.options)
+        sampling, steps, most_bands = problem.sampling, problem.steps, problem.most_bands(self.options)
         floor = 0.0 if self.floor is None else checks.positive("floor", self.floor, or_zero=True)
         spending = Spending(sampling, self.budget, steps, floor)
         uniform_charge = spending.charges(spending.uniform)[0]
@@ -223,39 +223,39 @@ class _Request:
         if bands > 1:
             _ = spending.revised(floor, bands).uniform  # These bands may leave too little for the floor.
         # No step may get infinite noise.
-        share = subject.default_floor if self.floor is None else EXACT_FLOOR
+        share = problem.default_floor if self.floor is None else EXACT_FLOOR
         return spending.revised(floor or share * uniform_charge, bands=1)
 
-    def shared_spending(self, subjects: list[Subject]) -> tuple[Spending, int]:
+    def shared_spending(self, problems: list[Problem]) -> tuple[Spending, int]:
         """The first model's budget, and the most bands that every model allows."""
         if self.method not in ROBUST_METHODS:
             raise NoiseplanError(
                 f"The method {self.method!r} follows one model's optimizer or paths. For a list of models, "
                 f"choose from: {', '.join(ROBUST_METHODS)}."
             )
-        for index, subject in enumerate(subjects):
+        for index, problem in enumerate(problems):
             with blame(index):
-                subject.sampling.period(self._least_bands)
-        largest = max(subjects, key=lambda subject: subject.trained_bytes)
+                problem.sampling.period(self._least_bands)
+        largest = max(problems, key=lambda problem: problem.trained_bytes)
         # The largest model fills the noise memory first. Only if all are Linear is its floor a Linear's.
-        spending = self.spending(replace(largest, sampling=subjects[0].sampling))
-        most = min(min(subject.most_bands(self.options), subject.sampling.max_bands) for subject in subjects)
+        spending = self.spending(replace(largest, sampling=problems[0].sampling))
+        most = min(min(problem.most_bands(self.options), problem.sampling.max_bands) for problem in problems)
         return spending, most
 
     @property
     def _least_bands(self) -> int:
         return self.options.bands or (2 if self.method == "correlated" else 1)
 
-    def designer(self, subject: Subject, model: Model, spending: Spending, bar: Meter) -> Designer:
-        settings = self.options, self.objective, int(self.seed), subject.most_bands(self.options), bar.stage
-        return Designer(model, spending, *settings, self.adviser([subject], spending))
+    def designer(self, problem: Problem, model: Response, spending: Spending, bar: Meter) -> Designer:
+        settings = self.options, self.objective, int(self.seed), problem.most_bands(self.options), bar.stage
+        return Designer(model, spending, *settings, self.adviser([problem], spending))
 
-    def adviser(self, subjects: list[Subject], spending: Spending) -> Adviser:
-        drifts = [drift for subject in subjects if (drift := subject.drift)]
+    def adviser(self, problems: list[Problem], spending: Spending) -> Adviser:
+        drifts = [drift for problem in problems if (drift := problem.drift)]
         uniform, tracking = spending.uniform, self.objective == "tracking"
         return lambda noise: shared_advice([drift.advice(uniform, noise, tracking) for drift in drifts])
 
-    def plan(self, subject: Subject, found: _Found, warned: list[str]) -> Plan:
+    def plan(self, problem: Problem, found: _Found, warned: list[str]) -> Plan:
         choice, spending, evidence, reduction = found
         noise = choice.noise
         notes = DesignNotes(
@@ -265,7 +265,7 @@ class _Request:
             floor=spending.floor,
             seed=int(self.seed),
             evidence=evidence,
-            verdict=" ".join([choice.verdict, *_how_to_scale(subject, noise.lr_scale), *warned]),
+            verdict=" ".join([choice.verdict, *_how_to_scale(problem, noise.lr_scale), *warned]),
             gain=choice.gain,
         )
         return Plan(
@@ -275,8 +275,8 @@ class _Request:
             notes=notes,
             correlation=noise.correlation,
             lr_scale=noise.lr_scale,
-            clip=subject.clip,
-            smooth_clip=subject.smooth_clip,
+            clip=problem.clip,
+            smooth_clip=problem.smooth_clip,
             loss_reduction=reduction,
-            privacy_unit=subject.privacy_unit,
+            privacy_unit=problem.privacy_unit,
         )

@@ -6,7 +6,7 @@ import noiseplan as npl
 from noiseplan.allocate.correlated.banded import BandedError, Bands, optimise_bands
 from noiseplan.allocate.correlated.fitting import DENSE_STEPS, Correlator, band_choices, predicted_error
 from noiseplan.allocate.correlated.toeplitz import fit_coefficients, power_spectrum
-from noiseplan.allocate.model import Noise
+from noiseplan.allocate.response import Noise
 from noiseplan.allocate.spending import Spending
 from noiseplan.privacy.strategy import Strategy
 

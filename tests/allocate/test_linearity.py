@@ -5,9 +5,9 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.allocate.selection.linearity import check_propagation
-from noiseplan.models.subject import subject_of
+from noiseplan.models.problem import problem_of
 
 STEPS, SIZE, BATCH, CLIP = 40, 30, 50, 100.0
 UNIT = Noise(np.full(STEPS, 0.05))
@@ -123,5 +123,5 @@ def test_the_verdict(gains, measured, holds, words):
 
 
 def test_an_exact_model_has_nothing_to_check():
-    exact = subject_of(npl.Linear([0, 1])).unsimulated
+    exact = problem_of(npl.Linear([0, 1])).unsimulated
     assert check_propagation(exact, Noise(np.ones(2)), Paths(0, 2)) is None

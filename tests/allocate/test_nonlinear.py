@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import noiseplan as npl
-from noiseplan.allocate.model import Paths
+from noiseplan.allocate.response import Paths
 from noiseplan.allocate.schedules.mirror_descent import mirror_descent
 from noiseplan.allocate.schedules.nonlinear import MAX_SWEEPS, nonlinear
 from noiseplan.allocate.spending import Spending

@@ -12,13 +12,13 @@ from torch.utils.data import TensorDataset
 import noiseplan as npl
 from noiseplan.allocate.correlated.fitting import predicted_error
 from noiseplan.allocate.methods import METHODS
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.allocate.robust.designer import ROBUST_METHODS
 from noiseplan.allocate.robust.minimax import robust_schedule
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.spending import Spending
 from noiseplan.errors import DivergenceError
-from noiseplan.models.subject import subject_of
+from noiseplan.models.problem import problem_of
 from noiseplan.simulate.simulation import Simulation
 
 ONE, EPSILON = npl.Budget(rho=1), npl.Budget(epsilon=3, delta=1e-5)
@@ -189,7 +189,7 @@ def test_a_correlated_plan_balances_models_that_want_different_ones(make_recipe)
     recipes = [make_recipe(optimizer=optimizer, **settings) for optimizer in optimizers]
     plans = [npl.design(model, ONE, "correlated") for model in (recipes, *recipes)]
     noises = [Noise(plan.noise_multipliers, plan.correlation) for plan in plans]
-    factors = [subject_of(recipe).unsimulated.prior(24) for recipe in recipes]
+    factors = [problem_of(recipe).unsimulated.prior(24) for recipe in recipes]
     errors = np.array([[predicted_error(factor, noise) for factor in factors] for noise in noises])
     table = errors / errors[1:].diagonal()
     assert table[0] == pytest.approx(stated_ratios(plans[0])[0], rel=0.01)

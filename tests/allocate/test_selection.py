@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.allocate.selection.advice import Advice
 from noiseplan.allocate.selection.candidates import Candidate
 from noiseplan.allocate.selection.choosing import choose_by_simulation

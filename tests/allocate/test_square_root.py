@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from scipy.optimize import minimize
 
 import noiseplan as npl
-from noiseplan.allocate.model import Paths
+from noiseplan.allocate.response import Paths
 from noiseplan.allocate.schedules.mirror_descent import descend, gap
 from noiseplan.allocate.schedules.square_root import square_root_charges, square_root_noise
 from noiseplan.allocate.spending import Spending

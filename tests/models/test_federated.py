@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 import noiseplan as npl
 from noiseplan.allocate.methods import METHODS
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.cli.commands import app
 from noiseplan.simulate.adjoint import Run
 from noiseplan.simulate.batches import take

@@ -10,8 +10,8 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import noiseplan as npl
 from noiseplan.allocate.correlated.fitting import step_variances
-from noiseplan.allocate.model import Noise
-from noiseplan.models.subject import subject_of
+from noiseplan.allocate.response import Noise
+from noiseplan.models.problem import problem_of
 from noiseplan.privacy.strategy import Strategy
 
 STEPS, SIZE, BATCH, CLIP = 60, 2_000, 10, 0.5
@@ -85,7 +85,7 @@ def test_where_the_rate_has_no_headroom_the_advice_keeps_the_speed_of_learning(n
 
 
 def test_the_drift_of_sgd_is_its_formula():
-    drift = subject_of(recipe(OPTIMIZERS["sgd"], warm_up)).drift.motion(Noise(np.full(STEPS, 3.0))).drift
+    drift = problem_of(recipe(OPTIMIZERS["sgd"], warm_up)).drift.motion(Noise(np.full(STEPS, 3.0))).drift
     rates = 0.1 * np.array([warm_up(step) for step in range(STEPS)])
     assert drift == pytest.approx(CLIP * 3 * np.linalg.norm(rates) / BATCH)
 

@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.simulate.adjoint import Run
 from noiseplan.simulate.resources import Resources
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import noiseplan as npl
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.simulate.objectives.evaluation import evaluate
 from noiseplan.simulate.objectives.kinds import root_times
 from noiseplan.simulate.randomness import seeded

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.models.subject import subject_of
+from noiseplan.models.problem import problem_of
 from noiseplan.simulate.network import screening
 
 RECORDS, TOKENS = 400, 48
@@ -85,7 +85,7 @@ def federated(model, loss, data):
 
 
 def opened(task, seed):
-    with subject_of(task).simulate("loss", seed, npl.Options(), lambda runs: None) as simulation:
+    with problem_of(task).simulate("loss", seed, npl.Options(), lambda runs: None) as simulation:
         return simulation.training.gradients
 
 

@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import noiseplan as npl
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.privacy.strategy import Strategy
 from noiseplan.simulate.adjoint import Run
 from noiseplan.simulate.randomness import Path, PlannedNoise

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.simulate.objectives.evaluation import evaluate
 from noiseplan.simulate.randomness import WhiteNoise
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.allocate.model import Noise, Paths
+from noiseplan.allocate.response import Noise, Paths
 from noiseplan.study.variants import Variant, for_evaluation, perturbations
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from noiseplan.allocate.correlated.fitting import Correlator, band_choices, factor_width
-from noiseplan.allocate.model import Model, Noise, Paths, Propagation
+from noiseplan.allocate.response import Noise, Paths, Propagation, Response
 from noiseplan.allocate.schedules import mirror_descent, nonlinear, rules
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.selection.advice import Adviser, advised
@@ -41,7 +41,7 @@ _PROBING, _DESCENDING, _SCREENING, _CONFIRMING = (1_000 * use for use in range(4
 
 @dataclass(frozen=True)
 class Designer:
-    model: Model
+    response: Response
     spending: Spending
     options: Options
     objective: str
@@ -55,15 +55,15 @@ class Designer:
             return self._select(may_decline=method == "auto")
         self.on_stage(method)
         noise = self._schedule(method)
-        if self.model.evidence == "exact":
-            errors = self.model.errors([self.spending.uniform, noise], self._probing)
-            gain = paired_gain(errors[0], errors[1], self.model.measure)
+        if self.response.evidence == "exact":
+            errors = self.response.errors([self.spending.uniform, noise], self._probing)
+            gain = paired_gain(errors[0], errors[1], self.response.measure)
             verdict = f"Exactly, the {describe(gain)}." if gain else "Noise causes no error here."
             return Choice(noise, method, verdict, gain)
         if method == "uniform":
             return Choice(noise, method, "The same noise at every step, as asked.")
         verdict = f'The {method} schedule, as asked. Only "auto" tests a plan against uniform noise.'
-        if self.model.evidence == "optimizer-only":
+        if self.response.evidence == "optimizer-only":
             verdict = f"{verdict} {NOT_SIMULATED}"
         elif (
             method != "linearized"
@@ -92,10 +92,10 @@ class Designer:
 
     @property
     def _probing(self) -> Paths:
-        return self._paths(_PROBING, self.options.paths or self.model.usual_paths)
+        return self._paths(_PROBING, self.options.paths or self.response.usual_paths)
 
     def _descending(self, method: str) -> Paths:
-        usual = self.model.usual_paths * (4 if method == "pb-amd" else 2)
+        usual = self.response.usual_paths * (4 if method == "pb-amd" else 2)
         return self._paths(_DESCENDING, self.options.paths or usual, even=method == "nonlinear")
 
     @property
@@ -110,24 +110,24 @@ class Designer:
         return Paths(10_000 * self.seed + use, count + count % 2 * even, draws)
 
     def _schedule(self, method: str) -> Noise:
-        model, spending = self.model, self.spending
+        response, spending = self.response, self.spending
         if method == "uniform":
             return spending.uniform
         if method in ("learning-rate", "decay"):
-            return (rules.decay if method == "decay" else rules.learning_rate)(model, spending)
+            return (rules.decay if method == "decay" else rules.learning_rate)(response, spending)
         if method == "geometric":
-            return rules.geometric(model, spending, self._screening)
+            return rules.geometric(response, spending, self._screening)
         if method == "pb-amd":
             paths, fresh = self._descending(method), self.options.fresh_paths
-            return mirror_descent.mirror_descent(model, spending, paths, fresh, self._choosing)
-        gains = model.propagation(spending.uniform, self._probing).gains.mean(0)
+            return mirror_descent.mirror_descent(response, spending, paths, fresh, self._choosing)
+        gains = response.propagation(spending.uniform, self._probing).gains.mean(0)
         if method == "linearized":
             return square_root_noise(gains, spending)
-        return nonlinear.nonlinear(model, spending, gains, self._descending(method))
+        return nonlinear.nonlinear(response, spending, gains, self._descending(method))
 
     def _select(self, may_decline: bool) -> Choice:
         uniform = self.spending.uniform
-        if self.model.evidence == "exact":
+        if self.response.evidence == "exact":
             best = self.choose("linearized")
             if best.gain and best.gain.estimate > 1e-9:
                 return best
@@ -136,12 +136,12 @@ class Designer:
         if not candidates:
             verdict = "Uniform noise is kept: the run is too unstable for a schedule to be fitted to it."
             return Choice(uniform, "uniform", verdict)
-        if self.model.evidence == "optimizer-only":
+        if self.response.evidence == "optimizer-only":
             return choose_by_closed_form(uniform, candidates, self.advise, may_decline)
         self.on_stage("comparing plans")
         confirming = self._paths(_CONFIRMING, self._screening.count, draws=CONFIRMING_DRAWS)
         choice = choose_by_simulation(
-            self.model,
+            self.response,
             uniform,
             candidates,
             self._screening,
@@ -157,17 +157,17 @@ class Designer:
         bands = [self.options.bands] if self.options.bands else band_choices(self.spending, self.most_bands)
         correlator = Correlator(self.spending, bands)
         correlating = bool(bands) and bands[0] > 1 and correlator.affords(bands[0])
-        width = factor_width(self.model.steps)
+        width = factor_width(self.response.steps)
         uniform, probes = self.spending.uniform, replace(self._probing, count=max(2, self._probing.count))
         self.on_stage("measuring propagation")
         measured: Propagation | None = None
         with suppress(DivergenceError):  # The closed form still gives a candidate.
-            measured = self.model.propagation(uniform, probes, width if correlating else 0)
+            measured = self.response.propagation(uniform, probes, width if correlating else 0)
         self.on_stage("checking propagation")
-        gains = measured.gains.mean(0) if measured else np.full(self.model.steps, np.inf)
-        check = check_propagation(self.model, uniform, probes, gains)
+        gains = measured.gains.mean(0) if measured else np.full(self.response.steps, np.inf)
+        check = check_propagation(self.response, uniform, probes, gains)
         self.on_stage("fitting plans")
-        prior, fitter = self.model.prior(width), correlator if correlating else None
+        prior, fitter = self.response.prior(width), correlator if correlating else None
         if measured and (check is None or check.holds):
             return propose(prior, measured, self.spending, fitter, timed), check
         return propose_without_derivative(prior, check if timed else None, self.spending, fitter), check

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from noiseplan.allocate.model import Array, Noise
+from noiseplan.allocate.response import Array, Noise
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.calibration import calibrate
 from noiseplan.privacy.sampling import Poisson, Sampling

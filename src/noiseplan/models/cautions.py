@@ -2,35 +2,35 @@
 
 import numpy as np
 
-from noiseplan.allocate.model import Noise
-from noiseplan.models.subject import Subject
+from noiseplan.allocate.response import Noise
+from noiseplan.models.problem import Problem
 
 COLLAPSED_SHARE = 0.01
 ENOUGH_SIGNAL = 30.0
 """A run's reach over its drift, below which even a large model's most telling direction stays in doubt."""
 
 
-def collapsed_rate(subject: Subject) -> str | None:
+def collapsed_rate(problem: Problem) -> str | None:
     """A scheduler written for epochs, and read once an update, is spent within the first few steps."""
-    if not subject.unsimulated.groups:
+    if not problem.unsimulated.groups:
         return None
-    rates = subject.unsimulated.rates()
+    rates = problem.unsimulated.rates()
     is_alive = rates > COLLAPSED_SHARE * rates.max() * (1 + 1e-9)  # Two drops by 0.1 round to over 0.01.
     alive = int(np.flatnonzero(is_alive)[-1]) + 1
-    if alive > subject.steps / 2 or alive == subject.steps - 1:
+    if alive > problem.steps / 2 or alive == problem.steps - 1:
         return None
-    unit = "round" if subject.privacy_unit == "client" else "step"
+    unit = "round" if problem.privacy_unit == "client" else "step"
     return (
-        f"The learning rate collapses: after {unit} {alive:,} of {subject.steps:,} it is at most "
+        f"The learning rate collapses: after {unit} {alive:,} of {problem.steps:,} it is at most "
         f"{COLLAPSED_SHARE:.0%} of its peak, and a plan may all but drown the later {unit}s in noise. The "
         f"scheduler is read as stepping once a {unit}. If you step it once an epoch, restate it in {unit}s "
         "and design again."
     )
 
 
-def drowned_signal(subject: Subject, noise: Noise) -> str | None:
+def drowned_signal(problem: Problem, noise: Noise) -> str | None:
     """Compares the noise with the most that clipped gradients could move the parameters."""
-    if (drift := subject.drift) is None:
+    if (drift := problem.drift) is None:
         return None
     motion = drift.motion(noise)
     if not motion.reach < motion.drift * min(drift.size**0.5, ENOUGH_SIGNAL):

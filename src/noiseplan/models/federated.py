@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_layers, keeps_statistics, trained_by
+from noiseplan.models.problem import Problem
 from noiseplan.models.recipe import (
     MAX_STEPS,
     check_materialized,
@@ -21,7 +22,6 @@ from noiseplan.models.recipe import (
     noise_bytes,
     shared_network,
 )
-from noiseplan.models.subject import Subject
 from noiseplan.optimizer.closed_form import OptimizerAlone, optimizer_alone
 from noiseplan.optimizer.hyperparameters import Group, check_optimizer, read_groups
 from noiseplan.optimizer.updates import first_moments
@@ -87,12 +87,12 @@ class Federated:
         check_sampling(self.sampling)
         _check_parts(self)
 
-    def _subject(self) -> Subject:
+    def _problem(self) -> Problem:
         _check_parts(self)  # They may have changed since this was made.
         simulated = self.public_clients is not None
         check_materialized(self.model, trained_by(self.server_optimizer), simulated)
         groups = read_groups(self.server_optimizer, self.scheduler, self.rounds)
-        return Subject(
+        return Problem(
             sampling=self.sampling,
             steps=self.rounds,
             unsimulated=optimizer_alone(groups),

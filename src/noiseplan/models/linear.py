@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from noiseplan.allocate.model import Array
+from noiseplan.allocate.response import Array
 from noiseplan.errors import DivergenceError, NoiseplanError
-from noiseplan.models.subject import Subject
+from noiseplan.models.problem import Problem
 from noiseplan.optimizer.known_gains import KnownGains
 from noiseplan.privacy import checks
 from noiseplan.privacy.sampling import AnyBatches
@@ -98,7 +98,7 @@ class Linear:
             )
         return gram
 
-    def _subject(self) -> Subject:
+    def _problem(self) -> Problem:
         if self._terms.ndim > 1:
             raise NoiseplanError(
                 "A Linear with a covariance cannot be planned for: its certificate would hold for "
@@ -117,7 +117,7 @@ class Linear:
             evidence="exact",
             measure="error",
         )
-        return Subject(sampling=SAMPLING, steps=steps, unsimulated=exact)
+        return Problem(sampling=SAMPLING, steps=steps, unsimulated=exact)
 
 
 def _finite(name: str, values: ArrayLike) -> Array:

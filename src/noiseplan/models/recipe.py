@@ -21,8 +21,8 @@ from noiseplan.gradients.validation import (
     mixes_records,
     trained_by,
 )
+from noiseplan.models.problem import Problem
 from noiseplan.models.rehearsal import training_refusal
-from noiseplan.models.subject import Subject
 from noiseplan.optimizer.closed_form import OptimizerAlone, optimizer_alone
 from noiseplan.optimizer.hyperparameters import Group, check_optimizer, read_groups
 from noiseplan.optimizer.updates import first_moments
@@ -69,11 +69,11 @@ class Recipe:
         check_sampling(self.sampling)
         _check_parts(self)
 
-    def _subject(self) -> Subject:
+    def _problem(self) -> Problem:
         _check_parts(self)  # They may have changed since the recipe was made.
         check_materialized(self.model, trained_by(self.optimizer), simulated=self.public_data is not None)
         groups = read_groups(self.optimizer, self.scheduler, self.steps)
-        return Subject(
+        return Problem(
             sampling=self.sampling,
             steps=self.steps,
             unsimulated=optimizer_alone(groups),
@@ -149,7 +149,7 @@ def shared_network(
         network = Network(model, loss, trained)
         if team.size > 1:  # Unseeded processes build different weights; as in DDP, the first one's count.
             weights = {name: values.cpu() for name, values in network.module.state_dict().items()}
-            network.module.load_state_dict(team.leaders(weights))
+            network.module.load_state_dict(team.broadcast(weights))
         yield network, team
 
 

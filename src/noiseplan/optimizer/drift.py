@@ -10,7 +10,7 @@ import numpy as np
 from scipy import signal
 
 from noiseplan.allocate.correlated.fitting import predicted_error, step_variances
-from noiseplan.allocate.model import Array, Noise
+from noiseplan.allocate.response import Array, Noise
 from noiseplan.allocate.selection.advice import CLOSED_FORM_GAIN, MOST_ADDED_DECAY, Advice, rounded
 from noiseplan.optimizer.closed_form import OptimizerAlone, final_response, speeds
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from noiseplan.allocate.model import Array, Noise, Paths, Propagation
+from noiseplan.allocate.response import Array, Noise, Paths, Propagation
 
 if TYPE_CHECKING:
     from noiseplan.optimizer.hyperparameters import Group

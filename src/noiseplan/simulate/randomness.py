@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.allocate.model import Noise
+from noiseplan.allocate.response import Noise
 
 BLOCK_VALUES = 2**14
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.allocate.model import Array, Noise, Paths, Propagation
+from noiseplan.allocate.response import Array, Noise, Paths, Propagation
 from noiseplan.errors import DivergenceError
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.simulate.adjoint import Run

@@ -38,7 +38,7 @@ class Team:
                 raise part
         return [result for part in parts for result in part]
 
-    def leaders(self, value: Result) -> Result:
+    def broadcast(self, value: Result) -> Result:
         """The value that the first process holds."""
         box = [value]
         if self.size > 1:

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, replace
 import numpy as np
 
 from noiseplan.allocate.methods import SWEEP_RUNS
-from noiseplan.allocate.model import Array, Model, Noise, Paths
+from noiseplan.allocate.response import Array, Noise, Paths, Response
 from noiseplan.allocate.selection.linearity import WINDOWS, PropagationCheck, Window, check_propagation
-from noiseplan.models.subject import subject_of
+from noiseplan.models.problem import problem_of
 from noiseplan.options import Options
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter
@@ -41,7 +41,7 @@ class Protocol:
 @dataclass(frozen=True)
 class Bench:
     protocol: Protocol
-    unsimulated: Model
+    unsimulated: Response
     simulation: Simulation | None
     identity: str
     is_private: bool
@@ -123,16 +123,16 @@ class Bench:
 def opened(
     variant: Variant, protocol: Protocol, bar: Meter | None, is_private: bool = False
 ) -> Iterator[Bench]:
-    subject, team = subject_of(variant), protocol.cells.team
-    settings = subject.sampling, subject.steps, subject.clip, subject.smooth_clip
-    if subject.simulate is None:
+    problem, team = problem_of(variant), protocol.cells.team
+    settings = problem.sampling, problem.steps, problem.clip, problem.smooth_clip
+    if problem.simulate is None:
         identity = digest(settings, identify(variant.model, None))
-        yield Bench(protocol, subject.unsimulated, None, team.leaders(identity), is_private)
+        yield Bench(protocol, problem.unsimulated, None, team.broadcast(identity), is_private)
         return
     on_step = bar.advance if bar else lambda runs: None
-    with subject.simulate(protocol.objective, protocol.seed, protocol.options, on_step) as simulation:
+    with problem.simulate(protocol.objective, protocol.seed, protocol.options, on_step) as simulation:
         identity = digest(settings, identify(variant.model, simulation))
-        yield Bench(protocol, subject.unsimulated, simulation, team.leaders(identity), is_private)
+        yield Bench(protocol, problem.unsimulated, simulation, team.broadcast(identity), is_private)
 
 
 def noise_of(plan: Plan, rate: float) -> Noise:

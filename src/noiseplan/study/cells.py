@@ -40,16 +40,16 @@ class Cells:
 
     def together(self, name: str, compute: Callable[[], Any]) -> Any:
         """A cell that every process works on."""
-        value = self.team.leaders(self._read(name))
+        value = self.team.broadcast(self._read(name))
         if value is None:
-            value = self.team.leaders(compute())
+            value = self.team.broadcast(compute())
             if self.team.rank == 0:
                 self._write(name, value)
         return value
 
     def shared(self, names: Sequence[str], compute: Callable[[int], Any]) -> list[Any]:
         """Cells that one process each works on."""
-        values = self.team.leaders([self._read(name) for name in names])
+        values = self.team.broadcast([self._read(name) for name in names])
         missing = [index for index, value in enumerate(values) if value is None]
         computed = self.team.share(missing, lambda mine: [self._write(names[i], compute(i)) for i in mine])
         for index, value in zip(missing, computed, strict=True):
@@ -60,10 +60,10 @@ class Cells:
 
     def plan(self, name: str, design: Callable[[], Plan]) -> tuple[Plan, float]:
         """A plan, and the seconds that it took. A saved one is certified again as it loads."""
-        found = self.team.leaders(self._read_plan(name))
+        found = self.team.broadcast(self._read_plan(name))
         if found is None:
             start = time.perf_counter()
-            found = self.team.leaders((design(), time.perf_counter() - start))
+            found = self.team.broadcast((design(), time.perf_counter() - start))
             if self.folder and self.team.rank == 0:
                 found[0].save(self.folder / f"{name}.plan.json")
                 self._write(name, found[1])

@@ -9,9 +9,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from noiseplan.allocate.model import Paths
+from noiseplan.allocate.response import Paths
 from noiseplan.errors import DivergenceError, NoiseplanError
-from noiseplan.models.subject import subject_of
+from noiseplan.models.problem import problem_of
 from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
@@ -60,15 +60,15 @@ def compare(
     >>> study.warnings
     ('Under "no decay", auto loses to uniform noise: its exact error is 33.3% higher.',)
     """
-    subject, plans = request.measurable(model), {} if plans is None else plans
+    problem, plans = request.measurable(model), {} if plans is None else plans
     transfer, options = {} if transfer is None else transfer, Options() if options is None else options
     default = () if plans else ["auto"]
-    wanted = request.check_methods(default if methods is None else methods, subject, options)
+    wanted = request.check_methods(default if methods is None else methods, problem, options)
     if not isinstance(repeats, Integral) or not 2 <= repeats <= MAX_REPEATS:
         raise NoiseplanError(f"repeats must be an integer from 2 to {MAX_REPEATS:,}, not {repeats!r}.")
     design(model, budget, UNIFORM, objective, floor, seed, options=_for(UNIFORM, options))  # Checks them.
-    request.check_plans(plans, wanted, subject, budget)
-    request.check_transfer(transfer, subject)
+    request.check_plans(plans, wanted, problem, budget)
+    request.check_transfer(transfer, problem)
     others = dict(transfer)
     if private_data is not None:
         others[PRIVATE] = request.on_private(model, private_data)
@@ -95,12 +95,12 @@ def examine(
 ) -> Study:
     """The study of a plan just designed. For a robust plan, its other models are the transfer test."""
     model, *others = model if isinstance(model, list | tuple) else [model]
-    if not request.is_measurable(subject := subject_of(model)):
+    if not request.is_measurable(problem := problem_of(model)):
         return _unmeasured(model, plan, seconds)
     name, notes, transfer, skipped = "the designed plan", plan.notes, {}, []
     for number, other in enumerate(others, 2):
         try:
-            request.check_transfer({f"model {number}": other}, subject)
+            request.check_transfer({f"model {number}": other}, problem)
             transfer[f"model {number}"] = other
         except NoiseplanError as error:
             skipped.append(f"Model {number} is left out of the transfer test. {error}")
@@ -117,7 +117,7 @@ def examine(
 
 
 def _unmeasured(model: Any, plan: Plan, seconds: float) -> Study:
-    gains = subject_of(model).unsimulated.propagation(noise_of(plan, 1.0), Paths(0, 1)).gains.mean(0)
+    gains = problem_of(model).unsimulated.propagation(noise_of(plan, 1.0), Paths(0, 1)).gains.mean(0)
     name = plan.notes.method
     return Study(
         verdict=f"Unresolved: without public data, no run could be simulated. {plan.notes.verdict}",

@@ -3,14 +3,14 @@
 import math
 from dataclasses import replace
 
-from noiseplan.allocate.model import Model, Noise, Paths
+from noiseplan.allocate.response import Noise, Paths, Response
 
 REACH = 12
 """In half octaves: from 1/64 to 64 times the recipe's rate."""
 USUAL_TRIALS = 6
 
 
-def best_rate(model: Model, noise: Noise, paths: Paths) -> float:
+def best_rate(model: Response, noise: Noise, paths: Paths) -> float:
     """Walk downhill by factors of two from the plan's advice, then try the rates halfway."""
     scores: dict[int, float] = {}
 

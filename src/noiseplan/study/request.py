@@ -6,7 +6,7 @@ from typing import Any
 
 from noiseplan.allocate.methods import METHODS
 from noiseplan.errors import NoiseplanError
-from noiseplan.models.subject import Subject, subject_of
+from noiseplan.models.problem import Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
@@ -16,26 +16,26 @@ MAX_PLANS, MAX_SCENARIOS, MAX_NAME = 16, 100, 200
 _RUN = ("steps", "sampling", "privacy_unit")
 
 
-def is_measurable(subject: Subject) -> bool:
-    return subject.simulate is not None or subject.unsimulated.evidence == "exact"
+def is_measurable(problem: Problem) -> bool:
+    return problem.simulate is not None or problem.unsimulated.evidence == "exact"
 
 
-def measurable(model: Any) -> Subject:
+def measurable(model: Any) -> Problem:
     if isinstance(model, list | tuple):
         raise NoiseplanError(
             "A study has one model. To test a robust plan, design it first, then pass it in plans= and the "
             "other models in transfer=."
         )
-    subject = subject_of(model)
-    if not is_measurable(subject):
+    problem = problem_of(model)
+    if not is_measurable(problem):
         raise NoiseplanError(
             "A comparison simulates training, and this model has no public data. Give it public_data (or "
             "public_clients); synthetic records will do, if they resemble the private ones."
         )
-    return subject
+    return problem
 
 
-def check_methods(methods: Any, subject: Subject, options: Options) -> list[str]:
+def check_methods(methods: Any, problem: Problem, options: Options) -> list[str]:
     """Those to design, apart from uniform noise, which is always compared."""
     if isinstance(methods, str | Mapping) or not isinstance(methods, Iterable):
         raise NoiseplanError(f'methods must be a list of names, such as ["auto"], not {methods!r}.')
@@ -48,11 +48,11 @@ def check_methods(methods: Any, subject: Subject, options: Options) -> list[str]
             )
     if not isinstance(options, Options):
         raise NoiseplanError(f"options must be a noiseplan.Options, not {options!r}.")
-    subject.sampling.period(options.bands or (2 if "correlated" in methods else 1))
+    problem.sampling.period(options.bands or (2 if "correlated" in methods else 1))
     return [method for method in dict.fromkeys(methods) if method != UNIFORM]
 
 
-def check_plans(plans: Any, methods: list[str], subject: Subject, budget: Budget) -> None:
+def check_plans(plans: Any, methods: list[str], problem: Problem, budget: Budget) -> None:
     _check_names("plans", plans, {UNIFORM, RECOMPUTED, *methods})
     if not 1 <= len(plans) + len(methods) <= MAX_PLANS:
         raise NoiseplanError(
@@ -62,7 +62,7 @@ def check_plans(plans: Any, methods: list[str], subject: Subject, budget: Budget
     for name, plan in plans.items():
         if not isinstance(plan, Plan):
             raise NoiseplanError(f"The plan {name!r} is a {type(plan).__name__}. Pass a noiseplan.Plan.")
-        wanted = {part: getattr(subject, part) for part in (*_RUN, "clip", "smooth_clip")} | {
+        wanted = {part: getattr(problem, part) for part in (*_RUN, "clip", "smooth_clip")} | {
             "budget": budget
         }
         for part, value in wanted.items():
@@ -73,7 +73,7 @@ def check_plans(plans: Any, methods: list[str], subject: Subject, budget: Budget
                 )
 
 
-def check_transfer(transfer: Any, subject: Subject) -> None:
+def check_transfer(transfer: Any, problem: Problem) -> None:
     _check_names("transfer", transfer, {AS_DESIGNED, PRIVATE})
     if len(transfer) > MAX_SCENARIOS:
         raise NoiseplanError(f"transfer may have up to {MAX_SCENARIOS} models, and has {len(transfer):,}.")
@@ -83,12 +83,12 @@ def check_transfer(transfer: Any, subject: Subject) -> None:
         except NoiseplanError as error:
             raise NoiseplanError(f"In the transfer model {name!r}: {error}") from error
         for part in _RUN:
-            if getattr(other, part) != getattr(subject, part):
+            if getattr(other, part) != getattr(problem, part):
                 raise NoiseplanError(
                     f"The transfer model {name!r} has {part} {getattr(other, part)!r}, and the plans are "
-                    f"certified for {getattr(subject, part)!r}. Keep those alike, or study it on its own."
+                    f"certified for {getattr(problem, part)!r}. Keep those alike, or study it on its own."
                 )
-        if (other.simulate is None) != (subject.simulate is None):
+        if (other.simulate is None) != (problem.simulate is None):
             raise NoiseplanError(
                 f"The transfer model {name!r} must be a Linear if, and only if, the model is."
             )

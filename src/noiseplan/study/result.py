@@ -10,7 +10,7 @@ from dataclasses import asdict, astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from noiseplan.allocate.model import Array
+from noiseplan.allocate.response import Array
 from noiseplan.allocate.selection.linearity import PropagationCheck
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import planfile

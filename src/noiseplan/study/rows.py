@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Literal
 
-from noiseplan.allocate.model import Array
+from noiseplan.allocate.response import Array
 from noiseplan.allocate.selection.verdicts import CLEAR_GAIN
 from noiseplan.study.statistics import LEVEL, holm, student
 

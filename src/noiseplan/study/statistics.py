@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from noiseplan.allocate.model import Array
+from noiseplan.allocate.response import Array
 
 LEVEL = 0.05
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from noiseplan.models.subject import Subject, subject_of
+from noiseplan.models.problem import Problem, problem_of
 from noiseplan.optimizer.closed_form import OptimizerAlone, speeds
 from noiseplan.optimizer.hyperparameters import Group
 from noiseplan.simulate.batches import Batch, PublicData, records_in, take
@@ -36,10 +36,10 @@ class Variant:
     def then(self, change: Change) -> "Variant":
         return replace(self, changes=(*self.changes, change))
 
-    def _subject(self) -> Subject:
-        subject = subject_of(self.model)
-        if (original := subject.simulate) is None:
-            return subject
+    def _problem(self) -> Problem:
+        problem = problem_of(self.model)
+        if (original := problem.simulate) is None:
+            return problem
 
         @contextmanager
         def simulate(*arguments: Any) -> Iterator[Simulation]:
@@ -48,7 +48,7 @@ class Variant:
                     simulation = change(simulation)
                 yield simulation
 
-        return replace(subject, simulate=simulate)
+        return replace(problem, simulate=simulate)
 
 
 def for_evaluation(model: Any) -> Variant:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.linalg import blas, lapack
 from scipy.optimize import minimize
 
-from noiseplan.allocate.model import Array
+from noiseplan.allocate.response import Array
 from noiseplan.allocate.spending import Spending
 
 LEAST_DIAGONAL = 1e-3

@@ -14,7 +14,7 @@ from noiseplan.allocate.correlated.toeplitz import (
     power_spectrum,
     solve_transposed,
 )
-from noiseplan.allocate.model import Array, Noise
+from noiseplan.allocate.response import Array, Noise
 from noiseplan.allocate.spending import Spending
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.sampling import Poisson

@@ -4,7 +4,7 @@ import numpy as np
 from scipy import fft, signal
 from scipy.optimize import minimize
 
-from noiseplan.allocate.model import Array
+from noiseplan.allocate.response import Array
 
 POINTS_PER_BAND = 32
 ITERATIONS = 200

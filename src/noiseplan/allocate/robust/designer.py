@@ -8,7 +8,7 @@ import numpy as np
 
 from noiseplan.allocate.correlated.fitting import Correlator, band_choices, factor_width, predicted_error
 from noiseplan.allocate.methods import CONFIRMING_DRAWS, SWEEP_RUNS
-from noiseplan.allocate.model import Array, Model, Noise, Paths, Propagation
+from noiseplan.allocate.response import Array, Noise, Paths, Propagation, Response
 from noiseplan.allocate.robust.minimax import ratios, robust_correlation, robust_schedule
 from noiseplan.allocate.robust.worst_case import WorstCase
 from noiseplan.allocate.schedules.square_root import square_root_noise
@@ -51,7 +51,7 @@ class _Reading:
 class RobustDesigner:
     """Every plan, each model's own included, is held to the one `spending`."""
 
-    models: Sequence[Model]
+    responses: Sequence[Response]
     spending: Spending
     options: Options
     objective: str
@@ -65,7 +65,7 @@ class RobustDesigner:
         if method == "uniform" and not self._all("exact"):
             return Choice(uniform, method, "The same noise at every step, as asked.")
         correlator = self._correlator() if method in SELECTING else None
-        readings = [self._read(index, method, correlator) for index in range(len(self.models))]
+        readings = [self._read(index, method, correlator) for index in range(len(self.responses))]
         self.on_stage("balancing the models")
         plans = self._plans(method, readings, correlator)
         errors = np.array([[part.error(noise) for part in readings] for noise in (uniform, *plans.values())])
@@ -80,22 +80,22 @@ class RobustDesigner:
         best = int(np.argmin([candidate.predicted for candidate in candidates]))
         return self._predicted(candidates[best], table[best], baseline, may_decline=method == "auto")
 
-    def most_runs(self, model: Model, method: str) -> float:
+    def most_runs(self, response: Response, method: str) -> float:
         """An upper estimate of the work on one model, in forward runs of one path."""
         compared = 2 * (RATE_TRIALS + 4 + 2 * CONFIRMING_DRAWS) * self.screening.count
         measuring = SWEEP_RUNS + (WINDOWS + 1) * (method in SELECTING)
-        return measuring * self._probing(model).count + compared * self._simulates(method)
+        return measuring * self._probing(response).count + compared * self._simulates(method)
 
     @property
     def screening(self) -> Paths:
-        count = self.options.paths or min(model.usual_paths for model in self.models)
+        count = self.options.paths or min(response.usual_paths for response in self.responses)
         return Paths(10_000 * self.seed + _SCREENING, count + count % 2)
 
-    def _probing(self, model: Model) -> Paths:
-        return Paths(10_000 * self.seed + _PROBING, max(2, self.options.paths or model.usual_paths))
+    def _probing(self, response: Response) -> Paths:
+        return Paths(10_000 * self.seed + _PROBING, max(2, self.options.paths or response.usual_paths))
 
     def _all(self, evidence: str) -> bool:
-        return all(model.evidence == evidence for model in self.models)
+        return all(response.evidence == evidence for response in self.responses)
 
     def _simulates(self, method: str) -> bool:
         return method in SELECTING and self._all("public-data")
@@ -105,32 +105,32 @@ class RobustDesigner:
         correlator = Correlator(self.spending, bands)
         return correlator if bands and bands[0] > 1 and correlator.affords(bands[0]) else None
 
-    def _measure(self, model: Model, method: str, width: int) -> Propagation:
+    def _measure(self, response: Response, method: str, width: int) -> Propagation:
         """As for one model, "auto" and "correlated" use the derivative only where real noise bears it out."""
-        uniform, probes = self.spending.uniform, self._probing(model)
+        uniform, probes = self.spending.uniform, self._probing(response)
         if method not in SELECTING:
-            return model.propagation(uniform, probes)
-        measured = Propagation(np.full((1, model.steps), np.inf))
+            return response.propagation(uniform, probes)
+        measured = Propagation(np.full((1, response.steps), np.inf))
         with suppress(DivergenceError):
-            measured = model.propagation(uniform, probes, width)
-        check = check_propagation(model, uniform, probes, measured.gains.mean(0))
+            measured = response.propagation(uniform, probes, width)
+        check = check_propagation(response, uniform, probes, measured.gains.mean(0))
         if check is None or check.holds:
             return measured
-        shape = np.square(model.prior(factor_width(model.steps))).sum(1)
+        shape = np.square(response.prior(factor_width(response.steps))).sum(1)
         gains = measured_gains(check, uniform, shape)
         return Propagation((shape if gains is None else gains)[None])
 
     def _read(self, index: int, method: str, correlator: Correlator | None) -> _Reading:
-        model = self.models[index]
-        width = factor_width(model.steps)
-        self.on_stage(f"measuring model {index + 1} of {len(self.models)}")
+        response = self.responses[index]
+        width = factor_width(response.steps)
+        self.on_stage(f"measuring model {index + 1} of {len(self.responses)}")
         with blame(index):
-            measured = self._measure(model, method, width if correlator else 0)
+            measured = self._measure(response, method, width if correlator else 0)
         gains = measured.gains.mean(0)
         schedule = square_root_noise(gains, self.spending)
         if correlator is None:
             return _Reading(gains, schedule, schedule)
-        prior = model.prior(width)
+        prior = response.prior(width)
         own = correlator.fit(prior)
         if measured.factors is None or not gains.any():
             return _Reading(gains, schedule, own, prior, prior)
@@ -152,7 +152,7 @@ class RobustDesigner:
 
     def _simulated(self, candidates: list[Candidate], own: list[Noise], may_decline: bool) -> Choice:
         self.on_stage("comparing plans")
-        worst = WorstCase(self.models, own)
+        worst = WorstCase(self.responses, own)
         confirming = Paths(10_000 * self.seed + _CONFIRMING, self.screening.count, CONFIRMING_DRAWS)
         choice = choose_by_simulation(
             worst,  # type: ignore[arg-type]  # Selection reads only errors and measure.
@@ -173,7 +173,7 @@ class RobustDesigner:
         if is_exact:
             verdict = f"Exactly, over {len(found)} models, {finding}"
         else:
-            blind = sum(model.evidence == "optimizer-only" for model in self.models)
+            blind = sum(response.evidence == "optimizer-only" for response in self.responses)
             source = f"the optimizer alone for {blind} of them" if blind else "linearized public runs"
             verdict = (
                 f"For the error that noise causes in {len(found)} models, {finding} "

@@ -12,7 +12,7 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax
 
 from noiseplan.allocate.correlated.fitting import Correlator, predicted_error
-from noiseplan.allocate.model import Array, Noise
+from noiseplan.allocate.response import Array, Noise
 from noiseplan.allocate.schedules.square_root import square_root_charges
 from noiseplan.allocate.spending import Spending
 
@@ -68,12 +68,14 @@ def robust_correlation(factors: Sequence[Array], own: Sequence[Noise], correlato
     return balance(respond, len(scaled), FITTING_GAP, FITTING_ROUNDS)
 
 
-def balance(respond: Callable[[Array], tuple[Answer, Array]], models: int, gap: float, rounds: int) -> Answer:
+def balance(
+    respond: Callable[[Array], tuple[Answer, Array]], responses: int, gap: float, rounds: int
+) -> Answer:
     """Shift weight toward the worst ratios, by mirror ascent with Barzilai-Borwein steps.
 
     `respond` gives the best answer for some weights, and its ratios. The answer with the least worst wins.
     """
-    logits, step, bound = log_softmax(np.zeros(models)), 2.0, 0.0
+    logits, step, bound = log_softmax(np.zeros(responses)), 2.0, 0.0
     best, found = respond(np.exp(logits))
     least_worst = found.max()
     for _ in range(rounds - 1):

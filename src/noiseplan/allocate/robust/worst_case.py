@@ -5,23 +5,24 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from noiseplan.allocate.model import Array, Model, Noise, Paths
+from noiseplan.allocate.response import Array, Noise, Paths, Response
 
 
 @dataclass
 class WorstCase:
-    models: Sequence[Model]
+    responses: Sequence[Response]
     own: Sequence[Noise]
     confirmed: Array = field(init=False)
     """The mean ratios, as (noises, models), from the last comparison on the records kept aside."""
 
     @property
     def measure(self) -> str:
-        return f"the worst ratio of {' or '.join(dict.fromkeys(model.measure for model in self.models))}"
+        measures = dict.fromkeys(response.measure for response in self.responses)
+        return f"the worst ratio of {' or '.join(measures)}"
 
     def errors(self, noises: Sequence[Noise], paths: Paths, *, selecting: bool = False) -> Array:
         """For each noise, the ratios of the model on which it does worst."""
-        tables = [self._ratios(index, noises, paths, selecting) for index in range(len(self.models))]
+        tables = [self._ratios(index, noises, paths, selecting) for index in range(len(self.responses))]
         folds = min(table.shape[-1] for table in tables)
         pooled = np.stack([_pooled(table, folds) for table in tables], 1)
         means = pooled.mean((2, 3, 4))
@@ -33,7 +34,7 @@ class WorstCase:
         """Against the best of these noises and of the model's own, which runs at the same rates."""
         rates = sorted({noise.lr_scale for noise in noises})
         own = [replace(self.own[index], lr_scale=rate) for rate in rates]
-        errors = self.models[index].errors([*noises, *own], paths, selecting=selecting)
+        errors = self.responses[index].errors([*noises, *own], paths, selecting=selecting)
         best, errors = errors[errors.mean((1, 2, 3)).argmin()], errors[: len(noises)]
         if not np.isfinite(best).all():
             return np.full_like(errors, np.inf)

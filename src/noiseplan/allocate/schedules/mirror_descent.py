@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from noiseplan.allocate.model import Array, Model, Noise, Paths
+from noiseplan.allocate.response import Array, Noise, Paths, Response
 from noiseplan.allocate.spending import Spending
 
 FIRST_STEP, LARGEST_STEP, GROWTH, SUFFICIENT_DECREASE = 0.3, 2.0, 1.1, 0.1
@@ -22,26 +22,28 @@ class _Point:
     gradient: Array
 
 
-def mirror_descent(model: Model, spending: Spending, paths: Paths, fresh: bool, choosing: Paths) -> Noise:
+def mirror_descent(
+    response: Response, spending: Spending, paths: Paths, fresh: bool, choosing: Paths
+) -> Noise:
     """The iterate that does best on the independent paths `choosing`."""
-    iterates = descend(model, spending, paths, fresh)
+    iterates = descend(response, spending, paths, fresh)
     # Early iterates differ most, and the last may be the optimum.
     kept = np.unique(np.geomspace(1, len(iterates), COMPARED_ITERATES).round().astype(int) - 1)
     candidates = [spending.noise(spending.bought(iterates[index])) for index in kept]
-    return candidates[model.errors(candidates, choosing).mean((1, 2, 3)).argmin()]
+    return candidates[response.errors(candidates, choosing).mean((1, 2, 3)).argmin()]
 
 
-def descend(model: Model, spending: Spending, paths: Paths, fresh: bool) -> list[Array]:
+def descend(response: Response, spending: Spending, paths: Paths, fresh: bool) -> list[Array]:
     """The costs at the start and after each accepted update."""
 
     def measure(costs: Array) -> _Point:
         charges = spending.bought(costs)
-        values, slopes = model.slopes(spending.uncalibrated(charges), paths)
+        values, slopes = response.slopes(spending.uncalibrated(charges), paths)
         return _Point(costs, values.mean(), -slopes.mean(0) / (2 * charges * spending.marginal_cost(charges)))
 
-    exact = model.evidence != "public-data"
+    exact = response.evidence != "public-data"
     tolerance, sweeps = (EXACT_TOLERANCE, EXACT_MAX_SWEEPS) if exact else (TOLERANCE, MAX_SWEEPS)
-    here = measure(spending.fill(np.ones(model.steps)))
+    here = measure(spending.fill(np.ones(response.steps)))
     iterates, step = [here.costs], FIRST_STEP
     # For a linear model this is F(uniform). Unlike F, it leaves out the loss that noise did not cause.
     scale = max(abs(here.gradient @ here.costs), 1e-3 * np.abs(here.gradient) @ here.costs)

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from noiseplan.allocate.model import Array, Model, Noise, Paths
+from noiseplan.allocate.response import Array, Noise, Paths, Response
 from noiseplan.allocate.schedules.square_root import square_root_charges, square_root_noise
 from noiseplan.allocate.spending import Spending
 
@@ -20,15 +20,17 @@ NEGLIGIBLE = 3e-4
 """A share of the error that is not worth another sweep."""
 
 
-def nonlinear(model: Model, spending: Spending, gains: Array, paths: Paths) -> Noise:
+def nonlinear(response: Response, spending: Spending, gains: Array, paths: Paths) -> Noise:
     """Correct the linearized `gains`, on fresh `paths` at each sweep."""
-    if model.evidence != "public-data" or not gains.any():
+    if response.evidence != "public-data" or not gains.any():
         return square_root_noise(gains, spending)
-    basis = np.polynomial.legendre.legvander(np.linspace(-1, 1, model.steps), min(DEGREE, model.steps - 1))
-    correction, pooled = np.ones(model.steps), []
+    basis = np.polynomial.legendre.legvander(
+        np.linspace(-1, 1, response.steps), min(DEGREE, response.steps - 1)
+    )
+    correction, pooled = np.ones(response.steps), []
     for sweep in range(MAX_SWEEPS):
         noise = spending.uncalibrated(square_root_charges(gains * correction, spending))
-        _, slopes = model.slopes(noise, replace(paths, seed=paths.seed + sweep))
+        _, slopes = response.slopes(noise, replace(paths, seed=paths.seed + sweep))
         predicted = 2 * gains * noise.multipliers**2
         # Least squares for slopes = predicted * (basis @ fit), where a slope's variance follows `predicted`.
         pooled.append(slopes @ basis @ np.linalg.pinv(basis.T @ (predicted[:, None] * basis)) @ basis.T)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from noiseplan.allocate.model import Array, Model, Noise, Paths
+from noiseplan.allocate.response import Array, Noise, Paths, Response
 from noiseplan.allocate.spending import Spending
 
 GROWTH_LIMIT = 4.0
@@ -10,27 +10,28 @@ GROWTH_TRIALS = 11
 """Simulations in the geometric search: five across the range, then three halvings of two each."""
 
 
-def learning_rate(model: Model, spending: Spending) -> Noise:
-    return spending.noise(model.rates())
+def learning_rate(response: Response, spending: Spending) -> Noise:
+    return spending.noise(response.rates())
 
 
-def decay(model: Model, spending: Spending) -> Noise:
+def decay(response: Response, spending: Spending) -> Noise:
     with np.errstate(divide="ignore"):
-        later = np.append(np.cumsum(np.log(model.retention()[:0:-1]))[::-1], 0.0)
-        weights = np.log(model.rates()) + later
+        later = np.append(np.cumsum(np.log(response.retention()[:0:-1]))[::-1], 0.0)
+        weights = np.log(response.rates()) + later
     return spending.noise(np.exp(weights - weights.max()))
 
 
-def geometric(model: Model, spending: Spending, paths: Paths) -> Noise:
+def geometric(response: Response, spending: Spending, paths: Paths) -> Noise:
     """The learning rate times exp(growth * t / (steps - 1)), with the growth that does best on `paths`."""
     tried: dict[float, tuple[float, Noise]] = {}
 
     def best_with(growths: Array) -> float:
         fresh = sorted(set(np.clip(growths, -GROWTH_LIMIT, GROWTH_LIMIT)) - set(tried))
         noises = [
-            spending.noise(model.rates() * np.exp(np.linspace(0, growth, model.steps))) for growth in fresh
+            spending.noise(response.rates() * np.exp(np.linspace(0, growth, response.steps)))
+            for growth in fresh
         ]
-        errors = model.errors(noises, paths).mean((1, 2, 3))
+        errors = response.errors(noises, paths).mean((1, 2, 3))
         tried.update(zip(fresh, zip(errors, noises, strict=True), strict=True))
         return min(tried, key=lambda growth: (tried[growth][0], abs(growth)))
 

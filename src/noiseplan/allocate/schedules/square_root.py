@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from noiseplan.allocate.model import Array, Noise
+from noiseplan.allocate.response import Array, Noise
 from noiseplan.allocate.spending import Spending
 
 AMPLIFIED_ROUNDS = 20

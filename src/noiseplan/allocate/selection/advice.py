@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from noiseplan.allocate.model import Noise
+from noiseplan.allocate.response import Noise
 from noiseplan.allocate.selection.verdicts import Choice
 
 CLOSED_FORM_GAIN = 0.1

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from noiseplan.allocate.correlated.fitting import Correlator, predicted_error
-from noiseplan.allocate.model import Array, Noise, Propagation
+from noiseplan.allocate.response import Array, Noise, Propagation
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.selection.linearity import PropagationCheck, measured_gains
 from noiseplan.allocate.spending import Spending

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from noiseplan.allocate.model import Array, Model, Noise, Paths
+from noiseplan.allocate.response import Array, Noise, Paths, Response
 from noiseplan.allocate.selection.advice import CLOSED_FORM_GAIN, Adviser, advised, rounded
 from noiseplan.allocate.selection.candidates import Candidate
 from noiseplan.allocate.selection.verdicts import (
@@ -49,7 +49,7 @@ def _prediction(candidate: Candidate) -> str:
 
 
 def choose_by_simulation(
-    model: Model,
+    response: Response,
     uniform: Noise,
     candidates: list[Candidate],
     screening: Paths,
@@ -62,9 +62,9 @@ def choose_by_simulation(
 
     Rates are searched from where `advise` puts them. Without it, everything runs at the recipe's rate.
     """
-    best, baseline = _screen(model, uniform, candidates, screening, advise)
-    errors = model.errors([baseline, best.noise], confirming, selecting=True)
-    gain = paired_gain(errors[0], errors[1], model.measure)
+    best, baseline = _screen(response, uniform, candidates, screening, advise)
+    errors = response.errors([baseline, best.noise], confirming, selecting=True)
+    gain = paired_gain(errors[0], errors[1], response.measure)
     name = plan_name(best.method, best.noise)
     if best.noise.lr_scale != 1:
         name += f" at {best.noise.lr_scale:g} times the learning rate"
@@ -81,12 +81,12 @@ def choose_by_simulation(
 
 
 def _screen(
-    model: Model, uniform: Noise, candidates: list[Candidate], paths: Paths, advise: Adviser | None
+    response: Response, uniform: Noise, candidates: list[Candidate], paths: Paths, advise: Adviser | None
 ) -> tuple[Candidate, Noise]:
     """The best candidate and its rival, uniform noise, each at its best learning rate."""
 
     def scores(noises: list[Noise]) -> np.ndarray:
-        return model.errors(noises, paths).mean((1, 2, 3))
+        return response.errors(noises, paths).mean((1, 2, 3))
 
     if advise:
         candidates = [_at_rate(each, rounded(advise(each.noise).slowdown)) for each in candidates]

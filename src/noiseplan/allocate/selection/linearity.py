@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 from scipy import stats
 
-from noiseplan.allocate.model import Array, Model, Noise, Paths, Simulated
+from noiseplan.allocate.response import Array, Noise, Paths, Response, Simulated
 from noiseplan.errors import DivergenceError
 
 WINDOWS = 4
@@ -40,19 +40,19 @@ class PropagationCheck:
 
 
 def check_propagation(
-    model: Model, noise: Noise, paths: Paths, gains: Array | None = None
+    response: Response, noise: Noise, paths: Paths, gains: Array | None = None
 ) -> PropagationCheck | None:
     """For independent `noise`, on at least two paths. None for a model that simulates nothing."""
-    if not isinstance(model, Simulated):
+    if not isinstance(response, Simulated):
         return None
     if gains is None:
         try:
-            gains = model.propagation(noise, paths).gains.mean(0)
+            gains = response.propagation(noise, paths).gains.mean(0)
         except DivergenceError:
-            gains = np.full(model.steps, np.inf)
-    edges = np.unique(np.linspace(0, model.steps, WINDOWS + 1).round().astype(int)).tolist()
+            gains = np.full(response.steps, np.inf)
+    edges = np.unique(np.linspace(0, response.steps, WINDOWS + 1).round().astype(int)).tolist()
     spans = [range(*pair) for pair in pairwise(edges)]
-    samples = model.injected(noise, paths, spans)
+    samples = response.injected(noise, paths, spans)
     predicted, measured = np.add.reduceat(gains * noise.multipliers**2, edges[:-1]), samples.mean(0)
     with np.errstate(invalid="ignore"):
         half = stats.t.ppf(0.975, len(samples) - 1) * samples.std(0, ddof=1) / len(samples) ** 0.5

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
-from noiseplan.allocate.model import Array, Noise
+from noiseplan.allocate.response import Array, Noise
 from noiseplan.privacy.notes import Gain
 
 CLEAR_GAIN = 0.005

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.allocate.model import Array, Noise, Paths
+from noiseplan.allocate.response import Array, Noise, Paths
 from noiseplan.simulate.batches import Batch
 from noiseplan.simulate.randomness import Path
 from noiseplan.simulate.simulation import Simulation

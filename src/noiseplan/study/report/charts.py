@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
-from noiseplan.allocate.model import Array
+from noiseplan.allocate.response import Array
 from noiseplan.allocate.selection.linearity import PropagationCheck
 from noiseplan.study.rows import Row
 

@@ -25,7 +25,7 @@ SIMULATED_FLOOR, EXACT_FLOOR = 1e-3, 1e-12
 
 
 @dataclass(frozen=True, kw_only=True)
-class Subject:
+class Problem:
     sampling: Sampling
     steps: int
     unsimulated: KnownGains
@@ -54,11 +54,11 @@ class Subject:
         return options.noise_memory // self.trained_bytes + 1 if self.trained_bytes else 1
 
 
-def subject_of(model: Any) -> Subject:
+def problem_of(model: Any) -> Problem:
     """The model as it is now. Asked of the model, so that a Linear needs no torch."""
     if not hasattr(type(model), "_subject"):
         raise NoiseplanError(
             f"A design model is a Recipe, a Linear or a Federated, and this is a {type(model).__name__}."
         )
-    subject: Subject = model._subject()
-    return subject
+    problem: Problem = model._problem()
+    return problem

@@ -1,4 +1,4 @@
-"""What allocators know of a design model."""
+"""What allocators know of a run: how its objective responds to noise."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,7 +48,9 @@ class Propagation:
     """(probes, steps, width)"""
 
 
-class Model(Protocol):
+class Response(Protocol):
+    """Exact for a Linear, simulated with public data, and otherwise the optimizer's closed form."""
+
     @property
     def steps(self) -> int: ...
 
@@ -87,7 +89,7 @@ class Model(Protocol):
 
 @runtime_checkable
 class Simulated(Protocol):
-    """A model whose runs need not be linear in the noise."""
+    """A response that need not be linear in the noise."""
 
     def injected(self, noise: Noise, paths: Paths, windows: Sequence[range]) -> Array:
         """The error that each window's noise causes, found by running: (paths, windows)."""
