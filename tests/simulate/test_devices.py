@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 import noiseplan as npl
 from noiseplan.allocate.response import Noise, Paths
 from noiseplan.simulate.objectives.evaluation import evaluate
-from noiseplan.simulate.objectives.kinds import root_times
+from noiseplan.simulate.objectives.lanczos import root_times
 from noiseplan.simulate.randomness import seeded
 from noiseplan.simulate.training.inspection import draws_randomness
 

@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 from noiseplan.simulate.network.functional import Network
-from noiseplan.simulate.objectives.kinds import HeldOutLoss, root_times
+from noiseplan.simulate.objectives.kinds import HeldOutLoss
+from noiseplan.simulate.objectives.lanczos import root_times
 
 
 def held_out(loss, targets, piece_size=7):

@@ -1,11 +1,11 @@
-"""The user's own federated training, as a design model. The privacy unit is the client."""
+"""The user's own federated training, described for a design. The privacy unit is the client."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -13,23 +13,17 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_layers, keeps_statistics, trained_by
+from noiseplan.models.parts import MAX_STEPS, Parts
 from noiseplan.models.problem import Problem
-from noiseplan.models.recipe import (
-    MAX_STEPS,
-    check_materialized,
-    check_model,
-    check_trained,
-    noise_bytes,
-    shared_network,
-)
-from noiseplan.optimizer.closed_form import OptimizerAlone, optimizer_alone
-from noiseplan.optimizer.hyperparameters import Group, check_optimizer, read_groups
+from noiseplan.optimizer.closed_form import OptimizerAlone
+from noiseplan.optimizer.hyperparameters import Group, check_optimizer
 from noiseplan.optimizer.updates import first_moments
 from noiseplan.options import Options
 from noiseplan.privacy import checks
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.simulate.batches import collate
 from noiseplan.simulate.network.functional import hook_masks
+from noiseplan.simulate.network.opening import shared_network
 from noiseplan.simulate.resources import Resources
 from noiseplan.simulate.rounds.client_gradients import client_gradients
 from noiseplan.simulate.rounds.clients import Clients, check_clients
@@ -47,12 +41,26 @@ DESIGN_COHORT = 64
 class Federated:
     """A model, its loss, the server's and the clients' optimizers, and how rounds will be run privately.
 
-    Each round, the sampled clients train from the global weights with a fresh `local_optimizer`, for
-    `local_steps` or `local_epochs` (by default one epoch), on batches of `local_batch_size` (by default all
-    of their records). Each fails with probability `dropout`. The server optimizer steps on the gradient
-    `-(sum of clipped (local - global weights) + noise) / sampling.batch_size`, where `sampling` counts
-    clients. `public_clients` has a dataset for each client; with None, plans come from the server optimizer
-    alone. Designing reads these objects as they are then, and changes none of them.
+    Designing reads these objects as they are then, and changes none of them.
+
+    Args:
+        server_optimizer: Steps on `-(sum of clipped (local - global weights) + noise) / sampling.batch_size`.
+        public_clients: A dataset for each client. With None, plans come from the server optimizer alone.
+        sampling: Counts clients, not records.
+        local_optimizer: Each sampled client trains from the global weights with a fresh one like it.
+        local_steps, local_epochs: For how long; by default one epoch.
+        local_batch_size: By default, all of the client's records.
+        dropout: The chance that a sampled client fails to reply.
+
+    Raises:
+        NoiseplanError: If a part is unsupported, or the two optimizers train different parameters.
+
+    >>> import noiseplan as npl, torch
+    >>> model, sampling = nn.Linear(5, 2), npl.Poisson(batch_size=50, records=1_000)
+    >>> server, local = (torch.optim.SGD(model.parameters(), lr=rate) for rate in (1.0, 0.1))
+    >>> Federated(model, nn.CrossEntropyLoss(), server, local_optimizer=local, public_clients=None,
+    ...           rounds=100, clip=1.0, sampling=sampling).rounds
+    100
     """
 
     model: nn.Module
@@ -85,22 +93,16 @@ class Federated:
         if self.local_steps and self.local_epochs:
             raise NoiseplanError("Give local_steps or local_epochs, not both.")
         check_sampling(self.sampling)
-        _check_parts(self)
+        _checked_parts(self)
 
     def _problem(self) -> Problem:
-        _check_parts(self)  # They may have changed since this was made.
-        simulated = self.public_clients is not None
-        check_materialized(self.model, trained_by(self.server_optimizer), simulated)
-        groups = read_groups(self.server_optimizer, self.scheduler, self.rounds)
-        return Problem(
+        return _checked_parts(self).problem(
+            self.rounds,
+            partial(_simulated, self),
+            partial(_loss_is_mean, self),
             sampling=self.sampling,
-            steps=self.rounds,
-            unsimulated=optimizer_alone(groups),
-            simulate=None if self.public_clients is None else partial(_simulated, self, groups),
             clip=self.clip,
             privacy_unit="client",
-            trained_bytes=noise_bytes(trained_by(self.server_optimizer)),
-            loss_reduction=partial(_loss_reduction, self),
         )
 
     @property
@@ -108,13 +110,11 @@ class Federated:
         return LocalSchedule(self.local_steps, self.local_epochs, self.local_batch_size)
 
 
-def _loss_reduction(federated: Federated) -> Literal["mean", "sum"]:
-    if federated.public_clients is None:
-        return "sum" if getattr(federated.loss, "reduction", None) == "sum" else "mean"
-    trained, largest = trained_by(federated.server_optimizer), max(federated.public_clients, key=len)
+def _loss_is_mean(federated: Federated) -> bool:
+    trained, largest = trained_by(federated.server_optimizer), max(federated.public_clients or (), key=len)
     records = collate(largest, list(range(min(len(largest), TRIAL_RECORDS))), trained[0].device)
     with shared_network(federated.model, federated.loss, trained, 0, distributed=False) as (network, _):
-        return "mean" if client_gradients(network, records).loss_is_mean else "sum"
+        return client_gradients(network, records).loss_is_mean
 
 
 @contextmanager
@@ -174,25 +174,24 @@ def _simulated(
         yield Simulation(rounds, clients.data, objective, OptimizerAlone(groups), by_record, team, on_step)
 
 
-def _check_parts(federated: Federated) -> None:
-    check_model(federated.model, federated.loss)
+def _checked_parts(federated: Federated) -> Parts:
+    optimizer, clients = federated.server_optimizer, federated.public_clients
+    parts = Parts(federated.model, federated.loss, optimizer, federated.scheduler, clients is not None)
     check_layers(federated.model, [keeps_statistics])
-    check_optimizer(federated.server_optimizer, federated.scheduler)
     check_optimizer(federated.local_optimizer, None)
-    trained = trained_by(federated.server_optimizer)
-    check_trained(federated.model, trained, simulated=federated.public_clients is not None)
-    if set(map(id, trained)) != set(map(id, trained_by(federated.local_optimizer))):
+    if set(trained_by(optimizer)) != set(trained_by(federated.local_optimizer)):
         raise NoiseplanError(
             "server_optimizer and local_optimizer train different parameters. Build both on the same "
             "parameters of this model."
         )
     if not any(group["lr"] > 0 for group in federated.local_optimizer.param_groups):
         raise NoiseplanError("The learning rate of local_optimizer is zero, so there is no training to plan.")
-    if federated.public_clients is None:
-        return
-    check_clients(federated.public_clients)
-    if (steps := federated._schedule.steps_of(max(map(len, federated.public_clients)))) > MAX_LOCAL_STEPS:
+    if clients is None:
+        return parts
+    check_clients(clients)
+    if (steps := federated._schedule.steps_of(max(map(len, clients)))) > MAX_LOCAL_STEPS:
         raise NoiseplanError(
             f"A simulated client may take up to {MAX_LOCAL_STEPS:,} local steps a round, and one takes "
             f"{steps:,}. Use fewer, or pass public_clients=None to design from the server optimizer alone."
         )
+    return parts

@@ -20,15 +20,18 @@ MAX_CORRELATED_STEPS = 5_000
 class Linear:
     """The error e' = A e + s n, from e = 0, where n has variance 1 / (2 charge). The objective is e^T W e.
 
-    `transitions` holds an A for each step, all scalars or all square matrices; the first acts on zero.
-    `scales` is s: a scalar or a matrix, or one for each step. `weight` is W, the identity by default.
+    Args:
+        transitions: An A for each step, all scalars or all square matrices. The first acts on zero.
+        scales: s, as a scalar or a matrix, or one for each step.
+        weight: W, the identity by default.
+        probabilities: If given, each step lists the values that its A may take, and draws one independently.
+        covariance: Of the noise across steps, before it is divided by sqrt(2 charge).
+
+    Raises:
+        NoiseplanError: If the shapes do not fit, or the error overflows.
 
     >>> round(Linear([0, 1 / 3]).error([1 / 4, 3 / 4]) * 9, 6)
     8.0
-
-    With `probabilities`, each step lists the values that its A may take, and draws one independently.
-    `covariance` is that of the noise across steps, before it is divided by sqrt(2 charge).
-
     >>> Linear([[0, 0], [-1, 1]], probabilities=[0.5, 0.5]).error([0.5, 0.5])
     2.0
     >>> round(Linear([0, 1], covariance=[[1, -0.5], [-0.5, 1]]).error([0.5, 0.5]), 6)

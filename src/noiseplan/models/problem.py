@@ -56,7 +56,7 @@ class Problem:
 
 def problem_of(model: Any) -> Problem:
     """The model as it is now. Asked of the model, so that a Linear needs no torch."""
-    if not hasattr(type(model), "_subject"):
+    if not hasattr(type(model), "_problem"):
         raise NoiseplanError(
             f"A design model is a Recipe, a Linear or a Federated, and this is a {type(model).__name__}."
         )

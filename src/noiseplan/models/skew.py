@@ -17,8 +17,15 @@ def split_by_label(
 ) -> list[Subset[Any]]:
     """Deal `(inputs, label)` records out to clients of equal size, give or take one. Each is dealt once.
 
-    A client's mix of labels is drawn from a Dirichlet distribution around the dataset's mix, with a mean
-    parameter of `concentration`: 0.1 leaves a client two or three labels of ten, and 100 hardly any skew.
+    Args:
+        concentration: A client's mix of labels is drawn from a Dirichlet distribution around the dataset's,
+            with this mean parameter. 0.1 leaves a client two or three labels of ten, and 100 hardly any skew.
+
+    Raises:
+        NoiseplanError: If a label is not a whole number, or there are fewer records than clients.
+
+    >>> [len(client) for client in split_by_label([(0.5, n % 3) for n in range(10)], 3)]
+    [3, 3, 4]
     """
     clients, concentration = checks.count("clients", clients), checks.positive("concentration", concentration)
     if not isinstance(seed, Integral) or seed < 0:

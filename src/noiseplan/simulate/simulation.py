@@ -17,12 +17,12 @@ from noiseplan.errors import DivergenceError
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.simulate.adjoint import Run
 from noiseplan.simulate.batches import PublicData
-from noiseplan.simulate.objectives.distance import separation
+from noiseplan.simulate.descent import Descent
+from noiseplan.simulate.objectives.distance import squared_distance
 from noiseplan.simulate.objectives.kinds import HeldOutLoss, Objective, Tracking
 from noiseplan.simulate.randomness import Path, PlannedNoise, Stream, WhiteNoise, derived_seed, normal
 from noiseplan.simulate.resources import Resources
 from noiseplan.simulate.team import Team
-from noiseplan.simulate.training.dynamics import Descent
 
 BLOW_UP = 100
 AVERAGED_VALUES = 1024
@@ -136,7 +136,9 @@ class Simulation:
         for draw, ends in enumerate(torch.stack(found).unflatten(0, (paths.draws, len(noises), -1))):
             objective = self._objective(_draw(paths, draw), selecting=False)
             first, *others = ends.to(self._like.device)
-            rows.append(_numbers(torch.stack([separation(objective, first, other) for other in others], 1)))
+            rows.append(
+                _numbers(torch.stack([squared_distance(objective, first, other) for other in others], 1))
+            )
         return np.nan_to_num(np.concatenate(rows), nan=np.inf, posinf=np.inf, neginf=np.inf)
 
     def _map(

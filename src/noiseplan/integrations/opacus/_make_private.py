@@ -64,6 +64,20 @@ def make_private(
         num_workers: As in DataLoader.
         secure: Draw noise and batches from a cryptographic generator.
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
+
+    Raises:
+        NoiseplanError: If the model, optimizer or dataset is one that the certificate cannot cover.
+
+    >>> import noiseplan as npl, torch
+    >>> model, data = nn.Linear(5, 1), [(torch.randn(5), torch.ones(1))] * 1000
+    >>> optimizer, sampling = torch.optim.SGD(model.parameters(), 0.1), npl.AnyBatches(batch_size=500)
+    >>> recipe = npl.Recipe(model, nn.MSELoss(), optimizer, steps=3, clip=1.0, sampling=sampling)
+    >>> model, optimizer, loader = make_private(npl.design(recipe, npl.Budget(rho=1)), model, optimizer, data)
+    >>> for inputs, targets in loader:
+    ...     recipe.loss(model(inputs), targets).backward()
+    ...     optimizer.step()
+    >>> optimizer.steps_taken
+    3
     """
     check_plan(plan)
     check_unit(plan, "record")

@@ -11,7 +11,7 @@ ROUND_OFF = 100
 """A difference of losses within this many units in the last place is no difference."""
 
 
-def separation(objective: Objective, first: Tensor, second: Tensor) -> Tensor:
+def squared_distance(objective: Objective, first: Tensor, second: Tensor) -> Tensor:
     """e^T W e for each path, where the two ends are x + e and x - e."""
     if not isinstance(objective, HeldOutLoss):
         return ((first - second) / 2).square().sum(1)

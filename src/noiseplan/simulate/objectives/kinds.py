@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
 from noiseplan.simulate.network.functional import Network
+from noiseplan.simulate.objectives.lanczos import root_times
+from noiseplan.simulate.objectives.logits import Marking, Sharpened
 from noiseplan.simulate.randomness import normal
 
 FOLDS = 10
-LANCZOS_STEPS = 12
 FISHER_RECORDS = 64
 SHARPNESS = [2 ** (eighth / 8) for eighth in range(-16, 9)]
 
@@ -104,7 +103,7 @@ class HeldOutLoss:
         inputs, targets = take(self.records, slice(2))
         with torch.no_grad(), self.network.evaluating():
             outputs = self.network.outputs(self.network.split(self.network.start()), inputs)
-            with _Sharpened(1.0) as mode:
+            with Sharpened(1.0) as mode:
                 self.network.loss(outputs, targets)
         return mode.found_logits
 
@@ -128,7 +127,7 @@ class HeldOutLoss:
     @torch.no_grad()
     def _marks(self, point: Tensor, batch: Batch) -> tuple[int, int]:
         parameters = self.network.split(point)
-        with _Marking() as marking:
+        with Marking() as marking:
             for inputs, targets in self._pieces(batch):
                 self.network.loss(self.network.outputs(parameters, inputs), targets)
         return marking.right, marking.asked
@@ -146,7 +145,7 @@ class HeldOutLoss:
         for piece in self._pieces(batch):
             outputs = self.network.outputs(parameters, piece[0])
             for index, factor in enumerate(sharpness):
-                with _Sharpened(factor):
+                with Sharpened(factor):
                     loss = self.network.loss(outputs, piece[1])
                 totals[index] += float(loss.sum()) * (records_in(piece) if self.loss_is_mean else 1)
         return [total / records_in(batch) for total in totals]
@@ -196,58 +195,3 @@ class HeldOutLoss:
 
 def _unscaled(point: Tensor) -> float:
     return 1.0
-
-
-class _Marking(TorchFunctionMode):
-    """Counts the right answers in any classification loss that the user's model or loss computes."""
-
-    right = asked = 0
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, arguments: tuple[Any, ...] = (), keywords: Any = None
-    ) -> Any:
-        keywords = keywords or {}
-        if function in (functional.cross_entropy, functional.nll_loss):
-            scores, targets = arguments[:2]
-            classes = min(1, scores.dim() - 1)
-            labels = targets.argmax(classes) if targets.is_floating_point() else targets
-            self._count((scores.argmax(classes) == labels)[labels != keywords.get("ignore_index", -100)])
-        elif function in (functional.binary_cross_entropy_with_logits, functional.binary_cross_entropy):
-            threshold = 0.5 if function is functional.binary_cross_entropy else 0.0
-            self._count((arguments[0] > threshold) == (arguments[1] > 0.5))
-        return function(*arguments, **keywords)
-
-    def _count(self, is_right: Tensor) -> None:
-        self.right += int(is_right.sum())
-        self.asked += is_right.numel()
-
-
-class _Sharpened(TorchFunctionMode):
-    """Multiplies the logits of any cross-entropy that the user's loss computes."""
-
-    def __init__(self, factor: float) -> None:
-        super().__init__()
-        self.factor, self.found_logits = factor, False
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, arguments: tuple[Any, ...] = (), keywords: Any = None
-    ) -> Any:
-        if function in (functional.cross_entropy, functional.binary_cross_entropy_with_logits):
-            self.found_logits, arguments = True, (arguments[0] * self.factor, *arguments[1:])
-        return function(*arguments, **(keywords or {}))
-
-
-def root_times(matrix: Callable[[Tensor], Tensor], vector: Tensor) -> Tensor:
-    """The square root of a symmetric matrix's positive part, times a vector, by Lanczos iteration."""
-    basis, images = [vector / vector.norm()], []
-    while True:
-        images.append(matrix(basis[-1]))
-        known = torch.stack(basis)
-        fresh = images[-1] - (known @ images[-1]) @ known
-        fresh = fresh - (known @ fresh) @ known
-        if len(basis) == LANCZOS_STEPS or not fresh.norm() > 1e-4 * images[-1].norm():
-            break
-        basis.append(fresh / fresh.norm())
-    projected = (known @ torch.stack(images).T).nan_to_num().cpu()  # It is tiny, and MPS has no eigh.
-    values, axes = torch.linalg.eigh(projected)
-    return vector.norm() * (axes @ (values.clamp(min=0).sqrt() * axes[0])).to(known.device) @ known

@@ -12,11 +12,11 @@ from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Dense
 from noiseplan.privacy.sampling import FixedOrder, Poisson, Sampling
 from noiseplan.simulate.adjoint import State
+from noiseplan.simulate.descent import Descent, Replayed
 from noiseplan.simulate.randomness import seed_globally
 from noiseplan.simulate.rounds.client_gradients import ClientGradients
 from noiseplan.simulate.rounds.clients import Clients, Indices
 from noiseplan.simulate.rounds.local_training import LocalOptimizer, LocalSchedule
-from noiseplan.simulate.training.dynamics import Descent, Replayed
 
 _ORDER, _ATTENDANCE, _LOCAL_BATCHES = range(3)
 
