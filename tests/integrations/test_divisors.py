@@ -15,7 +15,7 @@ from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import FixedOrder
 
 from .plans import plan_of
-from .support import flat, noise_only, observe, release
+from .support import Composed, flat, noise_only, observe, release
 
 RECORDS, LENGTH, CLASSES = 6, 5, 3
 WEIGHTS = torch.tensor([0.5, 1.0, 4.0])
@@ -81,6 +81,27 @@ def accumulated(logits, y):
     return sum(each(logits, y)[i].sum() / max(1, (y[i] >= 0).sum().item()) for i in range(len(y))) / len(y)
 
 
+def filled_mask(logits, y):
+    mask = torch.zeros(y.shape)
+    mask[y >= 0] = 1
+    return (logits[..., 0].square() * mask).sum() / mask.sum()
+
+
+def weighted_tasks(logits, y):
+    return (torch.stack([flattened(logits, y), logits.square().mean()]) * WEIGHTS[:2]).sum()
+
+
+def dice_by_class(logits, y):
+    guess, truth = logits.softmax(2), F.one_hot(y.clamp(min=0), CLASSES)
+    return ((guess * truth).sum((0, 1)) / (guess + truth).sum((0, 1))).mean()
+
+
+def balanced(logits, y, dim=None, reduction="mean"):
+    truth = F.one_hot(y.clamp(min=0), CLASSES).float()
+    odds = (1 - truth).sum(dim) / truth.sum(dim)
+    return F.binary_cross_entropy_with_logits(logits, truth, pos_weight=odds, reduction=reduction).mean()
+
+
 # Each gives on a batch what it gives on the records one at a time.
 ACCEPTED = {
     "flattened": flattened,
@@ -102,6 +123,20 @@ ACCEPTED = {
     "every-position": lambda logits, y: each(logits, y).mean(),
     "looped": looped,
     "accumulated": accumulated,
+    "filled-mask": filled_mask,
+    "picked-and-flattened": lambda logits, y: logits[y >= 0].view(-1).square().mean(),
+}
+
+# These only look like statistics of the batch. They score unlabelled tokens too.
+SOUND = {
+    "weighted-tasks": weighted_tasks,
+    "mean-by-class": lambda logits, y: (logits.square().mean((0, 1)) * WEIGHTS).sum(),
+    "own-weights": lambda logits, y: (logits * (w := WEIGHTS.to(logits)) / w.sum()).square().mean(),
+    "new-weights": lambda logits, y: (logits * (w := logits.new_ones(3)) / w.sum()).square().mean(),
+    "squared-norm": lambda logits, y: logits.norm() ** 2 / len(y),
+    "one-norm": lambda logits, y: torch.norm(logits, 1) / len(y),
+    "numpy-index": lambda logits, y: sum(logits[i].norm() for i in np.arange(len(y))) / len(y),
+    "tensor-index": lambda logits, y: sum(logits[i].norm() for i in torch.arange(len(y))) / len(y),
 }
 
 REFUSED = {
@@ -114,6 +149,14 @@ REFUSED = {
     "standardised-targets": lambda logits, y: F.mse_loss(logits[..., 0], y / y.float().std()),
     "class-counts": lambda logits, y: flattened(logits, y, weight=1 / y[y >= 0].bincount()),
     "time-first": lambda logits, y: flattened(logits.transpose(0, 1).contiguous(), y.T.contiguous()),
+    "time-first-picks": lambda logits, y: each(logits, y).T[y.T >= 0].mean(),
+    "dice-by-class": dice_by_class,
+    "balanced-by-class": lambda logits, y: balanced(logits, y, dim=(0, 1)),
+    "balanced-unreduced": lambda logits, y: balanced(logits, y, reduction="none"),
+    "root-by-class": lambda logits, y: logits.square().mean(0).sqrt().mean(),
+    "root-by-task": lambda logits, y: torch.stack([logits.square().mean()] * 2).sqrt().sum(),
+    "norm": lambda logits, y: logits.norm(),
+    "batch-norm": lambda logits, y: F.batch_norm(logits, None, None, training=True)[:, 0].exp().mean(),
 }
 
 
@@ -127,11 +170,81 @@ def test_a_mean_over_tokens_becomes_the_mean_of_the_records_own_losses(name):
     assert clipped_sum(model, loss, *data) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize("name", SOUND)
+def test_a_sum_over_the_records_is_left_alone_however_it_is_written(name):
+    def loss(model, x, y):
+        return SOUND[name](model(x), y)
+
+    (inputs, labels), model = sentences(), nn.Linear(4, CLASSES)
+    data = inputs, labels.clamp(min=0)
+    expected = record_by_record(model, loss, *data)
+    assert clipped_sum(model, loss, *data) == pytest.approx(expected, abs=1e-3)
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_any_other_statistic_of_the_batch_is_refused_with_the_remedy(name):
     data, model = sentences(), nn.Linear(4, CLASSES)
     with pytest.raises(NoiseplanError, match="token_loss"):
         clipped_sum(model, lambda model, x, y: REFUSED[name](model(x), y), *data)
+
+
+def test_outputs_that_broadcast_against_every_records_target_are_refused():
+    def loss(model, x, y):
+        return (model(x[:, 0]) - y[:, 0]).square().mean()
+
+    with pytest.raises(NoiseplanError, match="squeeze"):
+        clipped_sum(nn.Linear(4, 1), loss, *sentences())
+
+
+def test_a_constant_divisor_that_a_logged_count_comes_to_equal_is_no_count():
+    plan, model = plan_of(FixedOrder(batch_size=RECORDS, records=RECORDS), 4), nn.Linear(4, CLASSES)
+    optimizer = torch.optim.SGD(model.parameters())
+    model, optimizer, loader = make_private(plan, model, optimizer, TensorDataset(*sentences()))
+    logged = []
+    for x, y in loader:
+        logged.append(((y >= 0).sum(1) >= optimizer.steps_taken).sum().item())
+        (model(x).square().sum() / 4).backward()
+        optimizer.step()
+    assert logged == [6, 5, 4, 3]
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_code_is_corrected_too(fullgraph):
+    def loss(model, x, y):
+        return flattened(model(x), y)
+
+    data, model = sentences(), nn.Linear(4, CLASSES)
+    expected = record_by_record(model, loss, *data)
+    compiled = torch.compile(loss, backend="eager", fullgraph=fullgraph)
+    assert clipped_sum(model, compiled, *data) == pytest.approx(expected, abs=1e-3)
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(data[0])
+    assert graphs  # compiling is back after the run
+
+
+def test_a_compiled_model_trains_on_a_batch_whose_iterator_is_gone():
+    def trained(wrap):
+        model = Composed(lambda m, x, y: flattened(m.layer(x), y), layer=copy.deepcopy(layer))
+        optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
+        model, optimizer, loader = make_private(plan_with(), model, optimizer, data, insecure_seed=0)
+        wrap(model)(*next(iter(loader))).backward()
+        optimizer.step()
+        return flat(model)
+
+    data, layer = TensorDataset(*sentences()), nn.Linear(4, CLASSES)
+    compiled = trained(lambda model: torch.compile(model, backend="eager"))
+    assert compiled == pytest.approx(trained(lambda model: model), abs=1e-4)
+
+
+def test_a_users_mode_ends_with_its_block_though_a_batch_was_drawn_in_it():
+    model = nn.Linear(4, CLASSES)
+    optimizer = torch.optim.SGD(model.parameters())
+    batches = iter(make_private(plan_with(), model, optimizer, TensorDataset(*sentences()))[2])
+    with torch.device("cpu"), torch.overrides.BaseTorchFunctionMode() as own:
+        next(batches)
+    [watching] = torch.overrides._get_current_function_mode_stack()
+    batches.close()
+    assert watching is not own
 
 
 def test_class_weights_still_weigh_each_record():

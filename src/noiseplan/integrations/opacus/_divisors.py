@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import _reduction, functional
 
 from noiseplan.gradients.losses import widened
-from noiseplan.integrations.opacus._lineage import POOLED, REARRANGING, ROWS, Kind, Lineage, Lineages
+from noiseplan.integrations.opacus._lineage import JUMBLED, POOLED, REARRANGING, ROWS, Kind, Lineage, Lineages
 
 COUPLED = (
     "The loss depends on a statistic of the whole batch, such as its count of tokens or its sum of weights, "
@@ -22,10 +22,15 @@ COUPLED = (
     "cannot bound. Compute a loss for each record, then take the plain mean or sum. For tokens, use "
     "noiseplan.token_loss(outputs, labels)."
 )
+CROSSED = (
+    "The loss subtracts a tensor of shape (records,) from one of shape (records, 1), or the reverse, which "
+    "compares every record with every other. Give outputs and targets one shape, as with squeeze(1)."
+)
 
 HALF = (torch.float16, torch.bfloat16)
 _SUMS, _MEANS = {"sum", "nansum", "count_nonzero"}, {"mean", "nanmean"}
-_SPREADS = {"std", "var", "norm", "linalg_norm", "linalg_vector_norm", "median", "logsumexp", "prod"}
+_NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
+_SPREADS = _NORMS | {"std", "var", "std_mean", "var_mean", "median", "logsumexp", "prod"}
 _DIVIDING = {"div", "divide", "true_divide", "__truediv__", "__itruediv__"}
 _SCALING = _DIVIDING | {"mul", "multiply", "__mul__", "__rmul__", "__imul__", "__rtruediv__", "__rdiv__"}
 _ADDING = {"add", "sub", "subtract", "__add__", "__radd__", "__iadd__", "__sub__", "__rsub__", "__isub__"}
@@ -35,14 +40,18 @@ _NONLINEAR = _FLOORING | {
     *("sqrt", "rsqrt", "pow", "__pow__", "square", "log", "log1p", "log2", "log10", "exp", "abs", "relu"),
     *("reciprocal", "__rtruediv__", "__rdiv__", "min", "minimum", "clamp_max", "tanh", "sigmoid"),
 }
+_FLATTENING = {"flatten", "ravel", "view", "reshape"}
+_DIFFERENCES = {"sub", "subtract", "__sub__", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
 _SCATTERING = ("scatter", "index_add", "index_copy", "index_put", "masked_scatter")
 
 
 class Divisors:
     """Runs the operations on one batch. `report` is called when a gradient passes one that couples it."""
 
-    def __init__(self, rows: int, report: Callable[[str], None]) -> None:
+    def __init__(self, rows: int, report: Callable[[str], None], constants: set[float]) -> None:
         self.lineages, self._report = Lineages(rows), report
+        self._constants = constants
+        """The run's: plain numbers that have divided a loss, and were no count of that batch."""
         self._counts: set[float] = set()
         """The batch's counts that were taken out of torch as plain numbers."""
 
@@ -50,13 +59,25 @@ class Divisors:
         self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], found: list[tuple[Tensor, Lineage]]
     ) -> Any:
         """`found` holds the arguments that are `traced`."""
-        source, lineage = max(found, key=lambda pair: pair[1].kind)
         name = _name(func)
+        if name.startswith("new_") or (name in ("to", "type_as") and found[0][0] is not args[0]):
+            result = func(*args, **kwargs)  # It takes only a type and a device from the batch.
+            self.lineages.mark_batch([result] if name.startswith("new_") else [])
+            return result
+        if name in ("to", "type_as"):
+            found = found[:1]
+        source, lineage = max(found, key=lambda pair: pair[1].kind)
+        if name in _DIFFERENCES and self._are_crossed(found):
+            self._refuse_gradient(result := func(*args, **kwargs), CROSSED)
+            self._mark(result, lineage)
+            return result
         if lineage.kind is not Kind.ONE and (corrected := self._corrected(name, func, args, kwargs, found)):
             result, lineage = corrected
             self._mark(result, lineage)
             return result
         result = func(*args, **kwargs)
+        if name == "__setitem__":
+            self.lineages.mark_batch(args[:1])
         for output in result if isinstance(result, tuple | list) and name != "tolist" else (result,):
             if isinstance(output, Tensor):
                 self._mark(output, self._derived(name, func, args, kwargs, output, found, source, lineage))
@@ -81,13 +102,22 @@ class Divisors:
                 found.append((value, lineage))
         return found
 
+    def _are_crossed(self, found: list[tuple[Tensor, Lineage]]) -> bool:
+        rows = self.lineages.rows
+        shapes = {tensor.shape for tensor, lineage in found if lineage.kind is Kind.ROWS}
+        return rows > 1 and shapes == {(rows,), (rows, 1)}
+
     def _mark(self, tensor: Tensor, lineage: Lineage | None) -> None:
         if lineage is None:
             return
         self.lineages.mark(tensor, lineage)
-        if lineage.kind is Kind.POOLED and tensor.grad_fn is not None:
+        if lineage.kind is Kind.POOLED:
+            self._refuse_gradient(tensor, COUPLED)
+
+    def _refuse_gradient(self, tensor: Tensor, problem: str) -> None:
+        if tensor.grad_fn is not None:
             report = self._report
-            tensor.register_hook(lambda _: report(COUPLED))
+            tensor.register_hook(lambda _: report(problem))
 
     def _corrected(
         self, name: str, func: Any, args: Any, kwargs: dict[str, Any], found: list[tuple[Tensor, Lineage]]
@@ -100,6 +130,8 @@ class Divisors:
         if name in _DIVIDING and len(args) == 2 and (ratio := self._ratio_by_record(*args)) is not None:
             in_place = func.__name__.endswith("_") and func.__name__ != "__truediv__"
             return args[0].copy_(ratio) if in_place else ratio, Lineage(Kind.LOSS, reduction="mean")
+        if found[0][1].square and (name == "square" or (name in ("pow", "__pow__") and args[1:] == (2,))):
+            return found[0][1].square()
         if name in _SUMS | _MEANS and args and (lineage := self.lineages.of(args[0])):
             values, whole = args[0], len(args) == 1 and not kwargs
             if lineage.kind is Kind.PICKED and name == "mean" and (whole or values.ndim == 1):
@@ -178,24 +210,50 @@ class Divisors:
         lineage: Lineage,
     ) -> Lineage | None:
         """The lineage of `result`. `source` is the argument of the highest kind, and `lineage` is its."""
-        if source.ndim == 0 and lineage.kind in (Kind.LOSS, Kind.POOLED):
+        if lineage.kind in (Kind.LOSS, Kind.POOLED):
             return self._from_total(name, func, args, kwargs, result, found, source, lineage)
         if name in _SCALING and any(other.kind is Kind.LOSS for _, other in found):
             return POOLED
-        if lineage.kind in (Kind.LOSS, Kind.ONE, Kind.POOLED) and name != "stack":
+        if lineage.kind is Kind.ONE and name != "stack":
             return lineage
         if self.lineages.rows > 1 and (name == "bincount" or result.numel() == 1):
             if name in _SUMS or name in _MEANS:
                 return self._reduced(name, source, lineage)
+            if name in _NORMS:
+                return self._norm(name, args, kwargs, source, lineage)
             if name in _SPREADS or name == "bincount":
+                return POOLED
+        if self.lineages.leads_with_records(source, lineage):
+            if name in _SUMS | _MEANS | _SPREADS and len(result) != len(source):  # as for each class
+                return POOLED if name in _SPREADS else Lineage(self._reduced(name, source, lineage).kind)
+            if name == "batch_norm" and kwargs.get("training"):
                 return POOLED
         if name in REARRANGING:
             lineage = self.lineages.rearranged(name, args, kwargs, result, lineage)
+        if lineage.owners is not None and result.numel() == source.numel() and name in _FLATTENING:
+            each = len(result) // max(1, len(source)) if result.ndim else 0
+            if each > 1 and each * len(lineage.owners) == len(result):
+                lineage = Lineage(Kind.PICKED, lineage.owners.repeat_interleave(each))
         if lineage.owners is not None:
             if name.startswith(_SCATTERING) or result.shape[:1] != lineage.owners.shape:
-                return ROWS if result.shape[:1] == (self.lineages.rows,) else Lineage(Kind.JUMBLED)
+                return ROWS if result.shape[:1] == (self.lineages.rows,) else JUMBLED
             self._counts.update((len(result), result.numel()))
         return lineage
+
+    def _norm(self, name: str, args: Any, kwargs: Any, values: Tensor, lineage: Lineage) -> Lineage:
+        """Of the whole batch. The 1-norm is a sum over the records, and so is the square of the 2-norm."""
+        order = kwargs.get("p", kwargs.get("ord", args[1] if len(args) > 1 else None))
+        is_by_entry = name != "linalg_norm" or values.ndim == 1 or order in (None, "fro")
+        if not is_by_entry or order not in (1, 2, None, "fro"):
+            return POOLED
+        if order == 1:
+            return self._reduced("sum", values.abs(), lineage)
+
+        def square() -> tuple[Tensor, Lineage]:
+            squares = widened(values).abs().square()
+            return squares.sum(), self._reduced("sum", squares, lineage)
+
+        return Lineage(Kind.POOLED, square=square)
 
     def _reduced(self, name: str, values: Tensor, lineage: Lineage) -> Lineage:
         """The lineage of a sum or a mean over the whole batch."""
@@ -225,11 +283,13 @@ class Divisors:
         total: Tensor,
         lineage: Lineage,
     ) -> Lineage | None:
-        """The lineage after an operation on one number for the whole batch."""
+        """The lineage after an operation on numbers for the whole batch."""
         others = [other for tensor, other in found if tensor is not total]
         is_arithmetic = name in _SCALING or name in _ADDING
         if lineage.kind is Kind.POOLED and not total.requires_grad:
-            if result.dtype == torch.bool or (result.ndim and not is_arithmetic):
+            is_integer = total.ndim == 0 and not total.is_floating_point()
+            sets_size = is_integer and result.ndim and not is_arithmetic and name not in ("stack", "tensor")
+            if result.dtype == torch.bool or sets_size:
                 # A guard against an empty mask, or a tensor's size.
                 return max(others, key=lambda other: other.kind, default=None)
             if name in _ADDING and result.ndim == 0 and any(other.kind is Kind.LOSS for other in others):
@@ -258,8 +318,10 @@ class Divisors:
         if not isinstance(operand, int | float) or not operand:
             return False
         divisor = operand if name in _DIVIDING else 1 / operand
-        uneven = (count for count in self._counts if count > 1 and count % self.lineages.rows)
-        return any(abs(divisor - count) <= 1e-5 * count for count in uneven)
+        matches = [count for count in self._counts if abs(divisor - count) <= 1e-5 * count]
+        if not matches:  # Sooner or later a count that is only logged will equal it by chance.
+            self._constants.add(divisor)
+        return divisor not in self._constants and any(n > 1 and n % self.lineages.rows for n in matches)
 
 
 def _name(func: Any) -> str:

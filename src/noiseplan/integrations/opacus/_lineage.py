@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ class Kind(IntEnum):
     """A result is of the highest kind among its arguments, unless its operation says otherwise."""
 
     LOSS = 0
-    """A differentiable number for the whole batch: a sum or a mean of the records' losses."""
+    """Differentiable numbers for the whole batch: sums or means of the records' losses."""
     ONE = 1
     """Part of a single record, as in a loop over the batch."""
     ROWS = 2
@@ -33,11 +34,13 @@ class Kind(IntEnum):
 class Lineage:
     kind: Kind
     owners: Tensor | None = None
-    """Of PICKED rows: the record of each."""
+    """Of PICKED rows: the record of each, or -1 if that was lost track of."""
     shares: Callable[[], Tensor | None] | None = None
     """Of a sum over the batch: computes what it would be for each record alone."""
     reduction: str | None = None
     """Of a LOSS that is known to be the "mean" or the "sum" over the records."""
+    square: "Callable[[], tuple[Tensor, Lineage]] | None" = None
+    """Of the batch's 2-norm: computes its square as a sum over the records."""
 
 
 ONE, ROWS, JUMBLED, POOLED = map(Lineage, (Kind.ONE, Kind.ROWS, Kind.JUMBLED, Kind.POOLED))
@@ -71,11 +74,18 @@ class Lineages:
     def sums_by_record(self, values: Tensor, lineage: Lineage) -> Tensor | None:
         """Each record's sum of `values`, or None if they cannot be told apart by record."""
         if lineage.owners is not None and values.shape[:1] == lineage.owners.shape:
+            if (lineage.owners < 0).any():
+                return None
             by_row = widened(values).reshape(len(values), values.shape[1:].numel()).sum(1)
             return by_row.new_zeros(self.rows).index_add(0, lineage.owners.to(values.device), by_row)
         if self._splits_evenly(values, lineage):
             return widened(values).reshape(self.rows, -1).sum(1)
         return None
+
+    def leads_with_records(self, values: Tensor, lineage: Lineage) -> bool:
+        """Whether the first dimension runs over several records. The second may, if it is as long."""
+        in_order = lineage.owners is not None or self._splits_evenly(values, lineage)
+        return in_order and self.rows > 1 and values.ndim > 1 and values.shape[1] != self.rows
 
     def rearranged(self, name: str, args: Any, kwargs: Any, result: Tensor, lineage: Lineage) -> Lineage:
         """The lineage after one of the REARRANGING operations, whose arguments' highest is `lineage`."""
@@ -91,7 +101,8 @@ class Lineages:
                 return self._picked(source != 0) if len(args) == 1 and not kwargs.get("input") else lineage
             if isinstance(first, Tensor) and first.dtype == torch.bool and first.ndim:
                 return self._picked(first.expand_as(source) if name == "masked_select" else first)
-            if isinstance(first, int) or (isinstance(first, slice) and first != slice(None)):
+            is_row = isinstance(first, Integral | list) or (isinstance(first, Tensor) and not first.ndim)
+            if is_row or (isinstance(first, slice) and first != slice(None)):
                 return self._sliced(source, result, lineage)
         elif name in _SLICING:
             position = 1 if name in ("select", "unbind", "narrow") else 2
@@ -116,6 +127,8 @@ class Lineages:
         return lineage if len(part) == self.rows else JUMBLED
 
     def _picked(self, mask: Tensor) -> Lineage:
+        if self.of(mask) is JUMBLED and self.rows > 1:
+            return Lineage(Kind.PICKED, torch.full((int(mask.sum()),), -1))
         if not self._splits_evenly(mask, self.of(mask) or ROWS):
             return JUMBLED
         counts = mask.reshape(self.rows, -1).sum(1)

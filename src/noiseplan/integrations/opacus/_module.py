@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 from opacus import GradSampleModule
 from torch import nn
 
@@ -17,6 +18,12 @@ class PlanModule(GradSampleModule):
         self.recorder = Recorder(model, scope)
         # Strict Opacus refuses any buffer in a trained layer; the recorder refuses those that change.
         super().__init__(model, loss_reduction=loss_reduction, strict=False)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        run = super().forward
+        if torch.compiler.is_compiling() and self.recorder.enabled and self.recorder.ticket:
+            run = torch.compiler.disable(run)  # The batch's iterator is gone, so no watch has turned it off.
+        return run(*args, **kwargs)
 
     def add_hooks(self, **_: Any) -> None:
         self.autograd_grad_sample_hooks = self._module.autograd_grad_sample_hooks = self.recorder.attach()

@@ -8,6 +8,7 @@ from torch import Tensor
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations.opacus._cursor import Ticket
+from noiseplan.integrations.opacus._divisors import Divisors
 from noiseplan.integrations.opacus._draws import GENERATORS
 from noiseplan.integrations.opacus._watch import Watch
 from noiseplan.privacy.plan import Plan
@@ -24,6 +25,7 @@ class Scope:
         self._ticket: Ticket | None = None
         self._passes = 0
         self._is_open = False
+        self._constants: set[float] = set()
         self.watch: Watch | None = None
 
     def seed(self, purpose: str, ticket: Ticket) -> int:
@@ -36,7 +38,8 @@ class Scope:
         self.finish()
         self._ticket, self._passes, self._is_open = ticket, 0, True
         if ticket.rows:
-            self.watch = Watch(self._plan, ticket.rows, self._usual_rows, anchor, report)
+            divisors = Divisors(ticket.rows, report, self._constants)
+            self.watch = Watch(self._plan, divisors, self._usual_rows, anchor)
         self._enter("loop", ticket, batch)
 
     def enter_model(self, inputs: Iterable[Tensor]) -> None:

@@ -3,7 +3,7 @@
 import inspect
 import math
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
 
 from noiseplan.integrations.opacus._divisors import HALF, Divisors
 from noiseplan.privacy.plan import Plan
@@ -27,12 +28,10 @@ class Watch:
     decide how every record is rounded, and which overflow. So the pass runs at 1 / `steady_rows` instead.
     """
 
-    def __init__(
-        self, plan: Plan, rows: int, usual_rows: int, anchor: Tensor, report: Callable[[str], None]
-    ) -> None:
-        self.divisors = Divisors(rows, report)
+    def __init__(self, plan: Plan, divisors: Divisors, usual_rows: int, anchor: Tensor) -> None:
+        self.divisors = divisors
         self.saw_half = False
-        self._plan, self._rows, self._anchor = plan, rows, anchor
+        self._plan, self._rows, self._anchor = plan, divisors.lineages.rows, anchor
         self._steady_rows = 1 << usual_rows.bit_length()  # a power of two, so that dividing by it is exact
         self.backprop_scale: float = self.divisor_of([])
         """What turns the running pass's backprops into those of the records' own losses."""
@@ -40,17 +39,18 @@ class Watch:
     def start(self) -> None:
         """The user's loop has no block to put a `with` on, so the mode is stacked by hand."""
         if not (mode := _current_mode()):
-            _push_mode(mode := _Mode())
+            # Under the user's modes, whose blocks each end by popping the top. torch.device's stays lowest.
+            stack = _get_current_function_mode_stack()
+            stack.insert(sum(isinstance(other, DeviceContext) for other in stack), mode := _Mode())
+            _restack(stack)
         mode.watches = [weakref.ref(self), *map(weakref.ref, mode.others(self))]
 
     def stop(self) -> None:
         if mode := _current_mode():
             mode.watches = list(map(weakref.ref, mode.others(self)))
             if not mode.watches:
-                stack = [_pop_mode() for _ in _get_current_function_mode_stack()]
-                for other in reversed(stack):
-                    if other is not mode:
-                        _push_mode(other)
+                _restack([other for other in _get_current_function_mode_stack() if other is not mode])
+                mode.stance.__exit__(None, None, None)
 
     def divisor_of(self, losses: list[Any]) -> int:
         """What the records' own losses were divided by."""
@@ -72,7 +72,10 @@ class Watch:
 class _Mode(TorchFunctionMode):
     """One for all of a thread's runs. It holds them weakly, since a run may be dropped before its step."""
 
-    watches: Sequence[weakref.ref[Watch]] = ()
+    def __init__(self) -> None:
+        self.watches: Sequence[weakref.ref[Watch]] = ()
+        # Compiled code would hide its operations, and torch.compile fails on ours.
+        self.stance = torch.compiler.set_stance("force_eager")
 
     def others(self, excluded: Watch | None = None) -> list[Watch]:
         return [watch for held in self.watches if (watch := held()) and watch is not excluded]
@@ -93,6 +96,13 @@ class _Mode(TorchFunctionMode):
             for watch in watches:
                 watch.saw_half = True
         return result
+
+
+def _restack(modes: list[TorchFunctionMode]) -> None:
+    for _ in _get_current_function_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
 
 
 def _current_mode() -> _Mode | None:
