@@ -91,6 +91,11 @@ def weighted_tasks(logits, y):
     return (torch.stack([flattened(logits, y), logits.square().mean()]) * WEIGHTS[:2]).sum()
 
 
+def pooled_by_owner(logits, y):
+    owners = torch.arange(len(y)).repeat_interleave(LENGTH)
+    return torch.stack([logits.flatten(0, 1)[owners == i].mean(0) for i in range(len(y))]).square().mean()
+
+
 def dice_by_class(logits, y):
     guess, truth = logits.softmax(2), F.one_hot(y.clamp(min=0), CLASSES)
     return ((guess * truth).sum((0, 1)) / (guess + truth).sum((0, 1))).mean()
@@ -130,6 +135,7 @@ ACCEPTED = {
 # These only look like statistics of the batch. They score unlabelled tokens too.
 SOUND = {
     "weighted-tasks": weighted_tasks,
+    "pooled-by-owner": pooled_by_owner,
     "mean-by-class": lambda logits, y: (logits.square().mean((0, 1)) * WEIGHTS).sum(),
     "own-weights": lambda logits, y: (logits * (w := WEIGHTS.to(logits)) / w.sum()).square().mean(),
     "new-weights": lambda logits, y: (logits * (w := logits.new_ones(3)) / w.sum()).square().mean(),

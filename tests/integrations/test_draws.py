@@ -40,7 +40,7 @@ def collate(records):
     return default_collate(records), draw()
 
 
-def draws_of_a_run(reseed=False, **options):
+def draws_of_a_run(reseed=False, save=False, **options):
     """Rows of three draws, one from each library: by the dataset, collate_fn, the loop and the model."""
     seen = []
     seed_everything()
@@ -50,6 +50,8 @@ def draws_of_a_run(reseed=False, **options):
         PLAN, model, optimizer, Augmented(), collate_fn=collate, **options
     )
     for inputs, collated in loader:
+        if save:
+            optimizer.state_dict()
         seen += [*inputs, collated, draw()]
         if reseed:
             seed_everything()
@@ -60,7 +62,9 @@ def draws_of_a_run(reseed=False, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"num_workers": 2}, {"reseed": True}, {"max_physical_batch_size": 1}], ids=str
+    "options",
+    [{}, {"num_workers": 2}, {"reseed": True}, {"save": True}, {"max_physical_batch_size": 1}],
+    ids=str,
 )
 def test_no_draw_repeats_within_a_run_or_between_seeded_scripts(options):
     draws = np.concatenate([draws_of_a_run(**options), draws_of_a_run(**options)])

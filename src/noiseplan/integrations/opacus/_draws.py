@@ -74,12 +74,27 @@ GENERATORS = _Loan()
 @contextmanager
 def drawing_from(seed: int) -> Iterator[None]:
     """For reading records, which may happen on any device that is in use, or in a worker."""
-    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
-    GENERATORS.take(borrower := object(), seed, [torch.device("cuda", index) for index in range(count)])
+    GENERATORS.take(borrower := object(), seed, _in_use())
     try:
         yield
     finally:
         GENERATORS.give_back(borrower)
+
+
+@contextmanager
+def repeating_draws() -> Iterator[None]:
+    """The same known draws at each use. A batch that is in use gets its secret ones back afterwards."""
+    before = _States.read(_in_use())
+    _seed_all(0, _in_use())
+    try:
+        yield
+    finally:
+        before.restore()
+
+
+def _in_use() -> list[torch.device]:
+    count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    return [torch.device("cuda", index) for index in range(count)]
 
 
 def _seed_all(seed: int, accelerators: list[torch.device]) -> int:

@@ -84,8 +84,11 @@ class Lineages:
 
     def leads_with_records(self, values: Tensor, lineage: Lineage) -> bool:
         """Whether the first dimension runs over several records. The second may, if it is as long."""
-        in_order = lineage.owners is not None or self._splits_evenly(values, lineage)
-        return in_order and self.rows > 1 and values.ndim > 1 and values.shape[1] != self.rows
+        if (owners := lineage.owners) is not None:
+            are_several = bool((owners != owners[:1]).any())
+        else:
+            are_several = self._splits_evenly(values, lineage)
+        return are_several and self.rows > 1 and values.ndim > 1 and values.shape[1] != self.rows
 
     def rearranged(self, name: str, args: Any, kwargs: Any, result: Tensor, lineage: Lineage) -> Lineage:
         """The lineage after one of the REARRANGING operations, whose arguments' highest is `lineage`."""

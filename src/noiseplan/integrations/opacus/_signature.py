@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
-from noiseplan.integrations.opacus._draws import drawing_from
+from noiseplan.integrations.opacus._draws import repeating_draws
 
 MAX_RECORDS, MAX_BYTES = 10_000, 2**27
 """Reading may be slow, so past either limit the signature is of the records read so far."""
@@ -100,7 +100,7 @@ class _Reader:
 
 def _read_sample(dataset: Any) -> Summary:
     reader = _Reader()
-    with drawing_from(0):  # so that augmentations repeat
+    with repeating_draws():  # so that augmentations repeat
         for index in np.random.RandomState(0).permutation(len(dataset))[:MAX_RECORDS].tolist():
             for values in _arrays_in(dataset[index]):
                 reader.add(values[None])
