@@ -111,3 +111,19 @@ def test_a_plan_does_not_win_by_slowing_a_rate_that_was_too_high():
         return 1 + np.log(4 * speed) ** 2
 
     assert choose(error, [CORRELATED], slowdown=8).method == "uniform"
+
+
+@pytest.mark.parametrize(("saving", "least", "most"), [(0.05, 0.9, 1), (0, 0, 0.05)])
+def test_a_promising_gain_in_scattered_runs_is_retested_on_other_draws(saving, least, most):
+    class Scattered(Scripted):
+        def errors(self, noises, paths, selecting=False):
+            draws = [np.random.default_rng(paths.seed + draw).normal(0, 0.04) for draw in range(paths.draws)]
+            return np.reshape([np.ones(paths.draws), 1 - saving + np.array(draws)], (2, -1, 1, 1))
+
+    choices = [
+        choose_by_simulation(
+            Scattered(None), UNIFORM, [TIMED], Paths(0, 1), Paths(seed, 1, 4), advise=None, may_decline=True
+        )
+        for seed in range(0, 30_000, 100)
+    ]
+    assert least <= np.mean([choice.method != "uniform" for choice in choices]) <= most

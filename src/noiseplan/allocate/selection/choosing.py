@@ -22,6 +22,8 @@ RATE_TRIALS = 4
 """The usual most. A search takes more where its lowest trial wins."""
 RATE_SPACING = 2.0
 MAX_HEADROOM = 16.0
+PROMISING_GAIN, RETEST_FACTOR = 0.02, 3
+"""A gain this large that is not yet clear is measured again, on this many times the draws."""
 
 
 def choose_by_closed_form(
@@ -65,6 +67,11 @@ def choose_by_simulation(
     best, baseline = _screen(response, uniform, candidates, screening, advise)
     errors = response.errors([baseline, best.noise], confirming, selecting=True)
     gain = paired_gain(errors[0], errors[1], response.measure)
+    if gain is not None and gain.estimate >= PROMISING_GAIN and not is_clear(gain):
+        # The first draws are left out: they were picked for looking good.
+        fresh = Paths(confirming.seed + confirming.draws, confirming.count, RETEST_FACTOR * confirming.draws)
+        errors = response.errors([baseline, best.noise], fresh, selecting=True)
+        gain = paired_gain(errors[0], errors[1], response.measure)
     name = plan_name(best.method, best.noise)
     if best.noise.lr_scale != 1:
         name += f" at {best.noise.lr_scale:g} times the learning rate"
