@@ -239,7 +239,9 @@ class _Request:
         largest = max(problems, key=lambda problem: problem.trained_bytes)
         # The largest model fills the noise memory first. Only if all are Linear is its floor a Linear's.
         spending = self.spending(replace(largest, sampling=problems[0].sampling))
-        most = min(min(problem.most_bands(self.options), problem.sampling.max_bands) for problem in problems)
+        most = min(
+            min(problem.most_bands(self.options), problem.sampling.max_separation) for problem in problems
+        )
         return spending, most
 
     @property

@@ -12,7 +12,7 @@ import numpy as np
 from noiseplan.allocate.response import Array, Noise
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.calibration import calibrate
-from noiseplan.privacy.sampling import Poisson, Sampling
+from noiseplan.privacy.sampling import Sampling
 from noiseplan.privacy.strategy import Strategy
 
 MAX_EXPONENT = 600.0
@@ -39,7 +39,7 @@ class Spending:
     def revised(self, floor: float, bands: int) -> "Spending":
         """With a floor that uniform noise clears, which keeps its calibration if the bands stay."""
         changed = replace(self, floor=floor, bands=bands)
-        if bands == self.bands or not isinstance(self.sampling, Poisson):
+        if bands == self.bands or not self.sampling.is_amplified:
             vars(changed)["uniform"] = self.uniform
         return changed
 
@@ -53,9 +53,9 @@ class Spending:
     @cached_property
     def amplified_rate(self) -> float | None:
         """The sampling rate where it bends the cost, and None where a step costs just its charge."""
-        if not isinstance(self.sampling, Poisson) or self.charges(self.uniform)[0] > MAX_EXPONENT / 20:
+        if not self.sampling.is_amplified or self.charges(self.uniform)[0] > MAX_EXPONENT / 20:
             return None
-        return min(1.0, self.sampling.rate * self.bands)
+        return min(1.0, self.sampling.group_rate() * self.bands)
 
     def cost(self, charges: Array) -> Array:
         if (rate := self.amplified_rate) is None:

@@ -7,14 +7,9 @@ from fractions import Fraction
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.planfile import sampling_kind
-from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson, Sampling
+from noiseplan.privacy.sampling import SAMPLINGS, AnyBatches, Poisson, Sampling
 
-
-class SamplingName(StrEnum):
-    POISSON = "poisson"
-    FIXED_ORDER = "fixed-order"
-    ANY_BATCHES = "any-batches"
+SamplingName = StrEnum("SamplingName", list(SAMPLINGS))  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
@@ -29,9 +24,9 @@ class RunFlags:
     selection_rho: float | None
 
     def to_sampling(self) -> Sampling:
-        if self.sample_rate is not None and self.sampling not in (None, SamplingName.POISSON):
+        if self.sample_rate is not None and self.sampling not in (None, Poisson.kind):
             raise NoiseplanError(f"--sample-rate is for Poisson sampling. Leave it out with {self.sampling}.")
-        if self.sampling == SamplingName.ANY_BATCHES:
+        if self.sampling == AnyBatches.kind:
             return AnyBatches(batch_size=1 if self.batch_size is None else self.batch_size)
         if self.sample_rate is not None:
             if self.batch_size is not None or self.records is not None:
@@ -47,25 +42,25 @@ class RunFlags:
                 "Say how the batches were drawn: --sample-rate P for Poisson sampling; --sampling poisson or "
                 "--sampling fixed-order, with --batch-size and --records; or --sampling any-batches."
             )
-        kind = FixedOrder if self.sampling == SamplingName.FIXED_ORDER else Poisson
-        return kind(batch_size=self.batch_size, records=self.records)
+        sizes = {"batch_size": self.batch_size, "records": self.records}
+        return SAMPLINGS[self.sampling](**sizes)
 
     def check_agree(self, plan: Plan) -> None:
         sampling = plan.sampling
-        rate = sampling.rate if isinstance(sampling, Poisson) else None
+        rate = sampling.group_rate() if sampling.is_amplified else None
         typed_rate = self.sample_rate
         if rate and typed_rate and math.isclose(typed_rate, rate, rel_tol=1e-3):  # 0.00833 for 1 / 120
             typed_rate = rate
         for flag, given, planned in (
-            ("--sampling", self.sampling, sampling_kind(sampling)),
+            ("--sampling", self.sampling, sampling.kind),
             ("--sample-rate", typed_rate, rate),
             ("--batch-size", self.batch_size, sampling.batch_size),
-            ("--records", self.records, getattr(sampling, "records", None)),
+            ("--records", self.records, sampling.as_json().get("records")),
             ("--bands", self.bands, plan.bands),
             ("--selection-rho", self.selection_rho, plan.budget.selection_rho),
         ):
             if given is not None and given != planned:
-                has = f"{sampling_kind(sampling)} sampling" if planned is None else planned
+                has = f"{sampling.kind} sampling" if planned is None else planned
                 raise NoiseplanError(
                     f"{flag} {given} contradicts the plan, which has {has}. A plan is certified only for "
                     "the run it was designed for: leave the flag out, or design again."

@@ -2,40 +2,25 @@
 
 from typing import Literal
 
-from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson, Sampling
+from noiseplan.privacy.sampling import Sampling
 
 PrivacyUnit = Literal["record", "client"]
 
 
-def assumptions(sampling: Sampling, bands: int, selection_rho: float, unit: PrivacyUnit) -> tuple[str, ...]:
+def assumptions(
+    sampling: Sampling, separation: int, selection_rho: float, unit: PrivacyUnit
+) -> tuple[str, ...]:
     batch, step = ("batch", "step") if unit == "record" else ("cohort", "round")
-    if isinstance(sampling, AnyBatches):
-        batches = "Batches" if unit == "record" else "Cohorts"
-        drawing = f"{batches} are chosen without looking at the data, and hold a {unit} at most once."
-    elif isinstance(sampling, FixedOrder):
-        period = f"{sampling.max_bands:,} {step}s"
-        drawing = f"The order is fixed without looking at the data, and repeats every {period}."
-    elif bands == 1:
-        drawing = (
-            f"Each {unit} joins each {batch} independently and in secret, "
-            f"with probability {sampling.rate:.6g}."
-        )
-    else:
-        drawing = (
-            f"Each {unit} is put independently in one of {bands:,} groups. {step.title()}s visit the groups "
-            f"in turn, and take each {unit} of the group independently and in secret, "
-            f"with probability {bands * sampling.rate:.6g}."
-        )
     selection = "No earlier choice, such as tuning, read the private data."
     if selection_rho:
         selection = (
             f"Earlier choices that read the private data were {selection_rho:g}-zCDP in all, "
             f"under {sampling.adjacency} adjacency."
         )
-        if isinstance(sampling, Poisson):
+        if sampling.is_amplified:
             selection += " They did not choose the multipliers, the bands or the sampling."
     return (
-        drawing,
+        sampling.assumption(separation, unit, batch, step),
         *_CONTRIBUTIONS[unit],
         "The noise is ideal Gaussian, fresh and secret; floating-point arithmetic is not modelled.",
         "Only the noisy sums, and what is computed from them, are released. The plan is run once.",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
-from noiseplan.privacy.sampling import Poisson, Sampling
+from noiseplan.privacy.sampling import Sampling, check_sampling
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,11 +46,12 @@ class Budget:
 
 def check_budget(budget: Budget, sampling: Sampling) -> None:
     """Refuse a budget in units that this sampling is not certified in."""
+    check_sampling(sampling)
     if not isinstance(budget, Budget):
         raise NoiseplanError(f"budget must be Budget(epsilon=, delta=) or Budget(rho=), not {budget!r}.")
-    if budget.rho is not None and isinstance(sampling, Poisson):
+    if budget.rho is not None and sampling.is_amplified:
         raise NoiseplanError(
-            "A rho budget cannot express the privacy that Poisson sampling adds. "
+            f"A rho budget cannot express the privacy that {type(sampling).__name__} sampling adds. "
             "Use Budget(epsilon=, delta=), or keep rho and use FixedOrder or AnyBatches."
         )
 

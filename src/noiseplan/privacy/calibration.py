@@ -11,7 +11,7 @@ from noiseplan.privacy import bounds, checks
 from noiseplan.privacy.budget import Budget, check_budget
 from noiseplan.privacy.certificate import by_group, spent_epsilon, training_rho
 from noiseplan.privacy.checks import MAX_MULTIPLIER, MIN_MULTIPLIER, Floats
-from noiseplan.privacy.sampling import Poisson, Sampling, check_sampling
+from noiseplan.privacy.sampling import Sampling
 
 _ROUND_OFF = 1e-14  # 80 floors of rho / 80 do not add up to exactly rho
 
@@ -23,7 +23,6 @@ def calibrate(
     shape: ArrayLike, sampling: Sampling, budget: Budget, *, floor: float = 0.0, bands: int = 1
 ) -> Floats:
     """The multipliers whose charges are max(floor, k * shape), with the one k that spends the budget."""
-    check_sampling(sampling)
     check_budget(budget, sampling)
     period = sampling.period(bands)
     floor = checks.positive("floor", floor, or_zero=True)
@@ -48,10 +47,10 @@ def calibrate(
     start, slope = math.log(rho) - math.log(by_group(weights, period).sum(axis=1).max()), 1.0
     if budget.rho is not None:
         window = (1 - 1e-13, 1 - 1e-15)
-    elif isinstance(sampling, Poisson) or budget.selection_rho:
+    elif sampling.is_amplified or budget.selection_rho:
         window = _NUMERICAL
-        if isinstance(sampling, Poisson):  # steer by the central limit: the cost is rate^2 (e^(2 charge) - 1)
-            per_step = 2 * rho / (bands * sampling.rate) ** 2 / math.ceil(len(weights) / period)
+        if sampling.is_amplified:  # steer by the central limit: the cost is rate^2 (e^(2 charge) - 1)
+            per_step = 2 * rho / (bands * sampling.group_rate()) ** 2 / math.ceil(len(weights) / period)
             start = math.log(max(math.log1p(per_step) / 2, least) / math.sqrt(np.mean(weights**2)))
             slope = min(0.55 + 0.3 * math.log1p(per_step), 2.0)
         start, _, slope = _search(lambda log_k: used(log_k, rough=True), start, slope, limits, _ROUGH)
@@ -96,7 +95,7 @@ def _aim(budget: Budget, sampling: Sampling) -> float:
     Far below delta, epsilon hardly matters: 2.5% more noise takes it from delta / 20 to zero.
     """
     epsilon, delta = budget.epsilon or 0, budget.delta or 0
-    is_numerical = isinstance(sampling, Poisson) or budget.selection_rho
+    is_numerical = sampling.is_amplified or budget.selection_rho
     return delta / 20 if is_numerical and epsilon < delta / 50 else epsilon
 
 

@@ -13,7 +13,7 @@ from noiseplan.privacy.assumptions import PrivacyUnit, assumptions
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.levels import make_levels
 from noiseplan.privacy.pld import pld_epsilons
-from noiseplan.privacy.sampling import Poisson, Sampling, check_sampling
+from noiseplan.privacy.sampling import Sampling, check_sampling
 
 # The spacing of the knots and the tolerance of the grid. The rough pass finds the scale for the fine one.
 _ROUGH, _FINE = (0.12, 5e-3), (0.015, 1e-3)
@@ -53,14 +53,14 @@ def certify(
     check_sampling(sampling)
     sampling.period(bands)
     selection_rho = checks.selection_rho(selection_rho)
-    poisson = isinstance(sampling, Poisson)
-    if delta is None and poisson:
-        raise NoiseplanError("Poisson sampling is certified in (epsilon, delta). Give a delta, such as 1e-5.")
+    if delta is None and sampling.is_amplified:
+        name = type(sampling).__name__
+        raise NoiseplanError(f"{name} sampling is certified in (epsilon, delta). Give a delta, such as 1e-5.")
     epsilon, bound = None, "zcdp"
     if delta is not None:
         delta = checks.delta(delta)
         epsilon, bound = spent_epsilon(sigmas, sampling, delta, bands, selection_rho)
-    rho = None if poisson else training_rho(sigmas, sampling, bands) + selection_rho
+    rho = None if sampling.is_amplified else training_rho(sigmas, sampling, bands) + selection_rho
     stated = assumptions(sampling, bands, selection_rho, privacy_unit)
     return Certificate(epsilon, delta, rho, bound, sampling.adjacency, stated)
 
@@ -71,21 +71,26 @@ def by_group(per_step: Floats, period: int) -> Floats:
     return np.ascontiguousarray(np.pad(per_step, (0, -len(per_step) % period)).reshape(-1, period).T)
 
 
-def training_rho(sigmas: Floats, sampling: Sampling, bands: int) -> float:
+def training_rho(sigmas: Floats, sampling: Sampling, separation: int) -> float:
     """The charge of a record that is in every batch it can be in."""
-    return float(by_group(sampling.unit_charge / sigmas**2, sampling.period(bands)).sum(axis=1).max())
+    return float(by_group(sampling.unit_charge / sigmas**2, sampling.period(separation)).sum(axis=1).max())
 
 
 def spent_epsilon(
-    sigmas: Floats, sampling: Sampling, delta: float, bands: int, selection_rho: float, *, rough: bool = False
+    sigmas: Floats,
+    sampling: Sampling,
+    delta: float,
+    separation: int,
+    selection_rho: float,
+    *,
+    rough: bool = False,
 ) -> tuple[float, str]:
     """The least of the bounds that apply, and its name. `rough` is faster and looser, and still a bound."""
-    rho = training_rho(sigmas, sampling, bands)
-    rate = bands * sampling.batch_size / sampling.records if isinstance(sampling, Poisson) else 1.0
+    rho, rate = training_rho(sigmas, sampling, separation), sampling.group_rate(separation)
     if rate == 1 and not selection_rho:
         return bounds.gaussian_epsilon(rho, delta), "gaussian"
     best = bounds.zcdp_epsilon(rho + selection_rho, delta), "renyi"
-    mus = by_group(1 / sigmas, bands) if rate < 1 else np.array([[math.sqrt(2 * rho)]])
+    mus = by_group(1 / sigmas, sampling.period(separation)) if rate < 1 else np.array([[math.sqrt(2 * rho)]])
     adding = math.inf
     for spacing, tolerance in (_ROUGH,) if rough else (_ROUGH, _FINE):
         levels = make_levels(mus, spacing)

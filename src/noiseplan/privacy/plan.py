@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -97,7 +97,7 @@ class Plan:
             self.noise_multipliers,
             self.sampling,
             self.budget.delta,
-            bands=self.bands,
+            bands=self.correlation.separation,
             selection_rho=self.budget.selection_rho,
             privacy_unit=self.privacy_unit,
         )
@@ -134,9 +134,9 @@ class Plan:
     @cached_property
     def fingerprint(self) -> str:
         """Identifies the training run. Checkpoints store it, so what it covers can never change."""
-        sampling = self.sampling
+        sizes = {"batch_size": 0, "records": 0} | asdict(self.sampling)
         settings = (
-            f"{planfile.sampling_kind(sampling)} {sampling.batch_size} {getattr(sampling, 'records', 0)} "
+            f"{self.sampling.kind} {' '.join(map(str, sizes.values()))} "
             f"{self.clip.hex()} {self.smooth_clip:d} {self.loss_reduction} {self.steps} {self.bands}\n"
         )
         if self.privacy_unit != "record":
@@ -156,7 +156,7 @@ class Plan:
             selection_rho = implied_selection_rho(self.budget.selection_rho, self.sampling, sampling)
         try:
             budget = replace(self.budget, selection_rho=selection_rho)
-            sigmas = calibrate(self.charges, sampling, budget, bands=self.bands)
+            sigmas = calibrate(self.charges, sampling, budget, bands=self.correlation.separation)
         except NoiseplanError as error:
             if selection_rho == self.budget.selection_rho:
                 raise

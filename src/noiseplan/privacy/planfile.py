@@ -6,7 +6,7 @@ import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,17 +18,16 @@ from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.notes import DesignNotes, Record
-from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson, Sampling
+from noiseplan.privacy.sampling import SAMPLINGS
 from noiseplan.privacy.strategy import Strategy
 
 FORMAT, VERSION = "noiseplan", 1
 MAX_BYTES = 2**30
-_SAMPLINGS: dict[str, Any] = {"any-batches": AnyBatches, "fixed-order": FixedOrder, "poisson": Poisson}
 _RESTORE = "Restore the original file, or design the plan again."
 
 
 class _Sampling(Record):
-    kind: Literal["any-batches", "fixed-order", "poisson"]
+    kind: Literal[*SAMPLINGS]  # type: ignore[valid-type]
     batch_size: int
     records: int | None = None
 
@@ -87,12 +86,13 @@ class Document(Record):
             raise NoiseplanError(
                 f"The correlation's values are not the {stated.bands} {stated.kind} bands stated."
             )
+        sampling = SAMPLINGS[self.sampling.kind]
         sizes = self.sampling.model_dump(exclude={"kind"}, exclude_none=True)
-        if ("records" in sizes) == (self.sampling.kind == "any-batches"):
-            raise NoiseplanError("sampling.records belongs with poisson and fixed-order, and only with them.")
+        if list(sizes) != (names := [field.name for field in fields(sampling)]):
+            raise NoiseplanError(f"{sampling.kind} takes exactly sampling.{' and sampling.'.join(names)}.")
         plain = ("noise_multipliers", "clip", "smooth_clip", "loss_reduction", "lr_scale", "notes")
         return {name: getattr(self, name) for name in plain} | {
-            "sampling": _SAMPLINGS[self.sampling.kind](**sizes),
+            "sampling": sampling(**sizes),
             "budget": Budget(**self.budget.model_dump()),
             "correlation": correlation,
             "privacy_unit": self.privacy_unit,
@@ -110,14 +110,10 @@ class Document(Record):
                 )
 
 
-def sampling_kind(sampling: Sampling) -> str:
-    return next(kind for kind, cls in _SAMPLINGS.items() if isinstance(sampling, cls))
-
-
 def write(path: str | os.PathLike[str], certificate: Certificate, **plan: Any) -> None:
     kind, bands = _describe(plan["correlation"])
     plan.update(
-        sampling={"kind": sampling_kind(plan["sampling"]), **asdict(plan["sampling"])},
+        sampling=plan["sampling"].as_json(),
         budget=asdict(plan["budget"]),
         steps=len(plan["noise_multipliers"]),
         noise_multipliers=plan["noise_multipliers"].tolist(),

@@ -28,7 +28,7 @@ class Strategy:
 
     values: Floats = field(repr=False)
     steps: int
-    bands: int = field(init=False)
+    bands: int = field(init=False)  # the width of C
     _norms: Floats = field(init=False, repr=False)  # of the first 1, 2, ... Toeplitz coefficients
 
     def __post_init__(self) -> None:
@@ -65,6 +65,16 @@ class Strategy:
     @property
     def is_toeplitz(self) -> bool:
         return self.values.ndim == 1
+
+    @property
+    def separation(self) -> int:
+        """How many steps apart a record's uses must be, so that their columns share no row."""
+        return self.bands
+
+    @property
+    def memory(self) -> int:
+        """How many earlier noise vectors a step needs."""
+        return self.bands - 1
 
     def row(self, step: int) -> Floats:
         """C[t, t], C[t, t - 1], ... for t = step: `bands` entries, zero before the first column."""

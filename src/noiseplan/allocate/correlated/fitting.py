@@ -17,7 +17,6 @@ from noiseplan.allocate.correlated.toeplitz import (
 from noiseplan.allocate.response import Array, Noise
 from noiseplan.allocate.spending import Spending
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy.sampling import Poisson
 from noiseplan.privacy.strategy import Strategy
 
 DENSE_STEPS = 1_024
@@ -35,10 +34,10 @@ def factor_width(steps: int) -> int:
 
 def band_choices(spending: Spending, most: int) -> list[int]:
     """The band counts worth trying, in rising order."""
-    most = min(most, spending.sampling.max_bands, spending.steps, MAX_CHOSEN_BANDS)
+    most = min(most, spending.sampling.max_separation, spending.steps, MAX_CHOSEN_BANDS)
     if most < 2:
         return []
-    if not isinstance(spending.sampling, Poisson):
+    if not spending.sampling.is_amplified:
         return [most]  # With no amplification to lose, more bands only help.
     return sorted({min(2**power, most) for power in range(1, most.bit_length() + 1)})
 

@@ -16,10 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._randomness import Randomness
-from noiseplan.integrations._sampler import Indices
 from noiseplan.integrations.opacus._signature import Signature
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.sampling import Poisson, Sampling
+from noiseplan.privacy.sampling.base import Indices, Sampling
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Ranks:
         return offers[0][1]
 
     def share(self, batch: Indices, sampling: Sampling) -> Indices:
-        if isinstance(sampling, Poisson):
+        if sampling.size_is_secret:
             return batch[batch % self.count == self.rank]
         return batch[self.rank :: self.count]
 

@@ -15,7 +15,6 @@ from torch.utils._device import DeviceContext
 
 from noiseplan.integrations.opacus._divisors import HALF, Divisors
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.sampling import Poisson
 
 unwatched = torch._C.DisableTorchFunction
 """For our own work in the user's passes, which the watch would only slow down."""
@@ -58,7 +57,7 @@ class Watch:
 
     def _is_mean(self, losses: list[Any]) -> bool:
         lineage = self.divisors.lineages.of(losses[0]) if len(losses) == 1 else None
-        if lineage and lineage.reduction and isinstance(self._plan.sampling, Poisson):
+        if lineage and lineage.reduction and self._plan.sampling.size_is_secret:
             # The plan's word for the loss may be a guess, and a wrong one would scale by the private size.
             return lineage.reduction == "mean"
         return self._plan.loss_reduction == "mean"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Dense
-from noiseplan.privacy.sampling import FixedOrder, Poisson, Sampling
+from noiseplan.privacy.sampling import Sampling
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.descent import Descent, Replayed
 from noiseplan.simulate.randomness import seed_globally
@@ -37,14 +37,12 @@ class Rounds(Descent):
     def cohort(self, step: int) -> tuple[Indices, int]:
         """The public clients that train, largest first, and how many private replies they stand for."""
         sampling, sizes = self.sampling, self.clients.sizes
-        turn = step % sampling.period() if isinstance(sampling, FixedOrder) else step
+        turn = step % sampling.period() if sampling.repeats_batches else step
         lap, position = divmod(turn, len(sizes) // self.design_cohort)
         order = self._generator(_ORDER, lap).permutation(len(sizes))
         invited = order[position * self.design_cohort :][: self.design_cohort]
         attendance = self._generator(_ATTENDANCE, step)
-        asked, chance = (
-            (sampling.records, sampling.rate) if isinstance(sampling, Poisson) else (sampling.batch_size, 1)
-        )
+        asked, chance = sampling.size_law()
         replies = int(attendance.binomial(asked, chance * (1 - self.dropout)))
         present = attendance.permutation(invited)[:replies]
         return present[np.argsort(-sizes[present], kind="stable")], replies

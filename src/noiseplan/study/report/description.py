@@ -6,8 +6,7 @@ from typing import Any
 
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.planfile import sampling_kind
-from noiseplan.privacy.sampling import AnyBatches, Poisson, Sampling
+from noiseplan.privacy.sampling import Sampling
 
 _CHANGES = {
     "add-remove": "adding or removing one {unit}",
@@ -29,8 +28,7 @@ _EVIDENCE = {
 
 
 def certificate_json(certificate: Certificate, sampling: Sampling, steps: int, bands: int) -> dict[str, Any]:
-    described = {"kind": sampling_kind(sampling), **asdict(sampling)}
-    return asdict(certificate) | {"sampling": described, "steps": steps, "bands": bands}
+    return asdict(certificate) | {"sampling": sampling.as_json(), "steps": steps, "bands": bands}
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:
@@ -78,7 +76,7 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     clip = f"{'smooth ' if plan.smooth_clip else ''}clip {plan.clip:g}"
     return [
         ("Noise", noise),
-        ("Training", f"{_describe(plan.sampling, plan.privacy_unit)}; {clip}; {plan.loss_reduction} loss"),
+        ("Training", f"{plan.sampling.summary(plan.privacy_unit)}; {clip}; {plan.loss_reduction} loss"),
         ("Budget", str(plan.budget)),
         *_design_rows(plan),
     ]
@@ -97,13 +95,6 @@ def _design_rows(plan: Plan) -> list[tuple[str, str]]:
     if plan.lr_scale != 1:
         advice = f"multiply your learning rate by {plan.lr_scale:.3g}; training does not do it for you"
     return [*rows, ("lr_scale", f"{plan.lr_scale:.3g}: {advice}")]
-
-
-def _describe(sampling: Sampling, unit: str) -> str:
-    if isinstance(sampling, AnyBatches):
-        return f"any batches of {sampling.batch_size:,}"
-    kind = "Poisson batches of about" if isinstance(sampling, Poisson) else "fixed-order batches of"
-    return f"{kind} {sampling.batch_size:,} from {sampling.records:,} {unit}s"
 
 
 def round_up(value: float) -> str:
