@@ -61,7 +61,7 @@ def run(progress: bool) -> DemoResult:
 
 def split_digits() -> dict[str, TensorDataset]:
     pixels, labels = (torch.tensor(part) for part in load_digits(return_X_y=True))
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0), device="cpu")
     rows = dict(zip(RECORDS, order.split(list(RECORDS.values())), strict=True))
     pixels = ((pixels - pixels[rows["public"]].mean(0)) / 8).float()
     return {name: TensorDataset(pixels[part], labels[part]) for name, part in rows.items()}

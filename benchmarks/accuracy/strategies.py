@@ -1,14 +1,14 @@
 """Our banded optimiser against jax-privacy's, on equal workloads, each at its default effort.
 
-python benchmarks/strategies.py
+python -m benchmarks.accuracy.strategies
 """
 
 import jax
 import numpy as np
 from jax_privacy.matrix_factorization import banded, streaming_matrix
-from results import print_table
 
 import noiseplan as npl
+from benchmarks.common.results import print_table
 from noiseplan.allocate.correlated.banded import Bands, optimise_bands
 from noiseplan.allocate.correlated.fitting import ITERATIONS
 from noiseplan.allocate.correlated.toeplitz import fit_coefficients, power_spectrum

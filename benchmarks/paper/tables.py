@@ -1,6 +1,6 @@
 """The experiments of Biccari and Song (arXiv:2610.39954), with plans from noiseplan's public API.
 
-    python benchmarks/paper.py path/to/paper_tasks.py [--full]
+    python -m benchmarks.paper.tables path/to/paper_tasks.py [--full]
 
 An independent NumPy implementation of the tasks trains on the private records. Every cell is saved.
 """
@@ -11,11 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from paper_cells import NOISELESS, PERTURBED, Effort, Problem
-from paper_recipes import load_reference
-from results import half_width, print_table
 from scipy import stats
 
+from benchmarks.common.results import half_width, print_table
+from benchmarks.paper.cells import NOISELESS, PERTURBED, Effort, Problem
+from benchmarks.paper.recipes import load_reference
 from noiseplan.study.statistics import LEVEL, holm
 
 TABULAR, CONSTANT, RESTART, HEAD = "tabular", "fashion-constant", "fashion-restart", "nonlinear-head"

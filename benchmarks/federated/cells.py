@@ -7,10 +7,10 @@ from functools import cache
 from itertools import product
 
 import numpy as np
-from federated_loop import BUDGET, SCHEDULES, Setting, accuracies, design_model, train
-from results import FOLDER, saved
 
 import noiseplan as npl
+from benchmarks.common.results import FOLDER, saved
+from benchmarks.federated.loop import BUDGET, SCHEDULES, Setting, accuracies, design_model, train
 
 SEEDS, TUNING_SEEDS = range(8), range(100, 103)
 STEP_SIZES = 2 ** np.arange(-2.5, 2.1, 0.5)

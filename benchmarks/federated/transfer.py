@@ -1,6 +1,6 @@
 """Designs for 50 clients a round and 3 local steps, and deploys under other cohorts and local steps.
 
-Run `python benchmarks/federated_transfer.py [HEAT_MAP.png]`. Finished cells are saved, so a run resumes.
+Run `python -m benchmarks.federated.transfer [HEAT_MAP.png]`. Finished cells are saved, so a run resumes.
 """
 
 import sys
@@ -12,7 +12,10 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from federated_cells import (
+
+import noiseplan as npl
+from benchmarks.common.results import interval, print_table, saved
+from benchmarks.federated.cells import (
     SEEDS,
     STEP_SIZES,
     TUNING_SEEDS,
@@ -24,11 +27,8 @@ from federated_cells import (
     tuned,
     uniform,
 )
-from federated_loop import CLIENTS, Setting, accuracies, train
-from federated_plot import draw
-from results import interval, print_table, saved
-
-import noiseplan as npl
+from benchmarks.federated.loop import CLIENTS, Setting, accuracies, train
+from benchmarks.federated.plot import draw
 
 COHORTS, LOCAL_STEPS = (25, 50, 100), (1, 3, 6)
 CORNERS = ((25, 1), (100, 6))

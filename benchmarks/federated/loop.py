@@ -9,11 +9,11 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from recipes import DELTA, fashion, flat_then_linear
 from scipy import linalg
 from torch import nn
 
 import noiseplan as npl
+from benchmarks.common.recipes import DELTA, fashion, flat_then_linear
 
 CLIENTS, PUBLIC_CLIENTS, RECORDS, LOCAL_BATCH, ROUNDS = 500, 100, 100, 25, 60
 BUDGET = npl.Budget(epsilon=4, delta=DELTA)

@@ -7,10 +7,10 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from paper_recipes import as_recipe
-from results import saved
 
 import noiseplan as npl
+from benchmarks.common.results import saved
+from benchmarks.paper.recipes import as_recipe
 
 NOISELESS = "noiseless linearized"
 """The paper's baseline: exact gains along the run without noise. Ours are measured along noisy runs."""

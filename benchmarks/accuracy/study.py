@@ -1,10 +1,10 @@
 """The recipe behind docs/report.png: logistic regression on pooled Fashion-MNIST. See docs/compare.md."""
 
-import recipes
 import torch
 from torch import nn
 
 import noiseplan as npl
+from benchmarks.common import recipes
 
 STEPS = 200
 

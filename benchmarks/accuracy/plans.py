@@ -1,6 +1,6 @@
 """Test accuracy at equal certificates: uniform, timed, generic and fitted correlated noise.
 
-    python benchmarks/accuracy.py [PART ...]
+    python -m benchmarks.accuracy.plans [PART ...]
 
 Every run is saved, so a stopped benchmark resumes, and parts can run in separate processes. Every
 method's learning rate comes from the same search, scored on records that are not the test set.
@@ -13,15 +13,14 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-import recipes
-import scattering
-from accuracy_plot import draw
-from recipes import DELTA, PRIVATE_RECORDS
-from results import FOLDER, interval, print_table, saved
 from torch.utils.data import TensorDataset
-from training import accuracy, train_with_opacus, train_with_plan
 
 import noiseplan as npl
+from benchmarks.accuracy.plot import draw
+from benchmarks.common import recipes, scattering
+from benchmarks.common.recipes import DELTA, PRIVATE_RECORDS
+from benchmarks.common.results import FOLDER, interval, print_table, saved
+from benchmarks.common.training import accuracy, train_with_opacus, train_with_plan
 from noiseplan.allocate.correlated.banded import Bands, optimise_bands
 from noiseplan.allocate.correlated.fitting import ITERATIONS, band_choices, predicted_error
 from noiseplan.allocate.correlated.toeplitz import fit_coefficients, power_spectrum

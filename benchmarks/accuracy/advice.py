@@ -1,6 +1,6 @@
 """Does the advice cost accuracy? `auto` with no public data, at uniform noise's best rate times `lr_scale`.
 
-    python benchmarks/advice.py [--epsilon 2 ...] [--seeds 8]
+    python -m benchmarks.accuracy.advice [--epsilon 2 ...] [--seeds 8]
 
 Every run is saved, so a stopped benchmark resumes. Rates are tuned on records that are not the test set.
 """
@@ -11,15 +11,15 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
-import recipes
 import torch
-from recipes import DELTA, PRIVATE_RECORDS
-from results import FOLDER, interval, print_table, saved
 from torch import nn, optim
 from torch.utils.data import TensorDataset
-from training import accuracy, train_with_plan
 
 import noiseplan as npl
+from benchmarks.common import recipes
+from benchmarks.common.recipes import DELTA, PRIVATE_RECORDS
+from benchmarks.common.results import FOLDER, interval, print_table, saved
+from benchmarks.common.training import accuracy, train_with_plan
 
 STEPS, BATCH = 300, 500
 SAMPLINGS = {"Poisson": npl.Poisson, "FixedOrder": npl.FixedOrder}

@@ -1,6 +1,6 @@
 """PB-AMD against projected gradient and a penalty method, each run to the same gap.
 
-    python benchmarks/paper_solvers.py path/to/paper_tasks.py
+    python -m benchmarks.paper.baselines path/to/paper_tasks.py
 
 All three call one NumPy objective on the same fixed paths, and share the Armijo rule. They are timed one
 after the other in one process, and saved together.
@@ -16,8 +16,9 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from paper_recipes import load_reference
-from results import print_table, saved
+
+from benchmarks.common.results import print_table, saved
+from benchmarks.paper.recipes import load_reference
 
 RHO, TOLERANCE, MAX_EVALUATIONS = 0.5, 1e-4, 100
 PATHS = {"tabular": 16, "fashion-constant": 2, "fashion-restart": 2, "nonlinear-head": 4}

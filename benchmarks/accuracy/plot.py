@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from results import half_width
+
+from benchmarks.common.results import half_width
 
 
 def draw(curves: dict[str, dict[float, np.ndarray]], path: Path) -> None:

@@ -1,7 +1,7 @@
 """Times a training step under a plan against stock Opacus, on the tanh CNN at batch 500.
 
-python benchmarks/step_cost.py --bands 10
-python benchmarks/step_cost.py plan.json
+python -m benchmarks.speed.step --bands 10
+python -m benchmarks.speed.step plan.json
 """
 
 import argparse
@@ -11,12 +11,12 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
-import recipes
 import torch
 from opacus import PrivacyEngine
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.common import recipes
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.budget import Budget

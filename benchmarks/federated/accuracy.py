@@ -1,17 +1,26 @@
 """Test accuracy of `auto` against uniform DP-FedAvg: 500 label-skewed clients, 50 a round, epsilon 4.
 
-Run `python benchmarks/federated.py`. Finished cells are saved, so a stopped run resumes.
+Run `python -m benchmarks.federated.accuracy`. Finished cells are saved, so a stopped run resumes.
 """
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-from federated_cells import SEEDS, as_tuned_for_uniform, auto, designed, key, local_setting, tuned, uniform
-from federated_loop import Setting, accuracies, train
-from results import interval, print_table, saved
 
 import noiseplan as npl
+from benchmarks.common.results import interval, print_table, saved
+from benchmarks.federated.cells import (
+    SEEDS,
+    as_tuned_for_uniform,
+    auto,
+    designed,
+    key,
+    local_setting,
+    tuned,
+    uniform,
+)
+from benchmarks.federated.loop import Setting, accuracies, train
 
 Planner = Callable[[Setting, int], npl.Plan | None]
 

@@ -1,6 +1,6 @@
 """The time of a default design over that of one stock Opacus run of the same recipe.
 
-    python benchmarks/design_cost.py mlp|cnn|lora [--steps N]
+    python -m benchmarks.speed.design mlp|cnn|lora [--steps N]
 
 Opacus runs as its tutorials do: a DataLoader, per-record gradients from hooks, Poisson sampling.
 """
@@ -11,13 +11,13 @@ import warnings
 from itertools import chain, islice, repeat
 from pathlib import Path
 
-import recipes
 import torch
 from opacus import PrivacyEngine
-from results import print_table
 from torch.utils.data import DataLoader, Dataset
 
 import noiseplan as npl
+from benchmarks.common import recipes
+from benchmarks.common.results import print_table
 
 BUDGET = npl.Budget(epsilon=2, delta=recipes.DELTA)
 SAMPLING = npl.Poisson(batch_size=500, records=recipes.PRIVATE_RECORDS)
@@ -25,7 +25,7 @@ SAMPLING = npl.Poisson(batch_size=500, records=recipes.PRIVATE_RECORDS)
 
 def setting(name: str, steps: int) -> tuple[npl.Recipe, Dataset]:
     if name == "lora":
-        import lora
+        from benchmarks.common import lora
 
         return lora.setting(steps)
     network, rate = {"mlp": (recipes.mlp, 0.4), "cnn": (recipes.cnn, 0.2)}[name]

@@ -1,6 +1,6 @@
 """The nonlinear method against an independent NumPy PB-AMD, on the paper's four tasks at rho 0.5.
 
-    python benchmarks/solver.py path/to/paper_tasks.py
+    python -m benchmarks.paper.solver path/to/paper_tasks.py
 
 The reference's plans are saved, since the head takes minutes a seed. Times are never saved: both sides
 run in this process, warm, with the same threads.
@@ -13,10 +13,10 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
-from paper_recipes import as_recipe, load_reference
-from results import interval, print_table, saved
 
 import noiseplan as npl
+from benchmarks.common.results import interval, print_table, saved
+from benchmarks.paper.recipes import as_recipe, load_reference
 
 RHO = 0.5
 EVALUATION_PATHS = {"tabular": 512, "fashion-constant": 64, "fashion-restart": 64, "nonlinear-head": 512}

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
-from results import half_width
+
+from benchmarks.common.results import half_width
 
 Grid = dict[tuple[int, int], dict[str, np.ndarray]]
 """For each (cohort, local steps), each plan's gain over uniform noise on every seed."""

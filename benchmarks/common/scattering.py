@@ -3,12 +3,12 @@
 from functools import cache
 
 import torch
-from recipes import images
-from results import FOLDER
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
+from benchmarks.common.recipes import images
+from benchmarks.common.results import FOLDER
 
 RECORDS, BATCH_SIZE, EPOCHS, PUBLISHED_RATE = 60_000, 8_192, 40, 16.0
 

@@ -1,19 +1,19 @@
 """Peak memory and time of a linearized design with a million parameters, at 200 and at 2,000 steps.
 
-python benchmarks/long_run.py
+python -m benchmarks.speed.long_run
 """
 
 import resource
 import sys
 import time
 
-import recipes
 import torch
-from results import print_table
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
+from benchmarks.common import recipes
+from benchmarks.common.results import print_table
 
 
 def design_seconds(steps: int) -> float:

@@ -1,15 +1,15 @@
 """The propagation check on a recipe where the linear model holds, and on one where it fails.
 
-python benchmarks/propagation.py
+python -m benchmarks.accuracy.propagation
 """
 
 from dataclasses import replace
 
-import recipes
-from results import print_table
 from torch import nn
 
 import noiseplan as npl
+from benchmarks.common import recipes
+from benchmarks.common.results import print_table
 from noiseplan.allocate.response import Noise, Paths
 from noiseplan.allocate.selection.linearity import check_propagation
 from noiseplan.models.problem import problem_of

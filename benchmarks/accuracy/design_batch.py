@@ -1,17 +1,17 @@
 """Whether a plan designed on smaller batches trains as good a model as one designed on whole batches.
 
-python benchmarks/design_batch.py mlp|cnn [--steps N]
+python -m benchmarks.accuracy.design_batch mlp|cnn [--steps N]
 """
 
 import argparse
 
 import numpy as np
-import recipes
-from accuracy import SAMPLINGS, Result, kept_plan, tested
-from results import print_table
-from training import accuracy, train_with_plan
 
 import noiseplan as npl
+from benchmarks.accuracy.plans import SAMPLINGS, Result, kept_plan, tested
+from benchmarks.common import recipes
+from benchmarks.common.results import print_table
+from benchmarks.common.training import accuracy, train_with_plan
 
 NETWORKS = {"mlp": (recipes.mlp, 0.4), "cnn": (recipes.cnn, 0.2)}
 BUDGET = npl.Budget(epsilon=2, delta=recipes.DELTA)

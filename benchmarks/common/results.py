@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-FOLDER = Path(os.environ.get("NOISEPLAN_RESULTS", Path(__file__).parent / "results"))
+FOLDER = Path(os.environ.get("NOISEPLAN_RESULTS", Path(__file__).parents[1] / "results"))
 
 
 def saved(name: str, compute: Callable[[], Any]) -> Any:

@@ -10,10 +10,10 @@ from opacus import PrivacyEngine
 from opacus.accountants.utils import get_noise_multiplier
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from opacus.utils.uniform_sampler import UniformWithReplacementSampler
-from recipes import DELTA
 from torch.utils.data import DataLoader, TensorDataset
 
 import noiseplan as npl
+from benchmarks.common.recipes import DELTA
 from noiseplan.integrations.opacus import make_private
 
 PHYSICAL_BATCH = 1_024

@@ -1,7 +1,7 @@
 """Times `certify` against Opacus's PRV accountant, checks its tightness, and times a 100,000-step plan.
 
-python benchmarks/certificates.py           # the peers take minutes
-python benchmarks/certificates.py --small   # only checks that the benchmark runs
+python -m benchmarks.speed.certificates           # the peers take minutes
+python -m benchmarks.speed.certificates --small   # only checks that the benchmark runs
 """
 
 import argparse

@@ -1,0 +1,1 @@
+"""What plans gain over the best that a user could otherwise do."""

@@ -1,0 +1,1 @@
+"""Data, recipes, training loops and saved results."""

@@ -1,0 +1,1 @@
+"""What designs, steps and certificates cost."""
