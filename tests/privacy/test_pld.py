@@ -9,9 +9,9 @@ from dp_accounting.pld.privacy_loss_mechanism import AdjacencyType, GaussianPriv
 from dp_accounting.rdp.rdp_privacy_accountant import compute_delta
 from scipy import special
 
-from noiseplan.privacy.levels import make_levels
-from noiseplan.privacy.losses import gaussian_losses, zcdp_losses
-from noiseplan.privacy.pld import pld_epsilons
+from noiseplan.privacy.accounting.levels import make_levels
+from noiseplan.privacy.accounting.losses import gaussian_losses, zcdp_losses
+from noiseplan.privacy.accounting.pld import pld_epsilons
 
 
 def curve(losses, width, epsilons):

@@ -1,8 +1,7 @@
-"""Checks of the arguments that every integration takes."""
-
-from numbers import Integral
+"""Checks that every integration makes of its arguments."""
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
 
 NOISE_MEMORY = 2**30
@@ -23,14 +22,17 @@ def check_unit(plan: Plan, unit: str) -> None:
         )
 
 
-def check_count(name: str, value: object, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise NoiseplanError(f"{name} must be an integer of at least {least}, not {value!r}.")
+def check_unspent(plan: Plan, steps_taken: int, steps: str = "steps") -> None:
+    if steps_taken >= plan.steps:
+        raise NoiseplanError(
+            f"All {plan.steps} {steps} of the plan are taken, and the budget is spent. To train for longer, "
+            f"design a plan with more {steps}."
+        )
 
 
 def check_noise_memory(plan: Plan, vector_bytes: int, noise_memory: int) -> None:
-    check_count("noise_memory", noise_memory, 0)
-    needed = (plan.bands - 1) * vector_bytes
+    checks.count("noise_memory", noise_memory, least=0)
+    needed = plan.correlation.memory * vector_bytes
     if needed > noise_memory:
         raise NoiseplanError(
             f"This plan's {plan.bands} bands need {needed:,} bytes of noise history, and noise_memory is "

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from noiseplan.integrations._arguments import check_noise_memory
-from noiseplan.integrations._history import history_weights
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.strategy import next_noise
 
 
 def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
@@ -21,19 +21,26 @@ class NoiseStream:
     def __init__(self, plan: Plan, parameters: list[Tensor], randomness: Randomness, memory: int) -> None:
         size, dtype = sum(p.numel() for p in parameters), working_dtype(parameters)
         check_noise_memory(plan, size * dtype.itemsize, memory)
-        self._plan, self.randomness = plan, randomness
-        self.history = torch.zeros(plan.bands - 1, size, dtype=dtype, device=parameters[0].device)
+        self._strategy, self.randomness = plan.correlation, randomness
+        self.history = torch.zeros(plan.correlation.memory, size, dtype=dtype, device=parameters[0].device)
 
     def draw(self, step: int, device: torch.device) -> Tensor:
         """y_step. It needs every earlier step to have been kept."""
         history = self.history = self.history.to(device)
         precision = np.float64 if history.dtype == torch.float64 else np.float32
         noise = torch.from_numpy(self.randomness.normal(step, history.shape[1], precision)).to(device)
-        if len(history):
-            weights, diagonal = history_weights(self._plan, step)
-            noise.addmv_(history.T, history.new_tensor(weights.tolist()), alpha=-1).div_(diagonal)
-        return noise
+        if not len(history):
+            return noise
+        weights, diagonal = self._strategy.recurrence(step)
+        # In place, and never in the reduced precision that autocast or TF32 would give a matrix product.
+        return next_noise(
+            noise,
+            history,
+            weights,
+            diagonal,
+            lambda z, w, y: z.addmv_(y.T, y.new_tensor(w.tolist()), alpha=-1),
+        )
 
     def keep(self, step: int, noise: Tensor) -> None:
         if len(self.history):
-            self.history[step % len(self.history)] = noise
+            self.history[self._strategy.slot(step)] = noise

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from numpy.typing import ArrayLike
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._arguments import check_count, check_plan
+from noiseplan.integrations._arguments import check_plan
 from noiseplan.integrations._randomness import Randomness
-from noiseplan.integrations._sampler import Indices, Sampler
+from noiseplan.integrations._sampler import Sampler
+from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling.base import Indices
 
 __all__ = ["BatchIndices"]
 
@@ -36,8 +38,8 @@ class BatchIndices(Iterator[Indices]):
         insecure_seed: int | None = None,
     ) -> None:
         check_plan(plan)
-        check_count("records", records, 1)
-        check_count("start", start, 0)
+        checks.count("records", records)
+        checks.count("start", start, least=0)
         if start > plan.steps:
             raise NoiseplanError(f"start is {start}, past the end of the plan's {plan.steps} steps.")
         if start and assignment is None:

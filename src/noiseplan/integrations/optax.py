@@ -11,10 +11,11 @@ from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike, NDArray
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._arguments import NOISE_MEMORY, check_noise_memory, check_plan
-from noiseplan.integrations._history import history_weights
+from noiseplan.integrations._arguments import NOISE_MEMORY, check_noise_memory, check_plan, check_unspent
+from noiseplan.integrations._checkpoints import check_position, check_version
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.strategy import next_noise
 
 __all__ = ["NoiseState", "add_noise", "clipped_sum"]
 
@@ -81,7 +82,7 @@ def add_noise(
         leaves = jax.tree.leaves(params)
         size, dtype = sum(leaf.size for leaf in leaves), jnp.result_type("float32", *leaves)
         check_noise_memory(plan, size * dtype.itemsize, noise_memory)
-        history = jnp.zeros((plan.bands - 1, size), dtype)
+        history = jnp.zeros((plan.correlation.memory, size), dtype)
         return NoiseState(jnp.int32(_VERSION), jnp.asarray(identity), jnp.int32(0), history)
 
     def update(updates: Any, state: NoiseState, params: Any = None) -> tuple[Any, NoiseState]:
@@ -91,10 +92,12 @@ def add_noise(
 
         def draw(version: Any, owner: Any, step: Any) -> tuple[NDArray[Any], ...]:
             step = int(step)
-            _check_position(plan, int(version), np.array_equal(owner, identity), step)
+            check_version(int(version), _VERSION, "The state")
+            check_position(plan, np.asarray(owner, np.uint8).tobytes().hex(), step, "The state")
+            check_unspent(plan, step)
             # A key for each call: JAX states get reused, and noise that repeats can be subtracted.
             normal = Randomness.create(secure=secure, insecure_seed=insecure_seed).normal(step, size, dtype)
-            parts = normal, *history_weights(plan, step), plan.clip * plan.noise_multipliers[step]
+            parts = normal, *plan.correlation.recurrence(step), plan.clip * plan.noise_multipliers[step]
             return tuple(np.asarray(part, dtype) for part in parts)
 
         position = state.version, state.plan, state.steps_taken
@@ -104,10 +107,10 @@ def add_noise(
         else:
             normal, weights, diagonal, scale = draw(*position)
         history = jnp.asarray(state.history)
-        # Accelerators multiply matrices in reduced precision by default.
-        noise = (normal - jnp.matmul(weights, history, precision="highest")) / diagonal
+        with jax.default_matmul_precision("highest"):  # an accelerator's default is reduced precision
+            noise = next_noise(normal, history, weights, diagonal)
         if slots:
-            history = history.at[state.steps_taken % slots].set(noise)
+            history = history.at[plan.correlation.slot(state.steps_taken)].set(noise)
         release = (total + scale * noise) / plan.sampling.batch_size
         return unravel(release.astype(total.dtype)), state._replace(
             steps_taken=state.steps_taken + 1, history=history
@@ -128,20 +131,8 @@ def _check_sum(updates: Any, state: NoiseState, plan: Plan) -> None:
             "The clipped sum and the noise history must be float32 or float64: rounding before the noise "
             "breaks the sensitivity bound. Pass the result of clipped_sum as it is."
         )
-    if state.history.shape != (plan.bands - 1, sum(leaf.size for leaf in leaves)):
+    if state.history.shape != (plan.correlation.memory, sum(leaf.size for leaf in leaves)):
         raise NoiseplanError(
             "The state belongs to another plan or to other parameters. Pass the clipped sum, shaped like the "
             "parameters given to init, and not per-record gradients."
-        )
-
-
-def _check_position(plan: Plan, version: int, same_plan: bool, step: int) -> None:
-    if version > _VERSION:
-        raise NoiseplanError(f"The state has format {version}, newer than this release. Upgrade noiseplan.")
-    if not same_plan:
-        raise NoiseplanError("The state belongs to another plan. Resume with the plan it was made with.")
-    if not 0 <= step < plan.steps:
-        raise NoiseplanError(
-            f"All {plan.steps} steps of the plan are taken, and the budget is spent. To train for longer, "
-            "design a plan with more steps."
         )

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import bounds, checks
+from noiseplan.privacy import checks
+from noiseplan.privacy.accounting import bounds
 from noiseplan.privacy.budget import Budget, check_budget
 from noiseplan.privacy.certificate import by_group, spent_epsilon, training_rho
 from noiseplan.privacy.checks import MAX_MULTIPLIER, MIN_MULTIPLIER, Floats

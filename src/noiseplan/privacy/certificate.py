@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import bounds, checks
+from noiseplan.privacy import checks
+from noiseplan.privacy.accounting import bounds
+from noiseplan.privacy.accounting.levels import make_levels
+from noiseplan.privacy.accounting.pld import pld_epsilons
 from noiseplan.privacy.assumptions import PrivacyUnit, assumptions
 from noiseplan.privacy.checks import Floats
-from noiseplan.privacy.levels import make_levels
-from noiseplan.privacy.pld import pld_epsilons
 from noiseplan.privacy.sampling import Sampling, check_sampling
 
 # The spacing of the knots and the tolerance of the grid. The rough pass finds the scale for the fine one.

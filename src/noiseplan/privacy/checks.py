@@ -25,10 +25,10 @@ def positive(name: str, value: object, *, or_zero: bool = False) -> float:
     raise NoiseplanError(f"{name} must be a finite number {least}, not {value!r}.")
 
 
-def count(name: str, value: object) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 1:
+def count(name: str, value: object, *, least: int = 1) -> int:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
         return int(value)
-    raise NoiseplanError(f"{name} must be an integer of at least 1, not {value!r}.")
+    raise NoiseplanError(f"{name} must be an integer of at least {least}, not {value!r}.")
 
 
 def step_count(value: object) -> int:

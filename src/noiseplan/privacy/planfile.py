@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, fields
@@ -14,6 +13,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.files import write_text
 from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import Certificate
@@ -123,7 +123,7 @@ def write(path: str | os.PathLike[str], certificate: Certificate, **plan: Any) -
     content = Document(**plan).model_dump()
     content["checksum"] = checksum(content)
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
-    _replace(Path(path), "{\n" + ",\n".join(lines) + "\n}\n")
+    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def read(path: str | os.PathLike[str]) -> Document:
@@ -204,18 +204,3 @@ def _parse(text: str) -> Any:
         if not text.strip() or (text.lstrip().startswith("{") and text.count("{") > text.count("}")):
             raise NoiseplanError(f"It is truncated: it ends before the plan does. {_RESTORE}") from error
         raise NoiseplanError(f"It is not a plan: it is not valid JSON ({error}). {_RESTORE}") from error
-
-
-def _replace(path: Path, text: str) -> None:
-    scratch = path.parent / f".{secrets.token_hex(8)}.tmp"
-    try:
-        with scratch.open("x", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(path)
-    except OSError as error:
-        raise NoiseplanError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
-    finally:
-        if os.path.exists(scratch):  # Path.exists raises on a name that is too long
-            scratch.unlink()

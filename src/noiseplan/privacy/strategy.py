@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,6 +86,15 @@ class Strategy:
         row[lags] = self._at(lags, step - lags)
         return row
 
+    def recurrence(self, step: int) -> tuple[Floats, float]:
+        """The weights and the diagonal that `next_noise` takes at this step."""
+        row = self.row(step)
+        return np.roll(row[:0:-1], step), float(row[0])
+
+    def slot(self, step: Any) -> Any:
+        """The row of the history that keeps this step's noise."""
+        return step % self.memory
+
     def sparse(self) -> sparse.csr_array:
         lags = range(min(self.bands, self.steps))
         if len(lags) * self.steps > MAX_SPARSE_ENTRIES:
@@ -110,6 +120,15 @@ class Strategy:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Strategy, (self.values, self.steps)  # a copied array would be writable again
+
+
+def next_noise(
+    white: Any, history: Any, weights: Any, diagonal: Any, subtract: Callable = lambda z, w, y: z - w @ y
+) -> Any:
+    """Solves one row of C y = z, in any framework's arrays. `subtract` may be replaced by a fused form."""
+    noise = subtract(white, weights, history)
+    noise /= diagonal
+    return noise
 
 
 def _entries(given: ArrayLike, ndim: int) -> Floats:

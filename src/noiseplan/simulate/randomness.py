@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from noiseplan.allocate.response import Noise
+from noiseplan.privacy.strategy import Strategy, next_noise
 
 BLOCK_VALUES = 2**14
 
@@ -95,14 +96,14 @@ class PlannedNoise:
     """diag(multipliers) C^-1 z, a row at a time. Correlated noise must be asked for in order."""
 
     def __init__(self, noise: Noise, paths: Sequence[Path], like: Tensor) -> None:
-        self._white, self._strategy = WhiteNoise(paths, like), noise.correlation
-        self._multipliers = noise.multipliers.tolist()
-        self._history = like.new_zeros(noise.bands - 1, len(paths), len(like))
+        self._white, self._multipliers = WhiteNoise(paths, like), noise.multipliers.tolist()
+        self._strategy = noise.correlation or Strategy.identity(len(noise.multipliers))
+        self._history = like.new_zeros(self._strategy.memory, len(paths) * len(like))
 
     def __call__(self, step: int) -> Tensor:
-        unit, slots = self._white(step), len(self._history)
-        if self._strategy and slots:
-            row = self._strategy.row(step)
-            weights = unit.new_tensor(row[(step - 1 - np.arange(slots)) % slots + 1])
-            unit = self._history[step % slots] = (unit - torch.tensordot(weights, self._history, 1)) / row[0]
+        unit = self._white(step)
+        if self._strategy.memory:
+            weights, diagonal = self._strategy.recurrence(step)
+            solved = next_noise(unit.flatten(), self._history, unit.new_tensor(weights), diagonal)
+            self._history[self._strategy.slot(step)], unit = solved, solved.view_as(unit)
         return unit * self._multipliers[step]

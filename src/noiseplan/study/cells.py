@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.files import write_text
 from noiseplan.privacy import planfile
 from noiseplan.privacy.plan import Plan
 from noiseplan.simulate.team import Team
@@ -89,5 +90,5 @@ class Cells:
     def _write(self, name: str, value: Any) -> Any:
         if self.folder:
             content = {"value": value, "checksum": planfile.checksum({"value": value})}
-            planfile._replace(self.folder / f"{name}.json", json.dumps(content))
+            write_text(self.folder / f"{name}.json", json.dumps(content))
         return value

@@ -13,7 +13,7 @@ from typing import Any
 from noiseplan.allocate.response import Array
 from noiseplan.allocate.selection.linearity import PropagationCheck
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import planfile
+from noiseplan.files import write_text
 from noiseplan.privacy.plan import Plan
 from noiseplan.study.report.description import plan_json
 from noiseplan.study.rows import Row
@@ -52,7 +52,7 @@ class Study:
             text = page(self)
         else:
             text = as_csv(self) if suffix == ".csv" else json.dumps(as_json(self), allow_nan=False) + "\n"
-        planfile._replace(Path(path), text)
+        write_text(path, text)
 
 
 def report_suffix(path: str | os.PathLike[str]) -> str:

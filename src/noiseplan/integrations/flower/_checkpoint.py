@@ -9,22 +9,21 @@ from typing import Any
 
 import torch
 from filelock import FileLock
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError
+from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.files import replacing
+from noiseplan.integrations._checkpoints import SavedRun, damaged
 
 VERSION = 2
 LOCK_SECONDS = 600
 
 
-class Checkpoint(BaseModel):
-    model_config = ConfigDict(arbitrary_types_allowed=True, strict=True, frozen=True, extra="forbid")
-
+class Checkpoint(SavedRun):
     version: int = VERSION
     stamp: str = Field(default_factory=lambda: secrets.token_hex(16))
     """New with each write, so that a server can tell whether the file is still its own."""
-    plan: str
     rounds_done: NonNegativeInt
     layout: list[str]
     server: dict[str, Any]
@@ -47,6 +46,7 @@ class CheckpointFile:
         # Only a loop of links is still a link.
         if os.path.islink(self.path) or os.path.isdir(self.path) or not os.path.isdir(self.path.parent):
             raise NoiseplanError(f"checkpoint must name a file in a folder that exists, not {self.path}.")
+        self.name = f"The checkpoint {self.path}"
         self._stamp: str | None = None
 
     def read(self) -> Checkpoint | None:
@@ -63,17 +63,8 @@ class CheckpointFile:
         except Exception:  # what torch raises depends on where the file is broken
             content = None
         if not isinstance(content, dict) or not {"version", "stamp"} <= content.keys():
-            raise self.damaged("it is truncated, corrupted or another kind of file")
-        if isinstance(version := content["version"], int) and version > VERSION:
-            raise NoiseplanError(
-                f"{self.path} has format {version}, and this release reads up to {VERSION}. "
-                "Upgrade noiseplan."
-            )
-        try:
-            checkpoint = Checkpoint.model_validate(content)
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise self.damaged(f"{first['loc'][0]}: {first['msg']}") from None  # the error holds secrets
+            raise damaged("it is truncated, corrupted or another kind of file", self.name)
+        checkpoint = Checkpoint.read(content, VERSION, self.name)
         self._stamp = checkpoint.stamp
         return checkpoint
 
@@ -94,29 +85,17 @@ class CheckpointFile:
             ) from error
         self._stamp = checkpoint.stamp
 
-    def damaged(self, detail: str) -> NoiseplanError:
-        return NoiseplanError(
-            f"The checkpoint {self.path} is damaged ({detail}). Restore an intact copy of its last round: "
-            "an older one, or a new start, spends budget again."
-        )
-
     def _replace(self, checkpoint: Checkpoint) -> None:
-        scratch = Path(f"{self.path}.tmp")  # one name, so that a killed server leaves no trail of secrets
-        scratch.unlink(missing_ok=True)
         try:
-            with open(scratch, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            with replacing(self.path, secret=True) as file:
                 torch.save(dict(checkpoint), file)
                 file.flush()
-                os.fsync(file.fileno())
-            _stamp_of(scratch)
-            scratch.replace(self.path)
+                _stamp_of(Path(file.name))
         except (pickle.PickleError, AttributeError, TypeError) as error:
             raise NoiseplanError(
                 "The optimizer or the scheduler holds an object that a checkpoint cannot restore safely. "
                 "Keep their state to tensors, numbers and text, and give LambdaLR a plain function."
             ) from error
-        finally:
-            scratch.unlink(missing_ok=True)
         if os.name == "posix":  # without this, a power cut can undo the rename
             folder = os.open(self.path.parent, os.O_RDONLY)
             try:

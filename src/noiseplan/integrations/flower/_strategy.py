@@ -18,7 +18,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._arguments import NOISE_MEMORY, check_count, check_plan, check_unit
+from noiseplan.integrations._arguments import NOISE_MEMORY, check_plan, check_unit, check_unspent
+from noiseplan.integrations._checkpoints import check_position, damaged
 from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._sampler import Sampler
@@ -87,7 +88,7 @@ class PlanStrategy(Strategy):
                 "client, connected or not, or design a plan for this many."
             ) from None
         self._min_clients = min(plan.sampling.batch_size, enrolled) if min_clients is None else min_clients
-        check_count("min_clients", self._min_clients, 0)
+        checks.count("min_clients", self._min_clients, least=0)
         if self._min_clients > enrolled:
             raise NoiseplanError(f"min_clients is {min_clients:,}, more than there are clients. Lower it.")
         self._noise = NoiseStream(plan, list(self._server.parameters.values()), randomness, noise_memory)
@@ -128,7 +129,7 @@ class PlanStrategy(Strategy):
                 read public data only.
         """
         last = self._plan.steps if num_rounds is None else num_rounds
-        check_count("num_rounds", last, 0)
+        checks.count("num_rounds", last, least=0)
         if last > self._plan.steps:
             raise NoiseplanError(
                 f"num_rounds is {last:,}, and the plan certifies {self._plan.steps:,}. Leave it out, or "
@@ -239,11 +240,7 @@ class PlanStrategy(Strategy):
             self._in_own_loop = False
 
     def _check_due(self, server_round: int) -> None:
-        if self._rounds_done == self._plan.steps:
-            raise NoiseplanError(
-                f"All {self._plan.steps} rounds of the plan are done, and the budget is spent. To train for "
-                "longer, design a plan with more rounds."
-            )
+        check_unspent(self._plan, self._rounds_done, "rounds")
         if server_round != self._rounds_done + 1:
             raise NoiseplanError(
                 f"Round {self._rounds_done + 1} is due, not round {server_round}: each runs once, in order. "
@@ -289,11 +286,7 @@ class PlanStrategy(Strategy):
         )
 
     def _resume(self, saved: Checkpoint, file: CheckpointFile) -> None:
-        if saved.plan != self._plan.fingerprint:
-            raise NoiseplanError(
-                f"{file.path} belongs to another plan. Resume with the plan it was made with: load it from "
-                "its file, as designing again can give another."
-            )
+        check_position(self._plan, saved.plan, saved.rounds_done, file.name)
         if saved.clients != self._roster.names:
             raise NoiseplanError(
                 f"{file.path} was made for other clients, and a changed list would move clients into each "
@@ -307,12 +300,11 @@ class PlanStrategy(Strategy):
                 )
         history = self._noise.history
         if (
-            saved.rounds_done > self._plan.steps
-            or (saved.noise_history.shape, saved.noise_history.dtype) != (history.shape, history.dtype)
+            (saved.noise_history.shape, saved.noise_history.dtype) != (history.shape, history.dtype)
             or getattr(saved.gradient, "shape", None) != (history.shape[1:] if saved.rounds_done else None)
             or saved.server.keys() != self._server.state().keys()
         ):
-            raise file.damaged("its parts do not fit its round")
+            raise damaged("its parts do not fit its round", file.name)
         self._sampler = Sampler(self._plan, len(saved.clients), self._noise.randomness, saved.assignment)
         self._noise.history, self._roster.nodes = saved.noise_history, saved.nodes
         self._server.restore(saved.server)

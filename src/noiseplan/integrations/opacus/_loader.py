@@ -11,12 +11,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._sampler import Indices
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
 from noiseplan.integrations.opacus._draws import drawing_from
 from noiseplan.integrations.opacus._ranks import Ranks
 from noiseplan.integrations.opacus._recorder import Recorder
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling.base import Indices
 
 
 class PlanLoader:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from noiseplan.gradients.validation import check_layers
-from noiseplan.integrations._arguments import NOISE_MEMORY, check_count, check_plan, check_unit
+from noiseplan.integrations._arguments import NOISE_MEMORY, check_plan, check_unit
 from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._sampler import Sampler
@@ -24,6 +24,7 @@ from noiseplan.integrations.opacus._ranks import unwrap
 from noiseplan.integrations.opacus._scope import Scope
 from noiseplan.integrations.opacus._signature import Signature
 from noiseplan.integrations.opacus._validation import dataset_length, trained_parameters
+from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
 
 
@@ -81,9 +82,9 @@ def make_private(
     """
     check_plan(plan)
     check_unit(plan, "record")
-    check_count("num_workers", num_workers, 0)
+    checks.count("num_workers", num_workers, least=0)
     if max_physical_batch_size is not None:
-        check_count("max_physical_batch_size", max_physical_batch_size, 1)
+        checks.count("max_physical_batch_size", max_physical_batch_size)
     randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
     records = dataset_length(dataset)
     model, ranks = unwrap(model)

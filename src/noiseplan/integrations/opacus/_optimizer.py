@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NoReturn
 
@@ -13,16 +13,19 @@ from torch.optim import Optimizer
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
+from noiseplan.integrations._arguments import check_unspent
+from noiseplan.integrations._checkpoints import check_position, damaged
 from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._rates import scaled_rates
 from noiseplan.integrations._sampler import Sampler
-from noiseplan.integrations.opacus._checkpoint import KEY, VERSION, Checkpoint, damaged
+from noiseplan.integrations.opacus._checkpoint import KEY, VERSION, Checkpoint
 from noiseplan.integrations.opacus._clipping import Clipper
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
 from noiseplan.integrations.opacus._ranks import Ranks
 from noiseplan.integrations.opacus._recorder import Recorder
 from noiseplan.integrations.opacus._signature import Signature
-from noiseplan.privacy import bounds, checks
+from noiseplan.privacy import checks
+from noiseplan.privacy.accounting import bounds
 from noiseplan.privacy.certificate import certify
 from noiseplan.privacy.plan import Plan
 
@@ -132,11 +135,7 @@ class PlanOptimizer(DPOptimizer):
         """Takes in a physical batch. After a step's last, puts the release in `.grad` and returns True."""
         self._updated = False
         self._recorder.scope.close()
-        if self.steps_taken == self._plan.steps:
-            raise NoiseplanError(
-                f"All {self._plan.steps} steps of the plan are taken, and the budget is spent. To train for "
-                "longer, design a plan with more steps."
-            )
+        check_unspent(self._plan, self.steps_taken)
         ticket = self._cursor.check_due(self._recorder.ticket)
         self._check_parameters()
         self._check_rates()
@@ -233,7 +232,12 @@ class PlanOptimizer(DPOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes a run. The loader follows, and the steps to come draw fresh noise."""
-        saved = Checkpoint.read(state_dict)
+        if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get(KEY), Mapping):
+            raise NoiseplanError(
+                "This state has no position in a plan. Load the state_dict() of an optimizer that "
+                "make_private returned."
+            )
+        saved = Checkpoint.read(state_dict[KEY], VERSION)
         self._check_resumable(saved)
         sampler = Sampler(self._plan, saved.records, self._noise.randomness, saved.assignment.cpu().numpy())
         try:
@@ -250,10 +254,7 @@ class PlanOptimizer(DPOptimizer):
         )
 
     def _check_resumable(self, saved: Checkpoint) -> None:
-        if saved.plan != self._plan.fingerprint:
-            raise NoiseplanError(
-                "The checkpoint belongs to another plan. Resume with the plan it was made with."
-            )
+        check_position(self._plan, saved.plan, saved.steps_taken)
         if saved.records != self._cursor.sampler.records or saved.sizes != self._clipper.sizes:
             raise NoiseplanError(
                 "The checkpoint was made with another dataset length or other trained parameters. Resume "
@@ -265,8 +266,6 @@ class PlanOptimizer(DPOptimizer):
                 "could be used more often than the plan certifies. Build the dataset as the interrupted run "
                 "did: give random_split a seeded generator, and sort any list of files."
             )
-        if saved.steps_taken > self._plan.steps:
-            raise damaged("its position is past the end of the plan")
         history = saved.noise_history
         if history.shape != self._noise.history.shape or not history.isfinite().all():
             raise damaged("its noise history does not fit the plan")

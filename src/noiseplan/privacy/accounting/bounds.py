@@ -8,8 +8,8 @@ import math
 import numpy as np
 from scipy import optimize, special
 
+from noiseplan.privacy.accounting.levels import Levels
 from noiseplan.privacy.checks import Floats
-from noiseplan.privacy.levels import Levels
 
 _ANY_ORDERS = 1 + np.geomspace(0.011, 1e14, 1500)
 _WHOLE_ORDERS = np.unique(np.geomspace(2, 4096, 90).astype(int))

@@ -10,9 +10,15 @@ from dataclasses import replace
 import numpy as np
 from scipy import fft, sparse
 
+from noiseplan.privacy.accounting.levels import Levels
+from noiseplan.privacy.accounting.losses import (
+    Losses,
+    gaussian_losses,
+    gaussian_range,
+    zcdp_losses,
+    zcdp_reach,
+)
 from noiseplan.privacy.checks import Floats
-from noiseplan.privacy.levels import Levels
-from noiseplan.privacy.losses import Losses, gaussian_losses, gaussian_range, zcdp_losses, zcdp_reach
 
 MIN_DELTA, MAX_SELECTION_RHO = 1e-30, 200.0  # beyond these, only the closed forms are used
 _SLACK = 1e-4  # the share of delta given to each of: cut tails, the window, relative round-off

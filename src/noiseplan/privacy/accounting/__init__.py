@@ -1,0 +1,1 @@
+"""From multipliers and a sampling rate to epsilon. The proofs are in docs/certificate.md."""
