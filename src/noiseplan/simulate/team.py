@@ -14,6 +14,8 @@ from noiseplan.errors import NoiseplanError
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 _meetings = itertools.count()
+_last_group: list[Any] = []
+"""Kept until the next one ends: torch 2.6 deadlocks if a group is freed while its threads are still busy."""
 
 
 @dataclass(frozen=True)
@@ -64,4 +66,5 @@ def joined() -> Iterator[Team]:
     try:
         yield Team(distributed.get_rank(), distributed.get_world_size(), group)
     finally:
+        _last_group[:] = [group or distributed.group.WORLD]
         distributed.destroy_process_group(group)
