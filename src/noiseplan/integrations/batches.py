@@ -25,6 +25,15 @@ class BatchIndices(Iterator[Indices]):
         assignment: To resume, the `.assignment` of the interrupted run.
         secure: Draw from a cryptographic generator.
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
+
+    Raises:
+        NoiseplanError: If `records`, `start` or `assignment` does not fit the plan.
+
+    >>> import noiseplan as npl
+    >>> plan = npl.design(npl.Linear([0, 1]), npl.Budget(rho=1))
+    >>> plan = plan.recalibrated(npl.FixedOrder(batch_size=2, records=4))
+    >>> sorted(int(index) for batch in BatchIndices(plan, 4) for index in batch)
+    [0, 1, 2, 3]
     """
 
     def __init__(

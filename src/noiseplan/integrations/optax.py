@@ -38,6 +38,14 @@ def clipped_sum(plan: Plan, gradients: Any, mask: ArrayLike | None = None) -> An
         plan: Gives the clip, hard or smooth.
         gradients: A pytree whose leaves have a row for each record, as `jax.vmap(jax.grad(loss))` returns.
         mask: False for rows that only pad the batch. They contribute zero, as non-finite gradients do.
+
+    Raises:
+        NoiseplanError: If the leaves and the mask differ in their number of rows.
+
+    >>> import noiseplan as npl
+    >>> plan = npl.design(npl.Linear([0, 1]), npl.Budget(rho=1))  # its clip is 1
+    >>> clipped_sum(plan, jnp.array([[4.0, 0.0], [0.0, 0.5]])).tolist()
+    [1.0, 0.5]
     """
     check_plan(plan)
     gradients = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, "float32")), gradients)
@@ -66,13 +74,22 @@ def add_noise(
 ) -> optax.GradientTransformation:
     """Adds the plan's noise to a clipped sum and divides by the plan's batch size. Put it first in a chain.
 
-    An update past the plan's end raises NoiseplanError. Under `jit`, JAX reports it as a runtime error.
-
     Args:
         plan: From `design` or `Plan.load`.
         noise_memory: The most bytes that a correlated plan's noise history may take.
         secure: Draw the noise from a cryptographic generator.
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
+
+    Raises:
+        NoiseplanError: From `init`, if the history exceeds `noise_memory`. From `update`, past the plan's end
+            or with another plan's state; under `jit`, JAX reports that as a runtime error.
+
+    >>> import noiseplan as npl
+    >>> plan = npl.design(npl.Linear([0, 1]), npl.Budget(rho=1))
+    >>> optimizer, params = optax.chain(add_noise(plan), optax.sgd(0.1)), jnp.zeros(3)
+    >>> updates, state = optimizer.update(clipped_sum(plan, jnp.ones((1, 3))), optimizer.init(params))
+    >>> int(state[0].steps_taken)
+    1
     """
     check_plan(plan)
     Randomness.create(secure=secure, insecure_seed=insecure_seed)  # refuses bad options now

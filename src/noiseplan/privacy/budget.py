@@ -11,8 +11,15 @@ from noiseplan.privacy.sampling import Sampling, check_sampling
 class Budget:
     """`Budget(epsilon=, delta=)`, or `Budget(rho=)` in zCDP, where a delta only serves to report an epsilon.
 
-    `selection_rho` is the zCDP charge of earlier choices that read the private data. It comes out of
-    the budget: the certificate includes it, and training gets the rest.
+    Args:
+        selection_rho: The zCDP charge of earlier choices that read the private data. It comes out of the
+            budget: the certificate includes it, and training gets the rest.
+
+    Raises:
+        NoiseplanError: Unless it is one of those two forms, with finite numbers above zero.
+
+    >>> print(Budget(epsilon=2, delta=1e-5))
+    epsilon 2 at delta 1e-05
     """
 
     epsilon: float | None = None

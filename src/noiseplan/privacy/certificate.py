@@ -46,7 +46,20 @@ def certify(
 ) -> Certificate:
     """Bound the privacy spent by one step for each multiplier, plus any declared selection charge.
 
-    With the unit "client", a step is a federated round, and `sampling` counts clients.
+    Args:
+        noise_multipliers: Each step's noise, as a standard deviation over the clip.
+        sampling: How the batches are drawn.
+        delta: The delta at which to state epsilon. Only `Poisson` needs one.
+        bands: The bands of correlated noise, which is the separation that the sampling must keep.
+        selection_rho: The zCDP charge of earlier choices that read the private data.
+        privacy_unit: With "client", a step is a federated round, and `sampling` counts clients.
+
+    Raises:
+        NoiseplanError: If an argument is out of range, or the sampling cannot separate the bands.
+
+    >>> from noiseplan import Poisson
+    >>> round(certify([1.0] * 100, Poisson(batch_size=80, records=1000), delta=1e-5).epsilon, 1)
+    5.6
     """
     if privacy_unit not in get_args(PrivacyUnit):
         raise NoiseplanError(f'privacy_unit must be "record" or "client", not {privacy_unit!r}.')

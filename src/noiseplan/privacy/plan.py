@@ -30,6 +30,11 @@ class Plan:
 
     A plan certifies itself when it is made or loaded, and cannot exist over its budget.
     `lr_scale` is advice on the learning rate, which training applies only when given `scale_lr=True`.
+
+    >>> import noiseplan as npl
+    >>> plan = npl.design(npl.Linear([0, 1 / 3]), npl.Budget(rho=1))
+    >>> plan.steps, plan.charges.round(6).tolist(), round(plan.rho, 6)
+    (2, [0.25, 0.75], 1.0)
     """
 
     noise_multipliers: Floats
@@ -147,9 +152,19 @@ class Plan:
     def recalibrated(self, sampling: Sampling, *, selection_rho: float | None = None) -> Plan:
         """A plan to run instead of this one: the same shape and correlation, scaled for `sampling`.
 
-        Bands that `sampling` cannot separate are refused. What the design found out (the verdict, the gain
-        and `lr_scale`) was about the old sampling, and is dropped. `selection_rho` is the selection's charge
-        under the new adjacency; by default, it is what the old charge implies.
+        What the design found out (the verdict, the gain and `lr_scale`) no longer holds, and is dropped.
+
+        Args:
+            sampling: The new sampling.
+            selection_rho: The selection's charge under its adjacency. By default, what the old one implies.
+
+        Raises:
+            NoiseplanError: If `sampling` cannot separate the bands, or be certified within the budget.
+
+        >>> import noiseplan as npl
+        >>> plan = npl.design(npl.Linear([0, 1 / 3]), npl.Budget(rho=1))
+        >>> plan.recalibrated(npl.FixedOrder(batch_size=5, records=10)).charges.round(2).tolist()
+        [0.33, 1.0]
         """
         check_sampling(sampling)
         if selection_rho is None:
@@ -177,12 +192,16 @@ class Plan:
         )
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON. An existing file is replaced whole or not at all."""
+        """Write the plan as JSON, or raise NoiseplanError and leave any file at `path` as it was."""
         planfile.write(path, self.certificate, **self._arguments())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Plan:
-        """Read a plan and certify it again: the file's own certificate is checked, never trusted."""
+        """Read a plan and certify it again: the file's own certificate is checked, never trusted.
+
+        Raises:
+            NoiseplanError: If the file is unreadable, damaged, edited, overspent or from a later release.
+        """
         with planfile.blame(path):
             document = planfile.read(path)
             plan = cls(**document.arguments())

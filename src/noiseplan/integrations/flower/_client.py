@@ -16,6 +16,14 @@ class NamedClientApp(ClientApp):
 
     Its `@app.train()` function replies with one ArrayRecord, the weights after local training. Nothing else
     of that reply leaves the client.
+
+    Raises:
+        NoiseplanError: On a message, if the node has no name or another's, or the reply has other arrays.
+
+    >>> app = NamedClientApp()
+    >>> @app.train()
+    ... def train(message, context):  # a real one trains these arrays first
+    ...     return Message(RecordDict({"arrays": message.content["arrays"]}), reply_to=message)
     """
 
     def __call__(self, message: Message, context: Context) -> Message:

@@ -56,6 +56,19 @@ class PlanStrategy(Strategy):
         noise_memory: The most bytes that a correlated plan's noise history may take.
         secure: Draw noise and cohorts from a cryptographic generator.
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
+
+    Raises:
+        NoiseplanError: If the plan, the clients, the model and the checkpoint do not belong together.
+
+    >>> import noiseplan as npl
+    >>> model = nn.Linear(4, 2)
+    >>> sgd = torch.optim.SGD(model.parameters(), lr=1.0)
+    >>> task = npl.Federated(model, nn.CrossEntropyLoss(), sgd, public_clients=None, rounds=5, clip=0.1,
+    ...                      sampling=npl.AnyBatches(batch_size=2), local_optimizer=sgd, local_steps=1)
+    >>> plan = npl.design(task, npl.Budget(rho=20), "uniform")
+    >>> strategy = PlanStrategy(plan, model, sgd, clients=["north", "south"], checkpoint=None)
+    >>> strategy.rounds_done  # a ServerApp now calls strategy.start(grid)
+    0
     """
 
     def __init__(
@@ -127,6 +140,9 @@ class PlanStrategy(Strategy):
             evaluate_config: Refused, as clients' metrics have no noise.
             evaluate_fn: Called with the rounds done and the weights, at first and after each round. It must
                 read public data only.
+
+        Raises:
+            NoiseplanError: If the plan does not cover the request, or a round cannot be saved.
         """
         last = self._plan.steps if num_rounds is None else num_rounds
         checks.count("num_rounds", last, least=0)

@@ -14,7 +14,15 @@ from scipy import sparse, special
 
 from noiseplan.privacy.checks import Floats
 
+# The bound rests on these. A share is trusted only where its round-off is far below its margin.
+_RESOLVED, _ABOVE_UNDERFLOW = 1e-7, 1e-290  # the least gap between knots: a share is then good to about 1e-6
+_MARGIN = 1e-3  # of a notch, or 3e-5 of a share, is added before it is rounded up
+
+# These only trade tightness against time: any values give a bound.
 WEIGHTS = 32  # a weight is rounded up to a multiple of 1 / WEIGHTS
+_FAINT = 0.02  # steps below this share of a typical mu hardly count, so they are raised to one knot
+_CLOSER_FROM, _CLOSEST = 6, 1 / 8  # total variation saturates above this mu, so knots draw closer
+_WIDER_BELOW, _WIDEST = 0.5, 5  # steps below this share of the largest mu do not shape the tail
 
 
 @dataclass(frozen=True)
@@ -53,13 +61,12 @@ def make_levels(mus: Floats, spacing: float) -> Levels:
     mus = np.sort(mus, axis=1)
     mus = np.array(list({row.tobytes(): row for row in mus}.values()))
     group, _ = np.nonzero(mus)
-    # Steps this faint hardly count, so one knot serves them all.
-    faint = 0.02 * np.sqrt(np.mean(np.minimum(mus, 1) ** 2))
+    faint = _FAINT * np.sqrt(np.mean(np.minimum(mus, 1) ** 2))
     steps = np.maximum(mus[mus > 0], faint)
     knots = _knots(np.unique(steps), spacing)
     upper = np.searchsorted(knots, steps)
     share = _share(knots[np.maximum(upper - 1, 0)], steps, knots[upper])
-    notch = np.minimum(np.floor(share * WEIGHTS + 1e-3).astype(np.intp), WEIGHTS - 1)
+    notch = np.minimum(np.floor(share * WEIGHTS + _MARGIN).astype(np.intp), WEIGHTS - 1)
     keys, level = np.unique(upper * WEIGHTS + notch, return_inverse=True)
     counts = sparse.csc_array((np.ones(len(steps)), (group, level)))
     return Levels(knots, keys // WEIGHTS, (keys % WEIGHTS + 1) / WEIGHTS, counts)
@@ -70,8 +77,8 @@ def _knots(values: Floats, spacing: float) -> Floats:
     chosen = [0]
     while chosen[-1] < len(values) - 1:
         last = values[chosen[-1]]
-        closer = min(max(6 / last, 1 / 8), 1)  # total variation saturates as mu grows
-        wider = min(max(0.5 * min(values[-1], 1) / last, 1), 5)  # fainter steps do not shape the tail
+        closer = min(max(_CLOSER_FROM / last, _CLOSEST), 1)
+        wider = min(max(_WIDER_BELOW * min(values[-1], 1) / last, 1), _WIDEST)
         reach = last * (1 + spacing * closer * wider)
         chosen.append(max(int(np.searchsorted(values, reach, side="right")) - 1, chosen[-1] + 1))
     return values[chosen]
@@ -79,10 +86,10 @@ def _knots(values: Floats, spacing: float) -> Floats:
 
 def _share(low: Floats, mu: Floats, high: Floats) -> Floats:
     """Where mu's total variation lies between its knots', from 0 to 1; 1 if round-off could hide it."""
-    at_low, at_mu, at_high = (
+    at_low, at_mu, at_high = (  # erf(mu / sqrt(8)), less 1 where that keeps more digits
         np.where(high < 1, special.erf(x / np.sqrt(8)), -special.erfc(x / np.sqrt(8)))
         for x in (low, mu, high)
     )
     width = at_high - at_low
-    clear = width > 1e-7 * np.abs(at_low) + 1e-290
+    clear = width > _RESOLVED * np.abs(at_low) + _ABOVE_UNDERFLOW
     return np.divide(at_mu - at_low, width, out=np.ones_like(mu), where=clear)

@@ -12,6 +12,18 @@ from scipy import optimize, special
 
 from noiseplan.privacy.checks import Floats
 
+# The bound rests on these. Each is a bound on round-off, and is spent on moving mass upwards.
+_NORMAL_ERROR = 1e-15  # relative, of a normal tail near the centre; its argument's error grows further out
+_EXP_ERROR = 1e-13  # relative, of exp(-x): x times the unit round-off 1.1e-16, for x up to 745
+TINY = 1e-300  # more than underflow can lose
+
+# These keep floats finite.
+MAX_EXPONENT = 700  # exp overflows at 709.8
+_LINEAR_FROM = 600  # leaves room to divide by a rate; past it, the log ratio is the loss plus a constant
+_NORMAL_REACH = 40  # the normal tail beyond this is zero as a float
+_LOG_B_RANGE = -200, 50  # holds the first b for every rho from 1e-24 to 200
+_FIRST_STEP, _HALVINGS = 128.0, 60  # the steps span that range, and end at round-off
+
 
 class Losses(NamedTuple):
     """`masses[i]` is the probability of a loss of (first + i) * width; `infinite`, of one off the grid."""
@@ -35,14 +47,13 @@ def gaussian_losses(mu: float, rate: float, width: float, tail: float) -> tuple[
     low, high = gaussian_range(mu, rate, tail)
     first, last = math.floor(low / width) - 1, math.ceil(high / width) + 1
     grid = np.arange(first, last + 1) * width
-    lift = np.expm1(np.minimum(grid, 700)) + rate  # rate times the likelihood ratio of the two normals
+    lift = np.expm1(np.minimum(grid, MAX_EXPONENT)) + rate  # rate times the normals' likelihood ratio
     if rate == 1:
         log_ratio = grid
     else:
+        excess_ratio = np.maximum(np.expm1(np.minimum(grid, _LINEAR_FROM)) / rate, -1)
         with np.errstate(divide="ignore"):
-            log_ratio = np.log1p(np.maximum(np.expm1(np.minimum(grid, 600)) / rate, -1)) + np.maximum(
-                grid - 600, 0
-            )
+            log_ratio = np.log1p(excess_ratio) + np.maximum(grid - _LINEAR_FROM, 0)
     cuts = np.concatenate([[-np.inf], log_ratio / mu + mu / 2, [np.inf]])  # the outputs with these losses
     absent, absent_error = _normal_masses(cuts, mu)
     present, present_error = _normal_masses(cuts - mu, mu)
@@ -52,9 +63,8 @@ def gaussian_losses(mu: float, rate: float, width: float, tail: float) -> tuple[
     remove = _split(first, (1 - rate) * absent + rate * present, excess, width)
     if rate == 1:
         return remove, remove
-    excess = (lift[1:] * absent[inner] - rate * present[inner] + error) * np.exp(
-        -np.clip(grid[1:], -700, 700)
-    )
+    excess = lift[1:] * absent[inner] - rate * present[inner] + error
+    excess *= np.exp(-np.clip(grid[1:], -MAX_EXPONENT, MAX_EXPONENT))
     return remove, _split(-last, absent[::-1], excess[::-1], width)
 
 
@@ -76,27 +86,27 @@ def zcdp_losses(rho: float, width: float, tail: float) -> Losses:
 
     last = math.ceil(zcdp_reach(rho, tail) / width)
     grid = np.arange(last + 1) * width
-    log_b, step = np.full(last + 1, optimize.brentq(surplus, -200, 50, xtol=1e-15)), 128.0
-    for _ in range(60):  # bisection, for every grid point at once
+    log_b, step = np.full(last + 1, optimize.brentq(surplus, *_LOG_B_RANGE, xtol=1e-15)), _FIRST_STEP
+    for _ in range(_HALVINGS):  # bisection, for every grid point at once
         b = np.exp(log_b + step)
         log_b += step * ((2 * b + 1) * rho - np.log1p(1 / b) <= grid)
         step /= 2
     b = np.exp(log_b)
     p, q = np.exp(-(b**2) * rho), np.exp(-((b + 1) ** 2) * rho)
     masses = np.concatenate([q[-1:], -np.diff(q)[::-1], -np.diff(p), p[-1:]]).clip(0)
-    error = 1e-13 * np.concatenate([q[-2::-1], p[:-1]])
-    excess = masses[1:-1] - np.exp(np.minimum(np.arange(-last, last) * width, 700)) * masses[-2:0:-1]
+    error = _EXP_ERROR * np.concatenate([q[-2::-1], p[:-1]])
+    excess = masses[1:-1] - np.exp(np.minimum(np.arange(-last, last) * width, MAX_EXPONENT)) * masses[-2:0:-1]
     return _split(-last, masses, excess + error, width)
 
 
 def _normal_masses(cuts: Floats, mu: float) -> tuple[Floats, Floats]:
     """The standard normal's mass between the cuts, from the nearer tail, and a bound on its round-off."""
-    distance = np.minimum(np.abs(cuts), 40)
+    distance = np.minimum(np.abs(cuts), _NORMAL_REACH)
     tails = special.ndtr(-distance)
     right = cuts > 0
     masses = np.diff(np.where(right, -tails, tails)) + np.diff(right)
-    error = 1e-15 * (1 + distance) * (1 + distance + mu) * tails + 1e-300 * (distance < 40)
-    return np.maximum(masses, 0), error[:-1] + error[1:] + 1e-15 * masses
+    error = _NORMAL_ERROR * (1 + distance) * (1 + distance + mu) * tails + TINY * (distance < _NORMAL_REACH)
+    return np.maximum(masses, 0), error[:-1] + error[1:] + _NORMAL_ERROR * masses
 
 
 def _split(first: int, masses: Floats, excess: Floats, width: float) -> Losses:

@@ -12,6 +12,9 @@ from noiseplan.privacy.sampling.base import Indices, Sampling
 class AnyBatches(Sampling):
     """Any batches of `batch_size` chosen without looking at the data. Every step is charged to every record.
 
+    Raises:
+        NoiseplanError: Unless `batch_size` is an integer of at least 1.
+
     >>> from noiseplan import certify
     >>> certify([2.0] * 8, AnyBatches(batch_size=10)).rho
     4.0

@@ -12,6 +12,9 @@ from noiseplan.privacy.sampling.base import FromRecords, Indices
 class FixedOrder(FromRecords):
     """One shuffle, then the same `records // batch_size` full batches in the same order every epoch.
 
+    Raises:
+        NoiseplanError: Unless both are integers, with 1 <= batch_size <= records.
+
     >>> from noiseplan import certify
     >>> certify([2.0] * 8, FixedOrder(batch_size=10, records=40)).rho  # two epochs
     0.25

@@ -17,6 +17,9 @@ class Poisson(FromRecords):
 
     With b bands, each record is put in one of b groups, and step t samples group t % b at `b * rate`.
 
+    Raises:
+        NoiseplanError: Unless both are integers, with 1 <= batch_size <= records.
+
     >>> from noiseplan import certify
     >>> round(certify([2.0] * 8, Poisson(batch_size=10, records=40), delta=1e-5).epsilon, 1)
     1.8
