@@ -23,9 +23,10 @@ from noiseplan.privacy.accounting.losses import (
 from noiseplan.privacy.checks import Floats
 
 # The bound rests on these.
+# Tilting errs by a relative 1e-13 for each mass, so by 1e-6 over the most steps: well inside the slack.
 _SLACK = 1e-4  # the share of delta given to each of: cut tails, the window, relative round-off
 _STAGE_ERROR = 1e-15  # of one FFT stage on masses that sum to 1: nine unit round-offs, where seven can occur
-_EXTRA_STAGES = 4  # stand for the round-off of tilting, mixing, and multiplying through logarithms
+_EXTRA_STAGES = 4  # stand for the round-off of mixing, and of multiplying through logarithms
 _NEGLIGIBLE = 1e-22  # a transform this small is dropped: 1e7 times less than one stage's error
 _DROPPED_FACTORS = 20  # whose errors count at a dropped frequency; about 2 can, among 1e7 factors
 
