@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 import noiseplan as npl
 from noiseplan.allocate.methods import METHODS
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.simulate.simulation import Simulation
 
 RHO, EPSILON = npl.Budget(rho=0.5), npl.Budget(epsilon=3, delta=1e-5)
@@ -52,7 +52,7 @@ def test_a_restart_moves_the_budget_to_the_fast_steps(method, make_recipe, simul
     plan, uniform = (npl.design(recipe, RHO, name, "tracking") for name in (method, "uniform"))
     with simulate(recipe, "tracking") as simulation:
         errors = simulation.errors(
-            [Noise(plan.noise_multipliers), Noise(uniform.noise_multipliers)], Paths(77, 64)
+            [Candidate(Noise(each.noise_multipliers)) for each in (plan, uniform)], Paths(77, 64)
         )
     # With no contraction the best ratio is (8 * 0.1 + 4)^2 / (12 * (8 * 0.01 + 4)) = 0.47.
     assert errors[0].mean() / errors[1].mean() == pytest.approx(0.47, abs=0.04)

@@ -86,7 +86,7 @@ def generic_plan(uniform: npl.Plan) -> npl.Plan:
     factor, best = np.triu(np.ones((uniform.steps, uniform.steps))), (np.inf, None)
     spending = Spending(uniform.sampling, uniform.budget, uniform.steps, 0.0)
     for bands in band_choices(spending, uniform.steps):
-        banded = spending.revised(0.0, bands)
+        banded = spending.with_bands(bands)
         coefficients = fit_coefficients(power_spectrum(factor), bands)
         start = Bands(np.repeat(coefficients[:, None], uniform.steps, 1), banded.charges(banded.uniform))
         found = optimise_bands(factor @ factor.T, banded, start, ITERATIONS, timed=False)

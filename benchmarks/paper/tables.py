@@ -16,7 +16,8 @@ from scipy import stats
 from benchmarks.common.results import half_width, print_table
 from benchmarks.paper.cells import NOISELESS, PERTURBED, Effort, Problem
 from benchmarks.paper.recipes import load_reference
-from noiseplan.study.statistics import LEVEL, holm
+from noiseplan.allocate.selection.intervals import LEVEL
+from noiseplan.study.rows import holm
 
 TABULAR, CONSTANT, RESTART, HEAD = "tabular", "fashion-constant", "fashion-restart", "nonlinear-head"
 EFFORTS = {

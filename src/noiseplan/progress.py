@@ -1,6 +1,6 @@
 """A progress bar on stderr, in units of simulated runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -10,9 +10,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 class Meter:
     def __init__(self, bar: Progress) -> None:
         self._bar, self._task = bar, bar.add_task("preparing", total=None)
-        self.shown = not bar.disable
 
-    def expect(self, runs: float, seconds: float) -> None:
+    def expect(self, work: Sequence[tuple[float, Callable[[], float]]]) -> None:
+        """From each simulation's number of runs, and a function that times one of them."""
+        if self._bar.disable:
+            return
+        runs, seconds = sum(count for count, _ in work), sum(count * timed() for count, timed in work)
         self._bar.update(self._task, total=runs)
         duration = f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
         self._bar.console.print(
@@ -23,7 +26,7 @@ class Meter:
         self._bar.update(self._task, description=name, total=total)
 
     def advance(self, runs: float) -> None:
-        if self.shown:
+        if not self._bar.disable:
             self._bar.advance(self._task, runs)
 
 

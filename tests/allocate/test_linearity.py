@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.allocate.selection.linearity import check_propagation
 from noiseplan.models.problem import problem_of
 
@@ -72,7 +72,9 @@ def test_where_the_check_fails_auto_simulates_and_beats_the_linearized_plan(simu
     assert auto.notes.method == "simulated"
     assert "linear model fails" in auto.notes.verdict
     with simulate(recipe, "tracking") as model:
-        errors = model.errors([Noise(plan.noise_multipliers) for plan in (auto, linearized)], Paths(77, 16))
+        errors = model.errors(
+            [Candidate(Noise(plan.noise_multipliers)) for plan in (auto, linearized)], Paths(77, 16)
+        )
     assert errors[0].mean() < 0.6 * errors[1].mean()
 
 

@@ -28,8 +28,8 @@ class Sampled:
         kicks = draws * (np.sqrt(self.gains / self.width) * noise.multipliers)[:, None]
         return (kicks.sum(1) ** 2).sum(1), 2 * np.einsum("ptw,pw->pt", kicks, kicks.sum(1))
 
-    def errors(self, noises, paths):
-        return np.reshape([self.gains @ noise.multipliers**2 for noise in noises], (-1, 1, 1, 1))
+    def errors(self, candidates, paths):
+        return np.reshape([self.gains @ each.noise.multipliers**2 for each in candidates], (-1, 1, 1, 1))
 
 
 @pytest.fixture

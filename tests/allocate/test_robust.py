@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 import noiseplan as npl
 from noiseplan.allocate.correlated.fitting import predicted_error
 from noiseplan.allocate.methods import METHODS
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.allocate.robust.designer import ROBUST_METHODS
 from noiseplan.allocate.robust.minimax import robust_schedule
 from noiseplan.allocate.schedules.square_root import square_root_noise
@@ -144,7 +144,9 @@ def test_the_stated_ratios_hold_in_fresh_simulations(method, make_recipe, simula
     table = []
     for own, recipe in enumerate(recipes, 2):
         with simulate(recipe, "tracking") as simulation:
-            errors = simulation.errors([Noise(plan.noise_multipliers) for plan in plans], Paths(77, 128))
+            errors = simulation.errors(
+                [Candidate(Noise(plan.noise_multipliers)) for plan in plans], Paths(77, 128)
+            )
         table.append(errors.mean((1, 2, 3)) / errors[own].mean())
     worst = np.max(table, 0)
     assert worst[:2] == pytest.approx(stated_ratios(robust), rel=0.06)

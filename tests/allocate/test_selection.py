@@ -1,17 +1,20 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.allocate.selection.advice import Advice
-from noiseplan.allocate.selection.candidates import Candidate
 from noiseplan.allocate.selection.choosing import choose_by_simulation
+from noiseplan.allocate.selection.proposals import Proposal
+from noiseplan.allocate.selection.rates import best_rate
 from noiseplan.allocate.selection.verdicts import is_clear, paired_gain
 from noiseplan.privacy.strategy import Strategy
 
 UNIFORM = Noise(np.ones(4))
-TIMED = Candidate("linearized", Noise(np.arange(1.0, 5)), 0.9)
-CORRELATED = Candidate("correlated", Noise(np.ones(4), Strategy.toeplitz([1, 0.5], 4)), 0.04)
+TIMED = Proposal(Noise(np.arange(1.0, 5)), "linearized", 0.9)
+CORRELATED = Proposal(Noise(np.ones(4), Strategy.toeplitz([1, 0.5], 4)), "correlated", 0.04)
 
 
 class Scripted:
@@ -20,11 +23,17 @@ class Scripted:
     def __init__(self, error):
         self.error = error
 
-    def errors(self, noises, paths, selecting=False):
+    def errors(self, candidates, paths, selecting=False):
         scatter = np.random.default_rng(paths.seed).normal(
-            0, 1e-3, (len(noises), paths.draws, paths.count, 10)
+            0, 1e-3, (len(candidates), paths.draws, paths.count, 10)
         )
-        return np.reshape([self.error(noise, selecting) for noise in noises], (-1, 1, 1, 1)) + scatter
+        return (
+            np.reshape(
+                [self.error(each.noise, each.settings.lr_scale, selecting) for each in candidates],
+                (-1, 1, 1, 1),
+            )
+            + scatter
+        )
 
 
 def choose(error, candidates, may_decline=True, slowdown=1):
@@ -37,9 +46,14 @@ def choose(error, candidates, may_decline=True, slowdown=1):
     )
 
 
+def gain_of(*errors):
+    scorer = SimpleNamespace(measure="loss", errors=lambda *_, selecting: errors)
+    return paired_gain(scorer, Candidate(UNIFORM), TIMED, Paths(0, 2))
+
+
 def test_with_one_fold_the_interval_is_students_on_paired_draws():
     baseline, candidate = np.random.default_rng(0).uniform(1, 2, (2, 5, 3, 1))
-    gain = paired_gain(baseline, candidate, "loss")
+    gain = gain_of(baseline, candidate)
     expected = stats.ttest_rel(baseline.mean((1, 2)), candidate.mean((1, 2))).confidence_interval()
     assert (gain.low, gain.high) == pytest.approx(np.array(expected) / baseline.mean())
 
@@ -48,14 +62,14 @@ def test_the_interval_covers_the_truth_when_runs_and_records_both_vary():
     rng, covered, claimed = np.random.default_rng(0), 0, 0
     for _ in range(400):
         change = rng.normal(size=(4, 1, 1)) + 2 * rng.normal(size=10) + rng.normal(size=(4, 2, 10))
-        gain = paired_gain(np.ones((4, 2, 10)), 1 + change / 50, "loss")
+        gain = gain_of(np.ones((4, 2, 10)), 1 + change / 50)
         covered, claimed = covered + (gain.low < 0 < gain.high), claimed + is_clear(gain)
     assert 0.93 <= covered / 400 <= 0.995
     assert claimed / 400 < 0.04
 
 
 def test_a_gain_seen_only_in_screening_is_not_believed():
-    def error(noise, selecting):
+    def error(noise, rate, selecting):
         return 0.5 if noise.multipliers is TIMED.noise.multipliers and not selecting else 1
 
     assert choose(error, [TIMED]).noise is UNIFORM
@@ -66,48 +80,49 @@ def test_a_gain_seen_only_in_screening_is_not_believed():
 
 def test_a_gain_that_the_records_disagree_on_is_called_unclear_not_absent():
     class Divided(Scripted):
-        def errors(self, noises, paths, selecting=False):
-            errors = super().errors(noises, paths)
+        def errors(self, candidates, paths, selecting=False):
+            errors = super().errors(candidates, paths)
             errors[-1, ..., 0] -= 0.9
             return errors
 
-    model, paths = Divided(lambda noise, selecting: 1), (Paths(0, 2), Paths(1, 2, 4))
+    model, paths = Divided(lambda noise, rate, selecting: 1), (Paths(0, 2), Paths(1, 2, 4))
     choice = choose_by_simulation(model, UNIFORM, [TIMED], *paths, advise=None, may_decline=True)
     assert choice.noise is UNIFORM
     assert choice.verdict.startswith("Uniform is kept, as no gain is clear")
 
 
 def test_a_diverging_candidate_loses():
-    assert choose(lambda noise, selecting: np.inf if noise.bands > 1 else 1, [CORRELATED]).method == "uniform"
+    assert (
+        choose(lambda noise, rate, selecting: np.inf if noise.bands > 1 else 1, [CORRELATED]).method
+        == "uniform"
+    )
 
 
 def test_the_best_rate_is_found():
-    def error(noise, selecting):
-        return 0.5 + np.log(noise.lr_scale / 3) ** 2 if noise.bands > 1 else noise.lr_scale
+    def error(noise, rate, selecting):
+        return 0.5 + np.log(rate / 3) ** 2 if noise.bands > 1 else rate
 
     choice = choose(error, [TIMED, CORRELATED])
-    assert (choice.method, choice.noise.lr_scale) == ("correlated", 3)
+    assert (choice.method, choice.settings.lr_scale) == ("correlated", 3)
     assert choice.gain.low < 0.5 < choice.gain.high
 
 
 def test_a_gain_that_a_higher_rate_gives_uniform_noise_too_is_not_the_plans():
-    assert (
-        choose(lambda noise, selecting: 1 + np.log(noise.lr_scale / 3) ** 2, [CORRELATED]).method == "uniform"
-    )
+    assert choose(lambda noise, rate, selecting: 1 + np.log(rate / 3) ** 2, [CORRELATED]).method == "uniform"
 
 
 @pytest.mark.parametrize(("slowdown", "best"), [(6, 24), (6, 6), (16, 3)])
 def test_the_search_starts_at_uniform_noises_speed_and_can_go_lower(slowdown, best):
-    def error(noise, selecting):
-        return 0.5 + np.log(noise.lr_scale / best) ** 2 if noise.bands > 1 else 1
+    def error(noise, rate, selecting):
+        return 0.5 + np.log(rate / best) ** 2 if noise.bands > 1 else 1
 
     choice = choose(error, [CORRELATED], slowdown=slowdown)
-    assert (choice.method, choice.noise.lr_scale) == ("correlated", best)
+    assert (choice.method, choice.settings.lr_scale) == ("correlated", best)
 
 
 def test_a_plan_does_not_win_by_slowing_a_rate_that_was_too_high():
-    def error(noise, selecting):
-        speed = noise.lr_scale / (8 if noise.bands > 1 else 1)
+    def error(noise, rate, selecting):
+        speed = rate / (8 if noise.bands > 1 else 1)
         return 1 + np.log(4 * speed) ** 2
 
     assert choose(error, [CORRELATED], slowdown=8).method == "uniform"
@@ -127,3 +142,18 @@ def test_a_promising_gain_in_scattered_runs_is_retested_on_other_draws(saving, l
         for seed in range(0, 30_000, 100)
     ]
     assert least <= np.mean([choice.method != "uniform" for choice in choices]) <= most
+
+
+@pytest.mark.parametrize("halfway", [False, True])
+@pytest.mark.parametrize(("best", "found"), [(0.001, 1 / 16), (0.35, 0.35), (1, 1), (5.7, 5.7), (1000, 20)])
+def test_the_rate_search_walks_either_way_and_stops_at_its_limits(best, found, halfway):
+    scorer = Scripted(lambda noise, rate, selecting: 100 * np.log(rate / best) ** 2)
+    rate = best_rate(scorer, Candidate(UNIFORM), Paths(0, 2), np.array([0.5, 1, 2]), (1 / 16, 20), halfway)
+    assert rate == pytest.approx(found, rel=0.01)
+
+
+@pytest.mark.parametrize(("edge", "found"), [(0.2, 0.18), (0, 0.01)])
+def test_the_rate_search_backs_away_from_runs_that_diverge(edge, found):
+    scorer = Scripted(lambda noise, rate, selecting: 1 / rate if rate < edge else np.inf)
+    first = np.array([0.5, 1, 2])
+    assert best_rate(scorer, Candidate(UNIFORM), Paths(0, 2), first, (0.01, 64), halfway=True) == found

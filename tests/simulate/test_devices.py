@@ -8,7 +8,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import noiseplan as npl
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.simulate.objectives.evaluation import evaluate
 from noiseplan.simulate.objectives.lanczos import root_times
 from noiseplan.simulate.randomness import seeded
@@ -75,7 +75,12 @@ def test_doubles_and_eigenvectors_stay_off_the_device(make_recipe, simulate):
         root = root_times(lambda vector: torch.tensor([4.0, 9.0]) * vector, torch.ones(2))
     assert root.tolist() == pytest.approx([2, 3], rel=1e-5)
     with simulate(make_recipe(steps=2)) as simulation:
-        arguments = simulation, [Noise(torch.ones(2).numpy())], Paths(0, 2), simulation.data.selection
+        arguments = (
+            simulation,
+            [Candidate(Noise(torch.ones(2).numpy()))],
+            Paths(0, 2),
+            simulation.data.selection,
+        )
         expected = evaluate(*arguments)
         with MpsLike():
             found = evaluate(*arguments)

@@ -9,7 +9,7 @@ from torch import nn, optim
 from torch.optim import lr_scheduler
 
 import noiseplan as npl
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.privacy.strategy import Strategy
 from noiseplan.simulate.adjoint import Run
 from noiseplan.simulate.randomness import Path, PlannedNoise
@@ -168,10 +168,10 @@ def test_noise_is_divided_by_the_recipes_batch_not_the_designs(make_recipe, simu
 
 
 def test_a_rate_factor_is_the_same_as_that_rate(make_recipe, simulate):
-    noises, errors = [Noise(np.ones(12)), Noise(np.ones(12), lr_scale=3)], []
+    candidates, errors = [Candidate(Noise(np.ones(12))).at_rate(rate) for rate in (1, 3)], []
     for rate in (0.01, 0.03):
         with simulate(make_recipe(optimizer=plain(optim.AdamW, lr=rate, weight_decay=1))) as simulation:
-            errors.append(simulation.errors(noises, Paths(0, 2)))
+            errors.append(simulation.errors(candidates, Paths(0, 2)))
     assert errors[0][1] == pytest.approx(errors[1][0])
     assert errors[0][0] != pytest.approx(errors[1][0])
 
@@ -182,7 +182,7 @@ def test_dropout_is_simulated_and_its_masks_are_shared_with_the_noiseless_run(ma
         torch.manual_seed(1)
         model = nn.Sequential(nn.Linear(5, 8), nn.Dropout(rate), nn.Linear(8, 3)).double().eval()
         with simulate(make_recipe(model), "tracking") as simulation:
-            assert simulation.errors([Noise(np.full(12, 1e-9))], Paths(0, 3)).max() < 1e-15
+            assert simulation.errors([Candidate(Noise(np.full(12, 1e-9)))], Paths(0, 3)).max() < 1e-15
             ends.append(Run(simulation.training, 1, lambda step: 0).final())
     assert (ends[0] - ends[1]).norm() > 0.01
 

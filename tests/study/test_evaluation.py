@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.simulate.objectives.evaluation import evaluate
 from noiseplan.simulate.randomness import WhiteNoise
 
@@ -34,13 +34,14 @@ def test_every_measure_matches_a_plain_training_loop(make_recipe, simulate):
     recipe = make_recipe(records=20, steps=4, sampling=npl.AnyBatches(batch_size=14))
     features = torch.randn(60, 5, dtype=torch.float64)
     labels = features[:, :3].argmax(1)
-    noises = [Noise(np.array([1.0, 2, 3, 4])), Noise(np.full(4, 2.0), lr_scale=3.0)]
+    noises, rates = [Noise(np.array([1.0, 2, 3, 4])), Noise(np.full(4, 2.0))], (1.0, 3.0)
+    candidates = [Candidate(noise).at_rate(rate) for noise, rate in zip(noises, rates, strict=True)]
     with simulate(recipe) as simulation:
-        found = evaluate(simulation, noises, Paths(5, 2), (features, labels))
+        found = evaluate(simulation, candidates, Paths(5, 2), (features, labels))
         white = WhiteNoise(simulation._mirrored(Paths(5, 2)), simulation._like)
     for arm, noise in enumerate(noises):
         quiet, *models = (
-            trained_plainly(recipe, simulation.data.training, added, noise.lr_scale)
+            trained_plainly(recipe, simulation.data.training, added, rates[arm])
             for added in (
                 lambda step: 0,
                 lambda step, noise=noise: noise.multipliers[step] * white(step)[0],

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from noiseplan.allocate.selection.intervals import student
 from noiseplan.study import verdict
-from noiseplan.study.rows import AS_DESIGNED, Arm, tabulate
-from noiseplan.study.statistics import holm, student
+from noiseplan.study.rows import AS_DESIGNED, Arm, holm, tabulate
 
 
 def test_one_fold_gives_scipys_paired_test():

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.study.variants import Variant, for_evaluation, perturbations
 
 
@@ -34,7 +34,9 @@ def test_evaluation_records_are_neither_fitted_to_selected_on_nor_trained_on(mak
         used = rows(designing.data.objective) | rows(designing.data.selection) | rows(trained)
         assert len(rows(evaluating.data.selection)) >= 10
         assert not rows(evaluating.data.selection) & used
-        assert np.isfinite(evaluating.errors([Noise(np.ones(evaluating.steps))], Paths(0, 2))).all()
+        assert np.isfinite(
+            evaluating.errors([Candidate(Noise(np.ones(evaluating.steps)))], Paths(0, 2))
+        ).all()
 
 
 def test_a_federated_study(make_recipe):
@@ -67,7 +69,7 @@ def test_a_perturbed_optimizer_is_the_recipe_with_those_settings(make_recipe, si
     errors = []
     for model in (real, Variant(make_recipe(), (change,))):
         with simulate(model, "tracking") as simulation:
-            errors.append(simulation.errors([Noise(np.ones(12))], Paths(0, 2)))
+            errors.append(simulation.errors([Candidate(Noise(np.ones(12)))], Paths(0, 2)))
     assert errors[1] == pytest.approx(errors[0])
 
 

@@ -1,8 +1,9 @@
 """What allocators know of a run: how its objective responds to noise."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol, runtime_checkable
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Literal, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +15,30 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Noise:
-    """A candidate: the noise of a run, and the factor on the recipe's learning rate that goes with it."""
-
     multipliers: Array
     correlation: Strategy | None = None
-    lr_scale: float = 1.0
 
     @property
     def bands(self) -> int:
         return self.correlation.bands if self.correlation else 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a plan sets in a run besides its noise. The defaults leave the run as the user described it."""
+
+    lr_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A plan before it is certified. Allocators shape its noise, and selection picks its settings."""
+
+    noise: Noise
+    settings: Settings = field(default=Settings(), kw_only=True)
+
+    def at_rate(self, lr_scale: float) -> Self:
+        return replace(self, settings=replace(self.settings, lr_scale=lr_scale))
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,16 @@ class Paths:
     seed: int
     count: int
     draws: int = 1
+
+
+class Use(IntEnum):
+    """Each use of randomness has its own thousand seeds, so no plan is judged on paths that shaped it."""
+
+    PROBING, DESCENDING, SCREENING, CONFIRMING = 0, 1, 2, 3  # in a design
+    TUNING, CHECKING, EVALUATING = 7, 8, 9  # in a study
+
+    def paths(self, seed: int, count: int, draws: int = 1, repeat: int = 0) -> Paths:
+        return Paths(10_000 * seed + 1_000 * self + repeat, count, draws)
 
 
 @dataclass(frozen=True)
@@ -48,7 +74,25 @@ class Propagation:
     """(probes, steps, width)"""
 
 
-class Response(Protocol):
+class Scorer(Protocol):
+    """All that selection needs."""
+
+    @property
+    def measure(self) -> str:
+        """What `errors` reports, in words."""
+
+    def errors(self, candidates: Sequence[Candidate], paths: Paths, *, selecting: bool = False) -> Array:
+        """The objective on shared randomness, as (candidates, draws, paths, folds of records).
+
+        With `selecting`, it reads records that nothing was fitted to.
+        """
+
+
+def mean_errors(scorer: Scorer, candidates: Sequence[Candidate], paths: Paths) -> Array:
+    return scorer.errors(candidates, paths).mean((1, 2, 3))
+
+
+class Response(Scorer, Protocol):
     """Exact for a Linear, simulated with public data, and otherwise the optimizer's closed form."""
 
     @property
@@ -60,10 +104,6 @@ class Response(Protocol):
     @property
     def usual_paths(self) -> int:
         """How many paths a sweep should have: at least 2, more where they are cheap and each says little."""
-
-    @property
-    def measure(self) -> str:
-        """What `errors` reports, in words."""
 
     def rates(self) -> Array:
         """The learning rate at each step."""
@@ -79,12 +119,6 @@ class Response(Protocol):
 
     def slopes(self, noise: Noise, paths: Paths) -> tuple[Array, Array]:
         """For independent noise, each path's objective and its derivative in the log of each multiplier."""
-
-    def errors(self, noises: Sequence[Noise], paths: Paths, *, selecting: bool = False) -> Array:
-        """The objective on shared randomness, as (noises, draws, paths, folds of records).
-
-        With `selecting`, it reads records that nothing was fitted to.
-        """
 
 
 @runtime_checkable

@@ -25,23 +25,28 @@ class Spending:
     steps: int
     floor: float
     bands: int = 1
+    floor_share: float = 0.0
+    """Where `floor` is zero, the least charge as a share of uniform noise's."""
 
     def noise(self, shape: Array, correlation: Strategy | None = None) -> Noise:
         """The calibrated noise whose charges follow `shape`."""
-        return Noise(
-            calibrate(shape, self.sampling, self.budget, floor=self.floor, bands=self.bands), correlation
-        )
+        return self._calibrated(shape, self.least_charge, correlation)
 
     @cached_property
     def uniform(self) -> Noise:
-        return self.noise(np.ones(self.steps))
+        return self._calibrated(np.ones(self.steps), self.floor)
 
-    def revised(self, floor: float, bands: int) -> "Spending":
-        """With a floor that uniform noise clears, which keeps its calibration if the bands stay."""
-        changed = replace(self, floor=floor, bands=bands)
-        if bands == self.bands or not self.sampling.is_amplified:
-            vars(changed)["uniform"] = self.uniform
-        return changed
+    @cached_property
+    def least_charge(self) -> float:
+        return self.floor or self.floor_share * self.charges(self.uniform)[0]
+
+    def with_bands(self, bands: int) -> "Spending":
+        """Bands cost amplification, so they change nothing where there is none."""
+        is_changed = bands != self.bands and self.sampling.is_amplified
+        return replace(self, floor=self.least_charge, bands=bands) if is_changed else self
+
+    def _calibrated(self, shape: Array, floor: float, correlation: Strategy | None = None) -> Noise:
+        return Noise(calibrate(shape, self.sampling, self.budget, floor=floor, bands=self.bands), correlation)
 
     def charges(self, noise: Noise) -> Array:
         return self.sampling.unit_charge / noise.multipliers**2
@@ -84,7 +89,7 @@ class Spending:
 
     @cached_property
     def least_cost(self) -> float:
-        return float(self.cost(np.array(self.floor)))
+        return float(self.cost(np.array(self.least_charge)))
 
     def group_sums(self, values: Array) -> Array:
         """For each step, the sum of `values` over its group."""

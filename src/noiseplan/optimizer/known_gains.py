@@ -1,4 +1,4 @@
-"""A design model whose error is `gains @ multipliers**2`, with nothing to simulate."""
+"""A response whose error is `gains @ multipliers**2`, with nothing to simulate."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from noiseplan.allocate.response import Array, Noise, Paths, Propagation
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagation
 
 if TYPE_CHECKING:
     from noiseplan.optimizer.hyperparameters import Group
@@ -25,7 +25,7 @@ class KnownGains:
     measure: str
     usual_paths: int = 1
     groups: Sequence[Group] = ()
-    """The optimizer's, if the model has one."""
+    """The optimizer's, if there is one."""
 
     @cached_property
     def gains(self) -> Array:
@@ -42,5 +42,5 @@ class KnownGains:
         terms = (self.gains * noise.multipliers**2)[None]
         return terms.sum(1), 2 * terms
 
-    def errors(self, noises: Sequence[Noise], paths: Paths, *, selecting: bool = False) -> Array:
-        return np.reshape([self.gains @ noise.multipliers**2 for noise in noises], (-1, 1, 1, 1))
+    def errors(self, candidates: Sequence[Candidate], paths: Paths, *, selecting: bool = False) -> Array:
+        return np.reshape([self.gains @ each.noise.multipliers**2 for each in candidates], (-1, 1, 1, 1))

@@ -1,4 +1,4 @@
-"""A recipe with public data as a design model: runs its paths within a memory limit, and measures them."""
+"""A recipe with public data as a response: runs its paths within a memory limit, and measures them."""
 
 import itertools
 import math
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.allocate.response import Array, Noise, Paths, Propagation
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagation
 from noiseplan.errors import DivergenceError
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.simulate.adjoint import Run
@@ -65,8 +65,11 @@ class Simulation:
     def prior(self, width: int) -> Array:
         return self.optimizer.prior(width)
 
+    def loss_reduction(self) -> Literal["mean", "sum"]:
+        return "mean" if self.training.gradients.loss_is_mean else "sum"
+
     def seconds_a_run(self) -> float:
-        """A timed guess, for display alone."""
+        """A timed guess, with every process at work, for display alone."""
         paths = min(self.usual_paths, self.resources.paths_at_once(sweeping=False, bands=1))
         noise = WhiteNoise([Path(0, number) for number in range(paths)], self._like)
         state, times = self.training.start(paths), []
@@ -75,7 +78,7 @@ class Simulation:
             after = self.training.update(state, self.training.query(state, 0) + noise(trial), 0)
             self.training.parameters(after).cpu()  # Waits for an accelerator.
             times.append(time.perf_counter() - start)
-        return min(times) * self.steps / paths
+        return min(times) * self.steps / paths / self.team.size
 
     def check_convergence(self, paths: Paths) -> None:
         """Refuse a recipe that blows up even without noise."""
@@ -100,7 +103,9 @@ class Simulation:
             return zip(_numbers(gains), _numbers(factors), strict=True)
 
         sketch = _sketcher(self._like, width, derived_seed(Stream.SKETCH, paths.seed))
-        gains, factors = zip(*self._map(measure, [noise], _listed(paths), sweeping=True), strict=True)
+        gains, factors = zip(
+            *self._map(measure, [Candidate(noise)], _listed(paths), sweeping=True), strict=True
+        )
         return Propagation(_finite(np.stack(gains)), np.stack(factors) if width else None)
 
     def slopes(self, noise: Noise, paths: Paths) -> tuple[Array, Array]:
@@ -115,25 +120,26 @@ class Simulation:
                 slopes[:, step] = (pulled * run.noise(step)).sum(1)
             return zip(_numbers(values), _numbers(slopes), strict=True)
 
-        values, slopes = zip(*self._map(measure, [noise], self._mirrored(paths), sweeping=True), strict=True)
+        found = self._map(measure, [Candidate(noise)], self._mirrored(paths), sweeping=True)
+        values, slopes = zip(*found, strict=True)
         return _finite(np.array(values)), _finite(np.stack(slopes))
 
-    def errors(self, noises: Sequence[Noise], paths: Paths, *, selecting: bool = False) -> Array:
+    def errors(self, candidates: Sequence[Candidate], paths: Paths, *, selecting: bool = False) -> Array:
         def measure(run: Run, objective: Objective, chunk: Sequence[Path]) -> Any:
             return _numbers(objective.scores(run.final()))
 
-        values = np.stack(self._map(measure, noises, self._mirrored(paths), selecting=selecting))
-        values = values.reshape(paths.draws, len(noises), paths.count, -1).swapaxes(0, 1)
+        values = np.stack(self._map(measure, candidates, self._mirrored(paths), selecting=selecting))
+        values = values.reshape(paths.draws, len(candidates), paths.count, -1).swapaxes(0, 1)
         return np.where(np.isfinite(values), values, np.inf)
 
     def injected(self, noise: Noise, paths: Paths, windows: Sequence[range]) -> Array:
         """Each path runs again with a window's noise negated, which leaves the run's distribution as is."""
         steps = np.arange(self.steps)
         signs = [np.where((window.start <= steps) & (steps < window.stop), -1, 1) for window in windows]
-        noises = [noise, *(replace(noise, multipliers=noise.multipliers * sign) for sign in signs)]
-        found = self._map(lambda run, objective, chunk: run.final().cpu(), noises, _listed(paths))
+        arms = [Candidate(noise), *(Candidate(Noise(noise.multipliers * sign)) for sign in signs)]
+        found = self._map(lambda run, objective, chunk: run.final().cpu(), arms, _listed(paths))
         rows = []
-        for draw, ends in enumerate(torch.stack(found).unflatten(0, (paths.draws, len(noises), -1))):
+        for draw, ends in enumerate(torch.stack(found).unflatten(0, (paths.draws, len(arms), -1))):
             objective = self._objective(_draw(paths, draw), selecting=False)
             first, *others = ends.to(self._like.device)
             rows.append(
@@ -144,15 +150,15 @@ class Simulation:
     def _map(
         self,
         measure: Callable[[Run, Objective, Sequence[Path]], Any],
-        noises: Sequence[Noise],
+        candidates: Sequence[Candidate],
         paths: list[Path],
         sweeping: bool = False,
         selecting: bool = False,
     ) -> list[Any]:
-        """A result for each draw, noise and path, in that order."""
-        most = self.resources.paths_at_once(sweeping, max(noise.bands for noise in noises))
+        """A result for each draw, candidate and path, in that order."""
+        most = self.resources.paths_at_once(sweeping, max(each.noise.bands for each in candidates))
         draws = [list(members) for _, members in itertools.groupby(paths, lambda path: path.draw)]
-        jobs = [(arm, path) for members in draws for arm in range(len(noises)) for path in members]
+        jobs = [(arm, path) for members in draws for arm in range(len(candidates)) for path in members]
 
         def work(mine: Sequence[tuple[int, Path]]) -> list[Any]:
             results: list[Any] = []
@@ -161,17 +167,20 @@ class Simulation:
                 size = math.ceil(len(together) / math.ceil(len(together) / most))
                 for chunk in (together[start : start + size] for start in range(0, len(together), size)):
                     objective = self._objective(draw, selecting)
-                    results.extend(measure(self._run(noises, chunk), objective, [path for _, path in chunk]))
+                    results.extend(
+                        measure(self._run(candidates, chunk), objective, [path for _, path in chunk])
+                    )
             return results
 
         return self.team.share(jobs, work)
 
-    def _run(self, noises: Sequence[Noise], jobs: Sequence[tuple[int, Path]]) -> Run:
+    def _run(self, candidates: Sequence[Candidate], jobs: Sequence[tuple[int, Path]]) -> Run:
         arms = itertools.groupby(jobs, lambda job: job[0])
         sources = [
-            PlannedNoise(noises[arm], [path for _, path in members], self._like) for arm, members in arms
+            PlannedNoise(candidates[arm].noise, [path for _, path in members], self._like)
+            for arm, members in arms
         ]
-        lr_scales = tuple(noises[arm].lr_scale for arm, _ in jobs)
+        lr_scales = tuple(candidates[arm].settings.lr_scale for arm, _ in jobs)
         return Run(
             replace(self.training, draw=jobs[0][1].draw, lr_scales=lr_scales),
             len(jobs),

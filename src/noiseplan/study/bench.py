@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, replace
 
 import numpy as np
 
-from noiseplan.allocate.methods import SWEEP_RUNS
-from noiseplan.allocate.response import Array, Noise, Paths, Response
+from noiseplan.allocate.base import SWEEP_RUNS
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Response, Settings, Use
 from noiseplan.allocate.selection.linearity import WINDOWS, PropagationCheck, Window, check_propagation
+from noiseplan.allocate.selection.rates import best_rate
 from noiseplan.models.problem import problem_of
 from noiseplan.options import Options
 from noiseplan.privacy.plan import Plan
@@ -18,13 +19,12 @@ from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.team import Team
 from noiseplan.study.cells import Cells
 from noiseplan.study.identity import digest, identify
-from noiseplan.study.rates import USUAL_TRIALS, best_rate
 from noiseplan.study.variants import Variant
 
 MAX_REPEATS = 1_000
 CHECKED_PATHS = 8
-# A design takes its seeds from the lower part of each range of 10,000.
-_TUNING, _CHECKING, _EVALUATING = 7_000, 8_000, 9_000
+RATE_LIMITS = 1 / 64, 64
+USUAL_RATE_TRIALS = 6
 
 
 @dataclass(frozen=True)
@@ -56,24 +56,29 @@ class Bench:
     def rate(self, plan: Plan) -> float:
         if (simulation := self.simulation) is None:
             return 1.0
-        paths = self._paths(_TUNING, self._path_count(simulation))
+        paths = Use.TUNING.paths(self.protocol.seed, self._path_count(simulation))
+        # All plans start on one ladder of half octaves, so that their advice cannot decide a contest.
+        start = np.clip(2 ** (round(2 * np.log2(plan.lr_scale)) / 2), *RATE_LIMITS)
+        first = start * np.array([0.5, 1, 2])
         return self.protocol.cells.together(
             self.name("rate", plan.fingerprint, plan.lr_scale),
-            lambda: best_rate(simulation, noise_of(plan, plan.lr_scale), paths),
+            lambda: best_rate(simulation, candidate_of(plan), paths, first, RATE_LIMITS, halfway=True),
         )
 
     def measure(self, arms: Mapping[str, tuple[Plan, float]]) -> dict[str, dict[str, Array]]:
         """For each plan at its rate, every measure as (repeats, folds). All share batches and noise."""
-        distinct = {(plan.fingerprint, rate): noise_of(plan, rate) for plan, rate in arms.values()}
-        noises, keys = list(distinct.values()), list(distinct)
+        distinct = {
+            (plan.fingerprint, rate): candidate_of(plan).at_rate(rate) for plan, rate in arms.values()
+        }
+        candidates, keys = list(distinct.values()), list(distinct)
         if self.simulation is None:
-            repeats = [{"error": self.unsimulated.errors(noises, Paths(0, 1)).mean((1, 2))}]
+            repeats = [{"error": self.unsimulated.errors(candidates, Paths(0, 1)).mean((1, 2))}]
         else:
             alone = replace(self.simulation, team=Team())
 
             def repeat(index: int) -> dict[str, list[list[float]]]:
-                paths = self._paths(_EVALUATING + index, self._path_count(alone))
-                found = evaluate(alone, noises, paths, alone.data.selection)
+                paths = Use.EVALUATING.paths(self.protocol.seed, self._path_count(alone), repeat=index)
+                found = evaluate(alone, candidates, paths, alone.data.selection)
                 return {measure: values.tolist() for measure, values in found.items()}
 
             names = [self.name("runs", keys, index) for index in range(self.protocol.repeats)]
@@ -88,12 +93,12 @@ class Bench:
 
     def propagation(self, uniform: Plan) -> tuple[Array, PropagationCheck | None]:
         """How much of each step's noise survives and, for a simulated model, whether real noise agrees."""
-        noise = noise_of(uniform, 1.0)
+        noise = candidate_of(uniform).noise
         if (simulation := self.simulation) is None:
             return self.unsimulated.propagation(noise, Paths(0, 1)).gains.mean(0), None
 
         def check() -> dict[str, object]:
-            paths = self._paths(_CHECKING, max(CHECKED_PATHS, simulation.usual_paths))
+            paths = Use.CHECKING.paths(self.protocol.seed, max(CHECKED_PATHS, simulation.usual_paths))
             found = check_propagation(simulation, noise, paths)
             assert found is not None
             return asdict(found) | {"gains": found.gains.tolist()}
@@ -103,20 +108,17 @@ class Bench:
         return gains, PropagationCheck(**saved | {"gains": gains, "windows": windows})
 
     def expect(self, bar: Meter, plans: int, tuned: bool, scenarios: int) -> None:
-        if not (self.simulation and bar.shown):
+        if not self.simulation:
             return
         paths, repeats = self._path_count(self.simulation), self.protocol.repeats
         runs = max(CHECKED_PATHS, self.simulation.usual_paths) * (SWEEP_RUNS + WINDOWS + 1)
-        runs += plans * (tuned * USUAL_TRIALS * paths + repeats * (paths + 1))
+        runs += plans * (tuned * USUAL_RATE_TRIALS * paths + repeats * (paths + 1))
         runs += scenarios * (plans + 1) * repeats * (paths + 1)
-        bar.expect(runs, runs * self.simulation.seconds_a_run() / self.simulation.team.size)
+        bar.expect([(runs, self.simulation.seconds_a_run)])
 
     def _path_count(self, simulation: Simulation) -> int:
         """The loss comes in mirrored pairs, and varies less by path than tracking error does."""
         return simulation.usual_paths if self.protocol.objective == "tracking" else 2
-
-    def _paths(self, use: int, count: int) -> Paths:
-        return Paths(10_000 * self.protocol.seed + use, count)
 
 
 @contextmanager
@@ -135,5 +137,6 @@ def opened(
         yield Bench(protocol, problem.unsimulated, simulation, team.broadcast(identity), is_private)
 
 
-def noise_of(plan: Plan, rate: float) -> Noise:
-    return Noise(plan.noise_multipliers, plan.correlation if plan.bands > 1 else None, rate)
+def candidate_of(plan: Plan) -> Candidate:
+    noise = Noise(plan.noise_multipliers, plan.correlation if plan.bands > 1 else None)
+    return Candidate(noise, settings=Settings(plan.lr_scale))

@@ -20,7 +20,7 @@ from noiseplan.progress import Meter, meter
 from noiseplan.simulate.batches import records_in
 from noiseplan.simulate.team import Team, joined
 from noiseplan.study import request, verdict
-from noiseplan.study.bench import MAX_REPEATS, Bench, Protocol, noise_of, opened
+from noiseplan.study.bench import MAX_REPEATS, Bench, Protocol, candidate_of, opened
 from noiseplan.study.cells import Cells
 from noiseplan.study.result import Study
 from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM, Arm, tabulate
@@ -117,7 +117,7 @@ def examine(
 
 
 def _unmeasured(model: Any, plan: Plan, seconds: float) -> Study:
-    gains = problem_of(model).unsimulated.propagation(noise_of(plan, 1.0), Paths(0, 1)).gains.mean(0)
+    gains = problem_of(model).unsimulated.propagation(candidate_of(plan).noise, Paths(0, 1)).gains.mean(0)
     name = plan.notes.method
     return Study(
         verdict=f"Unresolved: without public data, no run could be simulated. {plan.notes.verdict}",

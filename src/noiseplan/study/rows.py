@@ -1,14 +1,16 @@
 """From measured runs to the rows of a study: gains, their intervals and their outcomes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Literal
 
+import numpy as np
+
 from noiseplan.allocate.response import Array
+from noiseplan.allocate.selection.intervals import LEVEL, student
 from noiseplan.allocate.selection.verdicts import CLEAR_GAIN
-from noiseplan.study.statistics import LEVEL, holm, student
 
 UNIFORM, RECOMPUTED = "uniform", "recomputed linearized"
 AS_DESIGNED, PRIVATE = "as designed", "private data"
@@ -81,6 +83,13 @@ def tabulate(scenarios: Mapping[str, Mapping[str, Arm]]) -> tuple[Row, ...]:
             if row.outcome == "unresolved" and p_value < LEVEL:
                 rows[index] = replace(row, outcome="better" if (row.gain or 0) > 0 else "worse")
     return tuple(rows)
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted so that the chance of any false finding in the family is at most the level."""
+    order = np.argsort(p_values)
+    adjusted = np.maximum.accumulate(np.take(p_values, order) * np.arange(len(order), 0, -1))
+    return np.minimum(adjusted, 1)[np.argsort(order)].tolist()
 
 
 def _pairs(scenario: str, arms: Mapping[str, Arm]) -> Iterable[tuple[str, str]]:

@@ -66,7 +66,7 @@ def step_variances(noise: Noise) -> Array:
 class Correlator:
     def __init__(self, spending: Spending, choices: list[int]) -> None:
         self._choices = choices
-        self._spending = cache(lambda bands: spending.revised(spending.floor, bands))
+        self._spending = cache(spending.with_bands)
 
     def affords(self, bands: int) -> bool:
         """Under Poisson sampling more bands mean smaller charges, which may not clear the floor."""

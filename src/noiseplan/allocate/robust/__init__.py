@@ -1,1 +1,1 @@
-"""One plan for several models."""
+"""One plan for several descriptions."""

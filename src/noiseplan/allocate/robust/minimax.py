@@ -1,6 +1,6 @@
-"""The noise whose worst ratio to each model's own optimum is least.
+"""The noise whose worst ratio to each response's own optimum is least.
 
-The best noise for a weighted sum of the ratios is a problem for one model. Its value bounds the least
+The best noise for a weighted sum of the ratios is a problem for one response. Its value bounds the least
 worst ratio from below, and the two meet at the right weights: so only the weights are searched.
 """
 
@@ -25,12 +25,12 @@ Answer = TypeVar("Answer")
 
 
 def ratios(errors: Array, least: Array) -> Array:
-    """A model that no noise can harm has ratio 1."""
+    """A response that no noise can harm has ratio 1."""
     return np.divide(errors, least, out=np.ones_like(errors), where=least > 0)
 
 
 def robust_schedule(gains: Array, own: Sequence[Noise], spending: Spending) -> Noise:
-    """For `gains` of shape (models, steps), where each model does best with its `own` noise."""
+    """For `gains` of shape (responses, steps), where each response does best with its `own` noise."""
     least = np.einsum("ms,ms->m", gains, [noise.multipliers**2 for noise in own])
     if not (least > 0).any():
         return spending.uniform
@@ -57,7 +57,7 @@ def robust_schedule(gains: Array, own: Sequence[Noise], spending: Spending) -> N
 
 
 def robust_correlation(factors: Sequence[Array], own: Sequence[Noise], correlator: Correlator) -> Noise:
-    """For a factor of each model's G."""
+    """For a factor of each response's G."""
     scaled = [part / predicted_error(part, noise) ** 0.5 for part, noise in zip(factors, own, strict=True)]
 
     def respond(weights: Array) -> tuple[Noise, Array]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from noiseplan.allocate.response import Array, Noise, Paths, Response
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Response, mean_errors
 from noiseplan.allocate.spending import Spending
 
 FIRST_STEP, LARGEST_STEP, GROWTH, SUFFICIENT_DECREASE = 0.3, 2.0, 1.1, 0.1
@@ -29,8 +29,8 @@ def mirror_descent(
     iterates = descend(response, spending, paths, fresh)
     # Early iterates differ most, and the last may be the optimum.
     kept = np.unique(np.geomspace(1, len(iterates), COMPARED_ITERATES).round().astype(int) - 1)
-    candidates = [spending.noise(spending.bought(iterates[index])) for index in kept]
-    return candidates[response.errors(candidates, choosing).mean((1, 2, 3)).argmin()]
+    candidates = [Candidate(spending.noise(spending.bought(iterates[index]))) for index in kept]
+    return candidates[mean_errors(response, candidates, choosing).argmin()].noise
 
 
 def descend(response: Response, spending: Spending, paths: Paths, fresh: bool) -> list[Array]:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from noiseplan.allocate.response import Array, Noise, Paths, Response
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Response, mean_errors
 from noiseplan.allocate.spending import Spending
 
 GROWTH_LIMIT = 4.0
@@ -31,7 +31,7 @@ def geometric(response: Response, spending: Spending, paths: Paths) -> Noise:
             spending.noise(response.rates() * np.exp(np.linspace(0, growth, response.steps)))
             for growth in fresh
         ]
-        errors = response.errors(noises, paths).mean((1, 2, 3))
+        errors = mean_errors(response, [Candidate(noise) for noise in noises], paths)
         tried.update(zip(fresh, zip(errors, noises, strict=True), strict=True))
         return min(tried, key=lambda growth: (tried[growth][0], abs(growth)))
 

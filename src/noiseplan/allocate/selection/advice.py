@@ -54,7 +54,7 @@ Adviser = Callable[[Noise], Advice]
 def advised(choice: Choice, advice: Advice) -> Choice:
     """The choice at the advised rate, with a word on any obstacle."""
     verdict = f"{choice.verdict} {advice.obstacle}" if advice.obstacle else choice.verdict
-    return replace(choice, noise=replace(choice.noise, lr_scale=advice.lr_scale), verdict=verdict)
+    return replace(choice.at_rate(advice.lr_scale), verdict=verdict)
 
 
 def shared_advice(advices: Sequence[Advice]) -> Advice:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from scipy import stats
 
 from noiseplan.allocate.response import Array, Noise, Paths, Response, Simulated
+from noiseplan.allocate.selection.intervals import student
 from noiseplan.errors import DivergenceError
 
 WINDOWS = 4
@@ -42,7 +42,7 @@ class PropagationCheck:
 def check_propagation(
     response: Response, noise: Noise, paths: Paths, gains: Array | None = None
 ) -> PropagationCheck | None:
-    """For independent `noise`, on at least two paths. None for a model that simulates nothing."""
+    """For independent `noise`, on at least two paths. None for a response that simulates nothing."""
     if not isinstance(response, Simulated):
         return None
     if gains is None:
@@ -55,9 +55,11 @@ def check_propagation(
     samples = response.injected(noise, paths, spans)
     predicted, measured = np.add.reduceat(gains * noise.multipliers**2, edges[:-1]), samples.mean(0)
     with np.errstate(invalid="ignore"):
-        half = stats.t.ppf(0.975, len(samples) - 1) * samples.std(0, ddof=1) / len(samples) ** 0.5
-    rows = np.column_stack([predicted, measured, measured - half, measured + half]).tolist()
-    windows = tuple(Window(span.start, span.stop, *row) for span, row in zip(spans, rows, strict=True))
+        intervals = [student(column[:, None]) for column in samples.T]
+    windows = tuple(
+        Window(span.start, span.stop, expected, found.mean, found.low, found.high)
+        for span, expected, found in zip(spans, predicted.tolist(), intervals, strict=True)
+    )
     return PropagationCheck(windows, gains, *_judge(predicted, measured, np.diff(edges)))
 
 

@@ -6,26 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.allocate.response import Array, Noise, Paths
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths
 from noiseplan.simulate.batches import Batch
 from noiseplan.simulate.randomness import Path
 from noiseplan.simulate.simulation import Simulation
 
 
 def evaluate(
-    simulation: Simulation, noises: Sequence[Noise], paths: Paths, records: Batch
+    simulation: Simulation, candidates: Sequence[Candidate], paths: Paths, records: Batch
 ) -> dict[str, Array]:
-    """Each measure's mean over one draw's shared paths, as (noises, folds of `records`).
+    """Each measure's mean over one draw's shared paths, as (candidates, folds of `records`).
 
-    Tracking is against the noiseless run at the same learning rate. A run that overflows gives NaN.
+    Tracking is against the noiseless run with the same settings. A run that overflows gives NaN.
     """
     listed = simulation._mirrored(paths)
-    ends = _ends(simulation, noises, listed)
-    rates = sorted({noise.lr_scale for noise in noises})
-    noiseless = _ends(
-        simulation, [Noise(np.zeros(simulation.steps), None, rate) for rate in rates], listed[:1]
-    )
-    references = noiseless[[rates.index(noise.lr_scale) for noise in noises]]
+    ends = _ends(simulation, candidates, listed)
+    settings, silence = list(dict.fromkeys(each.settings for each in candidates)), np.zeros(simulation.steps)
+    noiseless = _ends(simulation, [Candidate(Noise(silence), settings=each) for each in settings], listed[:1])
+    references = noiseless[[settings.index(each.settings) for each in candidates]]
     points = ends.flatten(0, 1)
     found = {"tracking": (ends - references).cpu().double().square().sum(2).reshape(-1, 1)}
     found |= simulation._loss(records).measures(points, scaling=simulation.objective == "loss")
@@ -36,7 +34,7 @@ def evaluate(
     }
 
 
-def _ends(simulation: Simulation, noises: Sequence[Noise], paths: list[Path]) -> Tensor:
-    """(noises, paths, size)"""
-    ends = simulation._map(lambda run, objective, chunk: run.final(), noises, paths)
-    return torch.stack(ends).unflatten(0, (len(noises), len(paths)))
+def _ends(simulation: Simulation, candidates: Sequence[Candidate], paths: list[Path]) -> Tensor:
+    """(candidates, paths, size)"""
+    ends = simulation._map(lambda run, objective, chunk: run.final(), candidates, paths)
+    return torch.stack(ends).unflatten(0, (len(candidates), len(paths)))

@@ -1,0 +1,100 @@
+"""What a design for one description shares with a design for several: paths, measuring and selection."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from noiseplan.allocate.correlated.fitting import Correlator, band_choices, factor_width
+from noiseplan.allocate.response import Array, Paths, Propagation, Response, Scorer, Use
+from noiseplan.allocate.selection.advice import Adviser
+from noiseplan.allocate.selection.choosing import choose_by_simulation
+from noiseplan.allocate.selection.linearity import PropagationCheck, check_propagation, measured_gains
+from noiseplan.allocate.selection.proposals import Proposal
+from noiseplan.allocate.selection.verdicts import Choice
+from noiseplan.allocate.spending import Spending
+from noiseplan.errors import DivergenceError
+from noiseplan.options import Options
+
+SELECTING = ("auto", "correlated")
+"""The methods that choose among several plans, correlated ones included."""
+CONFIRMING_DRAWS = 4
+SWEEP_RUNS = 4
+"""A forward run and its pull-back cost about this many forward runs."""
+
+
+@dataclass(frozen=True)
+class BaseDesigner(ABC):
+    responses: Sequence[Response]
+    spending: Spending
+    method: str
+    objective: str
+    seed: int
+    options: Options
+    most_bands: int
+    on_stage: Callable[[str], None]
+    advise: Adviser
+
+    @abstractmethod
+    def choose(self) -> Choice: ...
+
+    @abstractmethod
+    def most_runs(self, response: Response) -> float:
+        """An upper estimate of the work on one response, in forward runs of one path."""
+
+    def first_compared(self) -> Paths:
+        """The first paths that need a noiseless run, which can then serve the check for divergence too."""
+        return self._screening
+
+    @property
+    def _may_decline(self) -> bool:
+        return self.method == "auto"
+
+    def _probing(self, response: Response, least: int = 2) -> Paths:
+        return Use.PROBING.paths(self.seed, max(least, self.options.paths or response.usual_paths))
+
+    @property
+    def _screening(self) -> Paths:
+        count = self.options.paths or min(response.usual_paths for response in self.responses)
+        return Use.SCREENING.paths(self.seed, count + count % 2)
+
+    @cached_property
+    def _correlator(self) -> Correlator | None:
+        """None where no correlated plan is wanted, or none can be paid for."""
+        bands = [self.options.bands] if self.options.bands else band_choices(self.spending, self.most_bands)
+        correlator = Correlator(self.spending, bands)
+        is_wanted = self.method in SELECTING and max(bands, default=1) > 1
+        return correlator if is_wanted and correlator.affords(bands[0]) else None
+
+    def _prior(self, response: Response) -> Array:
+        return response.prior(factor_width(response.steps))
+
+    def _measure(self, response: Response, name: str) -> tuple[Propagation | None, PropagationCheck | None]:
+        """The derivative where real noise bears it out, or else gains from that noise, if it gives any."""
+        uniform, probes = self.spending.uniform, self._probing(response)
+        width = factor_width(response.steps) if self._correlator else 0
+        self.on_stage(f"measuring {name}")
+        measured = Propagation(np.full((1, response.steps), np.inf))
+        with suppress(DivergenceError):  # The check then fails.
+            measured = response.propagation(uniform, probes, width)
+        self.on_stage(f"checking {name}")
+        check = check_propagation(response, uniform, probes, measured.gains.mean(0))
+        if check is None or check.holds:
+            return measured, check
+        gains = measured_gains(check, uniform, np.square(self._prior(response)).sum(1))
+        return None if gains is None else Propagation(gains[None]), check
+
+    def _compare(self, scorer: Scorer, proposals: list[Proposal]) -> Choice:
+        self.on_stage("comparing plans")
+        return choose_by_simulation(
+            scorer,
+            self.spending.uniform,
+            proposals,
+            self._screening,
+            Use.CONFIRMING.paths(self.seed, self._screening.count, CONFIRMING_DRAWS),
+            advise=self.advise if self.objective == "loss" else None,
+            may_decline=self._may_decline,
+        )

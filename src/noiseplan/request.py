@@ -1,0 +1,105 @@
+"""What `design` is asked for, and everything about it that can be refused before any long work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from noiseplan.allocate.base import SELECTING
+from noiseplan.allocate.methods import METHODS
+from noiseplan.allocate.robust.designer import ROBUST_METHODS, blame
+from noiseplan.allocate.spending import Spending
+from noiseplan.errors import NoiseplanError
+from noiseplan.models.problem import EXACT_FLOOR, Problem, problem_of
+from noiseplan.options import Options
+from noiseplan.privacy import checks
+from noiseplan.privacy.budget import Budget
+
+OBJECTIVES = ("loss", "tracking")
+MAX_DESCRIPTIONS = 100
+
+
+@dataclass(frozen=True)
+class Request:
+    budget: Budget
+    method: str
+    objective: str
+    floor: float | None
+    seed: int
+    options: Options
+
+    def __post_init__(self) -> None:
+        for name, given, known in ("method", self.method, METHODS), ("objective", self.objective, OBJECTIVES):
+            if given not in known:
+                raise NoiseplanError(f"There is no {name} {given!r}. Choose from: {', '.join(known)}.")
+        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**63:
+            raise NoiseplanError(f"seed must be an integer from 0 to 2**63 - 1, not {self.seed!r}.")
+        object.__setattr__(self, "seed", int(self.seed))
+        if not isinstance(self.options, Options):
+            raise NoiseplanError(f"options must be a noiseplan.Options, not {self.options!r}.")
+        if (self.options.bands or 1) > 1 and self.method not in SELECTING:
+            raise NoiseplanError(
+                f'The method {self.method!r} adds independent noise. For bands, use "correlated".'
+            )
+
+    def spending(self, problems: list[Problem]) -> Spending:
+        """The budget under the first problem's sampling, if the method and its bands suit every problem."""
+        if problems[1:] and self.method not in ROBUST_METHODS:
+            raise NoiseplanError(
+                f"The method {self.method!r} follows one model's optimizer or paths. For a list of models, "
+                f"choose from: {', '.join(ROBUST_METHODS)}."
+            )
+        bands, steps = self.options.bands or (2 if self.method == "correlated" else 1), problems[0].steps
+        for index, problem in enumerate(problems):
+            with blame(index, problems):
+                problem.sampling.period(bands)
+        # The largest fills the noise memory first. Only if all are Linear is its floor a Linear's.
+        largest = max(problems, key=lambda problem: problem.trained_bytes)
+        if self.method == "correlated" and bands < 2:
+            raise NoiseplanError('Correlated noise has at least 2 bands. For one, use method "linearized".')
+        if bands > steps:
+            raise NoiseplanError(f"{bands} bands need a run of at least as many steps, and this has {steps}.")
+        if bands > (most := largest.most_bands(self.options)):
+            raise NoiseplanError(
+                f"{bands} bands do not fit in noise_memory={self.options.noise_memory:,} bytes, which holds "
+                f"{most}. Raise Options(noise_memory=), or use fewer bands."
+            )
+        floor = 0.0 if self.floor is None else checks.positive("floor", self.floor, or_zero=True)
+        share = largest.default_floor if self.floor is None else EXACT_FLOOR  # No step gets infinite noise.
+        spending = Spending(problems[0].sampling, self.budget, steps, floor, floor_share=share)
+        _ = spending.uniform  # Refuses a bad budget, or a floor that it cannot pay for.
+        if bands > 1:
+            _ = replace(spending, bands=bands).uniform
+        return spending
+
+    def most_bands(self, problems: list[Problem]) -> int:
+        return min(
+            min(problem.most_bands(self.options), problem.sampling.max_separation) for problem in problems
+        )
+
+
+def problems_of(described: Any) -> list[Problem]:
+    """Of one description, or of a list that can share a plan."""
+    descriptions = described if isinstance(described, list | tuple) else [described]
+    if not 0 < len(descriptions) <= MAX_DESCRIPTIONS:
+        raise NoiseplanError(
+            f"A list needs from 1 to {MAX_DESCRIPTIONS} models, and this has {len(descriptions):,}."
+        )
+    problems = []
+    for index, description in enumerate(descriptions):
+        with blame(index, descriptions):
+            problems.append(problem_of(description))
+    for name in ("steps", "clip", "smooth_clip", "privacy_unit"):
+        agreed(name, [getattr(problem, name) for problem in problems])
+    return problems
+
+
+def agreed(name: str, values: Sequence[Any]) -> Any:
+    """The value that every description of a list must have."""
+    for number, value in enumerate(values, 1):
+        if value != values[0]:
+            raise NoiseplanError(
+                f"The models of one plan must agree on {name}: model 1 has {values[0]!r}, and model {number} "
+                f"has {value!r}. Make them equal, or design a plan for each."
+            )
+    return values[0]
