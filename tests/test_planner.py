@@ -36,10 +36,12 @@ def test_every_method_spends_the_budget_under_every_sampling(method, sampling, m
         with pytest.raises(npl.NoiseplanError, match="separation"):
             npl.design(recipe, EPSILON, method)
         return
-    plan = npl.design(recipe, EPSILON, method, floor=1e-3, options=npl.Options(paths=2))
+    objective = "tracking" if method == "auto" else "loss"  # In the loss, so short a run shows no gain.
+    plan = npl.design(recipe, EPSILON, method, objective, floor=1e-3, options=npl.Options(paths=2))
     assert 0.99 * 3 <= npl.certify(plan.noise_multipliers, sampling, 1e-5, bands=plan.bands).epsilon <= 3
     assert plan.charges.min() >= 1e-3 * (1 - 1e-12)
-    assert plan.bands >= 2 if method == "correlated" else method == "auto" or plan.bands == 1
+    bands = {npl.AnyBatches: 1, npl.FixedOrder: 3, npl.Poisson: 2}[type(sampling)]
+    assert plan.bands == (bands if method in ("auto", "correlated") else 1)
     plan.save(tmp_path / "plan.json")
     assert npl.Plan.load(tmp_path / "plan.json") == plan
 

@@ -10,22 +10,32 @@ MAX_PATHS = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """How hard a design works, and within what limits. None lets the design choose."""
+    """How hard a design works, and within what limits. None lets the design choose.
+
+    >>> from noiseplan import Budget, Linear, design
+    >>> design(Linear([0, 1]), Budget(rho=1), options=Options(paths=4, memory=2**30)).steps
+    2
+
+    Args:
+        paths: Simulated noise paths in each sweep.
+        fresh_paths: Whether "pb-amd" draws new paths at each update.
+        batch_size: Public records in a simulated step.
+        bands: The bands of a correlated plan.
+        memory: Bytes that the simulation may use.
+        noise_memory: Bytes that training may use to remember earlier noise, which limits the bands.
+        distributed: Whether processes started by torchrun share the work. If so, all must call `design`.
+
+    Raises:
+        NoiseplanError: A count is not a positive integer, or `paths` is over 100,000.
+    """
 
     paths: int | None = None
-    """Simulated noise paths in each sweep."""
     fresh_paths: bool = False
-    """Whether "pb-amd" draws new paths at each update."""
     batch_size: int | None = None
-    """Public records in a simulated step."""
     bands: int | None = None
-    """The bands of a correlated plan."""
     memory: int = 2**31
-    """Bytes that the simulation may use."""
     noise_memory: int = 2**30
-    """Bytes that training may use to remember earlier noise, which limits the bands."""
     distributed: bool = True
-    """Whether processes started by torchrun share the work. If so, all of them must call `design`."""
 
     def __post_init__(self) -> None:
         for name in ("paths", "batch_size", "bands", "memory", "noise_memory"):

@@ -128,7 +128,7 @@ def test_every_method_spends_the_budget_under_every_sampling(method, sampling, m
     plan = npl.design(recipes, EPSILON, method, "tracking", floor=2e-3, options=FEW)
     assert 0.99 * 3 <= npl.certify(plan.noise_multipliers, sampling, 1e-5, bands=plan.bands).epsilon <= 3
     assert plan.charges.min() >= 2e-3 * (1 - 1e-12)
-    assert plan.bands >= 2 if method == "correlated" else method == "auto" or plan.bands == 1
+    assert plan.bands == ({ANY: 1, FIXED: 4, POISSON: 2}[sampling] if method in ("auto", "correlated") else 1)
     assert ("Simulated on 2 models" in plan.notes.verdict) == (method in ("auto", "correlated"))
     assert ("was not simulated" in plan.notes.verdict) == (method == "linearized")
     plan.save(tmp_path / "plan.json")

@@ -9,7 +9,6 @@ from torch.overrides import TorchFunctionMode
 
 import noiseplan as npl
 from noiseplan.allocate.response import Candidate, Noise, Paths
-from noiseplan.simulate.objectives.evaluation import evaluate
 from noiseplan.simulate.objectives.lanczos import root_times
 from noiseplan.simulate.randomness import seeded
 from noiseplan.simulate.training.inspection import draws_randomness
@@ -75,15 +74,10 @@ def test_doubles_and_eigenvectors_stay_off_the_device(make_recipe, simulate):
         root = root_times(lambda vector: torch.tensor([4.0, 9.0]) * vector, torch.ones(2))
     assert root.tolist() == pytest.approx([2, 3], rel=1e-5)
     with simulate(make_recipe(steps=2)) as simulation:
-        arguments = (
-            simulation,
-            [Candidate(Noise(torch.ones(2).numpy()))],
-            Paths(0, 2),
-            simulation.data.selection,
-        )
-        expected = evaluate(*arguments)
+        arguments = ([Candidate(Noise(torch.ones(2).numpy()))], Paths(0, 2), simulation.data.selection)
+        expected = simulation.evaluate(*arguments)
         with MpsLike():
-            found = evaluate(*arguments)
+            found = simulation.evaluate(*arguments)
     assert all((found[name] == expected[name]).all() for name in ("tracking", "loss", "accuracy"))
 
 

@@ -81,22 +81,22 @@ def test_plans_are_those_of_design_and_are_evaluated_on_other_randomness(make_re
     recipe = make_recipe(sampling=npl.FixedOrder(batch_size=16, records=64))
     weights, state = recipe.model[0].weight.clone(), torch.get_rng_state()
     stages = {}
-    for stage in ("rate", "measure"):
+    for stage in ("rates", "measure"):
 
-        def noting(*arguments, stage=stage, real=getattr(comparison.Bench, stage)):  # noqa: B008
+        def noting(*arguments, stage=stage, real=getattr(comparison.Measurer, stage)):  # noqa: B008
             before = len(runs)
             result = real(*arguments)
             stages[stage] = set(runs[before:])
             return result
 
-        monkeypatch.setattr(comparison.Bench, stage, noting)
+        monkeypatch.setattr(comparison.Measurer, stage, noting)
     study = npl.compare(recipe, BUDGET, seed=3, repeats=3, perturb=False, options=FEW_PATHS)
     assert torch.equal(weights, recipe.model[0].weight)
     assert torch.equal(state, torch.get_rng_state())
     runs.clear()
     assert study.plans["auto"] == npl.design(recipe, BUDGET, seed=3, options=FEW_PATHS)
-    assert (len(stages["rate"]), len(stages["measure"])) == (1, 3)
-    assert len(set(runs) | stages["rate"] | stages["measure"]) == len(set(runs)) + 4
+    assert (len(stages["rates"]), len(stages["measure"])) == (1, 3)
+    assert len(set(runs) | stages["rates"] | stages["measure"]) == len(set(runs)) + 4
 
 
 def test_saved_cells_are_reused_only_by_the_study_that_made_them(make_recipe, runs, tmp_path):

@@ -8,7 +8,6 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import TensorDataset
 
 from noiseplan.allocate.response import Candidate, Noise, Paths
-from noiseplan.simulate.objectives.evaluation import evaluate
 from noiseplan.simulate.randomness import WhiteNoise
 
 
@@ -37,7 +36,7 @@ def test_every_measure_matches_a_plain_training_loop(make_recipe, simulate):
     noises, rates = [Noise(np.array([1.0, 2, 3, 4])), Noise(np.full(4, 2.0))], (1.0, 3.0)
     candidates = [Candidate(noise).at_rate(rate) for noise, rate in zip(noises, rates, strict=True)]
     with simulate(recipe) as simulation:
-        found = evaluate(simulation, candidates, Paths(5, 2), (features, labels))
+        found = simulation.evaluate(candidates, Paths(5, 2), (features, labels))
         white = WhiteNoise(simulation._mirrored(Paths(5, 2)), simulation._like)
     for arm, noise in enumerate(noises):
         quiet, *models = (

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import noiseplan as npl
-from noiseplan.study.identity import identify
+from noiseplan.study.measuring.identity import identify
 
 SETTINGS = {"scale": 1.0}
 LIMIT = 1e9

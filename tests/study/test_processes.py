@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from torch import distributed, nn
 import noiseplan as npl
-from noiseplan.study import bench
+from noiseplan.simulate.simulation import Simulation
 
 def study(folder, weights=0, stall_at=None):
     torch.manual_seed(0)
@@ -26,18 +26,18 @@ def study(folder, weights=0, stall_at=None):
         public_data=torch.utils.data.TensorDataset(features, features[:, :3].argmax(1)),
         steps=6, clip=1, sampling=npl.AnyBatches(batch_size=16),
     )
-    budget, evaluated, evaluate = npl.Budget(rho=1), [], bench.evaluate
+    budget, evaluated, evaluate = npl.Budget(rho=1), [], Simulation.evaluate
 
     def counting(*arguments):
         time.sleep(300 * (len(evaluated) == stall_at))
         evaluated.append(1)
         return evaluate(*arguments)
 
-    bench.evaluate = counting
+    Simulation.evaluate = counting
     try:
         found = npl.compare(recipe, budget, ["linearized"], repeats=6, perturb=False, folder=folder)
     finally:
-        bench.evaluate = evaluate
+        Simulation.evaluate = evaluate
     return [row.mean for row in found.rows], len(evaluated)
 
 def resume(folder, rank):

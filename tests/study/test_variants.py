@@ -6,7 +6,7 @@ from torch.utils.data import TensorDataset
 
 import noiseplan as npl
 from noiseplan.allocate.response import Candidate, Noise, Paths
-from noiseplan.study.variants import Variant, for_evaluation, perturbations
+from noiseplan.study.measuring.variants import Variant, for_evaluation, perturbations
 
 
 def rows(records):

@@ -15,17 +15,7 @@ from noiseplan.allocate.selection.verdicts import EXACT_GAIN, NOT_SIMULATED, Cho
 FITTED_TO_RUNS = ("geometric", "pb-amd", "nonlinear")
 """With public data these simulate their own noise at the recipe's rate, so they need no advice on it."""
 SIMULATING = (*SELECTING, "linearized", *FITTED_TO_RUNS)
-METHODS = (
-    "auto",
-    "uniform",
-    "learning-rate",
-    "decay",
-    "geometric",
-    "linearized",
-    "pb-amd",
-    "nonlinear",
-    "correlated",
-)
+METHODS = ("auto", "uniform", "learning-rate", "decay", "linearized", *FITTED_TO_RUNS, "correlated")
 
 
 class Designer(BaseDesigner):
@@ -83,8 +73,10 @@ class Designer(BaseDesigner):
         method, response, spending = self.method, self.response, self.spending
         if method == "uniform":
             return spending.uniform
-        if method in ("learning-rate", "decay"):
-            return (rules.decay if method == "decay" else rules.learning_rate)(response, spending)
+        if method == "learning-rate":
+            return spending.noise(response.rates())
+        if method == "decay":
+            return rules.decay(response, spending)
         if method == "geometric":
             return rules.geometric(response, spending, self._screening)
         if method == "pb-amd":

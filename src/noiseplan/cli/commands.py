@@ -18,7 +18,7 @@ from noiseplan.options import Options
 from noiseplan.privacy import certificate, checks, planfile
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
-from noiseplan.study.report.description import certificate_json, plan_json
+from noiseplan.study.report.plans import certificate_json, plan_json
 from noiseplan.study.result import as_json as study_json
 
 app = typer.Typer(

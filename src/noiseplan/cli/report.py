@@ -11,7 +11,7 @@ from rich.text import Text
 from noiseplan.cli.plot import plot
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.plan import Plan
-from noiseplan.study.report.description import certificate_rows, plan_json, plan_rows, printable, round_up
+from noiseplan.study.report.plans import certificate_rows, plan_json, plan_rows, printable, round_up
 
 
 def print_json(content: dict[str, Any]) -> None:

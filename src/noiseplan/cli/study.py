@@ -7,7 +7,7 @@ from rich.text import Text
 
 from noiseplan.cli.report import console, print_rows
 from noiseplan.study import verdict
-from noiseplan.study.report.description import guarantee
+from noiseplan.study.report.plans import guarantee
 from noiseplan.study.report.tables import by_measure, transfer_lines
 from noiseplan.study.result import Study
 from noiseplan.study.rows import AS_DESIGNED, MEASURES, PRIVATE, UNIFORM, Row

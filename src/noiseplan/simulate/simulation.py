@@ -16,7 +16,7 @@ from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagat
 from noiseplan.errors import DivergenceError
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.simulate.adjoint import Run
-from noiseplan.simulate.batches import PublicData
+from noiseplan.simulate.batches import Batch, PublicData
 from noiseplan.simulate.descent import Descent
 from noiseplan.simulate.objectives.distance import squared_distance
 from noiseplan.simulate.objectives.kinds import HeldOutLoss, Objective, Tracking
@@ -132,6 +132,24 @@ class Simulation:
         values = values.reshape(paths.draws, len(candidates), paths.count, -1).swapaxes(0, 1)
         return np.where(np.isfinite(values), values, np.inf)
 
+    def evaluate(self, candidates: Sequence[Candidate], paths: Paths, records: Batch) -> dict[str, Array]:
+        """Tracking error, loss and accuracy, each a mean over one draw's paths, as (candidates, folds).
+
+        Tracking is against the noiseless run with the same settings. A run that overflows gives NaN.
+        """
+        listed, settings = self._mirrored(paths), list(dict.fromkeys(each.settings for each in candidates))
+        ends, silence = self._ends(candidates, listed), Noise(np.zeros(self.steps))
+        noiseless = self._ends([Candidate(silence, settings=each) for each in settings], listed[:1])
+        references = noiseless[[settings.index(each.settings) for each in candidates]]
+        points = ends.flatten(0, 1)
+        found = {"tracking": (ends - references).cpu().double().square().sum(2).reshape(-1, 1)}
+        found |= self._loss(records).measures(points, scaling=self.objective == "loss")
+        is_finite = points.isfinite().all(1, keepdim=True).cpu()  # Doubles stay on the CPU: MPS has none.
+        return {
+            name: _numbers(values.cpu().where(is_finite, torch.nan).unflatten(0, ends.shape[:2])).mean(1)
+            for name, values in found.items()
+        }
+
     def injected(self, noise: Noise, paths: Paths, windows: Sequence[range]) -> Array:
         """Each path runs again with a window's noise negated, which leaves the run's distribution as is."""
         steps = np.arange(self.steps)
@@ -146,6 +164,11 @@ class Simulation:
                 _numbers(torch.stack([squared_distance(objective, first, other) for other in others], 1))
             )
         return np.nan_to_num(np.concatenate(rows), nan=np.inf, posinf=np.inf, neginf=np.inf)
+
+    def _ends(self, candidates: Sequence[Candidate], paths: list[Path]) -> Tensor:
+        """For one draw, as (candidates, paths, size)."""
+        ends = self._map(lambda run, objective, chunk: run.final(), candidates, paths)
+        return torch.stack(ends).unflatten(0, (len(candidates), len(paths)))
 
     def _map(
         self,

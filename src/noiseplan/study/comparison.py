@@ -9,7 +9,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from noiseplan.allocate.response import Paths
+from noiseplan.allocate.base import SELECTING
 from noiseplan.errors import DivergenceError, NoiseplanError
 from noiseplan.models.problem import problem_of
 from noiseplan.options import Options
@@ -17,14 +17,16 @@ from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter, meter
+from noiseplan.request import Request
 from noiseplan.simulate.batches import records_in
 from noiseplan.simulate.team import Team, joined
-from noiseplan.study import request, verdict
-from noiseplan.study.bench import MAX_REPEATS, Bench, Protocol, candidate_of, opened
-from noiseplan.study.cells import Cells
+from noiseplan.study import refusals, verdict
+from noiseplan.study.measuring.cache import Cache
+from noiseplan.study.measuring.measurer import Entry, Measurer, opened
+from noiseplan.study.measuring.variants import Variant, for_evaluation, perturbations, scale_rate
+from noiseplan.study.refusals import MAX_REPEATS
 from noiseplan.study.result import Study
 from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM, Arm, tabulate
-from noiseplan.study.variants import Variant, for_evaluation, perturbations, scale_rate
 
 
 def compare(
@@ -45,13 +47,7 @@ def compare(
     options: Options | None = None,
     progress: bool = False,
 ) -> Study:
-    """Test `methods` ("auto" by default), and any finished `plans`, against uniform noise.
-
-    Every plan runs `repeats` times on shared batches and noise that no design saw. For the loss objective
-    each gets the same search for a learning rate, unless `tune_rate` is off. The plans are then run under
-    the standard perturbations, unless `perturb` is off, and under the named models of `transfer`.
-    `private_data` adds runs on private records, which no certificate covers. Finished cells are kept in
-    `folder`, so that a stopped study resumes.
+    """Test plans against uniform noise on one certificate, on shared batches and noise that no design saw.
 
     >>> from noiseplan import Linear
     >>> study = compare(Linear([0, 1 / 3]), Budget(rho=1), transfer={"no decay": Linear([0, 1])})
@@ -59,53 +55,74 @@ def compare(
     'Use auto: it beats uniform noise. With auto, exact error is 20.0% lower.'
     >>> study.warnings
     ('Under "no decay", auto loses to uniform noise: its exact error is 33.3% higher.',)
+
+    Args:
+        model: A `Recipe` or `Federated` with public data, or a `Linear`.
+        budget, objective, floor, seed, options, progress: As in `design`.
+        methods: Those to design with; ["auto"] unless `plans` is given.
+        plans: Finished plans by name, for the same budget, steps, sampling and clip.
+        repeats: Paired runs of each plan.
+        tune_rate: For the loss objective, gives every plan the same search for a learning rate.
+        perturb, transfer: Runs the plans under the standard perturbations, and under these named models.
+        private_data: Adds runs on private records, which no certificate covers.
+        folder: Keeps finished work, so that a stopped study resumes.
+
+    Raises:
+        NoiseplanError: An argument is wrong, or a plan or a transfer model needs another certificate.
     """
-    problem, plans = request.measurable(model), {} if plans is None else plans
+    problem, plans = refusals.measurable(model), {} if plans is None else plans
     transfer, options = {} if transfer is None else transfer, Options() if options is None else options
-    default = () if plans else ["auto"]
-    wanted = request.check_methods(default if methods is None else methods, problem, options)
+    request, default = Request(budget, "auto", objective, floor, seed, options), () if plans else ["auto"]
+    wanted = refusals.check_methods(default if methods is None else methods, problem, options)
     if not isinstance(repeats, Integral) or not 2 <= repeats <= MAX_REPEATS:
         raise NoiseplanError(f"repeats must be an integer from 2 to {MAX_REPEATS:,}, not {repeats!r}.")
-    design(model, budget, UNIFORM, objective, floor, seed, options=_for(UNIFORM, options))  # Checks them.
-    request.check_plans(plans, wanted, problem, budget)
-    request.check_transfer(transfer, problem)
+    _design(model, request, UNIFORM)  # Checks the budget and the floor.
+    refusals.check_plans(plans, wanted, problem, budget)
+    refusals.check_transfer(transfer, problem)
     others = dict(transfer)
     if private_data is not None:
-        others[PRIVATE] = request.on_private(model, private_data)
+        others[PRIVATE] = refusals.on_private(model, private_data)
 
     with joined() if options.distributed else nullcontext(Team()) as team:
-        cells = Cells(None if folder is None else Path(folder).absolute(), team)
-        cells.prepare()
-        work = _Work(Protocol(objective, int(seed), int(repeats), options, cells), budget, floor)
-        base = for_evaluation(model)
-        with opened(base, work.protocol, None) as bench:
-            scenarios = work.scenarios(bench, base, perturb, others)
+        cache = Cache(None if folder is None else Path(folder).absolute(), team)
+        cache.prepare()
+        work, base, entries = _Comparison(request, cache, int(repeats)), for_evaluation(model), {}
+        scenarios = work.scenarios(base, perturb, others)
         # Its own identity: the records that a study reserves are not the ones that a design holds out.
-        with opened(Variant(model, ()), work.protocol, None) as bench:
+        with opened(Variant(model, ()), request, cache) as measurer:
             for method in (UNIFORM, *wanted):
-                if designed := work.designed(bench, model, method, f"{method} is left out", progress):
-                    work.plans[method], work.seconds[method] = designed
-        work.plans.update(plans)
+                if entry := work.designed(measurer, model, method, f"{method} is left out", progress):
+                    entries[method] = entry
+        entries |= {name: Entry(plan) for name, plan in plans.items()}
         with meter(progress) as bar:
-            return work.study(base, scenarios, bool(tune_rate) and objective == "loss", bar)
+            return work.study(base, entries, scenarios, bool(tune_rate) and objective == "loss", bar)
 
 
 def examine(
-    model: Any, plan: Plan, seconds: float, floor: float | None, options: Options, progress: bool
+    described: Any, plan: Plan, seconds: float, floor: float | None, options: Options, progress: bool
 ) -> Study:
-    """The study of a plan just designed. For a robust plan, its other models are the transfer test."""
-    model, *others = model if isinstance(model, list | tuple) else [model]
-    if not request.is_measurable(problem := problem_of(model)):
-        return _unmeasured(model, plan, seconds)
+    """The study of a plan just designed. For a robust plan, its other descriptions are the transfer test."""
+    first, *others = described if isinstance(described, list | tuple) else [described]
+    if not refusals.is_measurable(problem := problem_of(first)):
+        return Study(
+            verdict=f"Unresolved: without public data, no run could be simulated. {plan.notes.verdict}",
+            best=plan.notes.method,
+            objective=plan.notes.objective,
+            plans={plan.notes.method: plan},
+            design_seconds={plan.notes.method: seconds},
+            lr_scales={},
+            survival=problem.unsimulated.gains,
+            notes=("The survival of noise comes from the optimizer alone, on a flat loss.",),
+        )
     name, notes, transfer, skipped = "the designed plan", plan.notes, {}, []
     for number, other in enumerate(others, 2):
         try:
-            request.check_transfer({f"model {number}": other}, problem)
+            refusals.check_transfer({f"model {number}": other}, problem)
             transfer[f"model {number}"] = other
         except NoiseplanError as error:
             skipped.append(f"Model {number} is left out of the transfer test. {error}")
     study = compare(
-        *(model, plan.budget, (), notes.objective, floor, notes.seed),
+        *(first, plan.budget, (), notes.objective, floor, notes.seed),
         plans={name: plan},
         transfer=transfer,
         options=options,
@@ -116,76 +133,61 @@ def examine(
     return replace(study, rows=rows, design_seconds=times, warnings=(*study.warnings, *skipped))
 
 
-def _unmeasured(model: Any, plan: Plan, seconds: float) -> Study:
-    gains = problem_of(model).unsimulated.propagation(candidate_of(plan).noise, Paths(0, 1)).gains.mean(0)
-    name = plan.notes.method
-    return Study(
-        verdict=f"Unresolved: without public data, no run could be simulated. {plan.notes.verdict}",
-        best=name,
-        objective=plan.notes.objective,
-        plans={name: plan},
-        design_seconds={name: seconds},
-        lr_scales={},
-        survival=gains,
-        notes=("The survival of noise comes from the optimizer alone, on a flat loss.",),
-    )
-
-
-def _for(method: str, options: Options) -> Options:
+def _design(description: Any, request: Request, method: str, progress: bool = False) -> Plan:
     """Bands are for the methods that can use them."""
-    return options if method in ("auto", "correlated") else replace(options, bands=None)
+    options = request.options if method in SELECTING else replace(request.options, bands=None)
+    asked = request.budget, method, request.objective, request.floor, request.seed
+    return design(description, *asked, options=options, progress=progress)
 
 
 @dataclass
-class _Work:
-    protocol: Protocol
-    budget: Budget
-    floor: float | None
-    plans: dict[str, Plan] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)
+class _Comparison:
+    request: Request
+    cache: Cache
+    repeats: int
     warnings: list[str] = field(default_factory=list)
 
-    def scenarios(
-        self, bench: Bench, base: Variant, perturb: bool, others: Mapping[str, Any]
-    ) -> dict[str, Variant]:
+    def scenarios(self, base: Variant, perturb: bool, others: Mapping[str, Any]) -> dict[str, Variant]:
         """Each is opened once now, so that a fault in one shows before the long work."""
-        changes = perturbations(bench.simulation) if perturb and bench.simulation else {}
+        with opened(base, self.request, self.cache) as measurer:
+            changes = perturbations(measurer.simulation) if perturb and measurer.simulation else {}
         found = {name: base.then(change) for name, change in changes.items()}
-        for name, model in others.items():
+        for name, description in others.items():
             if name in found:
                 raise NoiseplanError(f"The name {name!r} in transfer is the study's own. Choose another.")
-            found[name] = for_evaluation(model)
-            with self._opened(name, found[name], None):
+            found[name] = for_evaluation(description)
+            with self._opened(name, found[name]):
                 pass
         return found
 
     def designed(
-        self, bench: Bench, model: Any, method: str, loss: str, progress: bool = False
-    ) -> tuple[Plan, float] | None:
-        protocol = self.protocol
-        settings = self.budget, method, protocol.objective, self.floor, protocol.seed
-        make = partial(design, model, *settings, options=_for(method, protocol.options), progress=progress)
+        self, measurer: Measurer, description: Any, method: str, failure: str, progress: bool = False
+    ) -> Entry | None:
+        name = measurer.name("plan", self.request.budget, method, self.request.floor)
+        make = partial(_design, description, self.request, method, progress)
         try:
-            return protocol.cells.plan(bench.name("plan", settings), make)
+            return Entry(*self.cache.plan(name, make))
         except DivergenceError as error:
-            self.warnings.append(f"{loss}. {error}")
+            self.warnings.append(f"{failure}. {error}")
             return None
 
-    def study(self, base: Variant, scenarios: Mapping[str, Variant], tuned: bool, bar: Meter) -> Study:
-        objective = self.protocol.objective
-        with opened(base, self.protocol, bar) as bench:
-            bench.expect(bar, len(self.plans), tuned, len(scenarios))
+    def study(
+        self, base: Variant, entries: dict[str, Entry], scenarios: dict[str, Variant], tuned: bool, bar: Meter
+    ) -> Study:
+        objective, plans = self.request.objective, {name: entry.plan for name, entry in entries.items()}
+        with opened(base, self.request, self.cache, bar) as measurer:
+            measurer.expect(bar, len(plans), self.repeats, tuned, len(scenarios))
             bar.stage("tuning rates")
-            rates = self._rates(bench, tuned)
+            rates = measurer.rates(plans) if tuned else dict.fromkeys(plans, 1.0)
+            entries = {name: entry._replace(lr_scale=rates[name]) for name, entry in entries.items()}
             bar.stage("comparing plans")
-            arms = {name: (plan, rates[name]) for name, plan in self.plans.items()}
-            measured = {AS_DESIGNED: self._arms(bench, arms, self.seconds)}
+            measured = {AS_DESIGNED: measurer.measure(entries, self.repeats)}
             bar.stage("checking propagation")
-            survival, check = bench.propagation(self.plans[UNIFORM])
-            notes = self._notes(bench, tuned, bool(set(scenarios) - {PRIVATE}))
+            survival, check = measurer.propagation(plans[UNIFORM])
+            notes = self._notes(measurer, plans, tuned, bool(set(scenarios) - {PRIVATE}))
         for index, (name, variant) in enumerate(scenarios.items(), 1):
             bar.stage(f"transfer {index} of {len(scenarios)}")
-            measured[name] = self._transferred(name, variant, arms, bar)
+            measured[name] = self._transferred(name, variant, dict(entries), bar)
         rows = tabulate(measured)
         best, conclusion = verdict.conclude(rows, objective)
         warnings = [verdict.OUTSIDE] * (PRIVATE in scenarios) + verdict.losses(rows, objective)
@@ -197,8 +199,8 @@ class _Work:
             warnings=(*warnings, *self.warnings),
             outside_certificate=PRIVATE in scenarios,
             objective=objective,
-            plans=self.plans,
-            design_seconds=self.seconds,
+            plans=plans,
+            design_seconds={name: took for name, (_, took, _) in entries.items() if took is not None},
             lr_scales=rates,
             rows=rows,
             survival=survival,
@@ -206,49 +208,38 @@ class _Work:
             notes=notes,
         )
 
-    def _rates(self, bench: Bench, tuned: bool) -> dict[str, float]:
-        alike = {(plan.fingerprint, plan.lr_scale): plan for plan in self.plans.values()}
-        found = {key: bench.rate(plan) if tuned else 1.0 for key, plan in alike.items()}
-        return {name: found[plan.fingerprint, plan.lr_scale] for name, plan in self.plans.items()}
-
     def _transferred(
-        self, name: str, variant: Variant, arms: Mapping[str, tuple[Plan, float]], bar: Meter
+        self, name: str, variant: Variant, entries: dict[str, Entry], bar: Meter
     ) -> dict[str, Arm]:
-        arms, seconds, rate = dict(arms), dict(self.seconds), arms[UNIFORM][1]
         if name != PRIVATE:  # No design reads private data.
+            rate = entries[UNIFORM].lr_scale
             at_rate = variant.then(partial(scale_rate, rate))
-            with self._opened(name, at_rate, None) as bench:
-                loss = f'Under "{name}", no linearized plan could be recomputed'
-                if designed := self.designed(bench, at_rate, "linearized", loss):
-                    arms[RECOMPUTED], seconds[RECOMPUTED] = (designed[0], rate), designed[1]
-        with self._opened(name, variant, bar) as bench:
-            return self._arms(bench, arms, seconds)
-
-    def _arms(
-        self, bench: Bench, arms: Mapping[str, tuple[Plan, float]], seconds: Mapping[str, float]
-    ) -> dict[str, Arm]:
-        return {
-            name: Arm(values, arms[name][1], seconds.get(name))
-            for name, values in bench.measure(arms).items()
-        }
+            with self._opened(name, at_rate) as measurer:
+                failure = f'Under "{name}", no linearized plan could be recomputed'
+                if entry := self.designed(measurer, at_rate, "linearized", failure):
+                    entries[RECOMPUTED] = entry._replace(lr_scale=rate)
+        with self._opened(name, variant, bar) as measurer:
+            return measurer.measure(entries, self.repeats)
 
     @contextmanager
-    def _opened(self, name: str, variant: Variant, bar: Meter | None) -> Iterator[Bench]:
+    def _opened(self, name: str, variant: Variant, bar: Meter | None = None) -> Iterator[Measurer]:
         try:
-            with opened(variant, self.protocol, bar, is_private=name == PRIVATE) as bench:
-                yield bench
+            with opened(variant, self.request, self.cache, bar, is_private=name == PRIVATE) as measurer:
+                yield measurer
         except NoiseplanError as error:
             where = (
                 "private_data, read as public data is" if name == PRIVATE else f"the transfer model {name!r}"
             )
             raise NoiseplanError(f"In {where}: {error}") from error
 
-    def _notes(self, bench: Bench, tuned: bool, transferred: bool) -> tuple[str, ...]:
-        if bench.simulation is None:
+    def _notes(
+        self, measurer: Measurer, plans: dict[str, Plan], tuned: bool, transferred: bool
+    ) -> tuple[str, ...]:
+        if measurer.simulation is None:
             return ("The model is linear, so every figure is exact.",)
-        data, protocol = bench.simulation.data, self.protocol
+        data = measurer.simulation.data
         notes = [
-            f"Each plan was simulated {protocol.repeats} times on {records_in(data.training):,} public "
+            f"Each plan was simulated {self.repeats} times on {records_in(data.training):,} public "
             "records, all plans sharing batches and noise that no design or tuning used. Loss and accuracy "
             f"are on {records_in(data.selection):,} other records, which no plan or rate was fitted to or "
             "chosen on.",
@@ -266,7 +257,7 @@ class _Work:
             )
         notes.extend(
             f"{name} was designed with another seed, so its design may have read the evaluation records."
-            for name, plan in self.plans.items()
-            if plan.notes.seed != protocol.seed
+            for name, plan in plans.items()
+            if plan.notes.seed != self.request.seed
         )
         return tuple(notes)

@@ -1,21 +1,17 @@
-"""What a study found, and its JSON and CSV."""
+"""A finished study, and its JSON and CSV."""
 
 import csv
 import io
 import json
-import math
 import os
-from collections.abc import Mapping
-from dataclasses import asdict, astuple, dataclass, field, fields
+from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from noiseplan.allocate.response import Array
-from noiseplan.allocate.selection.linearity import PropagationCheck
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import write_text
-from noiseplan.privacy.plan import Plan
-from noiseplan.study.report.description import plan_json
+from noiseplan.study.findings import Findings
+from noiseplan.study.report.plans import plan_json
 from noiseplan.study.rows import Row
 
 FORMAT, VERSION = "noiseplan-study", 1
@@ -23,28 +19,30 @@ SUFFIXES = (".html", ".json", ".csv")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Study:
-    """The result of `compare`. `best` names the plan that the verdict recommends, which may be "uniform"."""
+class Study(Findings):
+    """The result of `compare`. docs/compare.md explains the fields of a row, and the reports.
 
-    verdict: str
-    best: str
-    warnings: tuple[str, ...] = ()
-    outside_certificate: bool = False
-    """Whether private data was read."""
-    objective: str = field(repr=False)
-    plans: Mapping[str, Plan] = field(repr=False)
-    design_seconds: Mapping[str, float] = field(repr=False)
-    lr_scales: Mapping[str, float] = field(repr=False)
-    """The factor on the recipe's learning rate that each plan ran at."""
-    rows: tuple[Row, ...] = field(default=(), repr=False)
-    survival: Array = field(repr=False)
-    """The predicted error at the end of the run from unit noise at each step."""
-    propagation: PropagationCheck | None = field(default=None, repr=False)
-    notes: tuple[str, ...] = field(default=(), repr=False)
-    """How it was measured."""
+    >>> import noiseplan as npl
+    >>> study = npl.compare(npl.Linear([0, 1 / 3]), npl.Budget(rho=1))
+    >>> study.best, study.rows[0].outcome, round(study.rows[0].gain, 2)
+    ('auto', 'better', 0.2)
+
+    Args:
+        verdict, best: The conclusion, and the name of the plan that it recommends, which may be "uniform".
+        warnings, notes: What to beware of, and how it was measured.
+        objective, outside_certificate: What plans were judged by, and whether private data was read.
+        plans, design_seconds, lr_scales: By name. A scale is the factor on the rate that the plan ran at.
+        rows: One for each scenario, pair of plans and measure.
+        survival: The predicted error at the end of the run from unit noise at each step.
+        propagation: Whether real noise bears that out; None where nothing was simulated.
+    """
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .html, .json or .csv report. An existing file is replaced whole or not at all."""
+        """Write a .html, .json or .csv report. An existing file is replaced whole or not at all.
+
+        Raises:
+            NoiseplanError: The name has another ending, or the file cannot be written.
+        """
         suffix = report_suffix(path)
         if suffix == ".html":
             from noiseplan.study.report.page import page  # Matplotlib is slow to import.
@@ -64,7 +62,7 @@ def report_suffix(path: str | os.PathLike[str]) -> str:
 def as_json(study: Study) -> dict[str, Any]:
     plain = ("outside_certificate", "verdict", "best", "warnings", "objective", "notes")
     check = study.propagation
-    return _finite(
+    content = (
         {"format": FORMAT, "version": VERSION}
         | {name: getattr(study, name) for name in plain}
         | {
@@ -77,6 +75,7 @@ def as_json(study: Study) -> dict[str, Any]:
             "plans": {name: plan_json(plan) for name, plan in study.plans.items()},
         }
     )
+    return json.loads(json.dumps(content), parse_constant=lambda _: None)  # JSON has no infinity or NaN.
 
 
 def as_csv(study: Study) -> str:
@@ -90,12 +89,3 @@ def as_csv(study: Study) -> str:
 def _inert(cell: object) -> object:
     """A spreadsheet runs text that starts like a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(tuple("=+-@")) else cell
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

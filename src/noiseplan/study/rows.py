@@ -31,7 +31,7 @@ Outcome = Literal["better", "worse", "as good", "unresolved", "diverged"]
 
 @dataclass(frozen=True)
 class Arm:
-    """One plan's runs under one model. Each measure is (repeats, folds of records)."""
+    """One plan's runs in one scenario. Each measure is (repeats, folds of records)."""
 
     values: Mapping[str, Array]
     lr_scale: float

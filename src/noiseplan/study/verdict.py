@@ -20,7 +20,7 @@ def deciding(rows: Sequence[Row], objective: str) -> list[Row]:
 
 
 def conclude(rows: Sequence[Row], objective: str) -> tuple[str, str]:
-    """The plan to use, and why. Only the public runs of the design model count."""
+    """The plan to use, and why. Only the public runs of the unchanged description count."""
     rows = [row for row in rows if row.scenario == AS_DESIGNED]
     decisive = deciding(rows, objective)
     contest = sorted((row for row in decisive if row.against == UNIFORM), key=_standing)
@@ -60,7 +60,7 @@ def conclude(rows: Sequence[Row], objective: str) -> tuple[str, str]:
 
 
 def losses(rows: Sequence[Row], objective: str) -> list[str]:
-    """A warning for each plan and changed model under which uniform noise does better, or may."""
+    """A warning for each plan and changed description under which uniform noise does better, or may."""
     decisive = deciding(rows, objective)
     found: dict[tuple[str, str], str] = {}
     for row in sorted(rows, key=lambda row: (row.outcome == "unresolved", row not in decisive)):

@@ -10,10 +10,6 @@ GROWTH_TRIALS = 11
 """Simulations in the geometric search: five across the range, then three halvings of two each."""
 
 
-def learning_rate(response: Response, spending: Spending) -> Noise:
-    return spending.noise(response.rates())
-
-
 def decay(response: Response, spending: Spending) -> Noise:
     with np.errstate(divide="ignore"):
         later = np.append(np.cumsum(np.log(response.retention()[:0:-1]))[::-1], 0.0)

@@ -6,13 +6,14 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from noiseplan.study import verdict
-from noiseplan.study.report import charts, description
+from noiseplan.study.findings import Findings
+from noiseplan.study.report import charts
+from noiseplan.study.report import plans as plan_words
 from noiseplan.study.report.tables import by_measure, transfer_lines
-from noiseplan.study.result import Study
 from noiseplan.study.rows import AS_DESIGNED, MEASURES, PRIVATE, UNIFORM
 
 
-def page(study: Study) -> str:
+def page(study: Findings) -> str:
     plans, plan = study.plans, study.plans[study.best]
     palette = cycle(charts.COLOURS)
     colours = {name: charts.GREY if name == UNIFORM else next(palette) for name in plans}
@@ -43,6 +44,6 @@ def page(study: Study) -> str:
         transfer=transfer_lines(study),
         measures=MEASURES,
         charts=charts,
-        description=description,
+        plan_words=plan_words,
         words=verdict,
     )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from noiseplan.study.result import Study
+from noiseplan.study.findings import Findings
 from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM, Row
 from noiseplan.study.verdict import deciding
 
@@ -13,7 +13,7 @@ class TransferLine(NamedTuple):
     accuracy: Row | None
 
 
-def by_measure(study: Study, scenario: str) -> dict[str, list[Row]]:
+def by_measure(study: Findings, scenario: str) -> dict[str, list[Row]]:
     """Against uniform noise, the deciding measure first."""
     found: dict[str, list[Row]] = {}
     rows = [row for row in study.rows if (row.scenario, row.against) == (scenario, UNIFORM)]
@@ -22,7 +22,7 @@ def by_measure(study: Study, scenario: str) -> dict[str, list[Row]]:
     return found
 
 
-def transfer_lines(study: Study) -> list[TransferLine]:
+def transfer_lines(study: Findings) -> list[TransferLine]:
     rows = {(row.scenario, row.method, row.against, row.measure): row for row in study.rows}
     return [
         TransferLine(

@@ -12,7 +12,7 @@ from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM
 
-MAX_PLANS, MAX_SCENARIOS, MAX_NAME = 16, 100, 200
+MAX_PLANS, MAX_SCENARIOS, MAX_NAME, MAX_REPEATS = 16, 100, 200, 1_000
 _RUN = ("steps", "sampling", "privacy_unit")
 
 
@@ -20,13 +20,13 @@ def is_measurable(problem: Problem) -> bool:
     return problem.simulate is not None or problem.unsimulated.evidence == "exact"
 
 
-def measurable(model: Any) -> Problem:
-    if isinstance(model, list | tuple):
+def measurable(description: Any) -> Problem:
+    if isinstance(description, list | tuple):
         raise NoiseplanError(
             "A study has one model. To test a robust plan, design it first, then pass it in plans= and the "
             "other models in transfer=."
         )
-    problem = problem_of(model)
+    problem = problem_of(description)
     if not is_measurable(problem):
         raise NoiseplanError(
             "A comparison simulates training, and this model has no public data. Give it public_data (or "
@@ -46,8 +46,6 @@ def check_methods(methods: Any, problem: Problem, options: Options) -> list[str]
                 f"There is no method {method!r}. Choose from: {', '.join(METHODS)}. "
                 "A finished plan goes in plans=."
             )
-    if not isinstance(options, Options):
-        raise NoiseplanError(f"options must be a noiseplan.Options, not {options!r}.")
     problem.sampling.period(options.bands or (2 if "correlated" in methods else 1))
     return [method for method in dict.fromkeys(methods) if method != UNIFORM]
 
@@ -59,12 +57,10 @@ def check_plans(plans: Any, methods: list[str], problem: Problem, budget: Budget
             f"A study sets 1 to {MAX_PLANS} methods and plans beside uniform noise, and this has "
             f'{len(plans) + len(methods)}. Try methods=["auto"].'
         )
+    wanted = {part: getattr(problem, part) for part in (*_RUN, "clip", "smooth_clip")} | {"budget": budget}
     for name, plan in plans.items():
         if not isinstance(plan, Plan):
             raise NoiseplanError(f"The plan {name!r} is a {type(plan).__name__}. Pass a noiseplan.Plan.")
-        wanted = {part: getattr(problem, part) for part in (*_RUN, "clip", "smooth_clip")} | {
-            "budget": budget
-        }
         for part, value in wanted.items():
             if getattr(plan, part) != value:
                 raise NoiseplanError(
@@ -77,9 +73,9 @@ def check_transfer(transfer: Any, problem: Problem) -> None:
     _check_names("transfer", transfer, {AS_DESIGNED, PRIVATE})
     if len(transfer) > MAX_SCENARIOS:
         raise NoiseplanError(f"transfer may have up to {MAX_SCENARIOS} models, and has {len(transfer):,}.")
-    for name, model in transfer.items():
+    for name, description in transfer.items():
         try:
-            other = measurable(model)
+            other = measurable(description)
         except NoiseplanError as error:
             raise NoiseplanError(f"In the transfer model {name!r}: {error}") from error
         for part in _RUN:
@@ -94,13 +90,13 @@ def check_transfer(transfer: Any, problem: Problem) -> None:
             )
 
 
-def on_private(model: Any, private_data: Any) -> Any:
-    """The model with private records in the place of its public ones."""
-    field = next((name for name in ("public_data", "public_clients") if hasattr(model, name)), None)
+def on_private(description: Any, private_data: Any) -> Any:
+    """The description with private records in the place of its public ones."""
+    field = next((name for name in ("public_data", "public_clients") if hasattr(description, name)), None)
     if field is None:
         raise NoiseplanError("A Linear model has no records. Leave private_data out.")
     try:
-        return replace(model, **{field: private_data})
+        return replace(description, **{field: private_data})
     except NoiseplanError as error:
         raise NoiseplanError(f"private_data must have the form of {field}. {error}") from error
 

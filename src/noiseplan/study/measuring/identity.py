@@ -23,7 +23,7 @@ MAX_DEPTH = 3
 """How far to follow objects of unknown kinds, which can lead to the whole process."""
 _PLAIN = Number | str | bytes | torch.dtype | range | None
 _DERIVED = ("gradients", "piece_size")
-"""These follow from the model and the options, and a measured size can differ a little between processes."""
+"""These follow from the rest and the options, and a measured size can differ a little between processes."""
 _TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
 
@@ -34,17 +34,17 @@ def digest(*parts: object) -> str:
     return total.hexdigest()[:32]
 
 
-def identify(model: object, simulation: Simulation | None) -> str:
-    """Of a design model. A few real steps catch any code that reading it cannot reach."""
+def identify(description: object, simulation: Simulation | None) -> str:
+    """A few real steps catch any code that reading the description cannot reach."""
     if simulation is None:
-        return digest(_software(), vars(model))
-    code = [part for part in vars(model).values() if callable(part)]  # The network and the loss.
+        return digest(_software(), vars(description))
+    code = [part for part in vars(description).values() if callable(part)]  # The network and the loss.
     return digest(_software(), code, simulation.training, simulation.data, _behaviour(simulation))
 
 
 @cache
 def _software() -> str:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py"))]
     return digest(sources, [version(name) for name in ("torch", "numpy", "scipy", "dp-accounting")])
 
 

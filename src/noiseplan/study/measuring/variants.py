@@ -1,4 +1,4 @@
-"""A design model with something changed: its evaluation records, or one of the standard perturbations."""
+"""A description with something changed: its evaluation records, or one of the standard perturbations."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from noiseplan.models.problem import Problem, problem_of
 from noiseplan.optimizer.closed_form import OptimizerAlone, speeds
 from noiseplan.optimizer.hyperparameters import Group
-from noiseplan.simulate.batches import Batch, PublicData, records_in, take
+from noiseplan.simulate.batches import PublicData, records_in, take
 from noiseplan.simulate.randomness import normal
 from noiseplan.simulate.rounds.clients import Clients, _in_folds
 from noiseplan.simulate.rounds.dynamics import Rounds
@@ -30,14 +30,14 @@ RESERVED_CLIENTS = 5
 
 @dataclass(frozen=True)
 class Variant:
-    model: Any
+    description: Any
     changes: tuple[Change, ...]
 
     def then(self, change: Change) -> "Variant":
         return replace(self, changes=(*self.changes, change))
 
     def _problem(self) -> Problem:
-        problem = problem_of(self.model)
+        problem = problem_of(self.description)
         if (original := problem.simulate) is None:
             return problem
 
@@ -51,13 +51,13 @@ class Variant:
         return replace(problem, simulate=simulate)
 
 
-def for_evaluation(model: Any) -> Variant:
+def for_evaluation(description: Any) -> Variant:
     """As `selection` records it has some that a design only trains on, and it trains without them."""
-    return Variant(model, (_reserve,))
+    return Variant(description, (_reserve,))
 
 
 def perturbations(simulation: Simulation) -> dict[str, Change]:
-    """The standard ways for a design model to be wrong, those that apply to this one."""
+    """The standard ways for a description to be wrong, those that apply to this one."""
     found: dict[str, Change] = {
         "half the learning rate": partial(scale_rate, 0.5),
         "twice the learning rate": partial(scale_rate, 2.0),
@@ -128,17 +128,13 @@ def _reserve(simulation: Simulation) -> Simulation:
     if is_held.sum() < 2:  # Too few clients to spare one, so each gives up some records.
         is_held = generator.permutation(len(owners)) < len(owners) // RESERVED_CLIENTS
     rest, reserved = (
-        _rows(data.training, rows)
+        take(data.training, torch.from_numpy(rows))
         for rows in (np.flatnonzero(~is_held), _in_folds(np.flatnonzero(is_held), generator))
     )
     sizes = np.unique(owners[~is_held], return_counts=True)[1]
     clients = Clients(PublicData(rest, data.objective, reserved), sizes)
     rounds = replace(training, clients=clients, design_cohort=min(training.design_cohort, len(sizes)))
     return _with_data(replace(simulation, training=rounds), clients.data)
-
-
-def _rows(records: Batch, rows: np.ndarray) -> Batch:
-    return tree_map(lambda values: values[rows], records)
 
 
 def _with_data(simulation: Simulation, data: PublicData) -> Simulation:

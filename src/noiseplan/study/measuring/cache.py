@@ -1,4 +1,4 @@
-"""Finished pieces of a study, kept in a folder and shared out among processes."""
+"""Cells, the finished pieces of a study, kept in a folder and shared out among processes."""
 
 import json
 import tempfile
@@ -16,7 +16,7 @@ from noiseplan.simulate.team import Team
 
 
 @dataclass(frozen=True)
-class Cells:
+class Cache:
     """A cell's name is a digest of all that determines it. A missing or damaged one is computed again.
 
     The first process decides what is saved, so the others need not share its disk.

@@ -1,0 +1,1 @@
+"""Runs plans under a description and its variants, and keeps what is finished."""

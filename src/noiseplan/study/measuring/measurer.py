@@ -1,0 +1,138 @@
+"""Measures plans under one description. Every measurement is a cell of the cache."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from noiseplan.allocate.base import SWEEP_RUNS
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use
+from noiseplan.allocate.selection.linearity import WINDOWS, PropagationCheck, Window, check_propagation
+from noiseplan.allocate.selection.rates import best_rate
+from noiseplan.models.problem import problem_of
+from noiseplan.optimizer.known_gains import KnownGains
+from noiseplan.privacy.plan import Plan
+from noiseplan.progress import Meter
+from noiseplan.request import Request
+from noiseplan.simulate.simulation import Simulation
+from noiseplan.simulate.team import Team
+from noiseplan.study.measuring.cache import Cache
+from noiseplan.study.measuring.identity import digest, identify
+from noiseplan.study.measuring.variants import Variant
+from noiseplan.study.rows import Arm
+
+CHECKED_PATHS = 8
+RATE_LIMITS, USUAL_RATE_TRIALS = (1 / 64, 64), 6
+
+
+class Entry(NamedTuple):
+    """A plan as it takes part in a study."""
+
+    plan: Plan
+    design_seconds: float | None = None
+    lr_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Measurer:
+    request: Request
+    cache: Cache
+    unsimulated: KnownGains
+    simulation: Simulation | None
+    identity: str
+    is_private: bool
+
+    def name(self, kind: str, *parts: object) -> str:
+        """Of the cell that `parts` determine, together with the description and the request."""
+        options = replace(self.request.options, distributed=False)
+        key = digest(self.identity, self.request.objective, self.request.seed, options, parts)
+        return f"{'outside-certificate-' * self.is_private}{kind}-{key}"
+
+    def rates(self, plans: Mapping[str, Plan]) -> dict[str, float]:
+        """The best `lr_scale` of each plan. Equal plans share a search."""
+        alike, simulation = (
+            {(plan.fingerprint, plan.lr_scale): plan for plan in plans.values()},
+            self.simulation,
+        )
+        found = {key: self._rate(simulation, plan) if simulation else 1.0 for key, plan in alike.items()}
+        return {name: found[plan.fingerprint, plan.lr_scale] for name, plan in plans.items()}
+
+    def _rate(self, simulation: Simulation, plan: Plan) -> float:
+        # Every plan is tried on one ladder of half octaves, wherever its advice puts the start.
+        start = np.clip(2 ** (round(2 * np.log2(plan.lr_scale)) / 2), *RATE_LIMITS)
+        paths, first = self._paths(Use.TUNING, simulation), start * np.array([0.5, 1, 2])
+        return self.cache.together(
+            self.name("rate", plan.fingerprint, plan.lr_scale),
+            lambda: best_rate(simulation, _candidate(plan), paths, first, RATE_LIMITS, halfway=True),
+        )
+
+    def measure(self, entries: Mapping[str, Entry], repeats: int) -> dict[str, Arm]:
+        """Each plan at its rate. All share batches and noise."""
+        distinct = {
+            (plan.fingerprint, rate): _candidate(plan).at_rate(rate) for plan, _, rate in entries.values()
+        }
+        candidates, keys = list(distinct.values()), list(distinct)
+        if self.simulation is None:
+            found = [{"error": self.unsimulated.errors(candidates, Paths(0, 1)).mean((1, 2))}]
+        else:
+            alone = replace(self.simulation, team=Team())
+
+            def repeat(index: int) -> dict[str, Any]:
+                paths = self._paths(Use.EVALUATING, alone, index)
+                measures = alone.evaluate(candidates, paths, alone.data.selection)
+                return {measure: values.tolist() for measure, values in measures.items()}
+
+            found = self.cache.shared([self.name("runs", keys, index) for index in range(repeats)], repeat)
+        arms = {}
+        for name, (plan, seconds, rate) in entries.items():
+            place = keys.index((plan.fingerprint, rate))
+            values = {measure: np.array([each[measure][place] for each in found]) for measure in found[0]}
+            arms[name] = Arm(values, rate, seconds)
+        return arms
+
+    def propagation(self, uniform: Plan) -> tuple[Array, PropagationCheck | None]:
+        """How much of each step's noise survives and, in a simulation, whether real noise agrees."""
+        if (simulation := self.simulation) is None:
+            return self.unsimulated.gains, None
+
+        def check() -> dict[str, object]:
+            paths = Use.CHECKING.paths(self.request.seed, max(CHECKED_PATHS, simulation.usual_paths))
+            found = check_propagation(simulation, _candidate(uniform).noise, paths)
+            assert found is not None
+            return asdict(found) | {"gains": found.gains.tolist()}
+
+        saved = self.cache.together(self.name("propagation", uniform.fingerprint), check)
+        gains, windows = np.array(saved["gains"]), tuple(Window(**window) for window in saved["windows"])
+        return gains, PropagationCheck(**saved | {"gains": gains, "windows": windows})
+
+    def expect(self, bar: Meter, plans: int, repeats: int, tuned: bool, scenarios: int) -> None:
+        if simulation := self.simulation:
+            paths = self._paths(Use.EVALUATING, simulation).count
+            runs = max(CHECKED_PATHS, simulation.usual_paths) * (SWEEP_RUNS + WINDOWS + 1)
+            runs += plans * tuned * USUAL_RATE_TRIALS * paths
+            runs += (plans + scenarios * (plans + 1)) * repeats * (paths + 1)
+            bar.expect([(runs, simulation.seconds_a_run)])
+
+    def _paths(self, use: Use, simulation: Simulation, repeat: int = 0) -> Paths:
+        """The loss comes in mirrored pairs, and varies less by path than tracking error does."""
+        count = simulation.usual_paths if self.request.objective == "tracking" else 2
+        return use.paths(self.request.seed, count, repeat=repeat)
+
+
+@contextmanager
+def opened(
+    variant: Variant, request: Request, cache: Cache, bar: Meter | None = None, is_private: bool = False
+) -> Iterator[Measurer]:
+    problem = problem_of(variant)
+    asked = request.objective, request.seed, request.options, bar.advance if bar else lambda runs: None
+    with problem.simulate(*asked) if problem.simulate else nullcontext() as simulation:
+        run = problem.sampling, problem.steps, problem.clip, problem.smooth_clip
+        identity = cache.team.broadcast(digest(run, identify(variant.description, simulation)))
+        yield Measurer(request, cache, problem.unsimulated, simulation, identity, is_private)
+
+
+def _candidate(plan: Plan) -> Candidate:
+    noise = Noise(plan.noise_multipliers, plan.correlation if plan.bands > 1 else None)
+    return Candidate(noise, settings=Settings(plan.lr_scale))
