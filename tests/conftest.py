@@ -41,7 +41,7 @@ def make_recipe():
 
 @pytest.fixture
 def simulate():
-    """Opens a recipe as a design model."""
+    """Opens a recipe as a simulation."""
     import noiseplan as npl
     from noiseplan.models.problem import problem_of
 

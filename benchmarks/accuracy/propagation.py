@@ -10,8 +10,8 @@ from torch import nn
 import noiseplan as npl
 from benchmarks.common import recipes
 from benchmarks.common.results import print_table
+from noiseplan.allocate.linearity import check_propagation
 from noiseplan.allocate.response import Noise, Paths
-from noiseplan.allocate.selection.linearity import check_propagation
 from noiseplan.models.problem import problem_of
 
 BUDGET = npl.Budget(epsilon=2, delta=recipes.DELTA)

@@ -71,8 +71,9 @@ def design(
     request = Request(budget, method, objective, floor, seed, Options() if options is None else options)
     with meter(progress) as bar, ExitStack() as stack:
         problems = problems_of(model)
-        warned = _warned([problem.training_refusal() for problem in problems])  # Before any long work.
-        warned += _warned([cautions.collapsed_rate(problem) for problem in problems])
+        # Before any long work, the cheaper first.
+        warned = _warned([cautions.collapsed_rate(problem) for problem in problems])
+        warned = _warned([problem.training_refusal() for problem in problems]) + warned
         spending = request.spending(problems)
         simulations = _simulations(problems, request, bar, stack) if method in SIMULATING else {}
         sources = [simulations.get(index, problem) for index, problem in enumerate(problems)]

@@ -5,8 +5,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
+from noiseplan.allocate.linearity import check_propagation
 from noiseplan.allocate.response import Candidate, Noise, Paths
-from noiseplan.allocate.selection.linearity import check_propagation
 from noiseplan.models.problem import problem_of
 
 STEPS, SIZE, BATCH, CLIP = 40, 30, 50, 100.0

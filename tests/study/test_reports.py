@@ -1,5 +1,6 @@
 import csv
 import json
+import pickle
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -98,6 +99,15 @@ def test_json_keeps_every_key_of_version_1(tmp_path):
     )
     assert keys(now) >= keys(sample)
     assert (now["version"], now["rows"][0]["gain"]) == (1, pytest.approx(0.2))
+
+
+def test_a_study_that_the_first_release_pickled_opens_and_reports(tmp_path):
+    """Never regenerate the sample."""
+    study = pickle.loads((Path(__file__).parent / "samples" / "study-1.pickle").read_bytes())
+    study.save(tmp_path / "study.json")
+    saved = json.loads((tmp_path / "study.json").read_text())
+    assert (list(saved["plans"]), len(saved["rows"])) == (["uniform", "auto"], 4)
+    assert [window["stop"] for window in saved["propagation"]["windows"]] == [1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,10 @@ from functools import cached_property
 import numpy as np
 
 from noiseplan.allocate.correlated.fitting import Correlator, band_choices, factor_width
+from noiseplan.allocate.linearity import PropagationCheck, check_propagation, measured_gains
 from noiseplan.allocate.response import Array, Paths, Propagation, Response, Scorer, Use
 from noiseplan.allocate.selection.advice import Adviser
 from noiseplan.allocate.selection.choosing import choose_by_simulation
-from noiseplan.allocate.selection.linearity import PropagationCheck, check_propagation, measured_gains
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.allocate.spending import Spending

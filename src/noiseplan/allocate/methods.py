@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from noiseplan.allocate.base import CONFIRMING_DRAWS, SELECTING, SWEEP_RUNS, BaseDesigner
+from noiseplan.allocate.linearity import WINDOWS
 from noiseplan.allocate.response import Candidate, Noise, Paths, Response, Use
 from noiseplan.allocate.schedules import mirror_descent, nonlinear, rules
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.selection.advice import advised
 from noiseplan.allocate.selection.choosing import RATE_TRIALS, choose_by_closed_form
-from noiseplan.allocate.selection.linearity import WINDOWS
 from noiseplan.allocate.selection.proposals import propose
 from noiseplan.allocate.selection.verdicts import EXACT_GAIN, NOT_SIMULATED, Choice, describe, paired_gain
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from noiseplan.allocate.linearity import PropagationCheck
 from noiseplan.allocate.response import Array
-from noiseplan.allocate.selection.linearity import PropagationCheck
 from noiseplan.privacy.plan import Plan
 from noiseplan.study.rows import Row
 

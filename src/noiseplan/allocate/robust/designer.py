@@ -8,13 +8,13 @@ import numpy as np
 
 from noiseplan.allocate.base import CONFIRMING_DRAWS, SELECTING, SWEEP_RUNS, BaseDesigner
 from noiseplan.allocate.correlated.fitting import predicted_error
+from noiseplan.allocate.linearity import WINDOWS
 from noiseplan.allocate.response import Array, Noise, Propagation, Response
 from noiseplan.allocate.robust.minimax import ratios, robust_correlation, robust_schedule
 from noiseplan.allocate.robust.worst_case import WorstCase
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.selection.advice import CLOSED_FORM_GAIN, advised
 from noiseplan.allocate.selection.choosing import RATE_TRIALS
-from noiseplan.allocate.selection.linearity import WINDOWS
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.verdicts import EXACT_GAIN, Choice
 from noiseplan.errors import NoiseplanError

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from noiseplan.allocate.base import SWEEP_RUNS
+from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, check_propagation
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use
-from noiseplan.allocate.selection.linearity import WINDOWS, PropagationCheck, Window, check_propagation
 from noiseplan.allocate.selection.rates import best_rate
 from noiseplan.models.problem import problem_of
 from noiseplan.optimizer.known_gains import KnownGains

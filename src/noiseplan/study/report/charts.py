@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, NullFormatter
 
+from noiseplan.allocate.linearity import PropagationCheck
 from noiseplan.allocate.response import Array
-from noiseplan.allocate.selection.linearity import PropagationCheck
 from noiseplan.study.rows import Row
 
 MAX_POINTS = 1_000

@@ -1,4 +1,7 @@
-"""The propagation check: what real noise in windows of a run does, beside what the derivative predicts."""
+"""The propagation check: what real noise in windows of a run does, beside what the derivative predicts.
+
+Pickled studies name this module, so its classes must stay here.
+"""
 
 from dataclasses import dataclass
 from itertools import pairwise
