@@ -8,7 +8,7 @@ Every run is saved, so a stopped benchmark resumes. Rates are tuned on records t
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,8 +16,7 @@ from torch import nn, optim
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from benchmarks.common import recipes
-from benchmarks.common.recipes import DELTA, PRIVATE_RECORDS
+from benchmarks.common.recipes import DELTA, PRIVATE_RECORDS, unscaled
 from benchmarks.common.results import FOLDER, interval, print_table, saved
 from benchmarks.common.training import accuracy, train_with_plan
 
@@ -32,17 +31,6 @@ OPTIMIZERS: dict[str, tuple[Callable[..., optim.Optimizer], float]] = {
 }
 """Each with torch's defaults, and the rate at which its search starts."""
 TUNING_SEEDS = (100, 101)
-
-
-@cache
-def unscaled() -> dict[str, TensorDataset]:
-    """Pooled pixels in [0, 1]. The last 10,000 training records are public."""
-    train, test = (
-        TensorDataset(nn.functional.avg_pool2d(pixels, 2).flatten(1), labels)
-        for pixels, labels in map(recipes.images, ("train", "t10k"))
-    )
-    private, public = TensorDataset(*train[:PRIVATE_RECORDS]), TensorDataset(*train[PRIVATE_RECORDS:])
-    return {"private": private, "public": public, "test": test}
 
 
 @dataclass(frozen=True)

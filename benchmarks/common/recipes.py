@@ -44,6 +44,17 @@ def fashion(pooled: bool) -> dict[str, TensorDataset]:
     }
 
 
+@cache
+def unscaled() -> dict[str, TensorDataset]:
+    """Pooled pixels in [0, 1]. The last 10,000 training records are public."""
+    train, test = (
+        TensorDataset(nn.functional.avg_pool2d(pixels, 2).flatten(1), labels)
+        for pixels, labels in map(images, ("train", "t10k"))
+    )
+    private, public = TensorDataset(*train[:PRIVATE_RECORDS]), TensorDataset(*train[PRIVATE_RECORDS:])
+    return {"private": private, "public": public, "test": test}
+
+
 def mlp() -> nn.Module:
     return nn.Sequential(nn.Linear(196, 48), nn.Tanh(), nn.Linear(48, 10))
 

@@ -27,8 +27,7 @@ class NoiseStream:
     def draw(self, step: int, device: torch.device) -> Tensor:
         """y_step. It needs every earlier step to have been kept."""
         history = self.history = self.history.to(device)
-        precision = np.float64 if history.dtype == torch.float64 else np.float32
-        noise = torch.from_numpy(self.randomness.normal(step, history.shape[1], precision)).to(device)
+        noise = self._normal("noise", step, history.shape[1]).to(device)
         if not len(history):
             return noise
         weights, diagonal = self._strategy.recurrence(step)
@@ -40,6 +39,14 @@ class NoiseStream:
             diagonal,
             lambda z, w, y: z.addmv_(y.T, y.new_tensor(w.tolist()), alpha=-1),
         )
+
+    def independent(self, step: int, like: Tensor) -> Tensor:
+        """Unit noise for the step's moments, which no later step cancels."""
+        return self._normal("moments", step, len(like)).to(like.device)
+
+    def _normal(self, purpose: str, step: int, size: int) -> Tensor:
+        precision = np.float64 if self.history.dtype == torch.float64 else np.float32
+        return torch.from_numpy(self.randomness.normal(step, size, precision, purpose))
 
     def keep(self, step: int, noise: Tensor) -> None:
         if len(self.history):

@@ -43,9 +43,9 @@ class Randomness:
             return np.random.Generator(ChaCha(key=seed, rounds=20))
         return np.random.Generator(np.random.PCG64DXSM(seed))
 
-    def normal(self, step: int, size: int, dtype: Any) -> NDArray[np.floating]:
+    def normal(self, step: int, size: int, dtype: Any, purpose: str = "noise") -> NDArray[np.floating]:
         """The standard normal vector z of one step."""
-        stream = self.stream("noise", step)
+        stream = self.stream(purpose, step)
         if not self.secure:
             return stream.standard_normal(size, dtype=dtype)
         # As in Opacus's secure mode, a sum of four draws hides the gaps among one draw's possible values.

@@ -1,5 +1,6 @@
 """Trains a JAX model under a plan. Batches come from `noiseplan.integrations.batches`."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -92,6 +93,12 @@ def add_noise(
     1
     """
     check_plan(plan)
+    if plan.geometry:
+        warnings.warn(
+            "optax runs this plan without its geometry. The certificate and lr_scale hold. To silence this, "
+            "design with Options(geometry=False).",
+            stacklevel=2,
+        )
     Randomness.create(secure=secure, insecure_seed=insecure_seed)  # refuses bad options now
     identity = np.frombuffer(bytes.fromhex(plan.fingerprint), np.uint8)
 

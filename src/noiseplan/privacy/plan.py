@@ -19,6 +19,7 @@ from noiseplan.privacy.budget import Budget, check_budget, implied_selection_rho
 from noiseplan.privacy.calibration import calibrate
 from noiseplan.privacy.certificate import Certificate, certify
 from noiseplan.privacy.checks import Floats
+from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.notes import DesignNotes
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.privacy.strategy import Strategy
@@ -48,6 +49,7 @@ class Plan:
     loss_reduction: Literal["mean", "sum"]
     lr_scale: float
     privacy_unit: PrivacyUnit
+    geometry: Geometry | None = None
 
     def __init__(
         self,
@@ -62,6 +64,7 @@ class Plan:
         loss_reduction: Literal["mean", "sum"] = "mean",
         lr_scale: float = 1.0,
         privacy_unit: PrivacyUnit = "record",
+        geometry: Geometry | None = None,
     ) -> None:
         sigmas = checks.multipliers(noise_multipliers)
         check_budget(budget, sampling)
@@ -75,7 +78,12 @@ class Plan:
             raise NoiseplanError(f'loss_reduction must be "mean" or "sum", not {loss_reduction!r}.')
         if not isinstance(notes, DesignNotes):
             raise NoiseplanError(f"notes must be DesignNotes, not {notes!r}.")
+        if geometry is not None and (not isinstance(geometry, Geometry) or privacy_unit != "record"):
+            raise NoiseplanError(
+                "geometry must be a design's Geometry, and is for plans that protect records."
+            )
         vars(self).update(
+            geometry=geometry,
             noise_multipliers=checks.read_only(sigmas),
             sampling=sampling,
             budget=budget,
@@ -146,6 +154,8 @@ class Plan:
         )
         if self.privacy_unit != "record":
             settings += f"{self.privacy_unit}\n"
+        if self.geometry:
+            settings += self.geometry.identity()
         numbers = np.concatenate([self.noise_multipliers, self.correlation.values.ravel()]) + 0.0  # no -0.0
         return hashlib.sha256(settings.encode() + numbers.astype("<f8").tobytes()).hexdigest()
 

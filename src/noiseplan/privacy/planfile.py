@@ -17,11 +17,12 @@ from noiseplan.files import write_text
 from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import Certificate
+from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.notes import DesignNotes, Record
 from noiseplan.privacy.sampling import SAMPLINGS
 from noiseplan.privacy.strategy import Strategy
 
-FORMAT, VERSION = "noiseplan", 1
+FORMAT, VERSION = "noiseplan", 2
 MAX_BYTES = 2**30
 _RESTORE = "Restore the original file, or design the plan again."
 
@@ -55,7 +56,7 @@ class _Correlation(Record):
 
 
 class Document(Record):
-    """Format 1, less its checksum."""
+    """A plan file, less its checksum. Format 2 adds the geometry."""
 
     format: str
     version: int
@@ -71,6 +72,7 @@ class Document(Record):
     steps: int
     noise_multipliers: list[float]
     correlation: _Correlation
+    geometry: Geometry | None = None
 
     def arguments(self) -> dict[str, Any]:
         """What Plan() takes."""
@@ -96,6 +98,7 @@ class Document(Record):
             "budget": Budget(**self.budget.model_dump()),
             "correlation": correlation,
             "privacy_unit": self.privacy_unit,
+            "geometry": self.geometry,
         }
 
     def check_claims(self, actual: Certificate) -> None:
@@ -119,8 +122,9 @@ def write(path: str | os.PathLike[str], certificate: Certificate, **plan: Any) -
         noise_multipliers=plan["noise_multipliers"].tolist(),
         correlation={"kind": kind, "bands": bands, "values": plan["correlation"].values.tolist()},
     )
-    plan.update(format=FORMAT, version=VERSION, certificate=asdict(certificate))
-    content = Document(**plan).model_dump()
+    # Without a geometry it is a file of format 1, which earlier releases can open too.
+    plan.update(format=FORMAT, version=VERSION if plan["geometry"] else 1, certificate=asdict(certificate))
+    content = Document(**plan).model_dump(mode="json", exclude=None if plan["geometry"] else {"geometry"})
     content["checksum"] = checksum(content)
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
@@ -138,7 +142,7 @@ def read(path: str | os.PathLike[str]) -> Document:
             f"It has format version {version}, newer than the {VERSION} that this release reads. "
             "Upgrade noiseplan."
         )
-    if version != VERSION or content.pop("checksum", None) != checksum(content):
+    if version != (2 if "geometry" in content else 1) or content.pop("checksum", None) != checksum(content):
         raise NoiseplanError(
             f"It was edited or damaged after it was saved: its checksum does not match. {_RESTORE}"
         )

@@ -19,3 +19,5 @@ class Checkpoint(SavedRun):
     noise_history: Tensor
     signature: Signature | None = Field(default=None, strict=False)
     """Of the records and their order. Format 1 has none."""
+    geometry: list[dict[str, Tensor | float | None]] = Field(default_factory=list)
+    """What each shaped layer has learned. It comes from releases alone."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.clipping import guarded_sums
 from noiseplan.gradients.factors import Dense, Gradients, combine, written_out
+from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.integrations._noise import working_dtype
 from noiseplan.integrations.opacus._calls import Call
 from noiseplan.integrations.opacus._layers import gradients_of
@@ -20,7 +21,9 @@ Clipping = Literal["flat", "ghost", "per-layer"]
 
 
 class Clipper:
-    def __init__(self, plan: Plan, mode: Clipping, parameters: list[Tensor], masks: Masks) -> None:
+    def __init__(
+        self, plan: Plan, mode: Clipping, parameters: list[Tensor], masks: Masks, shaper: Shaper | None
+    ) -> None:
         if mode not in get_args(Clipping):
             raise NoiseplanError(
                 f"clipping must be 'flat', 'ghost' or 'per-layer', not {mode!r}. The bound is always the "
@@ -29,31 +32,44 @@ class Clipper:
         self._plan, self._mode, self.masks = plan, mode, masks
         self.parameters, self.sizes = parameters, [p.numel() for p in parameters]
         self._dtype = working_dtype(parameters)
+        self.shaper, self._position = shaper, {parameter: index for index, parameter in enumerate(parameters)}
+        blocks = shaper.blocks if shaper else []
+        self._shares = len(parameters) - sum(block.bias is not None for block in blocks)
+        shaped = {index for block in blocks for index in (block.weight, block.bias)}
+        self._factored = set(range(len(parameters))) if mode == "ghost" else shaped
 
-    def clipped_sum(self, calls: list[Call], rows: int, loss_scale: float) -> Tensor:
-        """One vector over all parameters. Those that the batch did not use get zero."""
-        total = torch.zeros(sum(self.sizes), dtype=self._dtype, device=self.parameters[0].device)
+    def clipped_sum(self, calls: list[Call], rows: int, loss_scale: float, step: int) -> Tensor:
+        """One vector, to which each record adds at most one clip: the parameters' sums, then any moments."""
+        plan, shaper, size = self._plan, self.shaper, sum(self.sizes)
+        extra = shaper.geometry.entries if shaper and shaper.geometry.share(step) else 0
+        total = torch.zeros(size + extra, dtype=self._dtype, device=self.parameters[0].device)
         self.masks.refresh(self.parameters)
         if not rows:
             return total
         gradients = self._gradients(calls, rows, loss_scale)
-        shares = len(self.parameters) if self._mode == "per-layer" else None
-        sums = guarded_sums(list(gradients.values()), self._plan.clip, self._plan.smooth_clip, shares)
-        parts = dict(zip(self.parameters, total.split(self.sizes), strict=True))
-        for parameter, clipped in zip(gradients, sums, strict=True):
-            parts[parameter].copy_(clipped)
-            self.masks.check_padding(parameter, parts[parameter])
+        if shaper:
+            gradients, moments = shaper.whiten(gradients, step)
+        shares = self._shares if self._mode == "per-layer" else None
+        found = guarded_sums(list(gradients.values()), plan.clip, plan.smooth_clip, shares)
+        sums, parts = dict(zip(gradients, found, strict=True)), total[:size].split(self.sizes)
+        for index, clipped in (shaper.part(sums) if shaper else sums).items():
+            parts[index].copy_(clipped)
+            self.masks.check_padding(self.parameters[index], clipped)
+        if shaper and extra:
+            total[:size] *= shaper.geometry.gradient_scale(step)
+            total[size:] = torch.cat(moments, 1)[0] * (plan.clip * shaper.geometry.moment_scale(step))
         return total
 
-    def _gradients(self, calls: list[Call], rows: int, loss_scale: float) -> dict[Tensor, Gradients]:
-        uses: dict[Tensor, list[Gradients]] = defaultdict(list)
+    def _gradients(self, calls: list[Call], rows: int, loss_scale: float) -> dict[int, Gradients]:
+        """By the parameter's position. One that the batch did not use has none."""
+        uses: dict[int, list[Gradients]] = defaultdict(list)
         for call in calls:
             # Scaled before any norm is taken, so that the batch's size cannot decide whose overflows.
             own = {i: g.to(self._dtype) * (call.scale / loss_scale) for i, g in call.backprops.items()}
             for parameter, use in gradients_of(replace(call, backprops=own), rows, self._dtype).items():
                 if (kept := self.masks.kept.get(parameter)) is not None:
                     use = Dense(use.dense().masked_fill(~kept.flatten(), 0))
-                uses[parameter].append(use)
-                if self._mode != "ghost":  # a recurrent layer has many uses: hold only their sum
-                    uses[parameter] = [written_out(uses[parameter])]
-        return {parameter: combine(found) for parameter, found in uses.items()}
+                uses[index := self._position[parameter]].append(use)
+                if index not in self._factored:  # a recurrent layer has many uses: hold only their sum
+                    uses[index] = [written_out(uses[index])]
+        return {index: combine(found) for index, found in uses.items()}

@@ -56,7 +56,8 @@ def check_rule_holds(layer: Layer, args: Any, kwargs: Any, output: Tensor) -> No
 def gradients_of(call: Call, rows: int, dtype: torch.dtype) -> dict[Tensor, Gradients]:
     module, parameters = call.layer.module, call.layer.parameters
     if call.copied:
-        samples = {list(parameters.values())[i]: sample for i, sample in call.backprops.items()}
+        unused = {p: p.new_zeros(()).expand(rows, *p.shape) for p in parameters.values()}
+        samples = {p: call.backprops.get(i, zeros) for i, (p, zeros) in enumerate(unused.items())}
     elif not call.layer.has_rule:
         own = next(iter(parameters.values())).dtype
         samples = replayed_gradients(replace(call, inputs=[_cast(x, own) for x in call.inputs]), rows)

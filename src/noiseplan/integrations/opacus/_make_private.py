@@ -22,6 +22,7 @@ from noiseplan.integrations.opacus._module import PlanModule
 from noiseplan.integrations.opacus._optimizer import PlanOptimizer
 from noiseplan.integrations.opacus._ranks import unwrap
 from noiseplan.integrations.opacus._scope import Scope
+from noiseplan.integrations.opacus._shaping import shaper_for
 from noiseplan.integrations.opacus._signature import Signature
 from noiseplan.integrations.opacus._validation import dataset_length, trained_parameters
 from noiseplan.privacy import checks
@@ -94,7 +95,7 @@ def make_private(
     randomness = ranks.agree(randomness, plan, records, parameters, signature)
 
     cursor = Cursor(Sampler(plan, records, randomness))
-    clipper = Clipper(plan, clipping, parameters, Masks(model))
+    clipper = Clipper(plan, clipping, parameters, Masks(model), shaper_for(plan, model, parameters))
     noise = NoiseStream(plan, parameters, randomness, noise_memory)
     usual_rows = min(-(-plan.sampling.batch_size // ranks.count), max_physical_batch_size or sys.maxsize)
     scope = Scope(plan, randomness, ranks.rank, int(usual_rows), parameters)

@@ -23,6 +23,7 @@ from noiseplan.integrations.opacus._clipping import Clipper
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
 from noiseplan.integrations.opacus._ranks import Ranks
 from noiseplan.integrations.opacus._recorder import Recorder
+from noiseplan.integrations.opacus._shaping import read_whiteners, saved_whiteners
 from noiseplan.integrations.opacus._signature import Signature
 from noiseplan.privacy import checks
 from noiseplan.privacy.accounting import bounds
@@ -142,7 +143,7 @@ class PlanOptimizer(DPOptimizer):
         calls = self._recorder.calls_for(ticket)
         device_type = self._clipper.parameters[0].device.type
         with torch.no_grad(), torch.autocast(device_type, enabled=False), self._recorder.paused():
-            total = self._clipper.clipped_sum(calls, ticket.rows, self._loss_scale())
+            total = self._clipper.clipped_sum(calls, ticket.rows, self._loss_scale(), ticket.step)
             if self._partial_sum is not None:
                 total += self._partial_sum
             if ticket.is_last:
@@ -165,14 +166,22 @@ class PlanOptimizer(DPOptimizer):
 
     def _release(self, clipped_sum: Tensor, ticket: Ticket) -> None:
         total = self._ranks.total(clipped_sum, (ticket.step, self._resumed_from))
-        noise = self._noise.draw(ticket.step, total.device)
-        release = total.add_(noise, alpha=self.max_grad_norm * self.noise_multiplier)
-        release /= self.expected_batch_size
+        noise, multiplier = self._noise.draw(ticket.step, total.device), self.noise_multiplier
+        release, moments = total[: len(noise)], total[len(noise) :]
+        release.add_(noise, alpha=self.max_grad_norm * multiplier)
+        if len(moments):
+            moments.add_(self._noise.independent(ticket.step, moments), alpha=self.max_grad_norm * multiplier)
+        total /= self.expected_batch_size
         # The step is counted before anyone can see it, whatever fails afterwards.
         self._noise.keep(ticket.step, noise)
         self._cursor.advance(ticket)
         self._partial_sum = None
         self._recorder.is_finished = self.steps_taken == self._plan.steps
+        if shaper := self._clipper.shaper:
+            shaper.restore(release[None].split(self._clipper.sizes, 1), ticket.step, self._plan.bands > 1)
+            shaper.learn(
+                ticket.step, moments[None] / self.max_grad_norm, multiplier / self.expected_batch_size
+            )
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None  # a frozen one may hold an old, unclipped gradient
@@ -227,6 +236,7 @@ class PlanOptimizer(DPOptimizer):
             assignment=torch.tensor(self._cursor.sampler.assignment, device="cpu"),
             noise_history=self._noise.history.to("cpu", copy=True),
             signature=self._signature(),
+            geometry=saved_whiteners(self._clipper.shaper),
         )
         return {**self.original_optimizer.state_dict(), KEY: checkpoint.model_dump()}
 
@@ -239,6 +249,7 @@ class PlanOptimizer(DPOptimizer):
             )
         saved = Checkpoint.read(state_dict[KEY], VERSION)
         self._check_resumable(saved)
+        whiteners = read_whiteners(self._clipper.shaper, saved.geometry)
         sampler = Sampler(self._plan, saved.records, self._noise.randomness, saved.assignment.cpu().numpy())
         try:
             self.original_optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != KEY})
@@ -247,6 +258,8 @@ class PlanOptimizer(DPOptimizer):
                 f"The checkpoint does not fit this optimizer ({error}). Build it as the interrupted run did."
             ) from error
         self._noise.history.copy_(saved.noise_history)
+        if self._clipper.shaper:
+            self._clipper.shaper.whiteners = whiteners
         self._cursor.restore(sampler, saved.steps_taken)
         self._partial_sum, self._updated = None, False
         self._resumed_from = zlib.crc32(

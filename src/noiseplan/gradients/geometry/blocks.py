@@ -1,0 +1,60 @@
+"""A layer's weight and bias as one matrix, with a row for each output unit and a column for each input."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from noiseplan.gradients.factors import Dense, Gradients, Outer
+
+_SHAPEABLE = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+
+
+@dataclass(frozen=True)
+class Block:
+    name: str
+    weight: int
+    bias: int | None
+    """Positions among the trained parameters. The bias is the last column, as if its input were 1."""
+    outputs: int
+    width: int
+
+    def joined(self, weight: Gradients, bias: Gradients | None) -> Dense | Outer:
+        if isinstance(weight, Outer):  # The bias has the same backprops.
+            padded = (
+                weight.activations if bias is None else functional.pad(weight.activations, (0, 1), value=1)
+            )
+            return Outer(weight.backprops, padded)
+        return Dense(self.matrix(weight.dense(), bias.dense() if bias else None).flatten(-2))
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """From flat parameters, keeping their leading axes."""
+        rows = weight.unflatten(-1, (self.outputs, -1))
+        return rows if bias is None else torch.cat([rows, bias.unsqueeze(-1)], -1)
+
+    def parted(self, matrix: Tensor) -> dict[int, Tensor]:
+        """Flat parameters again, by position."""
+        if self.bias is None:
+            return {self.weight: matrix.flatten(-2)}
+        return {self.weight: matrix[..., :-1].flatten(-2), self.bias: matrix[..., -1]}
+
+
+def blocks_of(model: nn.Module, trained: Sequence[Tensor]) -> list[Block]:
+    """The layers that can be whitened, in the model's order. One that shares a parameter cannot."""
+    position = {id(parameter): index for index, parameter in enumerate(trained)}
+    holders = Counter(id(parameter) for layer in model.modules() for parameter in layer._parameters.values())
+    blocks = []
+    for name, layer in model.named_modules():
+        own = {key: p for key, p in layer._parameters.items() if p is not None and id(p) in position}
+        if (
+            isinstance(layer, _SHAPEABLE)
+            and "weight" in own
+            and all(holders[id(p)] == 1 for p in own.values())
+        ):
+            weight, bias = own["weight"], position[id(own["bias"])] if "bias" in own else None
+            width = weight.shape[1:].numel() + (bias is not None)
+            blocks.append(Block(name, position[id(weight)], bias, len(weight), width))
+    return blocks

@@ -1,0 +1,102 @@
+"""One layer's whitening, learned from its noisy moments. All of this is post-processing of releases."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from noiseplan.privacy.geometry import ShapedLayer
+
+
+@dataclass(frozen=True)
+class Whitener:
+    """P = gain (I + directions diag(shrinks - 1) directions^T). Tensors start with an axis of paths."""
+
+    probes: Tensor | None
+    """Orthonormal columns for a sketch, or None if the whole moment is released."""
+    total: Tensor
+    weight: float
+    variance: float
+    """The releases' weighted sum, the sum of their weights, and the variance of an entry of `total`."""
+    directions: Tensor
+    shrinks: Tensor
+    gain: Tensor
+    """Keeps the mean squared norm of the layer's gradients, and so its part of the clip."""
+
+    @classmethod
+    def start(cls, layer: ShapedLayer, paths: int, like: Tensor) -> "Whitener":
+        """The identity."""
+        probes = None
+        if layer.probes < layer.width:
+            generator = torch.Generator("cpu").manual_seed(layer.place)  # They need not be secret.
+            drawn = torch.randn(layer.width, layer.probes, generator=generator, device="cpu")
+            probes = torch.linalg.qr(drawn.to(like.dtype)).Q.to(like.device).expand(paths, -1, -1)
+        total, directions = (like.new_zeros(paths, layer.width, columns) for columns in (layer.probes, 0))
+        return cls(
+            probes, total, 0.0, 0.0, directions, like.new_ones(paths, 1, 0), like.new_ones(paths, 1, 1)
+        )
+
+    def whitened(self, rows: Tensor) -> Tensor:
+        """rows @ P, for rows of shape (paths, ..., width). Rows that all paths share have one path."""
+        if not self.directions.shape[2]:
+            return rows
+        flat = rows.flatten(1, -2)
+        along = flat @ self.directions * (self.shrinks - 1)
+        return torch.baddbmm(flat, along, self.directions.mT).mul_(self.gain).unflatten(1, rows.shape[1:-1])
+
+    def update(self, release: Tensor) -> Tensor:
+        """release @ P, scaled to carry as much noise as the release does, so the same learning rate suits."""
+        width = self.directions.shape[1]
+        spread = (1 + (self.shrinks.square() - 1).sum(2, keepdim=True) / width).sqrt()
+        return self.whitened(release) / (self.gain * spread)
+
+    def told(self, moment: Tensor, deviation: float, decay: float) -> "Whitener":
+        """After a release of the mean moment, whose entries have noise of this standard deviation."""
+        weight = deviation**-2
+        return replace(
+            self,
+            total=decay * self.total + weight * moment,
+            weight=decay * self.weight + weight,
+            variance=decay**2 * self.variance + weight,
+        )
+
+    def refreshed(self, damping: float) -> "Whitener":
+        if not self.weight:
+            return self
+        mean, deviation = (self.total / self.weight).cpu(), self.variance**0.5 / self.weight
+        spectrum = _whole_spectrum if self.probes is None else _sketched_spectrum
+        vectors, values = (part.to(self.total.device) for part in spectrum(mean, deviation))
+        count, width = int((values > 0).sum(1).max()), vectors.shape[1]
+        strong = values[:, None, :count]
+        # The trace is 1, and the directions that noise hides share what the strong ones leave of it.
+        rest = (1 - strong.sum(2, keepdim=True)).clamp(min=0)
+        weak = rest / (width - (strong > 0).sum(2, keepdim=True)).clamp(min=1)
+        shrinks = ((weak * width + damping) / (strong * width + damping)).sqrt().where(strong > 0, 1)
+        before, after = ((strong * scale).sum(2, keepdim=True) + rest for scale in (1, shrinks.square()))
+        learned = replace(
+            self, directions=vectors[..., :count], shrinks=shrinks, gain=(before / after).sqrt()
+        )
+        if self.probes is None:
+            return learned
+        # A step of the power iteration: the next releases probe the directions that these showed.
+        return replace(learned, probes=vectors, total=torch.zeros_like(self.total), weight=0.0, variance=0.0)
+
+
+def _whole_spectrum(mean: Tensor, deviation: float) -> tuple[Tensor, Tensor]:
+    """Eigenvectors and eigenvalues, strongest first, and zero where noise alone could have made one.
+
+    Symmetrised noise has eigenvalues up to an edge, and lifts a true one v above it to v + edge^2 / 4v.
+    """
+    seen, vectors = torch.linalg.eigh((mean + mean.mT) / 2)
+    edge = deviation * (2 * mean.shape[1]) ** 0.5
+    values = (seen + (seen.square() - edge**2).sqrt()) / 2
+    return vectors.flip(2), values.where(seen > edge, 0).flip(1)
+
+
+def _sketched_spectrum(mean: Tensor, deviation: float) -> tuple[Tensor, Tensor]:
+    """The same from singular values, where noise lifts v^2 to (v^2 + tall)(v^2 + wide) / v^2."""
+    vectors, seen, _ = torch.linalg.svd(mean, full_matrices=False)
+    tall, wide = (deviation**2 * size for size in mean.shape[1:])
+    excess = seen.square() - tall - wide
+    values = ((excess + (excess.square() - 4 * tall * wide).clamp(min=0).sqrt()) / 2).sqrt()
+    return vectors, values.where(seen > tall**0.5 + wide**0.5, 0)

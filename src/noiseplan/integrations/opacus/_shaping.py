@@ -1,0 +1,60 @@
+"""Sets up a plan's geometry for a run, and carries what it has learned through a checkpoint."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from noiseplan.gradients.geometry.blocks import blocks_of
+from noiseplan.gradients.geometry.shaper import Shaper
+from noiseplan.gradients.geometry.whitener import Whitener
+from noiseplan.integrations._checkpoints import damaged
+from noiseplan.integrations._noise import working_dtype
+from noiseplan.privacy.plan import Plan
+
+
+def shaper_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> Shaper | None:
+    if plan.geometry is None:
+        return None
+    if Shaper.fits(plan.geometry, blocks := blocks_of(model, parameters)):
+        return Shaper(plan.geometry, blocks, parameters[0].new_zeros(0, dtype=working_dtype(parameters)))
+    warnings.warn(
+        "The plan's geometry was designed for other layers than this model trains, so the run goes without "
+        "it. The certificate holds. To get the gain, design a plan for this model.",
+        stacklevel=3,
+    )
+    return None
+
+
+def saved_whiteners(shaper: Shaper | None) -> list[dict[str, Any]]:
+    return [
+        {
+            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+            for name, value in vars(each).items()
+        }
+        for each in (shaper.whiteners if shaper else [])
+    ]
+
+
+def read_whiteners(shaper: Shaper | None, saved: list[dict[str, Any]]) -> list[Whitener]:
+    fresh = shaper.whiteners if shaper else []
+    try:
+        return [_read(own, entry) for own, entry in zip(fresh, saved, strict=True)]
+    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise damaged("its geometry does not fit the plan and the model") from error
+
+
+def _read(own: Whitener, entry: dict[str, Any]) -> Whitener:
+    moved = {name: x.to(own.total, copy=True) for name, x in entry.items() if isinstance(x, Tensor)}
+    found = Whitener(**entry | moved)
+    trial = found.told(own.total, 1.0, 1.0).update(torch.ones_like(own.total.mT))
+    if found.total.shape != own.total.shape or (found.probes is None) != (own.probes is None):
+        raise ValueError("another shape")
+    if not (trial.isfinite().all() and found.total.isfinite().all()):
+        raise ValueError("not finite")
+    if found.probes is not None:  # Longer probes would let a record give more than its share.
+        excess = torch.linalg.matrix_norm(found.probes.cpu(), 2).max() - 1
+        if found.probes.shape != own.total.shape or not excess < 1e-5:
+            raise ValueError("not orthonormal")
+    return found
