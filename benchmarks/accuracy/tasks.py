@@ -29,11 +29,14 @@ class Task:
     optimizer: Callable[..., optim.Optimizer] = field(default=MOMENTUM)
     clip: float = 1.0
     decays: bool = False
+    seeds: int = 8
+    is_tuned: bool = False
+    """`first_rate` is a published optimum for uniform noise, so neither side searches."""
 
     def recipe(self, rate: float, seed: int = 0, records: int | None = None) -> npl.Recipe:
         torch.manual_seed(seed)
         model = self.network()
-        optimizer = self.optimizer(model.parameters(), lr=rate)
+        optimizer = self.optimizer([each for each in model.parameters() if each.requires_grad], lr=rate)
         scheduler = optim.lr_scheduler.LambdaLR(optimizer, recipes.flat_then_linear(self.steps))
         sampling = npl.Poisson(batch_size=self.batch_size, records=records or len(self.splits()["private"]))
         settings = {"steps": self.steps, "clip": self.clip, "sampling": sampling}
@@ -54,22 +57,34 @@ def few_records() -> Splits:
 
 @cache
 def scattered() -> Splits:
-    """The published recipe trains on all 60,000 records, so rates are scored on 10,000 of those."""
+    """The published recipe trains on all 60,000 records. Tuning holds out 10,000, and repeats others."""
     train = scattering.features("train")
     return {
         "private": train,
+        "tuning": TensorDataset(*train[torch.arange(len(train)) % PRIVATE_RECORDS]),
         "public": TensorDataset(*train[PRIVATE_RECORDS:]),
         "test": scattering.features("t10k"),
     }
 
 
+@cache
+def whole_images() -> Splits:
+    """As the published recipe has them: all 60,000 records, with pixels in [0, 1]."""
+    return {
+        "private": TensorDataset(*recipes.images("train")),
+        "test": TensorDataset(*recipes.images("t10k")),
+    }
+
+
 TASKS = {
-    "relu-sgd": Task(relu, recipes.unscaled, 300, 500, 0.5),
+    "relu-sgd": Task(relu, recipes.unscaled, 300, 500, 1.0),
     "relu-adam": Task(relu, recipes.unscaled, 300, 500, 0.02, optim.Adam),
     "standardised": Task(recipes.mlp, partial(recipes.fashion, True), 600, 500, 0.25, decays=True),
     "few-records": Task(recipes.mlp, few_records, 100, 150, 0.125, decays=True),
     "cnn": Task(recipes.cnn, partial(recipes.fashion, False), 600, 500, 0.25, decays=True),
     "scattering": Task(partial(nn.Linear, 3_969, 10), scattered, 293, 8_192, 16.0, clip=0.1),
+    "published-cnn": Task(recipes.cnn, whole_images, 1_172, 2_048, 4.0, clip=0.1, seeds=3, is_tuned=True),
+    "lora": Task(pretrained.TopWithLora, pretrained.minilm_states, 60, 250, 0.02, optim.Adam, decays=True),
     "dinov2": Task(partial(nn.Linear, 384, 10), pretrained.dinov2, 200, 500, 0.125, decays=True),
-    "minilm": Task(partial(nn.Linear, 384, 26), pretrained.minilm, 200, 500, 4.0, decays=True),
+    "minilm": Task(partial(nn.Linear, 384, 26), pretrained.minilm, 200, 500, 2.0, decays=True),
 }

@@ -24,6 +24,7 @@ class Options:
         memory: Bytes that the simulation may use.
         noise_memory: Bytes that training may use to remember earlier noise, which limits the bands.
         distributed: Whether processes started by torchrun share the work. If so, all must call `design`.
+        geometry: Whether "auto" may clip and add noise in a geometry that suits each layer's inputs.
 
     Raises:
         NoiseplanError: A count is not a positive integer, or `paths` is over 100,000.
@@ -36,10 +37,13 @@ class Options:
     memory: int = 2**31
     noise_memory: int = 2**30
     distributed: bool = True
+    geometry: bool = True
 
     def __post_init__(self) -> None:
         for name in ("paths", "batch_size", "bands", "memory", "noise_memory"):
             if getattr(self, name) is not None or name.endswith("memory"):
                 object.__setattr__(self, name, checks.count(name, getattr(self, name)))
+        if not isinstance(self.geometry, bool):
+            raise NoiseplanError(f"geometry must be True or False, not {self.geometry!r}.")
         if self.paths and self.paths > MAX_PATHS:
             raise NoiseplanError(f"paths may be up to {MAX_PATHS:,}, and is {self.paths:,}.")

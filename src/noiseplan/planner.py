@@ -58,7 +58,7 @@ def design(
         model: A `Recipe`, `Federated` or `Linear`, left untouched. For a list of them, the plan has the
             least worst ratio to each one's own optimum, and is certified for the first one's sampling.
         budget: What the whole run may spend.
-        method: "auto" keeps uniform noise unless another plan is better. docs/method.md has the others.
+        method: "auto" picks the timing, correlation and geometry that help. docs/method.md has the others.
         objective: Held-out "loss", or "tracking" of the noiseless run.
         floor: The least charge of a step.
         seed: Repeats the design. It never enters training.
@@ -75,6 +75,7 @@ def design(
         warned = _warned([cautions.collapsed_rate(problem) for problem in problems])
         warned = _warned([problem.training_refusal() for problem in problems]) + warned
         spending = request.spending(problems)
+        shapeable = request.shapeable(problems)
         simulations = _simulations(problems, request, bar, stack) if method in SIMULATING else {}
         sources = [simulations.get(index, problem) for index, problem in enumerate(problems)]
         reduction = agreed("loss reduction", [source.loss_reduction() for source in sources])
@@ -86,7 +87,7 @@ def design(
 
         asked = method, objective, request.seed, request.options, request.most_bands(problems)
         designer = (RobustDesigner if problems[1:] else Designer)(
-            responses, spending, *asked, bar.stage, advise
+            responses, spending, *asked, bar.stage, advise, shapeable
         )
         choice = _choose(designer, simulations, bar)
     warned += _warned([cautions.drowned_signal(problem, choice.noise) for problem in problems])
@@ -107,6 +108,7 @@ def design(
         notes=notes,
         correlation=choice.noise.correlation,
         lr_scale=choice.settings.lr_scale,
+        geometry=choice.settings.geometry,
         clip=problems[0].clip,
         smooth_clip=problems[0].smooth_clip,
         loss_reduction=reduction,

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any
 
 from noiseplan.allocate.base import SELECTING
+from noiseplan.allocate.geometry import Shapeable
 from noiseplan.allocate.methods import METHODS
 from noiseplan.allocate.robust.designer import ROBUST_METHODS, blame
 from noiseplan.allocate.spending import Spending
@@ -71,6 +72,11 @@ class Request:
         if bands > 1:
             _ = replace(spending, bands=bands).uniform
         return spending
+
+    def shapeable(self, problems: list[Problem]) -> list[Shapeable]:
+        """A geometry leaves the recipe's own path, so it cannot serve tracking, and it fits one model."""
+        is_wanted = self.options.geometry and (self.method, self.objective) == ("auto", "loss")
+        return problems[0].shapeable(self.seed, self.options) if is_wanted and not problems[1:] else []
 
     def most_bands(self, problems: list[Problem]) -> int:
         return min(

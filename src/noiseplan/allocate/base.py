@@ -9,8 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from noiseplan.allocate.correlated.fitting import Correlator, band_choices, factor_width
+from noiseplan.allocate.geometry import GeometryRule, Shapeable
 from noiseplan.allocate.linearity import PropagationCheck, check_propagation, measured_gains
-from noiseplan.allocate.response import Array, Paths, Propagation, Response, Scorer, Use
+from noiseplan.allocate.response import Array, Noise, Paths, Propagation, Response, Scorer, Use
 from noiseplan.allocate.selection.advice import Adviser
 from noiseplan.allocate.selection.choosing import choose_by_simulation
 from noiseplan.allocate.selection.proposals import Proposal
@@ -18,6 +19,7 @@ from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.allocate.spending import Spending
 from noiseplan.errors import DivergenceError
 from noiseplan.options import Options
+from noiseplan.privacy.geometry import Geometry
 
 SELECTING = ("auto", "correlated")
 """The methods that choose among several plans, correlated ones included."""
@@ -37,6 +39,8 @@ class BaseDesigner(ABC):
     most_bands: int
     on_stage: Callable[[str], None]
     advise: Adviser
+    shapeable: Sequence[Shapeable] = ()
+    """Empty where no geometry is wanted."""
 
     @abstractmethod
     def choose(self) -> Choice: ...
@@ -97,4 +101,14 @@ class BaseDesigner(ABC):
             Use.CONFIRMING.paths(self.seed, self._screening.count, CONFIRMING_DRAWS),
             advise=self.advise if self.objective == "loss" else None,
             may_decline=self._may_decline,
+            shape=self._geometry,
+        )
+
+    def _geometry(self, noise: Noise, damping: float = 1.0) -> Geometry | None:
+        """The default rule's, with its damping times `damping`."""
+        rule = GeometryRule(damping=GeometryRule.damping * damping)
+        return (
+            rule.choose(self.shapeable, noise.multipliers, self.spending.sampling.batch_size)
+            if self.shapeable
+            else None
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from noiseplan.allocate.response import Array
-from noiseplan.privacy.geometry import Geometry, ShapedLayer
+from noiseplan.privacy.geometry import Direction, Geometry, ShapedLayer
 
 WIDEST_WHOLE = 1_024
 """A wider layer's moment is sketched: computing it whole would cost far more than the step."""
@@ -16,6 +16,18 @@ MOST_ENTRIES = 2**24
 """Of one step's moments. A run holds about four times as many numbers for its geometry."""
 REFRESH_GROWTH = 1.5
 """Each refresh comes this many times later in the run than the last: early ones teach the most."""
+
+
+@dataclass(frozen=True)
+class Shapeable:
+    """A trained Linear or convolution layer, as a design sees it."""
+
+    name: str
+    width: int
+    known: tuple[Direction, ...] = ()
+    """The strong directions of its inputs, on public records."""
+    is_settled: bool = False
+    """They are known, and training cannot move them: no trained layer comes before this one."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +42,8 @@ class GeometryRule:
     faintest: float = 0.15
     """A layer is shaped only if a direction with this part of its moment would stand out from the noise."""
 
-    def choose(
-        self, widths: Sequence[tuple[str, int]], multipliers: Array, batch_size: int
-    ) -> Geometry | None:
-        """`widths` names the model's shapeable layers, in order. None if nothing could be seen in any."""
+    def choose(self, layers: Sequence[Shapeable], multipliers: Array, batch_size: int) -> Geometry | None:
+        """`layers` are all the model's shapeable ones, in order. None if nothing could be seen in any."""
         steps = math.ceil(self.window * len(multipliers))
         share, decay = self.spent / self.window, math.exp(-1.5 / steps)
         count = math.ceil(math.log(steps, REFRESH_GROWTH))
@@ -41,34 +51,37 @@ class GeometryRule:
         # The noise in the mean moment at the last refresh, if one layer had the whole share.
         precisions, fading = multipliers[:steps] ** -2, decay ** np.arange(steps)[::-1]
         deviation = math.sqrt(precisions @ fading**2 / share) / (precisions @ fading) / batch_size
-        layers = _within_memory(
-            [
-                ShapedLayer(
-                    place=place, name=name, width=width, probes=PROBES if width > WIDEST_WHOLE else width
-                )
-                for place, (name, width) in enumerate(widths)
-                if width > 1
-            ]
-        )
-        # Each layer that joins leaves less for the others, so the widest go first.
-        while layers and deviation * math.sqrt(2 * layers[-1].width * len(layers)) > self.faintest:
-            layers.pop()
-        if not layers or steps == len(multipliers) == 1:
+        unmeasured = [
+            ShapedLayer(place=place, name=each.name, width=each.width, probes=0, known=each.known)
+            for place, each in enumerate(layers)
+            if each.width > 1
+        ]
+        measured = _within_memory([each for each in unmeasured if not layers[each.place].is_settled])
+        # Each layer that joins leaves less for the others, so the widest are dropped first.
+        while measured and (
+            deviation * math.sqrt(2 * measured[-1].width * len(measured)) > self.faintest
+            or steps == len(multipliers)  # No step would be left to use what was measured.
+        ):
+            measured.pop()
+        chosen = {each.place: each for each in (*(each for each in unmeasured if each.known), *measured)}
+        if not chosen:
             return None
         return Geometry(
-            layers=tuple(sorted(layers, key=lambda layer: layer.place)),
-            shares=(share,) * steps,
-            refreshes=tuple(refreshes),
+            layers=tuple(chosen[place] for place in sorted(chosen)),
+            shares=(share,) * steps if measured else (),
+            refreshes=tuple(refreshes) if measured else (),
             damping=self.damping,
             decay=decay,
         )
 
 
 def _within_memory(layers: list[ShapedLayer]) -> list[ShapedLayer]:
-    """Narrowest first. The widest are sketched, and then left out, until the moments fit."""
+    """With their probes, narrowest first. The widest are sketched, then left out, until the moments fit."""
     layers = sorted(layers, key=lambda layer: layer.width)
+    widths = np.array([layer.width for layer in layers], dtype=np.int64)
+    probes = np.where(widths > WIDEST_WHOLE, PROBES, widths)
     for index in reversed(range(len(layers))):
-        if sum(layer.width * layer.probes for layer in layers) > MOST_ENTRIES:
-            layers[index] = layers[index].model_copy(update={"probes": min(PROBES, layers[index].width)})
-    sizes = np.cumsum([layer.width * layer.probes for layer in layers])
-    return layers[: int((sizes <= MOST_ENTRIES).sum())]
+        if widths @ probes > MOST_ENTRIES:
+            probes[index] = min(PROBES, widths[index])
+    fitting = probes[np.cumsum(widths * probes) <= MOST_ENTRIES].tolist()
+    return [layer.model_copy(update={"probes": count}) for layer, count in zip(layers, fitting, strict=False)]

@@ -8,8 +8,8 @@ from noiseplan.allocate.response import Candidate, Noise, Paths, Response, Use
 from noiseplan.allocate.schedules import mirror_descent, nonlinear, rules
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.selection.advice import advised
-from noiseplan.allocate.selection.choosing import RATE_TRIALS, choose_by_closed_form
-from noiseplan.allocate.selection.proposals import propose
+from noiseplan.allocate.selection.choosing import DAMPINGS, RATE_TRIALS, choose_by_closed_form, with_geometry
+from noiseplan.allocate.selection.proposals import Proposal, propose
 from noiseplan.allocate.selection.verdicts import EXACT_GAIN, NOT_SIMULATED, Choice, describe, paired_gain
 
 FITTED_TO_RUNS = ("geometric", "pb-amd", "nonlinear")
@@ -47,7 +47,8 @@ class Designer(BaseDesigner):
     def most_runs(self, response: Response) -> float:
         sweep, pair = SWEEP_RUNS * self._probing(response, least=1).count, self._screening.count
         if self.method in SELECTING:
-            return sweep + pair * (WINDOWS + 1 + RATE_TRIALS + 6 + 2 * CONFIRMING_DRAWS)
+            shaping = len(DAMPINGS) + 2 if self.shapeable else 0
+            return sweep + pair * (WINDOWS + 1 + RATE_TRIALS + 6 + shaping + 2 * CONFIRMING_DRAWS)
         descent = SWEEP_RUNS * self._descending.count
         return {
             "geometric": rules.GROWTH_TRIALS * pair,
@@ -99,10 +100,13 @@ class Designer(BaseDesigner):
         self.on_stage("fitting plans")
         schedule = ("simulated" if doubt else "linearized") if self.method == "auto" else None
         proposals = propose(self._prior(response), measured, self.spending, self._correlator, schedule)
+        if not proposals and (geometry := self._geometry(uniform)):
+            proposals = [Proposal(uniform, "uniform", 1.0).shaped(geometry)]
         if not proposals:
             verdict = "Uniform noise is kept: the run is too unstable for a schedule to be fitted to it."
             return Choice(uniform, "uniform", verdict)
         if response.evidence == "optimizer-only":
-            return choose_by_closed_form(uniform, proposals, self.advise, self._may_decline)
+            choice = choose_by_closed_form(uniform, proposals, self.advise, self._may_decline)
+            return with_geometry(choice, self._geometry(choice.noise), self.spending.charges(choice.noise))
         choice = self._compare(response, proposals)
         return replace(choice, verdict=choice.verdict + doubt)

@@ -8,6 +8,7 @@ from typing import Literal, Protocol, Self, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.strategy import Strategy
 
 Array = NDArray[np.float64]
@@ -28,6 +29,7 @@ class Settings:
     """What a plan sets in a run besides its noise. The defaults leave the run as the user described it."""
 
     lr_scale: float = 1.0
+    geometry: Geometry | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,9 @@ class Candidate:
 
     def at_rate(self, lr_scale: float) -> Self:
         return replace(self, settings=replace(self.settings, lr_scale=lr_scale))
+
+    def shaped(self, geometry: Geometry | None) -> Self:
+        return replace(self, settings=replace(self.settings, geometry=geometry))
 
 
 @dataclass(frozen=True)

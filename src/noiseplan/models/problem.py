@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from noiseplan.allocate.geometry import Shapeable
 from noiseplan.errors import NoiseplanError
 from noiseplan.optimizer.drift import Drift
 from noiseplan.optimizer.known_gains import KnownGains
@@ -39,6 +40,8 @@ class Problem:
     """The size of one remembered noise vector."""
     loss_reduction: Callable[[], Literal["mean", "sum"]] = lambda: "mean"
     training_refusal: Callable[[], str | None] = lambda: None
+    shapeable: Callable[[int, Options], list[Shapeable]] = lambda seed, options: []
+    """The layers that a geometry can whiten."""
 
     @property
     def default_floor(self) -> float:
@@ -58,7 +61,7 @@ def problem_of(model: Any) -> Problem:
     """The model as it is now. Asked of the model, so that a Linear needs no torch."""
     if not hasattr(type(model), "_problem"):
         raise NoiseplanError(
-            f"A design model is a Recipe, a Linear or a Federated, and this is a {type(model).__name__}."
+            f"A description is a Recipe, a Linear or a Federated, and this is a {type(model).__name__}."
         )
     problem: Problem = model._problem()
     return problem

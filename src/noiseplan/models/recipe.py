@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.geometry.blocks import blocks_of
 from noiseplan.gradients.validation import (
     check_layers,
     keeps_statistics,
@@ -20,6 +21,7 @@ from noiseplan.gradients.validation import (
 from noiseplan.models.parts import MAX_STEPS, Parts
 from noiseplan.models.problem import Problem
 from noiseplan.models.rehearsal import training_refusal
+from noiseplan.models.shapeable import check_inputs, shapeable_layers
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import Group
 from noiseplan.optimizer.updates import first_moments
@@ -50,6 +52,7 @@ class Recipe:
         clip: The bound on the norm of each record's gradient.
         sampling: How the private batches will be drawn.
         smooth_clip: Shrinks every gradient smoothly, in place of cutting the long ones.
+        public_inputs: Inputs with no targets, which show a geometry its directions before the run.
 
     Raises:
         NoiseplanError: If a part is unsupported, or would let records affect each other's gradients.
@@ -71,6 +74,7 @@ class Recipe:
     clip: float
     sampling: Sampling
     smooth_clip: bool = False
+    public_inputs: Any = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "steps", checks.count("steps", self.steps))
@@ -89,6 +93,7 @@ class Recipe:
             clip=self.clip,
             smooth_clip=bool(self.smooth_clip),
             training_refusal=partial(training_refusal, self),
+            shapeable=partial(shapeable_layers, self),
         )
 
 
@@ -137,6 +142,7 @@ def _simulated(
             recipe.smooth_clip,
             design_batch,
             resources.piece_size,
+            blocks_of(recipe.model, trained),
             moving=network.moving_entries(),
         )
         yield Simulation(training, data, objective, OptimizerAlone(groups), resources, team, on_step)
@@ -154,4 +160,6 @@ def _checked_parts(recipe: Recipe) -> Parts:
         )
     if parts.is_simulated:
         check_dataset(recipe.public_data)
+    if recipe.public_inputs is not None:
+        check_inputs(recipe.public_inputs)
     return parts

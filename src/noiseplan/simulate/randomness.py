@@ -21,6 +21,7 @@ class Stream(IntEnum):
     NOISE = 2
     PROBE = 3
     SKETCH = 4
+    MOMENTS = 5
 
 
 class Path(NamedTuple):
@@ -73,9 +74,9 @@ def seeded(device: torch.device, seed: int) -> Iterator[None]:
 class WhiteNoise:
     """Standard normal noise for any step, in any order. A path's values do not depend on its company."""
 
-    def __init__(self, paths: Sequence[Path], like: Tensor) -> None:
+    def __init__(self, paths: Sequence[Path], like: Tensor, stream: Stream = Stream.NOISE) -> None:
         self._paths, self._like = paths, like
-        self._seeds = [derived_seed(Stream.NOISE, path.draw, path.number) for path in paths]
+        self._seeds = [derived_seed(stream, path.draw, path.number) for path in paths]
         self._block_steps = max(1, BLOCK_VALUES // len(like))  # Seeding costs more than a small draw.
         self._held: tuple[int, Tensor] | None = None
 

@@ -23,6 +23,7 @@ from noiseplan.simulate.objectives.kinds import HeldOutLoss, Objective, Tracking
 from noiseplan.simulate.randomness import Path, PlannedNoise, Stream, WhiteNoise, derived_seed, normal
 from noiseplan.simulate.resources import Resources
 from noiseplan.simulate.team import Team
+from noiseplan.simulate.training.shaped import ShapedRun
 
 BLOW_UP = 100
 AVERAGED_VALUES = 1024
@@ -183,9 +184,13 @@ class Simulation:
         draws = [list(members) for _, members in itertools.groupby(paths, lambda path: path.draw)]
         jobs = [(arm, path) for members in draws for arm in range(len(candidates)) for path in members]
 
+        def company(job: tuple[int, Path]) -> tuple[int, int | None]:
+            """Equal for jobs that can run together. A geometry serves one candidate's paths alone."""
+            return job[1].draw, job[0] if candidates[job[0]].settings.geometry else None
+
         def work(mine: Sequence[tuple[int, Path]]) -> list[Any]:
             results: list[Any] = []
-            for draw, members in itertools.groupby(mine, lambda job: job[1].draw):
+            for (draw, _), members in itertools.groupby(mine, company):
                 together = list(members)
                 size = math.ceil(len(together) / math.ceil(len(together) / most))
                 for chunk in (together[start : start + size] for start in range(0, len(together), size)):
@@ -204,11 +209,21 @@ class Simulation:
             for arm, members in arms
         ]
         lr_scales = tuple(candidates[arm].settings.lr_scale for arm, _ in jobs)
-        return Run(
+        run = Run(
             replace(self.training, draw=jobs[0][1].draw, lr_scales=lr_scales),
             len(jobs),
             sources[0] if len(sources) == 1 else lambda step: torch.cat([source(step) for source in sources]),
             lambda effort: self.on_step(effort * len(jobs) * self.team.size / self.steps),
+        )
+        first = candidates[jobs[0][0]]
+        if first.settings.geometry is None:
+            return run
+        return ShapedRun(
+            **vars(run),
+            geometry=first.settings.geometry,
+            members=[path for _, path in jobs],
+            multipliers=first.noise.multipliers,
+            is_correlated=first.noise.bands > 1,
         )
 
     def _objective(self, draw: int, selecting: bool) -> Objective:

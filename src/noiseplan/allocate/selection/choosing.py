@@ -1,8 +1,11 @@
 """Chooses among candidate plans, and says whether the winner beats uniform noise."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import numpy as np
 
-from noiseplan.allocate.response import Candidate, Noise, Paths, Scorer, mean_errors
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Scorer, mean_errors
 from noiseplan.allocate.selection.advice import CLOSED_FORM_GAIN, Adviser, advised, rounded
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.rates import RATE_SPACING, best_rate
@@ -14,12 +17,17 @@ from noiseplan.allocate.selection.verdicts import (
     is_clear,
     paired_gain,
 )
+from noiseplan.privacy.geometry import Geometry
 
 RATE_TRIALS = 4
 """The usual most. A search takes more where its lowest trial wins."""
 MAX_HEADROOM = 16.0
 PROMISING_GAIN, RETEST_FACTOR = 0.02, 3
 """A gain this large that is not yet clear is measured again, on this many times the draws."""
+DAMPINGS = (0.5, 3.0)
+"""What a simulation tries, as factors on the default rule's damping."""
+
+Shape = Callable[[Noise, float], Geometry | None]
 
 
 def choose_by_closed_form(
@@ -40,6 +48,18 @@ def choose_by_closed_form(
     return Choice(uniform, "uniform", verdict)
 
 
+def with_geometry(choice: Choice, geometry: Geometry | None, charges: Array) -> Choice:
+    """A closed form cannot see the inputs, so the verdict promises no size of gain."""
+    if geometry is None:
+        return choice
+    timing = choice.verdict[0].lower() + choice.verdict[1:]
+    verdict = (
+        "A geometry is chosen: it helps where a few input directions dominate, and changes little "
+        f"elsewhere. {geometry.summary(charges)} As for the noise over time, {timing}"
+    )
+    return replace(choice.shaped(geometry), verdict=verdict)
+
+
 def _prediction(proposal: Proposal) -> str:
     change = f"{abs(1 - proposal.predicted):.0%} {'less' if proposal.predicted < 1 else 'more'}"
     return f"{proposal.name} leaves {change} noise in the parameters than uniform noise"
@@ -54,12 +74,14 @@ def choose_by_simulation(
     *,
     advise: Adviser | None,
     may_decline: bool,
+    shape: Shape = lambda noise, damping: None,
 ) -> Choice:
     """Pick on `screening`, then test that one pick against uniform noise on fresh paths and records.
 
     Rates are searched from where `advise` puts them. Without it, everything runs at the recipe's rate.
     """
     best, baseline = _screen(scorer, Candidate(uniform), proposals, screening, advise)
+    best = _screen_geometries(scorer, best, baseline, screening, shape)
     gain = paired_gain(scorer, baseline, best, confirming)
     if gain is not None and gain.estimate >= PROMISING_GAIN and not is_clear(gain):
         # The first draws are left out: they were picked for looking good.
@@ -74,6 +96,17 @@ def choose_by_simulation(
     unresolved = gain is not None and gain.estimate >= CLEAR_GAIN
     opening = "Uniform is kept, as no gain is clear" if unresolved else "Uniform is as good here"
     return Choice(uniform, "uniform", f"{opening}. {finding}")
+
+
+def _screen_geometries(
+    scorer: Scorer, best: Proposal, uniform: Candidate, paths: Paths, shape: Shape
+) -> Proposal:
+    """The best proposal as it is, or in a geometry. Bands hide moments, so uniform noise gets a try too."""
+    trials = [best.shaped(shape(best.noise, damping)) for damping in DAMPINGS]
+    plain = Proposal(uniform.noise, "uniform", 1.0, settings=uniform.settings)
+    trials = [each for each in (*trials, plain.shaped(shape(plain.noise, 1.0))) if each.settings.geometry]
+    finalists = [best, *trials]
+    return finalists[mean_errors(scorer, finalists, paths).argmin()] if trials else best
 
 
 def _screen(

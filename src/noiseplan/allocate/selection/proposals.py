@@ -24,7 +24,10 @@ class Proposal(Candidate):
     @property
     def name(self) -> str:
         bands = self.noise.bands
-        return f"correlated noise with {bands} bands" if bands > 1 else f"the {self.method} schedule"
+        noise = f"correlated noise with {bands} bands" if bands > 1 else f"the {self.method} schedule"
+        if self.settings.geometry is None:
+            return noise
+        return "a geometry" if self.method == "uniform" else f"{noise} and a geometry"
 
     def chosen(self, verdict: str, gain: Gain | None = None) -> Choice:
         return Choice(self.noise, self.method, verdict, gain, settings=self.settings)

@@ -22,7 +22,7 @@ class Shaper:
     def __init__(self, geometry: Geometry, blocks: Sequence[Block], like: Tensor, paths: int = 1) -> None:
         self.geometry = geometry
         self.blocks = [blocks[layer.place] for layer in geometry.layers]
-        self.whiteners = [Whitener.start(layer, paths, like) for layer in geometry.layers]
+        self.whiteners = [Whitener.start(layer, geometry.damping, paths, like) for layer in geometry.layers]
 
     @staticmethod
     def fits(geometry: Geometry, blocks: Sequence[Block]) -> bool:

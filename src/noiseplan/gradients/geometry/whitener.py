@@ -1,11 +1,15 @@
 """One layer's whitening, learned from its noisy moments. All of this is post-processing of releases."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from noiseplan.privacy.geometry import ShapedLayer
+
+LEAST_DEVIATION = 1e-9
+"""Keeps a release's weight finite where there is next to no noise."""
 
 
 @dataclass(frozen=True)
@@ -24,17 +28,18 @@ class Whitener:
     """Keeps the mean squared norm of the layer's gradients, and so its part of the clip."""
 
     @classmethod
-    def start(cls, layer: ShapedLayer, paths: int, like: Tensor) -> "Whitener":
-        """The identity."""
+    def start(cls, layer: ShapedLayer, damping: float, paths: int, like: Tensor) -> "Whitener":
+        """From the directions that the plan knows, or else the identity."""
+        known = like.new_tensor([each.vector for each in layer.known]).reshape(-1, layer.width).T
         probes = None
         if layer.probes < layer.width:
             generator = torch.Generator("cpu").manual_seed(layer.place)  # They need not be secret.
-            drawn = torch.randn(layer.width, layer.probes, generator=generator, device="cpu")
-            probes = torch.linalg.qr(drawn.to(like.dtype)).Q.to(like.device).expand(paths, -1, -1)
-        total, directions = (like.new_zeros(paths, layer.width, columns) for columns in (layer.probes, 0))
-        return cls(
-            probes, total, 0.0, 0.0, directions, like.new_ones(paths, 1, 0), like.new_ones(paths, 1, 1)
-        )
+            drawn = torch.randn(layer.width, layer.probes, generator=generator, device="cpu").to(like.dtype)
+            guesses = torch.cat([known.cpu(), drawn], 1)[:, : layer.probes]
+            probes = torch.linalg.qr(guesses).Q.to(like.device).expand(paths, -1, -1)
+        strengths = like.new_tensor([each.strength for each in layer.known])
+        whitening = _whitening(known.expand(paths, -1, -1), strengths.expand(paths, -1), damping)
+        return cls(probes, like.new_zeros(paths, layer.width, layer.probes), 0.0, 0.0, **whitening)
 
     def whitened(self, rows: Tensor) -> Tensor:
         """rows @ P, for rows of shape (paths, ..., width). Rows that all paths share have one path."""
@@ -52,7 +57,7 @@ class Whitener:
 
     def told(self, moment: Tensor, deviation: float, decay: float) -> "Whitener":
         """After a release of the mean moment, whose entries have noise of this standard deviation."""
-        weight = deviation**-2
+        weight = max(deviation, LEAST_DEVIATION) ** -2
         return replace(
             self,
             total=decay * self.total + weight * moment,
@@ -61,25 +66,29 @@ class Whitener:
         )
 
     def refreshed(self, damping: float) -> "Whitener":
-        if not self.weight:
+        if not self.weight or not self.total.numel():
             return self
         mean, deviation = (self.total / self.weight).cpu(), self.variance**0.5 / self.weight
         spectrum = _whole_spectrum if self.probes is None else _sketched_spectrum
         vectors, values = (part.to(self.total.device) for part in spectrum(mean, deviation))
-        count, width = int((values > 0).sum(1).max()), vectors.shape[1]
-        strong = values[:, None, :count]
-        # The trace is 1, and the directions that noise hides share what the strong ones leave of it.
-        rest = (1 - strong.sum(2, keepdim=True)).clamp(min=0)
-        weak = rest / (width - (strong > 0).sum(2, keepdim=True)).clamp(min=1)
-        shrinks = ((weak * width + damping) / (strong * width + damping)).sqrt().where(strong > 0, 1)
-        before, after = ((strong * scale).sum(2, keepdim=True) + rest for scale in (1, shrinks.square()))
-        learned = replace(
-            self, directions=vectors[..., :count], shrinks=shrinks, gain=(before / after).sqrt()
-        )
+        if not (count := int((values > 0).sum(1).max())):
+            return self  # Nothing stands out yet, so what was known still holds.
+        learned = replace(self, **_whitening(vectors[..., :count], values[:, :count], damping))
         if self.probes is None:
             return learned
         # A step of the power iteration: the next releases probe the directions that these showed.
         return replace(learned, probes=vectors, total=torch.zeros_like(self.total), weight=0.0, variance=0.0)
+
+
+def _whitening(directions: Tensor, strengths: Tensor, damping: float) -> dict[str, Any]:
+    """P is (moment / its mean eigenvalue + damping)^(-1/2), up to a factor. A strength of 0 is unknown."""
+    strong, width = strengths.unsqueeze(1), directions.shape[1]
+    # The trace is 1, and the unknown directions share what the strong ones leave of it.
+    rest = (1 - strong.sum(2, keepdim=True)).clamp(min=0)
+    weak = rest / (width - (strong > 0).sum(2, keepdim=True)).clamp(min=1)
+    shrinks = ((weak * width + damping) / (strong * width + damping)).sqrt().where(strong > 0, 1)
+    before, after = ((strong * scale).sum(2, keepdim=True) + rest for scale in (1, shrinks.square()))
+    return {"directions": directions, "shrinks": shrinks, "gain": (before / after).sqrt()}
 
 
 def _whole_spectrum(mean: Tensor, deviation: float) -> tuple[Tensor, Tensor]:

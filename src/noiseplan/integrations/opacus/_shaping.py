@@ -46,7 +46,9 @@ def read_whiteners(shaper: Shaper | None, saved: list[dict[str, Any]]) -> list[W
 
 
 def _read(own: Whitener, entry: dict[str, Any]) -> Whitener:
-    moved = {name: x.to(own.total, copy=True) for name, x in entry.items() if isinstance(x, Tensor)}
+    moved: dict[str, Any] = {
+        name: x.to(own.total, copy=True) for name, x in entry.items() if isinstance(x, Tensor)
+    }
     found = Whitener(**entry | moved)
     trial = found.told(own.total, 1.0, 1.0).update(torch.ones_like(own.total.mT))
     if found.total.shape != own.total.shape or (found.probes is None) != (own.probes is None):
@@ -54,7 +56,7 @@ def _read(own: Whitener, entry: dict[str, Any]) -> Whitener:
     if not (trial.isfinite().all() and found.total.isfinite().all()):
         raise ValueError("not finite")
     if found.probes is not None:  # Longer probes would let a record give more than its share.
-        excess = torch.linalg.matrix_norm(found.probes.cpu(), 2).max() - 1
-        if found.probes.shape != own.total.shape or not excess < 1e-5:
+        excess = torch.linalg.svdvals(found.probes.cpu()) - 1
+        if found.probes.shape != own.total.shape or not (excess < 1e-5).all():
             raise ValueError("not orthonormal")
     return found

@@ -98,6 +98,10 @@ class Network:
     def start(self) -> Tensor:
         return torch.cat([parameter.detach().reshape(-1) for parameter in self._parameters])
 
+    def parameters(self) -> list[Tensor]:
+        """As they start, and tracked, so that whatever depends on them shows it."""
+        return [parameter.detach().requires_grad_() for parameter in self._parameters]
+
     def split(self, flat: Tensor) -> list[Tensor]:
         """Views of each parameter, keeping the leading axes of `flat`."""
         pieces = zip(flat.split(self.sizes, -1), self.shapes, strict=True)

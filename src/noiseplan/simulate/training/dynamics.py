@@ -1,5 +1,6 @@
 """Clipped training on public records, as a dynamics."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -8,6 +9,8 @@ import torch
 from torch import Tensor
 
 from noiseplan.gradients.clipping import clipped_sum
+from noiseplan.gradients.factors import Gradients
+from noiseplan.gradients.geometry.blocks import Block
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
 from noiseplan.simulate.descent import Descent, Replayed
@@ -24,6 +27,8 @@ class Training(Descent):
     """How many public records stand in for a batch."""
     piece_size: int
     """How many records pass through the network at once."""
+    blocks: Sequence[Block] = ()
+    """The layers that a geometry can whiten."""
 
     def batch(self, step: int) -> Batch:
         count = records_in(self.records)
@@ -33,23 +38,29 @@ class Training(Descent):
         rows = _shuffled(count, self._seed, epoch, self._device)
         return take(self.records, rows.narrow(0, position * self.design_batch, self.design_batch))
 
+    def pieces(self, batch: Batch, step: int) -> list[tuple[Batch, int]]:
+        """The parts that pass through the network at once, each with the seed of its dropout."""
+        parts = [batch] if records_in(batch) <= self.piece_size else pieces(batch, self.piece_size)
+        return [(part, self._seed + step + index * self.steps) for index, part in enumerate(parts)]
+
     def query(self, state: State, step: int) -> Tensor:
         batch, point = self.batch(step), self.parameters(state)
-        count = records_in(batch)
-        if count <= self.piece_size:
-            total = self._clipped_sum(point, batch, self._seed + step)
+        parts = self.pieces(batch, step)
+        if len(parts) == 1:
+            total = self._clipped_sum(point, *parts[0])
         else:
-            parts = enumerate(pieces(batch, self.piece_size))
             total = torch.zeros_like(point)
-            for index, piece in parts:
-                seed = self._seed + step + index * self.steps
+            for piece, seed in parts:
                 total = total + Replayed.apply(partial(self._clipped_sum, batch=piece, seed=seed), point)
-        return total * (self.batch_size / count / self.clip)
+        return total * (self.batch_size / records_in(batch) / self.clip)
 
-    def _clipped_sum(self, point: Tensor, batch: Batch, seed: int) -> Tensor:
+    def record_gradients(self, point: Tensor, batch: Batch, seed: int) -> list[Gradients]:
         if self.gradients.has_dropout:
             seed_globally(self._device, seed)
-        return clipped_sum(self.gradients(point, batch), self.clip, self.smooth_clip)
+        return self.gradients(point, batch)
+
+    def _clipped_sum(self, point: Tensor, batch: Batch, seed: int) -> Tensor:
+        return clipped_sum(self.record_gradients(point, batch, seed), self.clip, self.smooth_clip)
 
 
 @lru_cache(maxsize=4)

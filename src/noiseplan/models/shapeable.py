@@ -1,0 +1,126 @@
+"""A recipe's layers that a geometry can whiten, and the strong directions of their public inputs."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from noiseplan.allocate.geometry import Shapeable
+from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.factors import Dense, Outer
+from noiseplan.gradients.geometry.blocks import Block, blocks_of
+from noiseplan.gradients.validation import trained_by
+from noiseplan.options import Options
+from noiseplan.privacy.geometry import Direction
+from noiseplan.simulate.batches import MIN_RECORDS, collate, first_non_finite, random_rows
+from noiseplan.simulate.network.functional import Call, Network
+from noiseplan.simulate.network.opening import shared_network
+from noiseplan.simulate.training.inspection import MODEL_FAILURES
+
+if TYPE_CHECKING:
+    from noiseplan.models.recipe import Recipe
+
+MOST_RECORDS, RECORDS_AT_ONCE = 1_024, 16
+MOST_DIRECTIONS = 64
+SAMPLES_A_DIRECTION = 4
+"""Among fewer records than this for each, a direction would look strong by chance."""
+MIXES = 4
+"""Random sums of a record's positions, which stand in for all of them."""
+DIGITS = 5
+
+
+class _Unlabelled:
+    """Inputs as records, with a target that nothing reads."""
+
+    def __init__(self, inputs: Any) -> None:
+        self._inputs = inputs
+
+    def __len__(self) -> int:
+        return len(self._inputs)
+
+    def __getitem__(self, row: int) -> tuple[Any, int]:
+        return self._inputs[row], 0
+
+
+def check_inputs(inputs: Any) -> None:
+    is_indexed = hasattr(inputs, "__len__") and hasattr(inputs, "__getitem__")
+    if not is_indexed or isinstance(inputs, str | dict) or len(inputs) < MIN_RECORDS:
+        raise NoiseplanError(
+            f"public_inputs must be a tensor, list or Dataset of at least {MIN_RECORDS} inputs of the model."
+        )
+    collate(_Unlabelled(inputs), [0])
+
+
+def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shapeable]:
+    trained = trained_by(recipe.optimizer)
+    blocks = blocks_of(recipe.model, trained)
+    records = recipe.public_data if recipe.public_inputs is None else _Unlabelled(recipe.public_inputs)
+    if records is None or not blocks:
+        return [Shapeable(block.name, block.width) for block in blocks]
+    record_bytes = 4 * MIXES * sum(block.width for block in blocks)
+    count = min(MOST_RECORDS, max(MIN_RECORDS, options.memory // 4 // record_bytes))
+    rows = random_rows(records, seed, options.memory // 4)[:count]
+    samples: dict[Block, list[Tensor]] = defaultdict(list)
+    moving = set()
+    with shared_network(recipe.model, recipe.loss, trained, seed, distributed=False) as (network, _):
+        watched = {
+            slot.layer: block for slot in network.slots for block in blocks if slot.parameter == block.weight
+        }
+        for start in range(0, len(rows), RECORDS_AT_ONCE):
+            for call in _calls(network, records, rows[start : start + RECORDS_AT_ONCE], watched):
+                block = watched[call.layer]
+                samples[block] += _samples(network, block, call)
+                if call.inputs.requires_grad:
+                    moving.add(block)
+        known = {block: _directions(torch.cat(found), len(rows)) for block, found in samples.items() if found}
+    return [
+        Shapeable(
+            block.name, block.width, known.get(block, ()), bool(known.get(block)) and block not in moving
+        )
+        for block in blocks
+    ]
+
+
+def _calls(network: Network, records: Any, rows: list[int], layers: Any) -> list[Call]:
+    parameters = network.parameters()
+    inputs, _ = batch = collate(records, rows, parameters[0].device)
+    if (bad := first_non_finite(batch)) is not None:
+        raise NoiseplanError(f"Public record {rows[bad]} holds NaN or infinity. Remove or repair it.")
+    try:
+        with network.watching(layers, parameters[0].new_zeros(())) as calls:
+            network.outputs(parameters, inputs)
+    except MODEL_FAILURES as error:
+        raise NoiseplanError(
+            f"The model fails on a batch of the public inputs ({error}). Each of public_inputs must be what "
+            "the model takes for one record, with no target."
+        ) from error
+    return calls
+
+
+@torch.no_grad()
+def _samples(network: Network, block: Block, call: Call) -> list[Tensor]:
+    """Rows r, such that the mean of r^T r is about the mean of the moments that training would release."""
+    inputs, outputs = (values[None, :, None] for values in (call.inputs, call.tap))
+    gradients = network.rules[call.layer](call.layer, inputs, outputs, "weight")
+    if not isinstance(gradients, Outer):  # a grouped convolution
+        return []
+    joined = block.joined(gradients, None if block.bias is None else Dense(outputs))
+    assert isinstance(joined, Outer)
+    patches = joined.activations[0].cpu().float()
+    signs = torch.randn(len(patches), MIXES, patches.shape[1], device="cpu").sign()
+    return [
+        (signs @ patches / torch.linalg.matrix_norm(patches, keepdim=True)).flatten(0, 1).nan_to_num(0, 0, 0)
+    ]
+
+
+def _directions(samples: Tensor, records: int) -> tuple[Direction, ...]:
+    """Those that are stronger than the mean direction."""
+    count = min(MOST_DIRECTIONS, records // SAMPLES_A_DIRECTION)
+    _, sizes, vectors = torch.svd_lowrank(samples, min(2 * count, *samples.shape))
+    strengths = (sizes.square() / samples.square().sum()).clamp(max=1).tolist()
+    return tuple(
+        Direction(strength=strength, vector=tuple(vector.double().round(decimals=DIGITS).tolist()))
+        for strength, vector in zip(strengths[:count], vectors.T, strict=False)
+        if strength * samples.shape[1] > 1
+    )
