@@ -1,7 +1,5 @@
 """torch.optim's updates as pure, differentiable functions of (paths, size) tensors."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -53,9 +51,8 @@ def _sgd(group: Group, step: int, moments: Moments, gradient: Tensor) -> tuple[T
     if group.options["dampening"] and (step or group.states[0].get("momentum_buffer") is not None):
         fed = gradient * (1 - group.options["dampening"])  # torch starts the buffer undamped.
     buffer = fed.add(moments["momentum_buffer"], alpha=momentum)
-    return gradient.add(buffer, alpha=momentum) if group.options["nesterov"] else buffer, {
-        "momentum_buffer": buffer
-    }
+    direction = gradient.add(buffer, alpha=momentum) if group.options["nesterov"] else buffer
+    return direction, {"momentum_buffer": buffer}
 
 
 def _adam(group: Group, step: int, moments: Moments, gradient: Tensor) -> tuple[Tensor, Moments]:
@@ -88,8 +85,4 @@ def _root(square: Tensor) -> Tensor:
     return square.clamp(min=torch.finfo(square.dtype).tiny).sqrt()
 
 
-_DIRECTIONS: dict[str, Callable[[Group, int, Moments, Tensor], tuple[Tensor, Moments]]] = {
-    "sgd": _sgd,
-    "adam": _adam,
-    "rmsprop": _rmsprop,
-}
+_DIRECTIONS = {"sgd": _sgd, "adam": _adam, "rmsprop": _rmsprop}

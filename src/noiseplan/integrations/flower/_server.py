@@ -8,6 +8,7 @@ from flwr.app import ArrayRecord
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils._pytree import tree_map_only
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._rates import scaled_rates
@@ -77,23 +78,16 @@ class Server:
         ]
 
     def state(self) -> dict[str, Any]:
-        return {
+        state = {
             "model": dict(self._model.state_dict()),
-            "optimizer": _without_numpy(self._optimizer.state_dict()),
-            "scheduler": _without_numpy(self._scheduler.state_dict()) if self._scheduler else None,
+            "optimizer": self._optimizer.state_dict(),
+            "scheduler": self._scheduler.state_dict() if self._scheduler else None,
         }
+        # Schedules often compute rates with NumPy, whose numbers torch.load(weights_only=True) refuses.
+        return tree_map_only((np.generic, np.ndarray), lambda values: values.tolist(), state)
 
     def restore(self, state: dict[str, Any]) -> None:
         self._model.load_state_dict(state["model"])
         self._optimizer.load_state_dict(state["optimizer"])
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])
-
-
-def _without_numpy(value: Any) -> Any:
-    """Schedules often compute rates with NumPy, whose numbers torch.load(weights_only=True) refuses."""
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if type(value) is dict:
-        return {key: _without_numpy(item) for key, item in value.items()}
-    return type(value)(map(_without_numpy, value)) if type(value) in (list, tuple) else value

@@ -44,6 +44,10 @@ _FLATTENING = {"flatten", "ravel", "view", "reshape"}
 _DIFFERENCES = {"sub", "subtract", "__sub__", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"}
 _SCATTERING = ("scatter", "index_add", "index_copy", "index_put", "masked_scatter")
 
+Traced = list[tuple[Tensor, Lineage]]
+Operation = tuple[str, Any, Any, dict[str, Any], Traced]
+"""One call into torch: its name, function, args and kwargs, and the arguments that have a lineage."""
+
 
 class Divisors:
     """Runs the operations on one batch. `report` is called when a gradient passes one that couples it."""
@@ -55,9 +59,7 @@ class Divisors:
         self._counts: set[float] = set()
         """The batch's counts that were taken out of torch as plain numbers."""
 
-    def run(
-        self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], found: list[tuple[Tensor, Lineage]]
-    ) -> Any:
+    def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], found: Traced) -> Any:
         """`found` holds the arguments that are `traced`."""
         name = _name(func)
         if name.startswith("new_") or (name in ("to", "type_as") and found[0][0] is not args[0]):
@@ -71,7 +73,8 @@ class Divisors:
             self._refuse_gradient(result := func(*args, **kwargs), CROSSED)
             self._mark(result, lineage)
             return result
-        if lineage.kind is not Kind.ONE and (corrected := self._corrected(name, func, args, kwargs, found)):
+        operation = name, func, args, kwargs, found
+        if lineage.kind is not Kind.ONE and (corrected := self._corrected(operation, lineage)):
             result, lineage = corrected
             self._mark(result, lineage)
             return result
@@ -80,7 +83,7 @@ class Divisors:
             self.lineages.mark_batch(args[:1])
         for output in result if isinstance(result, tuple | list) and name != "tolist" else (result,):
             if isinstance(output, Tensor):
-                self._mark(output, self._derived(name, func, args, kwargs, output, found, source, lineage))
+                self._mark(output, self._derived(operation, output, source, lineage))
         if lineage.kind is Kind.POOLED and name in ("item", "tolist", "__int__", "__float__"):
             self._counts.update(() if isinstance(result, list) else (result,))
         return result
@@ -93,7 +96,7 @@ class Divisors:
         else:
             self.lineages.mark_batch([tapped])
 
-    def traced(self, values: Any) -> list[tuple[Tensor, Lineage]]:
+    def traced(self, values: Any) -> Traced:
         found = []
         for value in values:
             if type(value) in (list, tuple):
@@ -102,7 +105,7 @@ class Divisors:
                 found.append((value, lineage))
         return found
 
-    def _are_crossed(self, found: list[tuple[Tensor, Lineage]]) -> bool:
+    def _are_crossed(self, found: Traced) -> bool:
         rows = self.lineages.rows
         shapes = {tensor.shape for tensor, lineage in found if lineage.kind is Kind.ROWS}
         return rows > 1 and shapes == {(rows,), (rows, 1)}
@@ -119,14 +122,13 @@ class Divisors:
             report = self._report
             tensor.register_hook(lambda _: report(problem))
 
-    def _corrected(
-        self, name: str, func: Any, args: Any, kwargs: dict[str, Any], found: list[tuple[Tensor, Lineage]]
-    ) -> tuple[Tensor, Lineage] | None:
+    def _corrected(self, operation: Operation, highest: Lineage) -> tuple[Tensor, Lineage] | None:
         """The result of an operation that must not run as it was asked for."""
+        name, func, args, kwargs, found = operation
         if not any(tensor.requires_grad for tensor, _ in found) or not torch.is_grad_enabled():
             return None
         if "reduction" in kwargs and getattr(functional, name, None) is func and name != "ctc_loss":
-            return self._torch_loss(func, args, kwargs, max(found, key=lambda pair: pair[1].kind)[1])
+            return self._torch_loss(func, args, kwargs, highest)
         if name in _DIVIDING and len(args) == 2 and (ratio := self._ratio_by_record(*args)) is not None:
             in_place = func.__name__.endswith("_") and func.__name__ != "__truediv__"
             return args[0].copy_(ratio) if in_place else ratio, Lineage(Kind.LOSS, reduction="mean")
@@ -199,19 +201,12 @@ class Divisors:
         return (sums / torch.where(counts == 0, 1, counts).to(sums)).mean()
 
     def _derived(
-        self,
-        name: str,
-        func: Any,
-        args: Any,
-        kwargs: dict[str, Any],
-        result: Tensor,
-        found: list[tuple[Tensor, Lineage]],
-        source: Tensor,
-        lineage: Lineage,
+        self, operation: Operation, result: Tensor, source: Tensor, lineage: Lineage
     ) -> Lineage | None:
         """The lineage of `result`. `source` is the argument of the highest kind, and `lineage` is its."""
+        name, _, args, kwargs, found = operation
         if lineage.kind in (Kind.LOSS, Kind.POOLED):
-            return self._from_total(name, func, args, kwargs, result, found, source, lineage)
+            return self._from_total(operation, result, source, lineage)
         if name in _SCALING and any(other.kind is Kind.LOSS for _, other in found):
             return POOLED
         if lineage.kind is Kind.ONE and name != "stack":
@@ -273,17 +268,10 @@ class Divisors:
         return POOLED if is_uneven else Lineage(Kind.LOSS, reduction="mean")
 
     def _from_total(
-        self,
-        name: str,
-        func: Any,
-        args: Any,
-        kwargs: dict[str, Any],
-        result: Tensor,
-        found: list[tuple[Tensor, Lineage]],
-        total: Tensor,
-        lineage: Lineage,
+        self, operation: Operation, result: Tensor, total: Tensor, lineage: Lineage
     ) -> Lineage | None:
         """The lineage after an operation on numbers for the whole batch."""
+        name, func, args, kwargs, found = operation
         others = [other for tensor, other in found if tensor is not total]
         is_arithmetic = name in _SCALING or name in _ADDING
         if lineage.kind is Kind.POOLED and not total.requires_grad:

@@ -65,19 +65,15 @@ class PlanLoader:
             if self._max_rows and len(indices) > self._max_rows:
                 parts = np.array_split(indices, -(-len(indices) // self._max_rows))
             for part in range(start.part if step == start.step else 0, len(parts)):
-                yield (
-                    Ticket(step, part, part == len(parts) - 1, len(parts[part]), start.restores),
-                    parts[part],
-                )
+                rows = parts[part]
+                yield Ticket(step, part, part == len(parts) - 1, len(rows), start.restores), rows
 
     def _load(self) -> Iterator[tuple[Ticket, Any]]:
         if type(self.dataset) is TensorDataset and self._collate_fn is None:
+            fields = self.dataset.tensors
             for ticket, indices in self._draw():
                 index = torch.from_numpy(indices)
-                yield (
-                    ticket,
-                    [field.index_select(0, index.to(field.device)) for field in self.dataset.tensors],
-                )
+                yield ticket, [field.index_select(0, index.to(field.device)) for field in fields]
             return
 
         tickets: deque[Ticket] = deque()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.opacus._calls import Call, Layer
+from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
 
 # Zero weights downstream leave a trial without evidence, so a layer gets a few.
 TRIALS = 3
@@ -67,4 +67,4 @@ class Probe:
 
 
 def _by_record(tensors: list[Tensor], rows: int) -> list[Tensor]:
-    return [tensor for tensor in tensors if tensor.requires_grad and tensor.shape[:1] == (rows,)]
+    return [tensor for tensor in tensors if tensor.requires_grad and has_rows(tensor, rows)]

@@ -29,7 +29,7 @@ def _excess_loss(objective: HeldOutLoss, first: Tensor, second: Tensor) -> Tenso
         with network.evaluating():
             ends = [network.outputs(network.split(point), piece[0]) for point in (first, second)]
         found = [network.loss(outputs, piece[1]).sum() for outputs in (*ends, tree_map(_middle, *ends))]
-        losses += torch.stack(found) * (records_in(piece) if objective.loss_is_mean else 1)
+        losses += torch.stack(found) * objective.divisor(piece)
     excess = losses[:2].mean() - losses[2]
     is_round_off = excess.abs() < ROUND_OFF * torch.finfo(excess.dtype).eps * losses[2].abs()
     return excess.masked_fill(is_round_off, 0) / records_in(objective.records)

@@ -88,16 +88,18 @@ class HeldOutLoss:
         return found
 
     def gradient(self, points: Tensor) -> Tensor:
-        count = records_in(self.records)
+        parts = self._pieces(self.records)
         with self.network.evaluating():
-            rows = [
-                sum(self._gradient(point, piece) for piece in self._pieces(self.records)) for point in points
-            ]
-        return torch.stack(rows) / count  # type: ignore[arg-type]
+            rows = [sum(self._gradient(point, piece) for piece in parts) for point in points]
+        return torch.stack(rows) / records_in(self.records)  # type: ignore[arg-type]
 
     def probe(self, points: Tensor, seeds: Sequence[int]) -> Tensor:
         with self.network.evaluating():
             return torch.stack([self._probe(point, seed) for point, seed in zip(points, seeds, strict=True)])
+
+    def divisor(self, batch: Batch) -> int:
+        """What the loss divides the sum over a batch's records by."""
+        return records_in(batch) if self.loss_is_mean else 1
 
     def is_classifier(self) -> bool:
         inputs, targets = take(self.records, slice(2))
@@ -135,9 +137,6 @@ class HeldOutLoss:
     def _pieces(self, batch: Batch) -> list[Batch]:
         return pieces(batch, self.piece_size) if records_in(batch) > self.piece_size else [batch]
 
-    def _summed(self, loss: Tensor, batch: Batch) -> Tensor:
-        return loss.sum() * (records_in(batch) if self.loss_is_mean else 1)
-
     @torch.no_grad()
     def _means(self, point: Tensor, batch: Batch, sharpness: Sequence[float]) -> list[float]:
         """The mean loss with any logits multiplied by each factor."""
@@ -147,23 +146,19 @@ class HeldOutLoss:
             for index, factor in enumerate(sharpness):
                 with Sharpened(factor):
                     loss = self.network.loss(outputs, piece[1])
-                totals[index] += float(loss.sum()) * (records_in(piece) if self.loss_is_mean else 1)
+                totals[index] += float(loss.sum()) * self.divisor(piece)
         return [total / records_in(batch) for total in totals]
 
     @torch.enable_grad()
     def _gradient(self, point: Tensor, batch: Batch) -> Tensor:
         point = point.detach().requires_grad_()
-        return torch.autograd.grad(
-            self._summed(self.network.batch_loss(self.network.split(point), batch), batch), point
-        )[0]
+        loss = self.network.batch_loss(self.network.split(point), batch).sum() * self.divisor(batch)
+        return torch.autograd.grad(loss, point)[0]
 
     def _probe(self, point: Tensor, seed: int) -> Tensor:
-        count = records_in(self.records)
-        parts = enumerate(self._pieces(self.records))
-        total = sum(
-            (self._gauss_newton(point, piece, seed + index) for index, piece in parts),
-            torch.zeros_like(point),
-        )
+        count, total = records_in(self.records), torch.zeros_like(point)
+        for index, piece in enumerate(self._pieces(self.records)):
+            total += self._gauss_newton(point, piece, seed + index)
         if not total.any():
             # The loss has no curvature in the outputs (L1, hinge, a model that returns its own loss),
             # so the covariance of the records' gradients stands in for it.
@@ -182,7 +177,7 @@ class HeldOutLoss:
         free = outputs.detach().requires_grad_()
         for index, part in zip(live, free.split([leaves[index].numel() for index in live]), strict=True):
             leaves[index] = part.view_as(leaves[index])
-        loss = self._summed(self.network.loss(tree_unflatten(leaves, structure), batch[1]), batch)
+        loss = self.network.loss(tree_unflatten(leaves, structure), batch[1]).sum() * self.divisor(batch)
         [slope] = torch.autograd.grad(loss, free, create_graph=True)
         if not slope.requires_grad:
             return torch.zeros_like(point)

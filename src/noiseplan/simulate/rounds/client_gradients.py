@@ -15,11 +15,12 @@ from noiseplan.simulate.batches import Batch, records_in, take
 from noiseplan.simulate.footprint import saved_bytes
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.network.kernels import full_precision, unfused
-from noiseplan.simulate.network.screening import TOLERANCE, Screening
+from noiseplan.simulate.network.screening import Screening
 from noiseplan.simulate.training.inspection import (
     MODEL_FAILURES,
     TRIAL_RECORDS,
     draws_randomness,
+    is_close,
     naming_failures,
     record_work,
 )
@@ -133,7 +134,7 @@ def client_gradients(network: Network, records: Batch, screened: Batch | None = 
     for whole_loss in () if is_coupled else (True, False):
         with suppress(*MODEL_FAILURES):
             mapped = replace(looped, mapped=True, whole_loss=whole_loss)
-            if (gradients(mapped) - truth).norm() <= TOLERANCE * truth.norm():
+            if is_close(gradients(mapped), truth):
                 mapped.kept_bytes(records, 2)
                 return mapped
     try:

@@ -112,9 +112,7 @@ def record_work(network: Network, pair: Batch) -> int:
 def _survey(network: Network, point: Tensor, batch: Batch) -> frozenset[int]:
     """The parameters whose whole gradient the layer rules explain."""
     parameters = [part.clone().requires_grad_() for part in network.split(point)]
-    with network.watching(
-        {slot.layer for slot in network.slots}, point.new_zeros((), requires_grad=True)
-    ) as calls:
+    with network.watching(network.rules, point.new_zeros((), requires_grad=True)) as calls:
         loss = network.batch_loss(parameters, take(batch, slice(2)))
     pulled = torch.autograd.grad(loss, [*parameters, *(call.tap for call in calls)], materialize_grads=True)
     expected = [gradient.flatten() for gradient in pulled[: len(parameters)]]
@@ -126,10 +124,8 @@ def _survey(network: Network, point: Tensor, batch: Batch) -> frozenset[int]:
                 explained[index] += use.dense().flatten()
     # Rounding alone can make up a gradient that is zero in exact arithmetic, like a key's bias in attention.
     slack = 1e-6 * float(torch.cat(expected).norm())
-    agreeing = (
-        index for index, pair in enumerate(zip(explained, expected, strict=True)) if _close(*pair, slack)
-    )
-    return frozenset(agreeing)
+    pairs = enumerate(zip(explained, expected, strict=True))
+    return frozenset(index for index, pair in pairs if is_close(*pair, slack))
 
 
 def _one_by_one(network: Network, point: Tensor, batch: Batch) -> tuple[Tensor, bool]:
@@ -142,9 +138,9 @@ def _one_by_one(network: Network, point: Tensor, batch: Batch) -> tuple[Tensor, 
     # Each record twice, since a model that squeezes its output fails on a batch of one.
     twice = torch.arange(records_in(batch), device=point.device).unsqueeze(1).expand(-1, 2)
     rows, whole = torch.stack([gradient(take(batch, pair)) for pair in twice]), gradient(batch)
-    if _close(whole, rows.mean(0)):
+    if is_close(whole, rows.mean(0)):
         return rows, True
-    if _close(whole, rows.sum(0) / 2):
+    if is_close(whole, rows.sum(0) / 2):
         return rows / 2, False
     raise NoiseplanError(COUPLED)
 
@@ -155,7 +151,7 @@ def _agrees(candidate: RecordGradients, point: Tensor, batch: Batch, truth: Tens
     expected = (truth / (1 + (norms / clip) ** 2).sqrt()).sum(0)
     with candidate.network.evaluating():
         paths = point.repeat(2 if candidate.maps_paths else 1, 1)
-        return _close(clipped_sum(candidate(paths, batch), clip, smooth=True)[-1], expected)
+        return is_close(clipped_sum(candidate(paths, batch), clip, smooth=True)[-1], expected)
 
 
 def _record_bytes(candidate: RecordGradients, point: Tensor, batch: Batch) -> int:
@@ -169,5 +165,5 @@ def _record_bytes(candidate: RecordGradients, point: Tensor, batch: Batch) -> in
     return max(1, (kept(4) - kept(2)) // (2 * len(paths)))
 
 
-def _close(found: Tensor, expected: Tensor, slack: float = 0.0) -> bool:
+def is_close(found: Tensor, expected: Tensor, slack: float = 0.0) -> bool:
     return bool((found - expected).norm() <= TOLERANCE * expected.norm() + slack)
