@@ -9,7 +9,7 @@ from noiseplan.allocate.response import Paths
 from noiseplan.allocate.schedules.mirror_descent import descend, gap
 from noiseplan.allocate.schedules.square_root import square_root_charges, square_root_noise
 from noiseplan.allocate.spending import Spending
-from noiseplan.optimizer.known_gains import KnownGains
+from noiseplan.models.problem import problem_of
 
 EPSILON = npl.Budget(epsilon=2, delta=1e-5)
 GAINS = np.array([0, 0.2, 1, 3, 0.5, 9, 2, 6])
@@ -41,7 +41,7 @@ def test_the_rule_and_mirror_descent_match_a_general_solver(name):
     spending = SPENDINGS[name]()
     expected = general_optimum(spending)
     assert square_root_charges(GAINS, spending) == pytest.approx(expected, rel=1e-4)
-    model = KnownGains(lambda: GAINS, lambda: GAINS, None, None, "exact", "error")
+    model = problem_of(npl.Linear(np.ones(8), GAINS**0.5)).unsimulated
     assert spending.bought(descend(model, spending, Paths(0, 1), False)[-1]) == pytest.approx(
         expected, rel=1e-4
     )

@@ -101,9 +101,8 @@ class Spending:
         free = np.ones(self.steps, dtype=bool)
         while True:
             left = self.group_total - self.least_cost * self.group_sums(1.0 - free)
-            costs = left * np.divide(
-                weights, self.group_sums(weights * free), where=free, out=np.zeros(self.steps)
-            )
+            totals = self.group_sums(weights * free)
+            costs = left * np.divide(weights, totals, where=free, out=np.zeros(self.steps))
             if np.all(costs[free] >= self.least_cost):
                 return np.maximum(costs, self.least_cost)
             free &= costs >= self.least_cost

@@ -33,8 +33,8 @@ class _RecordProduct(torch.autograd.Function):
         return _laid_out_like(left, right.squeeze(0), pulled[0].contiguous()), to_right
 
 
-def _laid_out_like(model: Tensor, records: Tensor, matrix: Tensor) -> Tensor:
-    return (matrix @ records.mT).mT if model.stride(1) == 1 else records @ matrix.mT
+def _laid_out_like(template: Tensor, records: Tensor, matrix: Tensor) -> Tensor:
+    return (matrix @ records.mT).mT if template.stride(1) == 1 else records @ matrix.mT
 
 
 class _SumOfSquares(torch.autograd.Function):

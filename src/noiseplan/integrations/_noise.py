@@ -17,6 +17,11 @@ def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
     return torch.float64 if any(p.dtype == torch.float64 for p in parameters) else torch.float32
 
 
+def _subtract(noise: Tensor, weights: np.ndarray, history: Tensor) -> Tensor:
+    """In place, and never in the reduced precision that autocast or TF32 would give a matrix product."""
+    return noise.addmv_(history.T, history.new_tensor(weights.tolist()), alpha=-1)
+
+
 class NoiseStream:
     def __init__(self, plan: Plan, parameters: list[Tensor], randomness: Randomness, memory: int) -> None:
         size, dtype = sum(p.numel() for p in parameters), working_dtype(parameters)
@@ -30,15 +35,7 @@ class NoiseStream:
         noise = self._normal("noise", step, history.shape[1]).to(device)
         if not len(history):
             return noise
-        weights, diagonal = self._strategy.recurrence(step)
-        # In place, and never in the reduced precision that autocast or TF32 would give a matrix product.
-        return next_noise(
-            noise,
-            history,
-            weights,
-            diagonal,
-            lambda z, w, y: z.addmv_(y.T, y.new_tensor(w.tolist()), alpha=-1),
-        )
+        return next_noise(noise, history, *self._strategy.recurrence(step), _subtract)
 
     def independent(self, step: int, like: Tensor) -> Tensor:
         """Unit noise for the step's moments, which no later step cancels."""

@@ -1,6 +1,8 @@
 """Linear error dynamics, solved exactly."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -96,9 +98,8 @@ class Linear:
         for step, form in self._forms(weight):
             pulled[step] = form @ scales[step]
             gram[step, step:] = gram[step:, step] = np.tensordot(pulled[step:], scales[step])
-            pulled[step:] = (
-                np.tensordot(self._probabilities[step], self._transitions[step], 1).T @ pulled[step:]
-            )
+            mean = np.tensordot(self._probabilities[step], self._transitions[step], 1)
+            pulled[step:] = mean.T @ pulled[step:]
         return gram
 
     def _problem(self) -> Problem:
@@ -108,19 +109,27 @@ class Linear:
                 "independent noise only, as later steps could reveal earlier noise. Compare charges with "
                 '.error(), or use method="correlated" on a Recipe with FixedOrder or Poisson sampling.'
             )
-        steps, _, size, _ = self._transitions.shape
-        gains = self._terms / SAMPLING.unit_charge
-        exact = KnownGains(
-            lambda: gains,
-            rates=lambda: np.linalg.norm(self._scales.reshape(steps, -1), axis=1),
-            retention=lambda: np.sqrt(
-                np.einsum("to,toij->t", self._probabilities, self._transitions**2) / size
-            ),
-            prior=lambda width: gains[:, None] ** 0.5,
-            evidence="exact",
-            measure="error",
-        )
-        return Problem(sampling=SAMPLING, steps=steps, unsimulated=exact)
+        return Problem(sampling=SAMPLING, steps=len(self._terms), unsimulated=_Exact(self))
+
+
+@dataclass
+class _Exact(KnownGains):
+    linear: Linear
+    evidence, measure = "exact", "error"
+
+    @cached_property
+    def gains(self) -> Array:
+        return self.linear._terms / SAMPLING.unit_charge
+
+    def rates(self) -> Array:
+        return np.linalg.norm(self.linear._scales.reshape(len(self.gains), -1), axis=1)
+
+    def retention(self) -> Array:
+        chances, transitions = self.linear._probabilities, self.linear._transitions
+        return np.sqrt(np.einsum("to,toij->t", chances, transitions**2) / transitions.shape[-1])
+
+    def prior(self, width: int) -> Array:
+        return self.gains[:, None] ** 0.5
 
 
 def _finite(name: str, values: ArrayLike) -> Array:

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_owned, trained_by
 from noiseplan.models.problem import Problem
-from noiseplan.optimizer.closed_form import optimizer_alone
+from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import check_optimizer, read_groups
 
 MAX_STEPS = 1_000_000
@@ -55,7 +55,7 @@ class Parts:
         declares_mean = getattr(self.loss, "reduction", None) != "sum"
         return Problem(
             steps=steps,
-            unsimulated=optimizer_alone(groups),
+            unsimulated=OptimizerAlone(groups),
             simulate=partial(simulate, groups) if self.is_simulated else None,
             trained_bytes=sum(max(4, tensor.element_size()) * tensor.numel() for tensor in trained),
             loss_reduction=lambda: "mean" if (is_mean() if self.is_simulated else declares_mean) else "sum",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
@@ -35,15 +36,12 @@ class _Recurrence(NamedTuple):
     decay: Array
 
 
-@dataclass(frozen=True)
-class OptimizerAlone:
+@dataclass
+class OptimizerAlone(KnownGains):
     """Adam and RMSprop count as momentum with a fixed preconditioner, as they are once noise dominates."""
 
-    groups: list[Group]
-
-    @property
-    def steps(self) -> int:
-        return len(self.groups[0].rate)
+    groups: Sequence[Group]
+    evidence, measure = "optimizer-only", "noise"
 
     def rates(self) -> Array:
         return np.sqrt(self._shares @ np.array([group.rate for group in self.groups]) ** 2)
@@ -51,6 +49,7 @@ class OptimizerAlone:
     def retention(self) -> Array:
         return self._shares @ np.array([abs(1 - group.rate * group.weight_decay) for group in self.groups])
 
+    @cached_property
     def gains(self) -> Array:
         """The squared response of the final parameters to each step's noise, on a flat loss."""
         return self._shares @ np.array([final_response(group)[:, 0] ** 2 for group in self.groups])
@@ -79,13 +78,6 @@ class OptimizerAlone:
         weights = self._shares * [(group.rate**2).sum() for group in self.groups]
         heaviest = np.argsort(-weights, kind="stable")[:PRIOR_GROUPS]
         return [(self._shares[index], self.groups[index]) for index in heaviest if weights[index]]
-
-
-def optimizer_alone(groups: list[Group]) -> KnownGains:
-    closed = OptimizerAlone(groups)
-    return KnownGains(
-        closed.gains, closed.rates, closed.retention, closed.prior, "optimizer-only", "noise", groups=groups
-    )
 
 
 def final_response(group: Group, scaling: Array | None = None) -> Array:

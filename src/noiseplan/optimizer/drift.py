@@ -82,7 +82,7 @@ class Drift:
         variances = step_variances(noise) * unit**2
         squares = np.zeros(3)
         with np.errstate(over="ignore", invalid="ignore"):
-            for share, group in OptimizerAlone(list(self.groups)).main_groups():
+            for share, group in OptimizerAlone(self.groups).main_groups():
                 scaling = boost * _preconditioner(group, variances + self._gradient_square(group))
                 paces = self.clip * speeds(group) * scaling
                 drift = predicted_error(unit * final_response(group, scaling), noise)

@@ -72,10 +72,8 @@ def check_optimizer(optimizer: Any, scheduler: Any) -> None:
 
 def read_groups(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int) -> list[Group]:
     """The groups that have something to train."""
-    table = _tabulate(optimizer, scheduler, steps)
-    if not np.array_equal(
-        table[:REPEATED_STEPS], _tabulate(optimizer, scheduler, min(steps, REPEATED_STEPS))
-    ):
+    table, again = (_tabulate(optimizer, scheduler, count) for count in (steps, min(steps, REPEATED_STEPS)))
+    if not np.array_equal(table[:REPEATED_STEPS], again):
         raise NoiseplanError(
             "The scheduler gives other rates each time it runs, and a plan is fixed before training. "
             "Make the rate a function of the step alone."

@@ -1,35 +1,26 @@
 """A response whose error is `gains @ multipliers**2`, with nothing to simulate."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagation
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagation, Response
 
 if TYPE_CHECKING:
     from noiseplan.optimizer.hyperparameters import Group
 
 
-@dataclass(frozen=True)
-class KnownGains:
-    compute_gains: Callable[[], Array]
-    rates: Callable[[], Array]
-    retention: Callable[[], Array]
-    prior: Callable[[int], Array]
-    evidence: Literal["exact", "optimizer-only"]
-    measure: str
-    usual_paths: int = 1
-    groups: Sequence[Group] = ()
+class KnownGains(Response):
+    groups: Sequence["Group"] = ()
     """The optimizer's, if there is one."""
+    usual_paths = 1
 
-    @cached_property
-    def gains(self) -> Array:
-        return self.compute_gains()
+    @property
+    @abstractmethod
+    def gains(self) -> Array: ...
 
     @cached_property
     def steps(self) -> int:

@@ -20,9 +20,7 @@ def first_moments(group: Group) -> Moments:
 
     def gather(name: str) -> Tensor:
         pairs = zip(group.parameters, group.states, strict=True)
-        found = (
-            torch.zeros_like(tensor) if state.get(name) is None else state[name] for tensor, state in pairs
-        )
+        found = (torch.zeros_like(like) if state.get(name) is None else state[name] for like, state in pairs)
         return torch.cat([values.detach().reshape(-1) for values in found])
 
     return {name: gather(name) for name, is_used in by_kind[group.kind].items() if is_used}

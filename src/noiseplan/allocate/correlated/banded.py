@@ -59,13 +59,11 @@ class BandedError:
             return 1e3, np.zeros_like(point)
         pulled = blas.dtrmm(1.0, inverse, weighted, lower=1, trans_a=1, overwrite_b=1)
         self.column_errors = pulled.diagonal() / error
-        to_entries = blas.dtrmm(-2 / error, inverse, pulled, side=1, lower=1, trans_a=1, overwrite_b=1)[
-            places
-        ]
+        to_matrix = blas.dtrmm(-2 / error, inverse, pulled, side=1, lower=1, trans_a=1, overwrite_b=1)
+        to_entries = to_matrix[places]
         to_entries = (to_entries - entries * self._by_column(entries * to_entries)) / norms
-        to_logits = (
-            -by_step * self._spare * shares / (error * charges * self._spending.marginal_cost(charges))
-        )
+        marginal = self._spending.marginal_cost(charges)
+        to_logits = -by_step * self._spare * shares / (error * charges * marginal)
         to_logits -= shares * self._spending.group_sums(to_logits)
         return np.log(error), np.concatenate([to_entries, to_logits * (self._fixed is None)])
 
@@ -76,11 +74,8 @@ class BandedError:
         norms = self._by_column(entries**2) ** 0.5
         shares = np.exp(np.clip(point[-steps:], -100, 100))
         shares /= spending.group_sums(shares)
-        charges = (
-            spending.bought(spending.least_cost + self._spare * shares)
-            if self._fixed is None
-            else self._fixed
-        )
+        costs = spending.least_cost + self._spare * shares
+        charges = spending.bought(costs) if self._fixed is None else self._fixed
         return entries / norms, norms, shares, charges
 
     def _by_column(self, values: Array) -> Array:

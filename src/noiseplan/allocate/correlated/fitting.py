@@ -85,15 +85,14 @@ class Correlator:
 
         None if no such fit beats `prior_fit` on the other half.
         """
-        fitting, held_out = (_narrowed(np.hstack(list(half))) for half in np.array_split(factors, 2))
+        fitting, held_out = map(_narrowed, halves(factors))
         scales = [predicted_error(factor, prior_fit) for factor in (fitting, prior)]
         if not 0 < scales[0] < np.inf:
             return None
         best, least = None, predicted_error(held_out, prior_fit)
         for share in MEASURED_SHARES:
-            noise = self.fit(
-                np.hstack([fitting * (share / scales[0]) ** 0.5, prior * ((1 - share) / scales[1]) ** 0.5])
-            )
+            blend = [fitting * (share / scales[0]) ** 0.5, prior * ((1 - share) / scales[1]) ** 0.5]
+            noise = self.fit(np.hstack(blend))
             if (error := predicted_error(held_out, noise)) >= least:
                 break
             best, least = noise, error
@@ -116,7 +115,7 @@ class Correlator:
         coefficients = stationary.correlation.values if stationary.correlation else np.ones(1)
         start = Bands(np.repeat(coefficients[:, None], len(gram), 1), spending.charges(stationary))
         found = optimise_bands(gram, spending, start, ITERATIONS)
-        return _better(factor, stationary, spending.noise(found.charges, Strategy.banded(found.diagonals)))
+        return better(factor, stationary, spending.noise(found.charges, Strategy.banded(found.diagonals)))
 
     def _timed(self, factor: Array, stationary: Noise) -> Noise:
         """The square-root rule on what is left of each step, smoothed: a jump would undo the cancelling."""
@@ -126,11 +125,16 @@ class Correlator:
         for _ in range(2):
             smooth = ndimage.uniform_filter1d(smooth, max(4 * stationary.bands, len(factor) // 50))
         shape = np.maximum(smooth / smooth.mean(), 1e-4) ** (0.5 if spending.amplified_rate is None else 0.25)
-        return _better(factor, stationary, spending.noise(shape, strategy))
+        return better(factor, stationary, spending.noise(shape, strategy))
 
 
-def _better(factor: Array, *noises: Noise) -> Noise:
+def better(factor: Array, *noises: Noise) -> Noise:
     return min(noises, key=lambda noise: predicted_error(factor, noise))
+
+
+def halves(factors: Array) -> list[Array]:
+    """From (probes, steps, width), two factors of G that share no probes."""
+    return [np.hstack(list(half)) for half in np.array_split(factors, 2)]
 
 
 def _narrowed(factor: Array) -> Array:

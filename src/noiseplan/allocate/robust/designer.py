@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from noiseplan.allocate.base import CONFIRMING_DRAWS, SELECTING, SWEEP_RUNS, BaseDesigner
-from noiseplan.allocate.correlated.fitting import predicted_error
+from noiseplan.allocate.correlated.fitting import better, halves, predicted_error
 from noiseplan.allocate.linearity import WINDOWS
 from noiseplan.allocate.response import Array, Noise, Propagation, Response
 from noiseplan.allocate.robust.minimax import ratios, robust_correlation, robust_schedule
@@ -53,15 +53,15 @@ class RobustDesigner(BaseDesigner):
                 readings.append(self._read(response, f"model {index + 1} of {len(self.responses)}"))
         self.on_stage("balancing the models")
         plans = self._plans(readings)
-        errors = np.array([[part.error(noise) for part in readings] for noise in (uniform, *plans.values())])
-        alone = [min(part.error(part.own), part.error(part.schedule)) for part in readings]
+        errors = np.array([[each.error(noise) for each in readings] for noise in (uniform, *plans.values())])
+        alone = [min(each.error(each.own), each.error(each.schedule)) for each in readings]
         baseline, *table = ratios(errors, np.minimum(errors.min(0), alone))
         proposals = [
             Proposal(noise, name, row.max() / baseline.max())
             for (name, noise), row in zip(plans.items(), table, strict=True)
         ]
         if self._simulates:
-            return self._simulated(proposals, [part.own for part in readings])
+            return self._simulated(proposals, [each.own for each in readings])
         best = int(np.argmin([proposal.predicted for proposal in proposals]))
         return self._predicted(proposals[best], table[best], baseline)
 
@@ -92,20 +92,19 @@ class RobustDesigner(BaseDesigner):
         own = correlator.fit(prior)
         if measured.factors is None or not gains.any():
             return _Reading(gains, schedule, own, prior, prior)
-        fitting, judging = (np.hstack(list(half)) for half in np.array_split(measured.factors, 2))
+        fitting, judging = halves(measured.factors)
         # A few probes overfit, so the closed form gets an equal say.
         blend = np.hstack([part / predicted_error(part, own) ** 0.5 for part in (fitting, prior)])
-        own = min(own, correlator.fit(blend), key=lambda noise: predicted_error(judging, noise))
-        return _Reading(gains, schedule, own, blend, judging)
+        return _Reading(gains, schedule, better(judging, own, correlator.fit(blend)), blend, judging)
 
-    def _plans(self, parts: list[_Reading]) -> dict[str, Noise]:
+    def _plans(self, readings: list[_Reading]) -> dict[str, Noise]:
         plans = {"uniform": self.spending.uniform} if self.method == "uniform" else {}
         if self.method in ("auto", "linearized"):
-            gains, schedules = np.array([part.gains for part in parts]), [part.schedule for part in parts]
-            plans["linearized"] = robust_schedule(gains, schedules, self.spending)
-        if self._correlator:
-            factors = [part.fitting for part in parts if part.fitting is not None]
-            plans["correlated"] = robust_correlation(factors, [part.own for part in parts], self._correlator)
+            gains = np.array([each.gains for each in readings])
+            plans["linearized"] = robust_schedule(gains, [each.schedule for each in readings], self.spending)
+        if correlator := self._correlator:
+            factors = [each.fitting for each in readings if each.fitting is not None]
+            plans["correlated"] = robust_correlation(factors, [each.own for each in readings], correlator)
         return plans
 
     def _simulated(self, proposals: list[Proposal], own: list[Noise]) -> Choice:

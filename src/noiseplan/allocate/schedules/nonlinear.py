@@ -8,6 +8,7 @@ smooth correction to them: a few numbers, pooled over every sweep and shrunk tow
 from dataclasses import replace
 
 import numpy as np
+from numpy.polynomial.legendre import legvander
 
 from noiseplan.allocate.response import Array, Noise, Paths, Response
 from noiseplan.allocate.schedules.square_root import square_root_charges, square_root_noise
@@ -24,9 +25,7 @@ def nonlinear(response: Response, spending: Spending, gains: Array, paths: Paths
     """Correct the linearized `gains`, on fresh `paths` at each sweep."""
     if response.evidence != "public-data" or not gains.any():
         return square_root_noise(gains, spending)
-    basis = np.polynomial.legendre.legvander(
-        np.linspace(-1, 1, response.steps), min(DEGREE, response.steps - 1)
-    )
+    basis = legvander(np.linspace(-1, 1, response.steps), min(DEGREE, response.steps - 1))
     correction, pooled = np.ones(response.steps), []
     for sweep in range(MAX_SWEEPS):
         noise = spending.uncalibrated(square_root_charges(gains * correction, spending))

@@ -23,10 +23,8 @@ def geometric(response: Response, spending: Spending, paths: Paths) -> Noise:
 
     def best_with(growths: Array) -> float:
         fresh = sorted(set(np.clip(growths, -GROWTH_LIMIT, GROWTH_LIMIT)) - set(tried))
-        noises = [
-            spending.noise(response.rates() * np.exp(np.linspace(0, growth, response.steps)))
-            for growth in fresh
-        ]
+        ramps = (np.exp(np.linspace(0, growth, response.steps)) for growth in fresh)
+        noises = [spending.noise(response.rates() * ramp) for ramp in ramps]
         errors = mean_errors(response, [Candidate(noise) for noise in noises], paths)
         tried.update(zip(fresh, zip(errors, noises, strict=True), strict=True))
         return min(tried, key=lambda growth: (tried[growth][0], abs(growth)))

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 from flwr.app import Message
-from numpy.typing import NDArray
 
 from noiseplan.integrations.flower._wire import name_in
+from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.plan import Plan
-
-Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils._pytree import tree_map_only
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.validation import trained_by
 from noiseplan.integrations._rates import scaled_rates
 
 
@@ -33,8 +34,7 @@ class Server:
             )
         self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        held = {id(p) for group in optimizer.param_groups for p in group["params"] if p.requires_grad}
-        if not held or held != {id(p) for p in self.parameters.values()}:
+        if not self.parameters or set(trained_by(optimizer)) != set(self.parameters.values()):
             raise NoiseplanError(
                 "server_optimizer must hold exactly the model's trainable parameters. Build it on this "
                 "model, and freeze the others with requires_grad_(False)."

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Dataset
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.sampling.base import Indices
 from noiseplan.simulate.batches import (
     HELD_OUT_SHARE,
     MAX_HELD_OUT,
@@ -21,8 +21,6 @@ from noiseplan.simulate.batches import (
     take,
 )
 from noiseplan.simulate.objectives.kinds import FOLDS
-
-Indices = NDArray[np.int64]
 
 MIN_WHOLE_CLIENTS = 10
 """With fewer clients, one or two held out would stand for nobody else, so records are held out instead."""
