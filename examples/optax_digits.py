@@ -34,7 +34,7 @@ def design() -> npl.Plan:
         clip=1.0,
         sampling=npl.Poisson(batch_size=BATCH_SIZE, records=RECORDS),
     )
-    return npl.design(recipe, npl.Budget(epsilon=4, delta=1e-5))
+    return npl.design(recipe, npl.Budget(epsilon=4, delta=1e-5), options=npl.Options(geometry=False))
 
 
 def logits(params, pixels):

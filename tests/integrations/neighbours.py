@@ -13,13 +13,14 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
-from torch.utils.data import TensorDataset
+from torch.utils.data import TensorDataset, default_collate
 
+from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._sampler import Sampler
-from noiseplan.integrations.batches import BatchIndices
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
+from .geometries import geometry_for, whole_releases
 from .plans import plan_of
 from .support import Composed, release
 
@@ -47,6 +48,7 @@ class Task:
     odd: tuple
     opposite: tuple
     blank: tuple
+    collate: Callable | None = None
 
 
 def zeroed(layer):
@@ -95,6 +97,34 @@ TASKS = {
     ),
 }
 
+
+def padded_to_the_longest(records):
+    tokens, signs = default_collate(records)
+    length = max(1, int((tokens != 0).sum(1).max()))
+    return tokens[:, :length], signs[:, :length]
+
+
+def uneven(crowd, signs):
+    """The odd record is the only long one. It pads the others, and has their gradients written out."""
+
+    def build():
+        words = torch.tensor([[1.0] * 15, [2.0] * 15, [2.0] * 14 + [2.0625], [-3.0] * 7 + [1.0] * 8])
+        return nn.Sequential(nn.Embedding.from_pretrained(words), zeroed(nn.Linear(15, 16)))
+
+    def loss(model, tokens, signs):
+        return (model(tokens).float().sum(2) * signs).sum(1).mean()
+
+    crowd = crowd + [0] * (12 - len(crowd)), signs + [0.0] * (12 - len(signs))
+    others = ([3] * 12, [1.0] * 12), ([3] + [0] * 11, [-1.0] + [0.0] * 11), ([0] * 12, [0.0] * 12)
+    return Task(build, loss, crowd, *others, padded_to_the_longest)
+
+
+UNEVEN_TASKS = {
+    "short": uneven([1], [1.0]),
+    "faint": uneven([1], [2.0**-36]),
+    "cancelling": uneven([1, 2], [1.0, -1.0]),
+}
+
 PRECISIONS = {  # the parameters' type, and autocast's
     "float32": (torch.float32, None),
     "float64": (torch.float64, None),
@@ -111,7 +141,8 @@ def neighbour_plan(name, **options):
 
 def steps_and_record(plan):
     """A record of the first batch, and which steps use it."""
-    batches = list(BatchIndices(plan, RECORDS, insecure_seed=SEED))
+    sampler = Sampler(plan, RECORDS, Randomness.create(secure=False, insecure_seed=SEED))
+    batches = [sampler.batch(step) for step in range(plan.steps)]
     return np.array([batches[0][0] in batch for batch in batches]), batches[0][0]
 
 
@@ -135,7 +166,7 @@ def releases(plan, task, index, record, precision="float32", wrap=lambda model: 
     model = task.build().to(dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     model, optimizer, loader = make_private(
-        plan, wrap(model), optimizer, dataset, insecure_seed=SEED, **options
+        plan, wrap(model), optimizer, dataset, collate_fn=task.collate, insecure_seed=SEED, **options
     )
     scaler = torch.amp.GradScaler("cpu", 1024, growth_interval=2**31 - 1, enabled=autocast == torch.float16)
     seen = []
@@ -150,6 +181,18 @@ def releases(plan, task, index, record, precision="float32", wrap=lambda model: 
             if optimizer.updated:
                 seen.append(release(model, plan))
     return np.array(seen)
+
+
+def shaped_plan(name, task, probes=(None,), **options):
+    """It never refreshes, so both runs meet each step with the same whitening, as the proof has it."""
+    return neighbour_plan(name, geometry=geometry_for(task.build(), probes, (0.4,) * 4, ()), **options)
+
+
+def shaped_releases(plan, *args, **options):
+    """The gradient and the moments as one vector."""
+    with whole_releases(plan) as seen:
+        releases(plan, *args, **options)
+    return np.array([np.concatenate(parts) for parts in seen])
 
 
 def distances(plan, task, run=releases, **options):

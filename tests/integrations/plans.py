@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 
 from noiseplan.privacy.budget import Budget
+from noiseplan.privacy.geometry import Geometry, ShapedLayer
 from noiseplan.privacy.notes import DesignNotes
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.strategy import Strategy
@@ -17,6 +18,13 @@ NOTES = DesignNotes(
     seed=0,
     evidence="none",
     verdict="Test.",
+)
+GEOMETRY = Geometry(
+    layers=[ShapedLayer(place=0, name="layer", width=2, probes=2)],
+    shares=[0.5],
+    refreshes=[1],
+    damping=1,
+    decay=1,
 )
 
 

@@ -16,6 +16,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.sampling import Poisson
 
 from . import neighbours
+from .geometries import learning_plan
 from .plans import plan_of
 from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, numbered, observe, train_step
 
@@ -25,6 +26,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
+SHAPED = ["any", "poisson-correlated"]
 KILLED = ["poisson", "fixed-correlated", "poisson-correlated"]
 
 
@@ -79,6 +81,16 @@ def as_rank(folder):
     for name in neighbours.SAMPLINGS:
         plan, task = neighbours.neighbour_plan(name), neighbours.TASKS["model's-token-loss"]
         results["neighbours", name] = neighbours.distances(plan, task, wrap=wrap)
+
+    task = neighbours.UNEVEN_TASKS["cancelling"]
+    plan = neighbours.shaped_plan("poisson-correlated", task)
+    results["shaped neighbours"] = neighbours.distances(plan, task, neighbours.shaped_releases, wrap=wrap)
+    for name in SHAPED:
+        options = {"insecure_seed": 0, "max_physical_batch_size": 1 + rank}
+        model, optimizer, loader = classifier(learning_plan(name), wrap=wrap, **options)
+        for batch in loader:
+            train_step(model, optimizer, batch)
+        results["shaped weights", name] = flat(model)
 
     torch.manual_seed(0)
     results["long"] = observe(long_plan(), *noise_only(long_plan(), width=5, wrap=wrap))[1]

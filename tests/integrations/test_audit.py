@@ -12,17 +12,20 @@ from scipy import stats
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.calibration import calibrate
+from noiseplan.privacy.geometry import Geometry, ShapedLayer
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 from noiseplan.privacy.strategy import Strategy
 
+from .geometries import whole_releases
 from .plans import NOTES
-from .support import flat
+from .support import Composed, flat
 
 RECORDS, STEPS, EPOCH = 120_000, 9, 3
 BUDGET = Budget(epsilon=2, delta=1e-2)  # a large delta puts the worst event within the trials' reach
@@ -93,9 +96,12 @@ def bounds_at(thresholds, score, present):
 
 def audit(plan):
     present = np.random.default_rng(0).random(RECORDS) < 0.5
-    score = scores(plan, *train(plan, present))
+    return lower_bound(scores(plan, *train(plan, present)), present)
+
+
+def lower_bound(score, present):
     # The threshold is chosen on some trials and judged on the others.
-    choosing = np.arange(RECORDS) < RECORDS // 4
+    choosing = np.arange(len(score)) < len(score) // 4
     thresholds = np.quantile(score[choosing], 1 - np.geomspace(0.004, 0.5, 30))
     best = thresholds[bounds_at(thresholds, score[choosing], present[choosing]).argmax()]
     return bounds_at(best, score[~choosing], present[~choosing])
@@ -122,3 +128,63 @@ def test_the_audit_catches_uses_that_are_not_separated(name, is_caught, monkeypa
     monkeypatch.setattr(Sampler, "batch", lambda sampler, step: batch(sampler, step // (STEPS // EPOCH)))
     plan = plan_for(name)
     assert (audit(plan) > plan.epsilon) == is_caught
+
+
+CANARIES, WIDTH, SHARE = 40_000, 128, 0.6
+
+
+def audit_with_moments(bands):
+    """Each canary also has a random input to a shaped layer, and so a moment nearly orthogonal to the rest.
+
+    The attacker knows the other records, so it takes their moments out of the release.
+    """
+    sampling, steps = FixedOrder(batch_size=CANARIES // 2, records=CANARIES), 4
+    layer = ShapedLayer(place=0, name="shaped", width=WIDTH, probes=WIDTH)
+    plan = Plan(
+        calibrate(np.linspace(1, 1.5, steps), sampling, BUDGET, bands=bands),
+        sampling=sampling,
+        budget=BUDGET,
+        clip=0.5,
+        notes=NOTES,
+        correlation=Strategy.toeplitz([1, 0.8][:bands], steps),
+        geometry=Geometry(layers=[layer], shares=[SHARE] * steps, refreshes=[], damping=1, decay=1),
+    )
+    torch.manual_seed(0)
+    present, inputs = torch.rand(CANARIES) < 0.5, nn.functional.normalize(torch.randn(CANARIES, WIDTH))
+    model = Composed(
+        lambda m, numbers, x: 100 * m.own(numbers) + m.shaped(x),
+        own=nn.Embedding(CANARIES, 1),
+        shaped=nn.Linear(WIDTH, 1, bias=False),
+    )
+    dataset, optimizer = (
+        TensorDataset(torch.arange(CANARIES), inputs, present),
+        torch.optim.SGD(model.parameters()),
+    )
+    model, optimizer, loader = make_private(
+        plan, model, optimizer, dataset, clipping="ghost", insecure_seed=0
+    )
+    batches, score = np.zeros((steps, CANARIES)), np.zeros(CANARIES)
+    with whole_releases(plan) as seen:
+        for step, (numbers, x, here) in enumerate(loader):
+            (model(numbers, x)[:, 0] * here).mean().backward()
+            optimizer.step()
+            batches[step, numbers] = 1
+            moments = torch.tensor(seen[step][1]).view(WIDTH, WIDTH).float() / plan.clip
+            rest = moments - SHARE**0.5 * x[here].T @ x[here]
+            rest -= rest.trace() / WIDTH * torch.eye(WIDTH)  # all canaries share this direction
+            along = (x @ rest * x).sum(1) + SHARE**0.5 * here
+            score[numbers] += (SHARE**0.5 * along - SHARE / 2).numpy() / plan.noise_multipliers[step] ** 2
+    gradients = np.array([gradient[:CANARIES] for gradient, _ in seen])
+    score += (1 - SHARE) * scores(plan, gradients / (1 - SHARE) ** 0.5, batches, None)
+    return lower_bound(score, present.numpy()) / plan.epsilon
+
+
+@pytest.mark.parametrize("bands", [1, 2])
+def test_the_audit_of_gradients_and_moments_together_stays_under_the_certificate(bands):
+    assert 0.7 < audit_with_moments(bands) <= 1
+
+
+def test_the_audit_catches_reduced_noise_in_the_moments_alone(monkeypatch):
+    independent = NoiseStream.independent
+    monkeypatch.setattr(NoiseStream, "independent", lambda *args: 0.4 * independent(*args))
+    assert audit_with_moments(2) > 1

@@ -8,9 +8,10 @@ import pytest
 import torch
 from scipy import stats
 
+from .geometries import learning_plan
 from .neighbours import holds, neighbour_plan
 from .plans import TOLERATED, covariance_error
-from .processes import ENVIRONMENT, TESTS
+from .processes import ENVIRONMENT, SHAPED, TESTS
 from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, observe, train_step
 
 pytestmark = pytest.mark.xdist_group("distributed")
@@ -48,6 +49,21 @@ def test_two_ranks_train_the_model_that_one_does(ranks, name):
 @pytest.mark.parametrize("name", SAMPLINGS)
 def test_one_record_moves_the_ranks_total_by_one_clip(ranks, name):
     assert all(holds(neighbour_plan(name), *rank["neighbours", name]) for rank in ranks)
+
+
+@pytest.mark.parametrize("name", SHAPED)
+def test_two_ranks_learn_the_geometry_that_one_does(ranks, name):
+    model, optimizer, loader = classifier(learning_plan(name), insecure_seed=0)
+    for batch in loader:
+        train_step(model, optimizer, batch)
+    assert np.array_equal(*(rank["shaped weights", name] for rank in ranks))
+    assert ranks[0]["shaped weights", name] == pytest.approx(flat(model), abs=1e-5)
+
+
+def test_one_record_moves_the_ranks_gradient_and_moments_by_one_clip(ranks):
+    assert all(
+        holds(neighbour_plan("poisson-correlated"), *rank["shaped neighbours"], 2e-3) for rank in ranks
+    )
 
 
 def test_ranks_that_split_their_data_alike_are_accepted(ranks):

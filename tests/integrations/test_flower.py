@@ -31,7 +31,7 @@ from .federation import (
     use_flowers_exchange,
     vector_model,
 )
-from .plans import TOLERATED, covariance_error
+from .plans import GEOMETRY, TOLERATED, covariance_error
 
 IN_TURN = FixedOrder(batch_size=2, records=6)
 EVERYONE = FixedOrder(batch_size=3, records=3)
@@ -351,3 +351,10 @@ def test_a_client_gets_the_config_and_sends_only_its_weights_and_name():
     assert dict(grid.sent[-1].content["config"]) == {"lr": 0.1, "server-round": 1}
     assert dict(config) == {"lr": 0.1}
     assert [set(reply.content) for reply in replies] == [{"arrays", "noiseplan"}] * 3
+
+
+def test_a_plan_with_a_geometry_runs_without_it_and_warns():
+    plan = client_plan(IN_TURN, 3, 3, geometry=GEOMETRY)
+    with pytest.warns(UserWarning, match="goes without it"):
+        strategy = strategy_of(plan, vector_model(20_000))
+    assert covariance_error(plan, releases(strategy, Federation(names(6), unchanged), plan)) < TOLERATED

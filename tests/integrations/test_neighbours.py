@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from noiseplan.gradients.geometry import moments
 from noiseplan.integrations import optax
 from noiseplan.integrations.batches import BatchIndices
 from noiseplan.integrations.opacus import _divisors, _watch
+from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.sampling import Poisson
 
 from .neighbours import (
@@ -22,10 +24,14 @@ from .neighbours import (
     SAMPLINGS,
     SEED,
     TASKS,
+    UNEVEN_TASKS,
     distances,
     holds,
     neighbour_plan,
     releases,
+    shaped_plan,
+    shaped_releases,
+    uneven,
 )
 from .plans import plan_of
 
@@ -92,6 +98,51 @@ def test_a_planted_divisor_is_caught(sampling, task, monkeypatch):
     monkeypatch.setattr(_divisors.Divisors, "run", lambda _, func, args, kwargs, found: func(*args, **kwargs))
     plan = neighbour_plan(sampling)
     assert not holds(plan, *distances(plan, TASKS[task]), 0.3)
+
+
+# Any two of the sampling, the mode and the precision meet in some case.
+@pytest.mark.parametrize(
+    ("sampling", "mode", "precision"),
+    [
+        (sampling, MODES[(row + column) % 3], precision)
+        for (row, sampling), (column, precision) in product(enumerate(SAMPLINGS), enumerate(PRECISIONS))
+    ],
+)
+def test_a_gradient_and_its_moments_share_one_clip(sampling, mode, precision):
+    for name, task in (TASKS | UNEVEN_TASKS).items():
+        plan = shaped_plan(sampling, task)
+        used, unused = distances(plan, task, shaped_releases, clipping=mode, precision=precision)
+        assert holds(plan, used, unused, 2e-3), name
+        assert used.min() > 0.4, name
+
+
+@pytest.mark.parametrize("task", UNEVEN_TASKS.values(), ids=UNEVEN_TASKS)
+@pytest.mark.parametrize("sampling", ["any", "poisson-correlated"])
+def test_a_sketch_with_physical_batches_and_smooth_clipping(sampling, task):
+    plan = shaped_plan(sampling, task, (3,), smooth_clip=True)
+    assert holds(plan, *distances(plan, task, shaped_releases, max_physical_batch_size=32), 1e-3)
+
+
+@pytest.mark.parametrize("sampling", ["fixed", "poisson-correlated"])
+def test_the_bound_is_reached_with_moments_where_large_terms_cancel(sampling):
+    task = uneven([1, 2], [50.0, -50.0])
+    used, _ = distances(shaped_plan(sampling, task), task, shaped_releases)
+    assert used == pytest.approx(1, abs=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (Geometry, "gradient_scale", lambda *_: 1.0),
+        (Geometry, "moment_scale", lambda *_: 0.7),
+        (moments, "_square_roots", lambda gradients: gradients.activations),  # only the factors have inputs
+    ],
+)
+def test_planted_faults_in_the_moments_are_caught(owner, name, fault, monkeypatch):
+    monkeypatch.setattr(owner, name, fault)
+    task = UNEVEN_TASKS["cancelling"]
+    plan = shaped_plan("poisson", task)
+    assert not holds(plan, *distances(plan, task, shaped_releases), 0.02)
 
 
 def optax_releases(plan, task, index, record, dtype):

@@ -13,7 +13,7 @@ from noiseplan.integrations.optax import NoiseState, add_noise, clipped_sum
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder
 
-from .plans import TOLERATED, covariance_error, plan_of
+from .plans import GEOMETRY, TOLERATED, covariance_error, plan_of
 
 SAMPLES = Path(__file__).parent / "samples"
 SUM = {"bias": np.full(2000, 8, np.float32), "weight": np.full((100, 80), -4, np.float32)}
@@ -160,3 +160,10 @@ def test_a_last_scale_in_the_chain_multiplies_a_scheduled_rate(optimizer):
 
     scaled = train(optimizer(schedule), optax.scale(plan.lr_scale))
     np.testing.assert_allclose(scaled, train(optimizer(lambda step: 3 * schedule(step))), atol=1e-5)
+
+
+def test_a_plan_with_a_geometry_runs_without_it_and_warns():
+    with pytest.warns(UserWarning, match="goes without it"):
+        shaped = add_noise(plan_with(4, geometry=GEOMETRY), insecure_seed=0)
+    plain = add_noise(plan_with(4), insecure_seed=0)
+    assert np.array_equal(*(run(noise, noise.init(SUM), 3)[0] for noise in (shaped, plain)))

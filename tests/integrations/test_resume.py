@@ -1,6 +1,7 @@
 import io
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder
 
+from .geometries import learning_plan
 from .plans import TOLERATED, covariance_error
 from .processes import ENVIRONMENT, KILLED, TESTS
 from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, observe, train_step
@@ -50,15 +52,18 @@ def test_an_interruption_at_any_step_keeps_the_covariance_and_the_separation(nam
         check_run(plan, noises + more_noises, batches + more_batches)
 
 
-@pytest.mark.parametrize("name", SAMPLINGS)
-def test_a_seeded_run_restarted_at_every_step_is_the_same_run(name):
+@pytest.mark.parametrize(
+    ("plan_for", "name"),
+    [*product([named_plan], SAMPLINGS), *product([learning_plan], ["fixed", "poisson-correlated"])],
+)
+def test_a_seeded_run_restarted_at_every_step_is_the_same_run(plan_for, name):
     options = {"optimizer": torch.optim.Adam, "insecure_seed": 0, "max_physical_batch_size": 3}
-    whole, optimizer, loader = classifier(named_plan(name), **options)
+    whole, optimizer, loader = classifier(plan_for(name), **options)
     saved = through_a_file([whole.state_dict(), optimizer.state_dict()])
     for batch in loader:
         train_step(whole, optimizer, batch)
-    for _ in range(9):
-        model, optimizer, loader = classifier(named_plan(name), **options)
+    for _ in range(plan_for(name).steps):
+        model, optimizer, loader = classifier(plan_for(name), **options)
         model.load_state_dict(saved[0])
         optimizer.load_state_dict(saved[1])
         while not optimizer.updated:
@@ -172,3 +177,34 @@ def test_a_checkpoint_of_each_format_still_resumes(version):
     assert saved["optimizer"]["noiseplan"]["version"] == version
     noises, batches = resumed(plan, saved["optimizer"], width=saved["noises"].shape[1])
     check_run(plan, [*saved["noises"].numpy(), *noises], saved["batches"] + batches)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layers: layers.pop(),
+        lambda layers: layers.reverse(),
+        lambda layers: layers[0].pop("total"),
+        lambda layers: layers[0].update(surprise=1.0),
+        lambda layers: layers[0].update(probes=None),
+        lambda layers: layers[1].update(probes=torch.eye(8)[None]),
+        lambda layers: layers[0]["probes"].fill_(float("nan")),
+        lambda layers: layers[1].update(weight=float("nan")),
+        lambda layers: layers[1].update(weight=None),
+        lambda layers: layers[1].update(variance=-1.0),
+        lambda layers: layers[1].update(gain=1.0),
+        lambda layers: layers[1].update(shrinks=torch.ones(1, 1, 99)),
+        lambda layers: layers[1].update(directions=torch.tensor(1.0)),
+        lambda layers: layers[1].update(total="text"),
+    ],
+)
+def test_a_damaged_geometry_is_refused_and_changes_nothing(edit):
+    model, optimizer, loader = classifier(plan := learning_plan("fixed"))
+    train_step(model, optimizer, next(iter(loader)))
+    state = optimizer.state_dict()
+    edit(state["noiseplan"]["geometry"])
+    _, optimizer, _ = classifier(plan)
+    with pytest.raises(NoiseplanError, match="damaged"):
+        optimizer.load_state_dict(state)
+    assert optimizer.steps_taken == 0
+    assert not optimizer.state_dict()["noiseplan"]["geometry"][1]["total"].any()

@@ -1,5 +1,7 @@
 """Checks that every integration makes of its arguments."""
 
+import warnings
+
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
@@ -19,6 +21,16 @@ def check_unit(plan: Plan, unit: str) -> None:
         raise NoiseplanError(
             f"This plan protects each {plan.privacy_unit}, and this training clips each {unit}. "
             f"Design the plan from a {'Recipe' if unit == 'record' else 'Federated'}."
+        )
+
+
+def warn_of_geometry(plan: Plan) -> None:
+    """For training that applies none. Each step then gives its whole clip to the gradient."""
+    if plan.geometry:
+        warnings.warn(
+            "Only make_private applies a plan's geometry, so this run goes without it. The certificate and "
+            "lr_scale hold. To silence this, design with Options(geometry=False).",
+            stacklevel=3,
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from numpy.typing import ArrayLike
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._arguments import check_plan
+from noiseplan.integrations._arguments import check_plan, warn_of_geometry
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.privacy import checks
@@ -47,6 +47,7 @@ class BatchIndices(Iterator[Indices]):
         insecure_seed: int | None = None,
     ) -> None:
         check_plan(plan)
+        warn_of_geometry(plan)
         checks.count("records", records)
         checks.count("start", start, least=0)
         if start > plan.steps:

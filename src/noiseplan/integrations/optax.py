@@ -1,6 +1,5 @@
 """Trains a JAX model under a plan. Batches come from `noiseplan.integrations.batches`."""
 
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,13 @@ from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike, NDArray
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._arguments import NOISE_MEMORY, check_noise_memory, check_plan, check_unspent
+from noiseplan.integrations._arguments import (
+    NOISE_MEMORY,
+    check_noise_memory,
+    check_plan,
+    check_unspent,
+    warn_of_geometry,
+)
 from noiseplan.integrations._checkpoints import check_position, check_version
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.privacy.plan import Plan
@@ -93,12 +98,7 @@ def add_noise(
     1
     """
     check_plan(plan)
-    if plan.geometry:
-        warnings.warn(
-            "optax runs this plan without its geometry. The certificate and lr_scale hold. To silence this, "
-            "design with Options(geometry=False).",
-            stacklevel=2,
-        )
+    warn_of_geometry(plan)
     Randomness.create(secure=secure, insecure_seed=insecure_seed)  # refuses bad options now
     identity = np.frombuffer(bytes.fromhex(plan.fingerprint), np.uint8)
 

@@ -78,10 +78,8 @@ class Plan:
             raise NoiseplanError(f'loss_reduction must be "mean" or "sum", not {loss_reduction!r}.')
         if not isinstance(notes, DesignNotes):
             raise NoiseplanError(f"notes must be DesignNotes, not {notes!r}.")
-        if geometry is not None and (not isinstance(geometry, Geometry) or privacy_unit != "record"):
-            raise NoiseplanError(
-                "geometry must be a design's Geometry, and is for plans that protect records."
-            )
+        if geometry is not None and not isinstance(geometry, Geometry):
+            raise NoiseplanError(f"geometry must be another plan's geometry, or None, not {geometry!r}.")
         vars(self).update(
             geometry=geometry,
             noise_multipliers=checks.read_only(sigmas),

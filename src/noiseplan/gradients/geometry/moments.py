@@ -1,8 +1,10 @@
 """What each record tells of a layer's strong input directions, bounded so that it can be released.
 
 A record whose gradient is the matrix g gives g^T g / |g|^2. Its trace is 1, so its Frobenius norm is at most
-1, and still so after multiplying by orthonormal probes. For one input a, it is a a^T / |a|^2. It depends on
-the record's own gradient alone, so positions that only pad a sequence add nothing to it.
+1, and still so after multiplying by probes that stretch nothing. For one input a, it is a a^T / |a|^2.
+
+It must be a function of g alone. The batch's longest record decides how far the others are padded, and so
+whether their gradients come as factors or written out. Both forms therefore go through one normalisation.
 """
 
 import torch
@@ -10,37 +12,35 @@ from torch import Tensor
 
 from noiseplan.gradients.factors import Dense, Outer
 
-SMALLEST_SQUARE = 1e-20
-"""Smaller gradients give less than a whole moment: far above underflow, where a norm could be too low."""
-MOST_CANCELLATION = 1e-3
-"""So do sums whose terms cancel to this share of their square, where rounding would be magnified."""
+FAINTEST_GRADIENT = 1e-4
+"""In clips. A smaller one is divided by this in place of its norm, or its rounding would be magnified."""
 
 
-def summed_moments(gradients: Dense | Outer, width: int, probes: Tensor | None) -> Tensor:
+def summed_moments(gradients: Dense | Outer, width: int, probes: Tensor | None, clip: float) -> Tensor:
     """Over the records, times `probes` if there are any: (paths, width, probes)."""
-    if isinstance(gradients, Dense):
-        left = right = _unit_rows(gradients.values)[0].unflatten(2, (-1, width)).flatten(1, 2)
-    else:
-        inputs, mixing = _normalised(gradients)
-        left = inputs.flatten(1, 2)
-        right = (mixing * inputs if inputs.shape[2] == 1 else mixing @ inputs).flatten(1, 2)
-    return left.mT @ (right if probes is None else right @ probes)
-
-
-def _normalised(gradients: Outer) -> tuple[Tensor, Tensor]:
-    """Unit inputs V, and for each record the matrix G over its positions for which the moment is V^T G V."""
-    inputs, lengths = _unit_rows(gradients.activations)
-    backprops, sizes = _unit_rows(gradients.backprops)
-    terms = (sizes * lengths).nan_to_num(0, 0)
-    backprops = backprops * (terms / terms.sum(2, keepdim=True).clamp(min=SMALLEST_SQUARE))
-    squares = Outer(backprops, inputs).squared_bounds().clamp(min=MOST_CANCELLATION)
-    return inputs, backprops @ backprops.mT / squares[..., None, None]
-
-
-def _unit_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows of norm at most 1, and their norms before. A row that is tiny or not finite has a norm of zero."""
-    squares = Dense(rows).squared_bounds().unsqueeze(-1)
-    lengths = squares.clamp(min=SMALLEST_SQUARE).sqrt()
+    flat = Dense(gradients.values if isinstance(gradients, Dense) else _square_roots(gradients).flatten(2))
+    squares = flat.squared_bounds().unsqueeze(2)
+    scaled = flat.values / squares.sqrt().clamp(min=FAINTEST_GRADIENT * clip)
     if not (is_finite := squares.isfinite()).all():
-        rows, lengths = rows.where(is_finite, 0), lengths.where(is_finite, 1)
-    return rows / lengths, torch.where(is_finite & (squares > SMALLEST_SQUARE), lengths, 0)
+        scaled = scaled.where(is_finite, 0)
+    rows = scaled.unflatten(2, (-1, width)).flatten(1, 2)
+    return rows.mT @ (rows if probes is None else rows @ _contraction(probes))
+
+
+def _square_roots(gradients: Outer) -> Tensor:
+    """For each record a matrix r, with a row for each position, for which r^T r = g^T g."""
+    inputs, backprops = gradients.activations, gradients.backprops
+    # In double precision, so that where positions cancel, no more digits are lost than in writing g out.
+    precise = (backprops.cpu() if backprops.is_mps else backprops).double()
+    if (positions := precise.shape[2]) == 1:
+        return torch.linalg.vector_norm(precise, dim=3, keepdim=True).to(inputs) * inputs
+    gram, limits = precise @ precise.mT, torch.finfo(torch.float64)
+    # Positions that repeat or only pad make it singular, so its diagonal is raised past its rounding.
+    gram.diagonal(dim1=2, dim2=3).mul_(1 + 16 * positions * limits.eps).add_(limits.tiny)
+    return torch.linalg.cholesky_ex(gram).L.mT.to(inputs) @ inputs
+
+
+def _contraction(probes: Tensor) -> Tensor:
+    """Orthonormal probes stay as they are. Others, as from a damaged checkpoint, are shrunk to be safe."""
+    stretch = torch.linalg.matrix_norm(probes.mT @ probes, torch.inf, keepdim=True)  # at least |probes|^2
+    return probes / stretch.clamp(min=1).sqrt()

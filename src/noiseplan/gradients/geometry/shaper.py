@@ -1,6 +1,8 @@
 """A plan's geometry on one model, for training and for simulation alike."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,21 +32,28 @@ class Shaper:
             each.place < len(blocks) and blocks[each.place].width == each.width for each in geometry.layers
         )
 
-    def whiten(self, gradients: dict[int, Gradients], step: int) -> tuple[dict[int, Gradients], list[Tensor]]:
+    def whiten(
+        self, gradients: dict[int, Gradients], step: int, clip: float
+    ) -> tuple[dict[int, Gradients], list[Tensor]]:
         """The gradients to clip, a shaped layer's under its weight's key, and the step's flat moments."""
         gradients, moments = dict(gradients), []
         for block, whitener in zip(self.blocks, self.whiteners, strict=True):
-            bias = None if block.bias is None else gradients.pop(block.bias, None)
-            # A layer that the batch did not use has neither gradient.
-            joined = block.joined(gradients[block.weight], bias) if block.weight in gradients else None
-            if self.geometry.share(step):
-                moment = summed_moments(joined, block.width, whitener.probes) if joined else 0
-                moments.append((torch.zeros_like(whitener.total) + moment).flatten(1))
+            is_measured = bool(self.geometry.share(step) and whitener.total.numel())
+            if is_measured:
+                moments.append(torch.zeros_like(whitener.total).flatten(1))
+            if block.weight not in gradients:  # The batch did not use the layer.
+                continue
+            bias = None if block.bias is None else gradients.pop(block.bias)
+            joined = block.joined(gradients[block.weight], bias)
             if isinstance(joined, Outer):
+                whitener = _beside(joined.activations, whitener)
                 gradients[block.weight] = Outer(joined.backprops, whitener.whitened(joined.activations))
-            elif joined:
-                rows = joined.values.unflatten(2, (block.outputs, -1))
+            else:
+                whitener = _beside(rows := joined.values.unflatten(2, (block.outputs, -1)), whitener)
                 gradients[block.weight] = Dense(whitener.whitened(rows).flatten(2))
+            if is_measured:
+                moment = summed_moments(joined, block.width, whitener.probes, clip)
+                moments[-1] += moment.flatten(1).to(moments[-1].device)
         return gradients, moments
 
     def part(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
@@ -56,6 +65,7 @@ class Shaper:
 
     def restore(self, release: Sequence[Tensor], step: int, is_correlated: bool) -> None:
         """Turns each parameter's release, of shape (paths, size), into its update, in place."""
+        self.whiteners = [_beside(release[0], whitener) for whitener in self.whiteners]
         for block, whitener in zip(self.blocks, self.whiteners, strict=True):
             matrix = block.matrix(release[block.weight], None if block.bias is None else release[block.bias])
             for position, values in block.parted(whitener.update(matrix)).items():
@@ -76,3 +86,13 @@ class Shaper:
             ]
         if step + 1 in self.geometry.refreshes:
             self.whiteners = [whitener.refreshed(self.geometry.damping) for whitener in self.whiteners]
+
+
+def _beside(values: Tensor, whitener: Whitener) -> Whitener:
+    """On the device of `values`: a model may span several, or be moved after the run was set up."""
+    if whitener.total.device == values.device:
+        return whitener
+    moved: dict[str, Any] = {
+        name: x.to(values.device) for name, x in vars(whitener).items() if isinstance(x, Tensor)
+    }
+    return replace(whitener, **moved)

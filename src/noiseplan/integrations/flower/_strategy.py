@@ -18,7 +18,13 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._arguments import NOISE_MEMORY, check_plan, check_unit, check_unspent
+from noiseplan.integrations._arguments import (
+    NOISE_MEMORY,
+    check_plan,
+    check_unit,
+    check_unspent,
+    warn_of_geometry,
+)
 from noiseplan.integrations._checkpoints import check_position, damaged
 from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
@@ -88,6 +94,7 @@ class PlanStrategy(Strategy):
     ) -> None:
         check_plan(plan)
         check_unit(plan, "client")
+        warn_of_geometry(plan)
         self._plan, self._roster = plan, Roster(clients)
         self._server = Server(model, server_optimizer, scheduler)
         self._lr_scale = plan.lr_scale if scale_lr else 1.0

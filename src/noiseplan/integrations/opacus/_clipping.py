@@ -9,7 +9,7 @@ from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.clipping import guarded_sums
-from noiseplan.gradients.factors import Dense, Gradients, combine, written_out
+from noiseplan.gradients.factors import Dense, Gradients, Outer, combine, written_out
 from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.integrations._noise import working_dtype
 from noiseplan.integrations.opacus._calls import Call
@@ -48,7 +48,9 @@ class Clipper:
             return total
         gradients = self._gradients(calls, rows, loss_scale)
         if shaper:
-            gradients, moments = shaper.whiten(gradients, step)
+            gradients, moments = shaper.whiten(gradients, step, plan.clip)
+            if self._mode != "ghost":
+                gradients = {index: _exactly_normed(found) for index, found in gradients.items()}
         shares = self._shares if self._mode == "per-layer" else None
         found = guarded_sums(list(gradients.values()), plan.clip, plan.smooth_clip, shares)
         sums, parts = dict(zip(gradients, found, strict=True)), total[:size].split(self.sizes)
@@ -72,4 +74,18 @@ class Clipper:
                 uses[index := self._position[parameter]].append(use)
                 if index not in self._factored:  # a recurrent layer has many uses: hold only their sum
                     uses[index] = [written_out(uses[index])]
+        for block in self.shaper.blocks if self.shaper else []:
+            if (
+                block.bias is not None
+                and self.parameters[block.bias] in self.masks.kept
+                and block.bias in uses
+            ):
+                # Joined to the weight's factors, the bias would lose its mask.
+                uses[block.weight] = [written_out(uses[block.weight])]
         return {index: combine(found) for index, found in uses.items()}
+
+
+def _exactly_normed(gradients: Gradients) -> Gradients:
+    """Only ghost clipping takes norms from several positions' factors, which is loose where they cancel."""
+    is_loose = isinstance(gradients, Outer) and gradients.backprops.shape[2] > 1
+    return written_out([gradients]) if is_loose else gradients

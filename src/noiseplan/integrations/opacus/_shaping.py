@@ -1,9 +1,9 @@
 """Sets up a plan's geometry for a run, and carries what it has learned through a checkpoint."""
 
+import math
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from noiseplan.gradients.geometry.blocks import blocks_of
@@ -41,22 +41,22 @@ def read_whiteners(shaper: Shaper | None, saved: list[dict[str, Any]]) -> list[W
     fresh = shaper.whiteners if shaper else []
     try:
         return [_read(own, entry) for own, entry in zip(fresh, saved, strict=True)]
-    except (TypeError, ValueError, RuntimeError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         raise damaged("its geometry does not fit the plan and the model") from error
 
 
 def _read(own: Whitener, entry: dict[str, Any]) -> Whitener:
-    moved: dict[str, Any] = {
-        name: x.to(own.total, copy=True) for name, x in entry.items() if isinstance(x, Tensor)
+    tensors: dict[str, Any] = {
+        name: entry[name].to(own.total, copy=True) for name, x in vars(own).items() if isinstance(x, Tensor)
     }
-    found = Whitener(**entry | moved)
-    trial = found.told(own.total, 1.0, 1.0).update(torch.ones_like(own.total.mT))
-    if found.total.shape != own.total.shape or (found.probes is None) != (own.probes is None):
+    numbers = [entry[name] for name, x in vars(own).items() if isinstance(x, float)]
+    found = Whitener(**entry | tensors)
+    if not all(x.isfinite().all() for x in tensors.values()) or not all(0 <= x < math.inf for x in numbers):
+        raise ValueError("out of range")
+    paths, width, count = *own.directions.shape[:2], found.directions.shape[-1]
+    learned = {"directions": (paths, width, count), "shrinks": (paths, 1, count)}
+    if (found.probes is None) != (own.probes is None) or any(
+        x.shape != learned.get(name, getattr(own, name).shape) for name, x in tensors.items()
+    ):
         raise ValueError("another shape")
-    if not (trial.isfinite().all() and found.total.isfinite().all()):
-        raise ValueError("not finite")
-    if found.probes is not None:  # Longer probes would let a record give more than its share.
-        excess = torch.linalg.svdvals(found.probes.cpu()) - 1
-        if found.probes.shape != own.total.shape or not (excess < 1e-5).all():
-            raise ValueError("not orthonormal")
     return found

@@ -47,7 +47,7 @@ class ShapedRun(Run):
         sums, moments = torch.zeros_like(point), point.new_zeros(())
         for piece, seed in training.pieces(batch, step):
             found = dict(enumerate(training.record_gradients(point, piece, seed)))
-            whitened, told = shaper.whiten(found, step)
+            whitened, told = shaper.whiten(found, step, training.clip)
             clipped = clipped_sums(list(whitened.values()), training.clip, training.smooth_clip)
             parts = shaper.part(dict(zip(whitened, clipped, strict=True)))
             sums += torch.cat([parts[index] for index in found], 1)
