@@ -125,7 +125,12 @@ def test_show_explains_the_plan(run):
     for words in ("█", "adding or removing one record", "Timing helps a little."):
         assert words in plain
     assert answer(run("show", PLAIN, "--json"))["notes"]["gain"]["estimate"] == 0.05
-    for words in ("rho 0.5 ", "3 bands", "multiply your learning rate by 2", "0.1-zCDP"):
+    for words in (
+        "rho 0.5 ",
+        "3 bands",
+        "learning rate by 2, or let make_private(..., scale_lr=True)",
+        "0.1-zCDP",
+    ):
         assert words in banded
     assert answer(run("show", BANDED, "--json"))["fingerprint"] == npl.Plan.load(BANDED).fingerprint
 
@@ -351,3 +356,14 @@ def test_a_design_without_public_data_reports_that_nothing_was_measured(run):
     page = Path("r.html").read_text()
     assert "no run could be simulated" in page
     assert (page.count("<svg"), 'id="comparison"' in page) == (3, False)
+
+
+def test_design_and_show_say_where_a_geometry_spends_unless_it_is_turned_off(run):
+    Path("train.py").write_text(RECIPE.replace("batch_size=10, records=20", "batch_size=500, records=2000"))
+    words = "design train.py:blind --rho 1"
+    assert answer(run(*words.split(), "--json"))["geometry"]["layers"][0]["width"] == 4
+    out = run("show", "plan.json")[1]
+    assert "the model (width 4, measured)" in out
+    assert "with a geometry (chosen by auto)" in out
+    assert answer(run(*words.split(), "--no-geometry", "--json"))["geometry"] is None
+    assert "geometry" not in run("show", "plan.json")[1].lower()

@@ -50,6 +50,7 @@ FreshPaths = Annotated[bool, Option("--fresh-paths", help="New paths at each pb-
 DesignBatchSize = Annotated[int | None, Option(help="Public records in each simulated batch.")]
 Memory = Annotated[float | None, Option(help="Memory for the simulations.")]
 NoiseMemory = Annotated[float | None, Option(help="Memory for correlated noise in training.")]
+UseGeometry = Annotated[bool, Option(help="Let auto clip and add noise in a geometry that suits each layer.")]
 Reports = Annotated[
     list[Path] | None, Option("--report", help="Write a .html, .json or .csv report. Repeatable.")
 ]
@@ -86,12 +87,13 @@ def design(
     design_batch_size: DesignBatchSize = None,
     memory_gib: Memory = None,
     noise_memory_gib: NoiseMemory = None,
+    geometry: UseGeometry = True,
     reports: Reports = None,
     as_json: Json = False,
 ) -> None:
     """Design a plan for a recipe, and save it. --report also tests it, as `compare` does."""
     budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho)
-    options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib)
+    options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib, geometry)
     file, name = script.split_target(target)
     output, reports = output.absolute(), [path.absolute() for path in reports or []]  # the script may move
     files.check_writable(output, reports, inputs=[file])
@@ -157,12 +159,13 @@ def compare(
     design_batch_size: DesignBatchSize = None,
     memory_gib: Memory = None,
     noise_memory_gib: NoiseMemory = None,
+    geometry: UseGeometry = True,
     reports: Reports = None,
     as_json: Json = False,
 ) -> None:
     """Test whether plans beat uniform noise on one certificate, and whether that survives a wrong model."""
     budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho)
-    options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib)
+    options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib, geometry)
     sources = {each: script.split_target(each) for each in (target, *(transfer or []), private_data) if each}
     saved = {str(path): Plan.load(path) for path in plans or []}
     output, reports = output and output.absolute(), [path.absolute() for path in reports or []]
@@ -262,13 +265,16 @@ def _options(
     batch_size: int | None,
     memory_gib: float | None,
     noise_memory_gib: float | None,
+    geometry: bool,
 ) -> Options:
     limits: dict[str, Any] = {
         name: math.ceil(min(checks.positive(f"--{name.replace('_', '-')}-gib", gib), 2**30) * 2**30)
         for name, gib in (("memory", memory_gib), ("noise_memory", noise_memory_gib))
         if gib is not None
     }
-    return Options(paths=paths, fresh_paths=fresh_paths, batch_size=batch_size, bands=bands, **limits)
+    return Options(
+        paths=paths, fresh_paths=fresh_paths, batch_size=batch_size, bands=bands, geometry=geometry, **limits
+    )
 
 
 def main() -> None:

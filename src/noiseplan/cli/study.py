@@ -7,7 +7,7 @@ from rich.text import Text
 
 from noiseplan.cli.report import console, print_rows
 from noiseplan.study import verdict
-from noiseplan.study.report.plans import guarantee
+from noiseplan.study.report.plans import guarantee, shaped_layers
 from noiseplan.study.report.tables import by_measure, transfer_lines
 from noiseplan.study.result import Study
 from noiseplan.study.rows import AS_DESIGNED, MEASURES, PRIVATE, UNIFORM, Row
@@ -17,12 +17,13 @@ def print_study(study: Study) -> None:
     """The verdict comes last, where it stays on the screen."""
     _print_table(
         "Plans",
-        ("Plan", "Spends", "Bands", "Rate advised", "Rate run", "Design time"),
+        ("Plan", "Spends", "Bands", "Geometry", "Rate advised", "Rate run", "Design time"),
         [
             (
                 name,
                 guarantee(plan.certificate),
                 str(plan.bands),
+                shaped_layers(plan),
                 f"x{plan.lr_scale:g}",
                 f"x{study.lr_scales[name]:g}",
                 f"{study.design_seconds[name]:.1f} s" if name in study.design_seconds else "",

@@ -25,6 +25,7 @@ from noiseplan.study.measuring.cache import Cache
 from noiseplan.study.measuring.measurer import Entry, Measurer, opened
 from noiseplan.study.measuring.variants import Variant, for_evaluation, perturbations, scale_rate
 from noiseplan.study.refusals import MAX_REPEATS
+from noiseplan.study.report.plans import method_name
 from noiseplan.study.result import Study
 from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM, Arm, tabulate
 
@@ -104,12 +105,13 @@ def examine(
     """The study of a plan just designed. For a robust plan, its other descriptions are the transfer test."""
     first, *others = described if isinstance(described, list | tuple) else [described]
     if not refusals.is_measurable(problem := problem_of(first)):
+        name = method_name(plan)
         return Study(
             verdict=f"Unresolved: without public data, no run could be simulated. {plan.notes.verdict}",
-            best=plan.notes.method,
+            best=name,
             objective=plan.notes.objective,
-            plans={plan.notes.method: plan},
-            design_seconds={plan.notes.method: seconds},
+            plans={name: plan},
+            design_seconds={name: seconds},
             lr_scales={},
             survival=problem.unsimulated.gains,
             notes=("The survival of noise comes from the optimizer alone, on a flat loss.",),
@@ -146,6 +148,8 @@ class _Comparison:
     cache: Cache
     repeats: int
     warnings: list[str] = field(default_factory=list)
+    unshaped: list[tuple[str, str]] = field(default_factory=list)
+    """The plans that ran without their geometry, and under which scenario."""
 
     def scenarios(self, base: Variant, perturb: bool, others: Mapping[str, Any]) -> dict[str, Variant]:
         """Each is opened once now, so that a fault in one shows before the long work."""
@@ -181,7 +185,7 @@ class _Comparison:
             rates = measurer.rates(plans) if tuned else dict.fromkeys(plans, 1.0)
             entries = {name: entry._replace(lr_scale=rates[name]) for name, entry in entries.items()}
             bar.stage("comparing plans")
-            measured = {AS_DESIGNED: measurer.measure(entries, self.repeats)}
+            measured = {AS_DESIGNED: self._measured(AS_DESIGNED, measurer, entries)}
             bar.stage("checking propagation")
             survival, check = measurer.propagation(plans[UNIFORM])
             notes = self._notes(measurer, plans, tuned, bool(set(scenarios) - {PRIVATE}))
@@ -191,6 +195,7 @@ class _Comparison:
         rows = tabulate(measured)
         best, conclusion = verdict.conclude(rows, objective)
         warnings = [verdict.OUTSIDE] * (PRIVATE in scenarios) + verdict.losses(rows, objective)
+        warnings += verdict.without_geometry(self.unshaped)
         if check and not check.holds:
             warnings.append(f"{check.verdict} Trust the measured comparison, not the predicted survival.")
         return Study(
@@ -219,7 +224,13 @@ class _Comparison:
                 if entry := self.designed(measurer, at_rate, "linearized", failure):
                     entries[RECOMPUTED] = entry._replace(lr_scale=rate)
         with self._opened(name, variant, bar) as measurer:
-            return measurer.measure(entries, self.repeats)
+            return self._measured(name, measurer, entries)
+
+    def _measured(self, scenario: str, measurer: Measurer, entries: dict[str, Entry]) -> dict[str, Arm]:
+        self.unshaped.extend(
+            (name, scenario) for name, entry in entries.items() if measurer.drops_geometry(entry.plan)
+        )
+        return measurer.measure(entries, self.repeats)
 
     @contextmanager
     def _opened(self, name: str, variant: Variant, bar: Meter | None = None) -> Iterator[Measurer]:
@@ -250,6 +261,11 @@ class _Comparison:
             if tuned
             else "Every plan ran at the recipe's own learning rate, whatever its lr_scale advises.",
         ]
+        if any(layer.known for plan in plans.values() if plan.geometry for layer in plan.geometry.layers):
+            notes.append(
+                "A geometry's first directions may have been read from the inputs of the evaluation records, "
+                "though never from their targets."
+            )
         if transferred:
             notes.append(
                 "Under a changed model, plans keep their rates. The recomputed linearized plan is designed "

@@ -73,10 +73,23 @@ def losses(rows: Sequence[Row], objective: str) -> list[str]:
             verb = "may lose"
         else:
             continue
-        where = "On private data" if row.scenario == PRIVATE else f'Under "{row.scenario}"'
-        warning = f"{where}, {row.method} {verb} to uniform noise: its {finding(row)}."
+        warning = f"{_where(row.scenario)}, {row.method} {verb} to uniform noise: its {finding(row)}."
         found.setdefault((row.scenario, row.method), warning)
     return list(found.values())
+
+
+def without_geometry(unshaped: Sequence[tuple[str, str]]) -> list[str]:
+    """From pairs of a plan and a scenario. What does not fit the description is said once."""
+    return [
+        f"{_where(scenario)}, {name} ran without its geometry, which was designed for other layers. "
+        "Training would do the same, and the certificate holds."
+        for name, scenario in unshaped
+        if scenario == AS_DESIGNED or (name, AS_DESIGNED) not in unshaped
+    ]
+
+
+def _where(scenario: str) -> str:
+    return {AS_DESIGNED: "In this study", PRIVATE: "On private data"}.get(scenario, f'Under "{scenario}"')
 
 
 def finding(row: Row) -> str:

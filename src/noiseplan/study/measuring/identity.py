@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from noiseplan.models.shapeable import MOST_RECORDS
 from noiseplan.simulate.randomness import normal
 from noiseplan.simulate.simulation import Simulation
 
@@ -34,12 +35,19 @@ def digest(*parts: object) -> str:
     return total.hexdigest()[:32]
 
 
-def identify(description: object, simulation: Simulation | None) -> str:
+def identify(description: object, simulation: Simulation | None, seed: int = 0) -> str:
     """A few real steps catch any code that reading the description cannot reach."""
     if simulation is None:
         return digest(_software(), vars(description))
     code = [part for part in vars(description).values() if callable(part)]  # The network and the loss.
-    return digest(_software(), code, simulation.training, simulation.data, _behaviour(simulation))
+    records = simulation.data, _inputs_read(getattr(description, "public_inputs", None), seed)
+    return digest(_software(), code, simulation.training, records, _behaviour(simulation))
+
+
+def _inputs_read(inputs: Any, seed: int) -> list[Any]:
+    """The unlabelled inputs that a geometry's directions can come from."""
+    order = np.random.default_rng(seed).permutation(0 if inputs is None else len(inputs))
+    return [inputs[row] for row in order[:MOST_RECORDS].tolist()]
 
 
 @cache

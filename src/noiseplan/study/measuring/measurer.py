@@ -11,6 +11,7 @@ from noiseplan.allocate.base import SWEEP_RUNS
 from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, check_propagation
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use
 from noiseplan.allocate.selection.rates import best_rate
+from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.models.problem import problem_of
 from noiseplan.optimizer.known_gains import KnownGains
 from noiseplan.privacy.plan import Plan
@@ -65,13 +66,14 @@ class Measurer:
         paths, first = self._paths(Use.TUNING, simulation), start * np.array([0.5, 1, 2])
         return self.cache.together(
             self.name("rate", plan.fingerprint, plan.lr_scale),
-            lambda: best_rate(simulation, _candidate(plan), paths, first, RATE_LIMITS, halfway=True),
+            lambda: best_rate(simulation, self._candidate(plan), paths, first, RATE_LIMITS, halfway=True),
         )
 
     def measure(self, entries: Mapping[str, Entry], repeats: int) -> dict[str, Arm]:
         """Each plan at its rate. All share batches and noise."""
         distinct = {
-            (plan.fingerprint, rate): _candidate(plan).at_rate(rate) for plan, _, rate in entries.values()
+            (plan.fingerprint, rate): self._candidate(plan).at_rate(rate)
+            for plan, _, rate in entries.values()
         }
         candidates, keys = list(distinct.values()), list(distinct)
         if self.simulation is None:
@@ -99,7 +101,7 @@ class Measurer:
 
         def check() -> dict[str, object]:
             paths = Use.CHECKING.paths(self.request.seed, max(CHECKED_PATHS, simulation.usual_paths))
-            found = check_propagation(simulation, _candidate(uniform).noise, paths)
+            found = check_propagation(simulation, self._candidate(uniform).noise, paths)
             assert found is not None
             return asdict(found) | {"gains": found.gains.tolist()}
 
@@ -115,6 +117,16 @@ class Measurer:
             runs += (plans + scenarios * (plans + 1)) * repeats * (paths + 1)
             bar.expect([(runs, simulation.seconds_a_run)])
 
+    def drops_geometry(self, plan: Plan) -> bool:
+        """As in training, a geometry for other layers is left out, and the noise stays as it is."""
+        blocks = getattr(self.simulation and self.simulation.training, "blocks", ())
+        return plan.geometry is not None and not Shaper.fits(plan.geometry, blocks)
+
+    def _candidate(self, plan: Plan) -> Candidate:
+        noise = Noise(plan.noise_multipliers, plan.correlation if plan.bands > 1 else None)
+        geometry = None if self.drops_geometry(plan) else plan.geometry
+        return Candidate(noise, settings=Settings(plan.lr_scale, geometry))
+
     def _paths(self, use: Use, simulation: Simulation, repeat: int = 0) -> Paths:
         """The loss comes in mirrored pairs, and varies less by path than tracking error does."""
         count = simulation.usual_paths if self.request.objective == "tracking" else 2
@@ -129,10 +141,5 @@ def opened(
     asked = request.objective, request.seed, request.options, bar.advance if bar else lambda runs: None
     with problem.simulate(*asked) if problem.simulate else nullcontext() as simulation:
         run = problem.sampling, problem.steps, problem.clip, problem.smooth_clip
-        identity = cache.team.broadcast(digest(run, identify(variant.description, simulation)))
+        identity = cache.team.broadcast(digest(run, identify(variant.description, simulation, request.seed)))
         yield Measurer(request, cache, problem.unsimulated, simulation, identity, is_private)
-
-
-def _candidate(plan: Plan) -> Candidate:
-    noise = Noise(plan.noise_multipliers, plan.correlation if plan.bands > 1 else None)
-    return Candidate(noise, settings=Settings(plan.lr_scale))

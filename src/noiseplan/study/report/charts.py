@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from noiseplan.allocate.linearity import PropagationCheck
 from noiseplan.allocate.response import Array
-from noiseplan.study.rows import Row
+from noiseplan.study.rows import UNIFORM, Row
 
 MAX_POINTS = 1_000
 GREY = "#6b7280"
@@ -53,7 +53,8 @@ def over_time(axes: Axes, curves: Mapping[str, Array], colours: Mapping[str, str
     for name, values in curves.items():
         edges = np.linspace(0, len(values), min(len(values), MAX_POINTS) + 1).astype(int)
         means = np.add.reduceat(values, edges[:-1]) / np.diff(edges)
-        axes.stairs(means, edges, baseline=None, color=colours[name], linewidth=1.6)
+        width = 3.6 if name == UNIFORM else 1.6  # It must show from under a plan with the same noise.
+        axes.stairs(means, edges, baseline=None, color=colours[name], linewidth=width)
     drawn = np.concatenate(list(curves.values()))
     if 0 < 20 * drawn.min() < drawn.max():
         _logarithmic(axes)

@@ -38,6 +38,12 @@ def page(study: Findings) -> str:
         unit="round" if plan.privacy_unit == "client" else "step",
         multipliers={name: each.noise_multipliers for name, each in plans.items()},
         charges={name: each.charges for name, each in plans.items()},
+        has_geometry=any(each.geometry for each in plans.values()),
+        moments={
+            name: 100 * np.array([each.geometry.share(step) for step in range(each.steps)])
+            for name, each in plans.items()
+            if each.geometry and any(each.geometry.shares)
+        },
         survival=study.survival / study.survival.max() if is_known else None,
         public=by_measure(study, AS_DESIGNED),
         private=by_measure(study, PRIVATE),

@@ -5,6 +5,7 @@ from decimal import ROUND_CEILING, Context
 from typing import Any
 
 from noiseplan.privacy.certificate import Certificate
+from noiseplan.privacy.geometry import ShapedLayer
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Sampling
 
@@ -25,6 +26,8 @@ _EVIDENCE = {
     "optimizer-only": "from the optimizer alone, with no data",
     "none": "by a fixed rule",
 }
+_LONG_VECTORS: Any = {"layers": {"__all__": {"known"}}}
+MAX_LISTED_LAYERS = 8
 
 
 def certificate_json(certificate: Certificate, sampling: Sampling, steps: int, bands: int) -> dict[str, Any]:
@@ -39,6 +42,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "smooth_clip": plan.smooth_clip,
         "loss_reduction": plan.loss_reduction,
         "lr_scale": plan.lr_scale,
+        "geometry": plan.geometry and plan.geometry.model_dump(mode="json", exclude=_LONG_VECTORS),
         "notes": plan.notes.model_dump(),
         "fingerprint": plan.fingerprint,
         "noise_multipliers": plan.noise_multipliers.tolist(),
@@ -77,23 +81,55 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     return [
         ("Noise", noise),
         ("Training", f"{plan.sampling.summary(plan.privacy_unit)}; {clip}; {plan.loss_reduction} loss"),
+        *geometry_rows(plan),
         ("Budget", str(plan.budget)),
         *_design_rows(plan),
     ]
 
 
+def geometry_rows(plan: Plan) -> list[tuple[str, str]]:
+    if (geometry := plan.geometry) is None:
+        return []
+    layers = [_layer(layer) for layer in geometry.layers[:MAX_LISTED_LAYERS]]
+    if more := len(geometry.layers) - len(layers):
+        layers.append(f"and {more:,} more")
+    return [("Geometry", geometry.summary(plan.charges)), ("Layers", "; ".join(layers))]
+
+
+def _layer(layer: ShapedLayer) -> str:
+    facts = [f"width {layer.width:,}"]
+    if layer.known:
+        facts.append(f"{len(layer.known)} public direction{'s' * (len(layer.known) > 1)}")
+    if layer.probes:
+        facts.append("measured" if layer.probes == layer.width else f"sketched at rank {layer.probes}")
+    named = f"layer {layer.name}" if layer.name else "the model"
+    return f"{named} ({', '.join(facts)})"
+
+
+def shaped_layers(plan: Plan) -> str:
+    """For a table's cell."""
+    count = len(plan.geometry.layers) if plan.geometry else 0
+    return f"{count} layer{'s' * (count > 1)}" if count else ""
+
+
+def method_name(plan: Plan) -> str:
+    """Uniform noise in a geometry is not the baseline, so it never goes by that name alone."""
+    return plan.notes.method + " with a geometry" * (plan.geometry is not None)
+
+
 def _design_rows(plan: Plan) -> list[tuple[str, str]]:
     notes = plan.notes
-    method = (
-        notes.method if notes.requested == notes.method else f"{notes.method} (chosen by {notes.requested})"
-    )
+    method = method_name(plan) + f" (chosen by {notes.requested})" * (notes.requested != notes.method)
     rows = [
         ("Design", f"{method} for the {notes.objective} objective, {_EVIDENCE[notes.evidence]}"),
         ("Verdict", notes.verdict),
     ]
     advice = "keep your learning rate"
     if plan.lr_scale != 1:
-        advice = f"multiply your learning rate by {plan.lr_scale:.3g}; training does not do it for you"
+        runner = "PlanStrategy" if plan.privacy_unit == "client" else "make_private"
+        advice = (
+            f"multiply your learning rate by {plan.lr_scale:.3g}, or let {runner}(..., scale_lr=True) do so"
+        )
     return [*rows, ("lr_scale", f"{plan.lr_scale:.3g}: {advice}")]
 
 
