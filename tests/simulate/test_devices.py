@@ -9,9 +9,9 @@ from torch.overrides import TorchFunctionMode
 
 import noiseplan as npl
 from noiseplan.allocate.response import Candidate, Noise, Paths
+from noiseplan.simulate.network.trials import draws_randomness
 from noiseplan.simulate.objectives.lanczos import root_times
 from noiseplan.simulate.randomness import seeded
-from noiseplan.simulate.training.inspection import draws_randomness
 
 BUDGET = npl.Budget(rho=1)
 
@@ -90,7 +90,7 @@ def test_a_devices_own_generator_is_seen_seeded_and_restored(kind, monkeypatch):
         monkeypatch.setattr(getattr(torch, kind), "default_generators", (own,))
 
     def draws(loss):
-        network = SimpleNamespace(split=lambda point: point, batch_loss=lambda *_: loss())
+        network = SimpleNamespace(loss_at=lambda *_: loss())
         return draws_randomness(network, SimpleNamespace(device=device), None)
 
     assert draws(lambda: torch.rand((), generator=own))

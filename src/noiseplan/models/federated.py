@@ -24,13 +24,13 @@ from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.simulate.batches import collate
 from noiseplan.simulate.network.functional import hook_masks
 from noiseplan.simulate.network.opening import shared_network
+from noiseplan.simulate.network.trials import TRIAL_RECORDS
 from noiseplan.simulate.resources import Resources
 from noiseplan.simulate.rounds.client_gradients import client_gradients
 from noiseplan.simulate.rounds.clients import Clients, check_clients
 from noiseplan.simulate.rounds.dynamics import Rounds
 from noiseplan.simulate.rounds.local_training import LocalOptimizer, LocalSchedule
 from noiseplan.simulate.simulation import Simulation
-from noiseplan.simulate.training.inspection import TRIAL_RECORDS
 
 MAX_LOCAL_STEPS = 10_000
 DESIGN_COHORT = 64

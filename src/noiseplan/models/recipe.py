@@ -31,10 +31,11 @@ from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.simulate.batches import PublicData, check_dataset, collate, random_rows, records_in
 from noiseplan.simulate.network.functional import hook_masks
 from noiseplan.simulate.network.opening import shared_network
+from noiseplan.simulate.network.trials import TRIAL_RECORDS
 from noiseplan.simulate.resources import Resources, design_batch_size
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.training.dynamics import Training
-from noiseplan.simulate.training.inspection import TRIAL_RECORDS, inspect_network
+from noiseplan.simulate.training.inspection import inspect_network
 
 
 @dataclass(frozen=True, eq=False)

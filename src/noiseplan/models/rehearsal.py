@@ -16,7 +16,7 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches
 from noiseplan.simulate.batches import collate
 from noiseplan.simulate.network.functional import ModelCall
-from noiseplan.simulate.training.inspection import MODEL_FAILURES, TRIAL_RECORDS
+from noiseplan.simulate.network.trials import MODEL_FAILURES, TRIAL_RECORDS
 
 if TYPE_CHECKING:
     from noiseplan.models.recipe import Recipe

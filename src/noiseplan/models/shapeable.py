@@ -13,10 +13,10 @@ from noiseplan.gradients.geometry.blocks import Block, blocks_of
 from noiseplan.gradients.validation import trained_by
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Direction
-from noiseplan.simulate.batches import MIN_RECORDS, collate, first_non_finite, random_rows
+from noiseplan.simulate.batches import MIN_RECORDS, collate, first_non_finite, is_indexable, random_rows
 from noiseplan.simulate.network.functional import Call, Network
 from noiseplan.simulate.network.opening import shared_network
-from noiseplan.simulate.training.inspection import MODEL_FAILURES
+from noiseplan.simulate.network.trials import MODEL_FAILURES
 
 if TYPE_CHECKING:
     from noiseplan.models.recipe import Recipe
@@ -44,8 +44,7 @@ class _Unlabelled:
 
 
 def check_inputs(inputs: Any) -> None:
-    is_indexed = hasattr(inputs, "__len__") and hasattr(inputs, "__getitem__")
-    if not is_indexed or isinstance(inputs, str | dict) or len(inputs) < MIN_RECORDS:
+    if not is_indexable(inputs) or isinstance(inputs, str | dict) or len(inputs) < MIN_RECORDS:
         raise NoiseplanError(
             f"public_inputs must be a tensor, list or Dataset of at least {MIN_RECORDS} inputs of the model."
         )

@@ -9,7 +9,8 @@ from torch.utils.data import Subset, TensorDataset
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
-from noiseplan.simulate.rounds.clients import Indices, is_indexable
+from noiseplan.privacy.sampling.base import Indices
+from noiseplan.simulate.batches import is_indexable
 
 
 def split_by_label(

@@ -48,9 +48,8 @@ class Run:
     on_step: Callable[[float], None] = lambda effort: None
 
     def final(self) -> Tensor:
-        return self.dynamics.parameters(
-            self._advance(self.dynamics.start(self.paths), range(self.dynamics.steps))
-        )
+        start = self.dynamics.start(self.paths)
+        return self.dynamics.parameters(self._advance(start, range(self.dynamics.steps)))
 
     def pull_back(
         self, direction: Callable[[Tensor], Tensor], tape_steps: int
@@ -60,12 +59,10 @@ class Run:
         At most `tape_steps` steps keep their autograd graph at once. The rest are replayed from about
         2 sqrt(steps) saved states.
         """
-        steps = self.dynamics.steps
+        steps, start = self.dynamics.steps, self.dynamics.start(self.paths)
         strides = [max(tape_steps, math.isqrt(steps) + 1), tape_steps]
         adjoint: State | None = None
-        for step, before, release, after in self._reverse(
-            self.dynamics.start(self.paths), range(steps), strides
-        ):
+        for step, before, release, after in self._reverse(start, range(steps), strides):
             if adjoint is None:
                 with torch.enable_grad():
                     final = self.dynamics.parameters(after)

@@ -34,6 +34,8 @@ def take(batch: Batch, rows: Tensor | slice | None) -> Batch:
 
 
 def pieces(batch: Batch, size: int) -> list[Batch]:
+    if records_in(batch) <= size:
+        return [batch]
     return [take(batch, slice(start, start + size)) for start in range(0, records_in(batch), size)]
 
 
@@ -56,9 +58,8 @@ class PublicData:
         if (bad := first_non_finite(records)) is not None:
             raise NoiseplanError(f"Public record {rows[bad]} holds NaN or infinity. Remove or repair it.")
         held = min(MAX_HELD_OUT, round(HELD_OUT_SHARE * len(rows)))
-        return cls(
-            *(take(records, part) for part in (slice(2 * held, None), slice(held), slice(held, 2 * held)))
-        )
+        parts = slice(2 * held, None), slice(held), slice(held, 2 * held)
+        return cls(*(take(records, part) for part in parts))
 
 
 def random_rows(dataset: Any, seed: int, memory: int) -> list[int]:
@@ -76,8 +77,12 @@ def first_non_finite(records: Batch) -> int | None:
     return next((int((~values.isfinite()).nonzero()[0, 0]) for values in bad), None)
 
 
+def is_indexable(dataset: Any) -> bool:
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+
+
 def check_dataset(dataset: Any) -> None:
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+    if not is_indexable(dataset):
         raise NoiseplanError(
             f"public_data is a {type(dataset).__name__}. Pass a Dataset that has a length and can be indexed "
             "(for a DataLoader, its .dataset), or None to design from the optimizer alone."
@@ -92,11 +97,8 @@ def check_dataset(dataset: Any) -> None:
 
 def collate(dataset: Any, rows: list[int], device: torch.device | str = "cpu") -> Batch:
     try:
-        batch = (
-            dataset[rows]
-            if type(dataset) is TensorDataset
-            else default_collate([dataset[row] for row in rows])
-        )
+        is_stacked = type(dataset) is TensorDataset
+        batch = dataset[rows] if is_stacked else default_collate([dataset[row] for row in rows])
     except (RuntimeError, TypeError, KeyError) as error:
         raise NoiseplanError(
             f"The public records cannot be stacked into a batch ({error}). Give them all one structure and "

@@ -1,10 +1,10 @@
 """What training and federated rounds share: an optimizer that steps on each noisy sum."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,19 +16,20 @@ from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.randomness import Stream, derived_seed
 
 
-class Gradients(Protocol):
-    @property
-    def network(self) -> Network: ...
+@dataclass(frozen=True)
+class Differentiator:
+    """A way to the gradients that are clipped, with what a trial has shown of the network."""
 
-    @property
-    def loss_is_mean(self) -> bool: ...
+    network: Network
+    loss_is_mean: bool
+    has_dropout: bool
 
 
 @dataclass(frozen=True)
 class Descent(ABC):
     """An optimizer that steps on each release. Subclasses say what is clipped and summed."""
 
-    gradients: Gradients
+    gradients: Differentiator
     groups: list[Group]
     clip: float
     batch_size: int
@@ -67,9 +68,7 @@ class Descent(ABC):
         after: State = {}
         for index, (group, part) in enumerate(zip(self.groups, parts, strict=True)):
             prefix = f"{index}."
-            moments = {
-                name.removeprefix(prefix): values for name, values in state.items() if name.startswith(prefix)
-            }
+            moments = {name.removeprefix(prefix): state[name] for name in state if name.startswith(prefix)}
             point, moments = advance(group, step, self._lr_scales, moments.pop("point"), moments, part)
             after |= {prefix + name: values for name, values in {"point": point, **moments}.items()}
         return after
@@ -87,7 +86,14 @@ class Descent(ABC):
         return self.groups[0].parameters[0].device
 
 
-class Replayed(torch.autograd.Function):
+def summed(pieces: Sequence[Callable[[Tensor], Tensor]], point: Tensor) -> Tensor:
+    """Of several pieces, only one has its graph in memory at a time."""
+    if len(pieces) == 1:
+        return pieces[0](point)
+    return sum((_Replayed.apply(piece, point) for piece in pieces), torch.zeros_like(point))
+
+
+class _Replayed(torch.autograd.Function):
     """Keeps no graph, and computes again to differentiate. Unlike checkpoint, it allows an inner backward."""
 
     @staticmethod

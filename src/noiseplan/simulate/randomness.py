@@ -85,11 +85,9 @@ class WhiteNoise:
         if self._held is None or self._held[0] != block:
             shape = (self._block_steps, len(self._like))
             drawn = {seed: normal(seed + block, shape, self._like) for seed in set(self._seeds)}
-            signed = zip(self._seeds, self._paths, strict=True)
-            self._held = (
-                block,
-                torch.stack([drawn[seed] if path.sign > 0 else -drawn[seed] for seed, path in signed], 1),
-            )
+            pairs = zip(self._seeds, self._paths, strict=True)
+            signed = [drawn[seed] if path.sign > 0 else -drawn[seed] for seed, path in pairs]
+            self._held = block, torch.stack(signed, 1)
         return self._held[1][offset]
 
 

@@ -18,14 +18,13 @@ from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.simulate.adjoint import Run
 from noiseplan.simulate.batches import Batch, PublicData
 from noiseplan.simulate.descent import Descent
-from noiseplan.simulate.objectives.distance import squared_distance
 from noiseplan.simulate.objectives.kinds import HeldOutLoss, Objective, Tracking
 from noiseplan.simulate.randomness import Path, PlannedNoise, Stream, WhiteNoise, derived_seed, normal
 from noiseplan.simulate.resources import Resources
 from noiseplan.simulate.team import Team
 from noiseplan.simulate.training.shaped import ShapedRun
 
-BLOW_UP = 100
+MOST_LOSS_GROWTH = 100
 AVERAGED_VALUES = 1024
 
 
@@ -86,7 +85,7 @@ class Simulation:
         start = self.training.gradients.network.start().unsqueeze(0)
         end = self._noiseless_end(_draw(paths, 0))
         before, after = self._loss(self.data.objective).values(torch.cat([start, end])).tolist()
-        if not after < BLOW_UP * max(abs(before), 1):
+        if not after < MOST_LOSS_GROWTH * max(abs(before), 1):
             raise DivergenceError(
                 f"The design run diverges even without noise: held-out loss goes from {before:.3g} to "
                 f"{after:.3g}. Lower the learning rate, the weight decay or the clip."
@@ -104,9 +103,8 @@ class Simulation:
             return zip(_numbers(gains), _numbers(factors), strict=True)
 
         sketch = _sketcher(self._like, width, derived_seed(Stream.SKETCH, paths.seed))
-        gains, factors = zip(
-            *self._map(measure, [Candidate(noise)], _listed(paths), sweeping=True), strict=True
-        )
+        found = self._map(measure, [Candidate(noise)], _listed(paths), sweeping=True)
+        gains, factors = zip(*found, strict=True)
         return Propagation(_finite(np.stack(gains)), np.stack(factors) if width else None)
 
     def slopes(self, noise: Noise, paths: Paths) -> tuple[Array, Array]:
@@ -161,9 +159,7 @@ class Simulation:
         for draw, ends in enumerate(torch.stack(found).unflatten(0, (paths.draws, len(arms), -1))):
             objective = self._objective(_draw(paths, draw), selecting=False)
             first, *others = ends.to(self._like.device)
-            rows.append(
-                _numbers(torch.stack([squared_distance(objective, first, other) for other in others], 1))
-            )
+            rows.append(_numbers(torch.stack([objective.squared_distance(first, end) for end in others], 1)))
         return np.nan_to_num(np.concatenate(rows), nan=np.inf, posinf=np.inf, neginf=np.inf)
 
     def _ends(self, candidates: Sequence[Candidate], paths: list[Path]) -> Tensor:
@@ -193,11 +189,10 @@ class Simulation:
             for (draw, _), members in itertools.groupby(mine, company):
                 together = list(members)
                 size = math.ceil(len(together) / math.ceil(len(together) / most))
+                objective = self._objective(draw, selecting)
                 for chunk in (together[start : start + size] for start in range(0, len(together), size)):
-                    objective = self._objective(draw, selecting)
-                    results.extend(
-                        measure(self._run(candidates, chunk), objective, [path for _, path in chunk])
-                    )
+                    run = self._run(candidates, chunk)
+                    results.extend(measure(run, objective, [path for _, path in chunk]))
             return results
 
         return self.team.share(jobs, work)

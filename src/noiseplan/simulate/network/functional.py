@@ -82,7 +82,6 @@ class Network:
             layer.register_forward_hook(self._tap, prepend=True, with_kwargs=True)
             if isinstance(layer, nn.Linear):
                 layer.forward = partial(linear_by_feature, layer)  # type: ignore[method-assign]
-
         self._padding = padding_rows(self.module)
 
     def moving_entries(self) -> Tensor | None:
@@ -138,6 +137,15 @@ class Network:
         with CrossEntropyByFeature():
             return self.loss(outputs, targets)
 
+    def loss_at(self, point: Tensor, batch: Any) -> Tensor:
+        return self.batch_loss(self.split(point), batch)
+
+    @torch.enable_grad()
+    def gradient(self, point: Tensor, batch: Any, scale: int = 1) -> Tensor:
+        """Of `scale` times the batch's loss, by plain autograd."""
+        leaf = point.detach().requires_grad_()
+        return torch.autograd.grad(self.loss_at(leaf, batch).sum() * scale, leaf)[0]
+
     @contextmanager
     def watching(self, layers: Container[nn.Module], zero: Tensor) -> Iterator[list[Call]]:
         """Collect the calls of `layers`. Their taps are views of `zero`, so they share its vmap axes."""
@@ -171,9 +179,7 @@ class Network:
 
 def hook_masks(trained: Sequence[Tensor]) -> dict[int, Tensor]:
     """For each parameter whose hooks zero some entries, by its position: the entries that they keep."""
-    kept = {
-        index: kept_by_hooks(parameter) for index, parameter in enumerate(trained) if users_hooks(parameter)
-    }
+    kept = {index: kept_by_hooks(tensor) for index, tensor in enumerate(trained) if users_hooks(tensor)}
     if any(mask is None for mask in kept.values()):
         raise NoiseplanError(
             "A parameter has a gradient hook that does more than zero some entries, which a design "

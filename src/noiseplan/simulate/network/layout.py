@@ -4,7 +4,6 @@ Small layers have short feature axes, which CPU kernels cannot vectorise. Laid o
 one matrix product also serves every path of a first layer.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,12 +21,10 @@ def linear_by_feature(layer: nn.Linear, input: Tensor) -> Tensor:
 class CrossEntropyByFeature(TorchFunctionMode):
     """Hands cross-entropy its (records, classes) logits as one sequence of shape (1, classes, records)."""
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, arguments: tuple[Any, ...] = (), keywords: Any = None
-    ) -> Any:
-        keywords = keywords or {}
-        if function is functional.cross_entropy and keywords.get("reduction") != "none":
-            logits, targets = arguments
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is functional.cross_entropy and kwargs.get("reduction") != "none":
+            logits, targets = args
             if logits.dim() == 2 and targets.dim() == 1:
-                return function(logits.T.unsqueeze(0), targets.unsqueeze(0), **keywords)
-        return function(*arguments, **keywords)
+                return func(logits.T.unsqueeze(0), targets.unsqueeze(0), **kwargs)
+        return func(*args, **kwargs)

@@ -1,6 +1,6 @@
 """Searches the public data for the rare record that breaks the loss, or that changes others' gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -42,7 +42,7 @@ class Screening:
         """The piece of the records whose loss is furthest from that of its parts."""
 
         def total(rows: range) -> float:
-            return float(self._loss(self.point, list(rows))) * (len(rows) if is_mean else 1)
+            return float(self._on(self.network.loss_at, list(rows))) * (len(rows) if is_mean else 1)
 
         def gap(rows: range) -> float:
             return _gap(total(rows), total(rows[: PIECE // 3]) + total(rows[PIECE // 3 :]))
@@ -55,23 +55,20 @@ class Screening:
         return max((range(start, start + PIECE) for start in starts), key=gap)
 
     def _loss_gap(self, row: int, partner: int) -> float:
-        losses = [float(self._loss(self.point, pair)) for pair in _pairs(row, partner)]
+        losses = [float(self._on(self.network.loss_at, pair)) for pair in _pairs(row, partner)]
         return _gap(sum(losses[:2]), sum(losses[2:]))
 
     def _changes_gradient(self, row: int, partner: int) -> bool:
-        leaf = self.point.clone().requires_grad_()
-        found = torch.stack(
-            [torch.autograd.grad(self._loss(leaf, pair), leaf)[0] for pair in _pairs(row, partner)]
-        )
+        found = torch.stack([self._on(self.network.gradient, pair) for pair in _pairs(row, partner)])
         mixed, apart = found[:2].sum(0), found[2:].sum(0)
         # A record that overflows in any company is no matter of coupling. Alone only, it divides by zero.
         is_close = (mixed - apart).norm() <= TOLERANCE * found.norm(dim=1).max()
         return bool(mixed.isfinite().all() and not is_close)
 
-    def _loss(self, point: Tensor, rows: list[int]) -> Tensor:
-        batch = take(self.records, torch.tensor(rows, device=point.device))
-        with seeded(point.device, 0):  # A model that draws even in eval mode draws the same for each pair.
-            return self.network.batch_loss(self.network.split(point), batch)
+    def _on(self, measure: Callable[[Tensor, Batch], Tensor], rows: list[int]) -> Tensor:
+        device = self.point.device
+        with seeded(device, 0):  # A model that draws even in eval mode draws the same for each pair.
+            return measure(self.point, take(self.records, torch.tensor(rows, device=device)))
 
 
 def _pairs(row: int, partner: int) -> list[list[int]]:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
 from noiseplan.simulate.network.functional import Network
@@ -17,6 +17,8 @@ from noiseplan.simulate.randomness import normal
 FOLDS = 10
 FISHER_RECORDS = 64
 SHARPNESS = [2 ** (eighth / 8) for eighth in range(-16, 9)]
+ROUND_OFF = 100
+"""A difference of losses within this many units in the last place is no difference."""
 
 
 class Objective(Protocol):
@@ -29,6 +31,9 @@ class Objective(Protocol):
 
     def probe(self, points: Tensor, seeds: Sequence[int]) -> Tensor:
         """Random vectors whose covariance is W, where the objective grows by e^T W e for a small error e."""
+
+    def squared_distance(self, first: Tensor, second: Tensor) -> Tensor:
+        """e^T W e for each path, where the two ends are x + e and x - e."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,9 @@ class Tracking:
 
     def probe(self, points: Tensor, seeds: Sequence[int]) -> Tensor:
         return torch.stack([normal(seed, points.shape[1:], points).sign() for seed in seeds])
+
+    def squared_distance(self, first: Tensor, second: Tensor) -> Tensor:
+        return ((first - second) / 2).square().sum(1)
 
 
 @dataclass(frozen=True)
@@ -69,14 +77,12 @@ class HeldOutLoss:
         Clipped training grows overconfident, so the raw loss would pick about half of the learning rate
         that gives the best accuracy.
         """
-        return self._by_fold(points, [self._best_sharpness if self.is_classifier() else _unscaled])[:, :, 0]
+        return self._by_fold(points, [self.is_classifier()])[:, :, 0]
 
     def measures(self, points: Tensor, scaling: bool) -> dict[str, Tensor]:
         """The raw loss and, for a classifier, the accuracy and (if `scaling`) `scores`: (paths, folds)."""
-        choices = {"loss": _unscaled, "scaled_loss": self._best_sharpness}
-        if not (scaling and self.is_classifier()):
-            del choices["scaled_loss"]
-        found = dict(zip(choices, self._by_fold(points, list(choices.values())).unbind(2), strict=True))
+        losses = self._by_fold(points, [False, True] if scaling and self.is_classifier() else [False])
+        found = dict(zip(("loss", "scaled_loss"), losses.unbind(2), strict=False))
         shares = self._shares()
         with self.network.evaluating():
             marks = points.new_tensor([[self._marks(point, share) for share in shares] for point in points])
@@ -88,7 +94,7 @@ class HeldOutLoss:
         return found
 
     def gradient(self, points: Tensor) -> Tensor:
-        parts = self._pieces(self.records)
+        parts = pieces(self.records, self.piece_size)
         with self.network.evaluating():
             rows = [sum(self._gradient(point, piece) for piece in parts) for point in points]
         return torch.stack(rows) / records_in(self.records)  # type: ignore[arg-type]
@@ -97,9 +103,8 @@ class HeldOutLoss:
         with self.network.evaluating():
             return torch.stack([self._probe(point, seed) for point, seed in zip(points, seeds, strict=True)])
 
-    def divisor(self, batch: Batch) -> int:
-        """What the loss divides the sum over a batch's records by."""
-        return records_in(batch) if self.loss_is_mean else 1
+    def squared_distance(self, first: Tensor, second: Tensor) -> Tensor:
+        return torch.stack([self._excess_loss(*ends) for ends in zip(first, second, strict=True)])
 
     def is_classifier(self) -> bool:
         inputs, targets = take(self.records, slice(2))
@@ -109,16 +114,20 @@ class HeldOutLoss:
                 self.network.loss(outputs, targets)
         return mode.found_logits
 
+    def _divisor(self, batch: Batch) -> int:
+        """What the loss divides the sum over a batch's records by."""
+        return records_in(batch) if self.loss_is_mean else 1
+
     def _shares(self) -> list[Batch]:
         folds = min(FOLDS, records_in(self.records) // 2)
         return [take(self.records, slice(fold, None, folds)) for fold in range(folds)]
 
-    def _by_fold(self, points: Tensor, choices: Sequence[Callable[[Tensor], float]]) -> Tensor:
-        """(paths, folds, choices), where a choice gives a point's factor on the logits."""
+    def _by_fold(self, points: Tensor, scalings: Sequence[bool]) -> Tensor:
+        """(paths, folds, scalings), each saying whether the logits get the point's best temperature."""
         shares, table = self._shares(), []
         with self.network.evaluating():
             for point in points:
-                sharpness = [choose(point) for choose in choices]
+                sharpness = [self._best_sharpness(point) if is_scaled else 1.0 for is_scaled in scalings]
                 table.append([self._means(point, share, sharpness) for share in shares])
         return points.new_tensor(table)
 
@@ -130,34 +139,44 @@ class HeldOutLoss:
     def _marks(self, point: Tensor, batch: Batch) -> tuple[int, int]:
         parameters = self.network.split(point)
         with Marking() as marking:
-            for inputs, targets in self._pieces(batch):
+            for inputs, targets in pieces(batch, self.piece_size):
                 self.network.loss(self.network.outputs(parameters, inputs), targets)
         return marking.right, marking.asked
-
-    def _pieces(self, batch: Batch) -> list[Batch]:
-        return pieces(batch, self.piece_size) if records_in(batch) > self.piece_size else [batch]
 
     @torch.no_grad()
     def _means(self, point: Tensor, batch: Batch, sharpness: Sequence[float]) -> list[float]:
         """The mean loss with any logits multiplied by each factor."""
         parameters, totals = self.network.split(point), [0.0] * len(sharpness)
-        for piece in self._pieces(batch):
+        for piece in pieces(batch, self.piece_size):
             outputs = self.network.outputs(parameters, piece[0])
             for index, factor in enumerate(sharpness):
                 with Sharpened(factor):
                     loss = self.network.loss(outputs, piece[1])
-                totals[index] += float(loss.sum()) * self.divisor(piece)
+                totals[index] += float(loss.sum()) * self._divisor(piece)
         return [total / records_in(batch) for total in totals]
 
-    @torch.enable_grad()
+    @torch.no_grad()
+    def _excess_loss(self, first: Tensor, second: Tensor) -> Tensor:
+        """The two models' mean loss, less the loss of their mean output.
+
+        Outputs are averaged, not weights: two runs can reach one function with different weights.
+        """
+        network, losses = self.network, first.new_zeros(3)
+        for piece in pieces(self.records, self.piece_size):
+            with network.evaluating():
+                ends = [network.outputs(network.split(point), piece[0]) for point in (first, second)]
+            found = [network.loss(outputs, piece[1]).sum() for outputs in (*ends, tree_map(_middle, *ends))]
+            losses += torch.stack(found) * self._divisor(piece)
+        excess = losses[:2].mean() - losses[2]
+        is_round_off = excess.abs() < ROUND_OFF * torch.finfo(excess.dtype).eps * losses[2].abs()
+        return excess.masked_fill(is_round_off, 0) / records_in(self.records)
+
     def _gradient(self, point: Tensor, batch: Batch) -> Tensor:
-        point = point.detach().requires_grad_()
-        loss = self.network.batch_loss(self.network.split(point), batch).sum() * self.divisor(batch)
-        return torch.autograd.grad(loss, point)[0]
+        return self.network.gradient(point, batch, self._divisor(batch))
 
     def _probe(self, point: Tensor, seed: int) -> Tensor:
         count, total = records_in(self.records), torch.zeros_like(point)
-        for index, piece in enumerate(self._pieces(self.records)):
+        for index, piece in enumerate(pieces(self.records, self.piece_size)):
             total += self._gauss_newton(point, piece, seed + index)
         if not total.any():
             # The loss has no curvature in the outputs (L1, hinge, a model that returns its own loss),
@@ -177,7 +196,7 @@ class HeldOutLoss:
         free = outputs.detach().requires_grad_()
         for index, part in zip(live, free.split([leaves[index].numel() for index in live]), strict=True):
             leaves[index] = part.view_as(leaves[index])
-        loss = self.network.loss(tree_unflatten(leaves, structure), batch[1]).sum() * self.divisor(batch)
+        loss = self.network.loss(tree_unflatten(leaves, structure), batch[1]).sum() * self._divisor(batch)
         [slope] = torch.autograd.grad(loss, free, create_graph=True)
         if not slope.requires_grad:
             return torch.zeros_like(point)
@@ -188,5 +207,5 @@ class HeldOutLoss:
         return torch.autograd.grad(outputs, point, root_times(curvature, normal(seed, free.shape, point)))[0]
 
 
-def _unscaled(point: Tensor) -> float:
-    return 1.0
+def _middle(first: object, second: Tensor) -> object:
+    return (first + second) / 2 if isinstance(first, Tensor) and first.is_floating_point() else first

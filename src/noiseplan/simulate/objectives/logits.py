@@ -1,6 +1,5 @@
 """Finds the logits inside the user's own loss, to count right answers or to change their temperature."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -13,19 +12,17 @@ class Marking(TorchFunctionMode):
 
     right = asked = 0
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, arguments: tuple[Any, ...] = (), keywords: Any = None
-    ) -> Any:
-        keywords = keywords or {}
-        if function in (functional.cross_entropy, functional.nll_loss):
-            scores, targets = arguments[:2]
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (functional.cross_entropy, functional.nll_loss):
+            scores, targets = args[:2]
             classes = min(1, scores.dim() - 1)
             labels = targets.argmax(classes) if targets.is_floating_point() else targets
-            self._count((scores.argmax(classes) == labels)[labels != keywords.get("ignore_index", -100)])
-        elif function in (functional.binary_cross_entropy_with_logits, functional.binary_cross_entropy):
-            threshold = 0.5 if function is functional.binary_cross_entropy else 0.0
-            self._count((arguments[0] > threshold) == (arguments[1] > 0.5))
-        return function(*arguments, **keywords)
+            self._count((scores.argmax(classes) == labels)[labels != kwargs.get("ignore_index", -100)])
+        elif func in (functional.binary_cross_entropy_with_logits, functional.binary_cross_entropy):
+            threshold = 0.5 if func is functional.binary_cross_entropy else 0.0
+            self._count((args[0] > threshold) == (args[1] > 0.5))
+        return func(*args, **kwargs)
 
     def _count(self, is_right: Tensor) -> None:
         self.right += int(is_right.sum())
@@ -39,9 +36,7 @@ class Sharpened(TorchFunctionMode):
         super().__init__()
         self.factor, self.found_logits = factor, False
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, arguments: tuple[Any, ...] = (), keywords: Any = None
-    ) -> Any:
-        if function in (functional.cross_entropy, functional.binary_cross_entropy_with_logits):
-            self.found_logits, arguments = True, (arguments[0] * self.factor, *arguments[1:])
-        return function(*arguments, **(keywords or {}))
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (functional.cross_entropy, functional.binary_cross_entropy_with_logits):
+            self.found_logits, args = True, (args[0] * self.factor, *args[1:])
+        return func(*args, **(kwargs or {}))

@@ -12,18 +12,11 @@ from torch.utils._pytree import tree_map
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.simulate.batches import Batch, records_in, take
-from noiseplan.simulate.footprint import saved_bytes
+from noiseplan.simulate.descent import Differentiator
+from noiseplan.simulate.network import trials
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.network.kernels import full_precision, unfused
 from noiseplan.simulate.network.screening import Screening
-from noiseplan.simulate.training.inspection import (
-    MODEL_FAILURES,
-    TRIAL_RECORDS,
-    draws_randomness,
-    is_close,
-    naming_failures,
-    record_work,
-)
 
 
 class LocalBatches(NamedTuple):
@@ -34,15 +27,12 @@ class LocalBatches(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ClientGradients:
+class ClientGradients(Differentiator):
     """With `mapped`, clients pass under torch.func, and a padded batch's loss is built from its records'.
 
     Otherwise they pass one by one in Python, which also serves a loss or a model that couples records.
     """
 
-    network: Network
-    loss_is_mean: bool
-    has_dropout: bool
     mapped: bool
     whole_loss: bool = False
     """Whether an unpadded batch's loss is one mapped call. It is faster, and fails for some losses."""
@@ -85,7 +75,7 @@ class ClientGradients:
             for values, rows, count in zip(clients, batches.rows, batches.counts.tolist(), strict=True):
                 try:
                     losses.append(self.network.batch_loss(values, take(records, rows[:count])))
-                except MODEL_FAILURES as error:
+                except trials.MODEL_FAILURES as error:
                     raise NoiseplanError(
                         f"loss(model(inputs), targets) fails on a local batch of size {count}: {error}"
                     ) from error
@@ -100,7 +90,7 @@ class ClientGradients:
             found = self(self.network.split(point), records, LocalBatches(rows, rows.new_tensor([count])))
             return torch.stack([part.sum() for part in found])
 
-        return saved_bytes(compute, point)
+        return trials.saved_bytes(compute, point)
 
 
 @full_precision()
@@ -112,29 +102,28 @@ def client_gradients(network: Network, records: Batch, screened: Batch | None = 
     start = network.start()
     # Off the starting point, where zero weights would hide gradients from the check.
     points = start + 0.01 * torch.randn(1, 2, len(start), dtype=start.dtype, device=start.device)
-    rows = torch.randint(records_in(records), (2, TRIAL_RECORDS), device=start.device)
-    trials = [
-        LocalBatches(rows, rows.new_tensor([TRIAL_RECORDS, count]))
-        for count in (TRIAL_RECORDS // 2, TRIAL_RECORDS)
-    ]
+    width = trials.TRIAL_RECORDS
+    rows = torch.randint(records_in(records), (2, width), device=start.device)
+    steps = [LocalBatches(rows, rows.new_tensor([width, count])) for count in (width // 2, width)]
 
     def gradients(way: ClientGradients) -> Tensor:
         """For the last of several paths, where `way` can run several."""
         values = network.split(points.repeat(3 if way.mapped else 1, 1, 1))
         with network.evaluating():
-            return torch.cat([part[-1].flatten() for trial in trials for part in way(values, records, trial)])
+            return torch.cat([part[-1].flatten() for step in steps for part in way(values, records, step)])
 
-    with naming_failures():
-        has_dropout = draws_randomness(network, points[0, 0], take(records, rows[0]))
-        looped = ClientGradients(network, _is_mean(network, take(records, rows[0])), has_dropout, False)
+    with trials.naming_failures():
+        point, batch = points[0, 0], take(records, rows[0])
+        has_dropout = trials.draws_randomness(network, point, batch)
+        looped = ClientGradients(network, _is_mean(network, batch), has_dropout, mapped=False)
         truth = gradients(looped)
-        screening = Screening(network, points[0, 0], records if screened is None else screened)
-        work = record_work(network, take(records, rows[0, :2]))
+        screening = Screening(network, point, records if screened is None else screened)
+        work = trials.record_work(network, take(records, rows[0, :2]))
         is_coupled = screening.finds_coupling(int(rows[0, 0]), work, looped.loss_is_mean)
     for whole_loss in () if is_coupled else (True, False):
-        with suppress(*MODEL_FAILURES):
+        with suppress(*trials.MODEL_FAILURES):
             mapped = replace(looped, mapped=True, whole_loss=whole_loss)
-            if is_close(gradients(mapped), truth):
+            if trials.is_close(gradients(mapped), truth):
                 mapped.kept_bytes(records, 2)
                 return mapped
     try:
@@ -151,5 +140,5 @@ def _is_mean(network: Network, batch: Batch) -> bool:
     """A mean stays as it is when every record is repeated, and a sum doubles."""
     doubled = tree_map(lambda values: torch.cat([values, values]), batch)
     with network.evaluating():
-        once, twice = (network.batch_loss(network.split(network.start()), part) for part in (batch, doubled))
+        once, twice = (network.loss_at(network.start(), part) for part in (batch, doubled))
     return bool(abs(twice - once) <= abs(twice - 2 * once))

@@ -17,6 +17,7 @@ from noiseplan.simulate.batches import (
     PublicData,
     collate,
     first_non_finite,
+    is_indexable,
     most_records,
     take,
 )
@@ -71,10 +72,6 @@ def _in_folds(rows: Indices, generator: np.random.Generator) -> Indices:
     folds = min(FOLDS, len(rows) // 2)
     kept = generator.choice(rows, min(len(rows), MAX_HELD_OUT) // folds * folds, replace=False)
     return np.sort(kept).reshape(folds, -1).T.flatten()
-
-
-def is_indexable(dataset: Any) -> bool:
-    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
 
 
 def check_clients(datasets: Any) -> None:

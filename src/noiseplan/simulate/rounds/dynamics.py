@@ -12,7 +12,7 @@ from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Dense
 from noiseplan.privacy.sampling import Sampling
 from noiseplan.simulate.adjoint import State
-from noiseplan.simulate.descent import Descent, Replayed
+from noiseplan.simulate.descent import Descent, summed
 from noiseplan.simulate.randomness import seed_globally
 from noiseplan.simulate.rounds.client_gradients import ClientGradients
 from noiseplan.simulate.rounds.clients import Clients, Indices
@@ -56,17 +56,14 @@ class Rounds(Descent):
         point, (present, replies) = self.parameters(state), self.cohort(step)
         if not replies:
             return torch.zeros_like(point)
-        rows = self.local_rows(present, step)
-        if len(rows) <= self.piece_size:
-            total = self._clipped_sum(point, rows, self._seed + step)
-        else:
-            total = torch.zeros_like(point)
-            for first in range(0, len(rows), self.piece_size):
-                piece, seed = rows[first : first + self.piece_size], self._seed + step + first * self.steps
-                total = total + Replayed.apply(partial(self._clipped_sum, rows=piece, seed=seed), point)
-        return total * (-replies / len(rows) / self.clip)  # The server descends, so a delta is negated.
+        rows, size = self.local_rows(present, step), self.piece_size
+        sums = [
+            partial(self._clipped_sum, rows[first : first + size], self._seed + step + first * self.steps)
+            for first in range(0, len(rows), size)
+        ]
+        return summed(sums, point) * (-replies / len(rows) / self.clip)  # Negated, as the server descends.
 
-    def _clipped_sum(self, point: Tensor, rows: Sequence[Indices], seed: int) -> Tensor:
+    def _clipped_sum(self, rows: Sequence[Indices], seed: int, point: Tensor) -> Tensor:
         if self.gradients.has_dropout:
             seed_globally(self._device, seed)
         deltas = self.optimizer.deltas(self.gradients, point, self.clients.data.training, rows)

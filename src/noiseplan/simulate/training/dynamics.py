@@ -13,7 +13,7 @@ from noiseplan.gradients.factors import Gradients
 from noiseplan.gradients.geometry.blocks import Block
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
-from noiseplan.simulate.descent import Descent, Replayed
+from noiseplan.simulate.descent import Descent, summed
 from noiseplan.simulate.randomness import seed_globally
 from noiseplan.simulate.training.record_gradients import RecordGradients
 
@@ -40,26 +40,20 @@ class Training(Descent):
 
     def pieces(self, batch: Batch, step: int) -> list[tuple[Batch, int]]:
         """The parts that pass through the network at once, each with the seed of its dropout."""
-        parts = [batch] if records_in(batch) <= self.piece_size else pieces(batch, self.piece_size)
-        return [(part, self._seed + step + index * self.steps) for index, part in enumerate(parts)]
+        parts = enumerate(pieces(batch, self.piece_size))
+        return [(part, self._seed + step + index * self.steps) for index, part in parts]
 
     def query(self, state: State, step: int) -> Tensor:
-        batch, point = self.batch(step), self.parameters(state)
-        parts = self.pieces(batch, step)
-        if len(parts) == 1:
-            total = self._clipped_sum(point, *parts[0])
-        else:
-            total = torch.zeros_like(point)
-            for piece, seed in parts:
-                total = total + Replayed.apply(partial(self._clipped_sum, batch=piece, seed=seed), point)
-        return total * (self.batch_size / records_in(batch) / self.clip)
+        batch = self.batch(step)
+        sums = [partial(self._clipped_sum, piece, seed) for piece, seed in self.pieces(batch, step)]
+        return summed(sums, self.parameters(state)) * (self.batch_size / records_in(batch) / self.clip)
 
     def record_gradients(self, point: Tensor, batch: Batch, seed: int) -> list[Gradients]:
         if self.gradients.has_dropout:
             seed_globally(self._device, seed)
         return self.gradients(point, batch)
 
-    def _clipped_sum(self, point: Tensor, batch: Batch, seed: int) -> Tensor:
+    def _clipped_sum(self, batch: Batch, seed: int, point: Tensor) -> Tensor:
         return clipped_sum(self.record_gradients(point, batch, seed), self.clip, self.smooth_clip)
 
 

@@ -1,7 +1,5 @@
 """Finds the fastest way to a network's per-record gradients that agrees with plain autograd."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -9,17 +7,13 @@ from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.clipping import clipped_sum
-from noiseplan.gradients.rules import rule_for
 from noiseplan.simulate.batches import Batch, records_in, take
-from noiseplan.simulate.footprint import saved_bytes
+from noiseplan.simulate.network import trials
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.network.kernels import full_precision
-from noiseplan.simulate.network.screening import TOLERANCE, Screening
-from noiseplan.simulate.randomness import global_states
+from noiseplan.simulate.network.screening import Screening
 from noiseplan.simulate.training.record_gradients import Looped, Mapped, RecordGradients, Together
 
-TRIAL_RECORDS = 7
-MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError)
 COUPLED = (
     "A record's gradient depends on the other records in its batch, so clipping cannot bound its influence. "
     "Usual causes: batch statistics, a contrastive loss, or a mean that divides by class weights or by the "
@@ -39,15 +33,16 @@ class Inspection:
 
 @full_precision()
 def inspect_network(network: Network, records: Batch) -> Inspection:
-    batch = take(records, slice(TRIAL_RECORDS))
+    batch = take(records, slice(trials.TRIAL_RECORDS))
     start = network.start()
     # Off the starting point, where zero weights would hide gradients from the checks.
     point = start + 0.01 * torch.randn_like(start)
-    with naming_failures():
-        has_dropout = draws_randomness(network, point, batch)
-        ruled, work = _survey(network, point, batch), record_work(network, take(batch, slice(2)))
+    with trials.naming_failures():
+        has_dropout = trials.draws_randomness(network, point, batch)
+        ruled, work = _survey(network, point, batch), trials.record_work(network, take(batch, slice(2)))
         with network.evaluating():
-            truth = None if draws_randomness(network, point, batch) else _one_by_one(network, point, batch)
+            is_random = trials.draws_randomness(network, point, batch)
+            truth = None if is_random else _one_by_one(network, point, batch)
         is_mean = truth[1] if truth else getattr(network.loss, "reduction", "mean") != "sum"
         partner = int(truth[0].norm(dim=1).argmax()) if truth else 0
         if Screening(network, point, records).finds_coupling(partner, work, is_mean):
@@ -69,46 +64,6 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
     ) from failure
 
 
-@contextmanager
-def naming_failures() -> Iterator[None]:
-    try:
-        yield
-    except MODEL_FAILURES as error:
-        hint = " (is a label or a token out of range?)" if isinstance(error, IndexError) else ""
-        raise NoiseplanError(
-            f"loss(model(inputs), targets) fails on a batch of public records{hint}: {error}"
-        ) from error
-
-
-def draws_randomness(network: Network, point: Tensor, batch: Batch) -> bool:
-    before = global_states(point.device)
-    loss = network.batch_loss(network.split(point), batch)
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        raise NoiseplanError("The loss must return one number for a batch: the mean or the sum over records.")
-    if not loss.isfinite():
-        raise NoiseplanError(f"The loss is {loss.item()} on public records before any training.")
-    return not all(map(torch.equal, before, global_states(point.device)))
-
-
-def record_work(network: Network, pair: Batch) -> int:
-    """Multiplications in one record's forward pass, roughly, from a batch of two."""
-    work = [0]
-
-    def count(layer: torch.nn.Module, _: object, output: Tensor) -> None:
-        weight = getattr(layer, "weight", None)
-        is_product = isinstance(weight, Tensor) and weight.dim() > 1 and not hasattr(layer, "num_embeddings")
-        work[0] += output.numel() * (weight[0].numel() if is_product else 1)  # type: ignore[index]
-
-    layers = (layer for layer in network.module.modules() if layer in network.rules or rule_for(layer))
-    hooks = [layer.register_forward_hook(count) for layer in layers]
-    start = network.start()
-    with torch.no_grad(), network.evaluating():
-        network.outputs(network.split(start), pair[0])
-    for hook in hooks:
-        hook.remove()
-    return max(work[0] // 2, len(start))
-
-
 def _survey(network: Network, point: Tensor, batch: Batch) -> frozenset[int]:
     """The parameters whose whole gradient the layer rules explain."""
     parameters = [part.clone().requires_grad_() for part in network.split(point)]
@@ -125,22 +80,18 @@ def _survey(network: Network, point: Tensor, batch: Batch) -> frozenset[int]:
     # Rounding alone can make up a gradient that is zero in exact arithmetic, like a key's bias in attention.
     slack = 1e-6 * float(torch.cat(expected).norm())
     pairs = enumerate(zip(explained, expected, strict=True))
-    return frozenset(index for index, pair in pairs if is_close(*pair, slack))
+    return frozenset(index for index, pair in pairs if trials.is_close(*pair, slack))
 
 
 def _one_by_one(network: Network, point: Tensor, batch: Batch) -> tuple[Tensor, bool]:
     """Each record's gradient by plain autograd, and whether a batch's loss is their mean or their sum."""
-
-    def gradient(records: Batch) -> Tensor:
-        leaf = point.clone().requires_grad_()
-        return torch.autograd.grad(network.batch_loss(network.split(leaf), records), leaf)[0]
-
     # Each record twice, since a model that squeezes its output fails on a batch of one.
     twice = torch.arange(records_in(batch), device=point.device).unsqueeze(1).expand(-1, 2)
-    rows, whole = torch.stack([gradient(take(batch, pair)) for pair in twice]), gradient(batch)
-    if is_close(whole, rows.mean(0)):
+    rows = torch.stack([network.gradient(point, take(batch, pair)) for pair in twice])
+    whole = network.gradient(point, batch)
+    if trials.is_close(whole, rows.mean(0)):
         return rows, True
-    if is_close(whole, rows.sum(0) / 2):
+    if trials.is_close(whole, rows.sum(0) / 2):
         return rows / 2, False
     raise NoiseplanError(COUPLED)
 
@@ -151,7 +102,7 @@ def _agrees(candidate: RecordGradients, point: Tensor, batch: Batch, truth: Tens
     expected = (truth / (1 + (norms / clip) ** 2).sqrt()).sum(0)
     with candidate.network.evaluating():
         paths = point.repeat(2 if candidate.maps_paths else 1, 1)
-        return is_close(clipped_sum(candidate(paths, batch), clip, smooth=True)[-1], expected)
+        return trials.is_close(clipped_sum(candidate(paths, batch), clip, smooth=True)[-1], expected)
 
 
 def _record_bytes(candidate: RecordGradients, point: Tensor, batch: Batch) -> int:
@@ -160,10 +111,6 @@ def _record_bytes(candidate: RecordGradients, point: Tensor, batch: Batch) -> in
 
     def kept(count: int) -> int:
         records = take(batch, slice(count))
-        return saved_bytes(lambda: clipped_sum(candidate(paths, records), 1.0, smooth=True), paths)
+        return trials.saved_bytes(lambda: clipped_sum(candidate(paths, records), 1.0, smooth=True), paths)
 
     return max(1, (kept(4) - kept(2)) // (2 * len(paths)))
-
-
-def is_close(found: Tensor, expected: Tensor, slack: float = 0.0) -> bool:
-    return bool((found - expected).norm() <= TOLERANCE * expected.norm() + slack)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -14,17 +14,14 @@ from torch.func import vmap
 from noiseplan.gradients.factors import Dense, Gradients, combine
 from noiseplan.gradients.rules import Rule
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
-from noiseplan.simulate.network.functional import Network
+from noiseplan.simulate.descent import Differentiator
 from noiseplan.simulate.network.kernels import unfused
 
 Forward = Callable[..., Any]
 
 
 @dataclass(frozen=True)
-class RecordGradients(ABC):
-    network: Network
-    loss_is_mean: bool
-    has_dropout: bool
+class RecordGradients(Differentiator, ABC):
     maps_paths: bool = False
     """Whether several paths can pass at once."""
     ruled: frozenset[int] = frozenset()
@@ -44,8 +41,7 @@ class Looped(RecordGradients):
         rows: list[Tensor] = []
         with unfused():
             for record in pieces(batch, 1):
-                loss = self.network.batch_loss(self.network.split(point), record)
-                rows += _gradients(loss, 1, [point], flat.requires_grad)
+                rows += _gradients(self.network.loss_at(point, record), 1, [point], flat.requires_grad)
         return [Dense(part) for part in torch.stack(rows).unsqueeze(0).split(self.network.sizes, -1)]
 
 
@@ -129,8 +125,6 @@ class Mapped(Together):
         return values
 
 
-def _gradients(
-    losses: Tensor, scale: float, inputs: list[Tensor], differentiable: bool
-) -> tuple[Tensor, ...]:
+def _gradients(losses: Tensor, scale: float, inputs: list[Tensor], differentiable: bool) -> Sequence[Tensor]:
     seeds = torch.full_like(losses, scale)
     return torch.autograd.grad(losses, inputs, seeds, create_graph=differentiable, materialize_grads=True)

@@ -1,6 +1,6 @@
 import torch
 
-from noiseplan.simulate.footprint import saved_bytes
+from noiseplan.simulate.network.trials import saved_bytes
 
 
 def test_a_shared_tensor_counts_once_and_freed_ones_count_every_time():
