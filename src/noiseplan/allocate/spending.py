@@ -60,7 +60,7 @@ class Spending:
         """The sampling rate where it bends the cost, and None where a step costs just its charge."""
         if not self.sampling.is_amplified or self.charges(self.uniform)[0] > MAX_EXPONENT / 20:
             return None
-        return min(1.0, self.sampling.group_rate() * self.bands)
+        return self.sampling.group_rate(self.bands)
 
     def cost(self, charges: Array) -> Array:
         if (rate := self.amplified_rate) is None:

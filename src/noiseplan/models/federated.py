@@ -45,6 +45,7 @@ class Federated:
 
     Args:
         server_optimizer: Steps on `-(sum of clipped (local - global weights) + noise) / sampling.batch_size`.
+        scheduler: Of the server optimizer, stepped once a round.
         public_clients: A dataset for each client. With None, plans come from the server optimizer alone.
         sampling: Counts clients, not records.
         local_optimizer: Each sampled client trains from the global weights with a fresh one like it.

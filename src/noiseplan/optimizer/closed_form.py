@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 RELAXATIONS = np.geomspace(0.3, 100, 12)
 """Curvatures, as the number of times that an error decays by a factor e over the run."""
-PRIOR_GROUPS = 3
+MAIN_GROUPS = 3
 
 
 class _Recurrence(NamedTuple):
@@ -76,7 +76,7 @@ class OptimizerAlone(KnownGains):
     def main_groups(self) -> list[tuple[float, Group]]:
         """The few groups that carry the most noise; a model may have one for every layer."""
         weights = self._shares * [(group.rate**2).sum() for group in self.groups]
-        heaviest = np.argsort(-weights, kind="stable")[:PRIOR_GROUPS]
+        heaviest = np.argsort(-weights, kind="stable")[:MAIN_GROUPS]
         return [(self._shares[index], self.groups[index]) for index in heaviest if weights[index]]
 
 
@@ -126,7 +126,7 @@ def speeds(group: Group) -> Array:
     if group.kind == "adam":
         return group.rate
     fed = np.where(group.momentum > 0, 1 - group.options.get("dampening", 0), 1.0)
-    return group.rate * fed / np.maximum(1 - group.momentum, 1 / len(group.rate))
+    return group.rate * fed / group.prompt_share
 
 
 def _recurrence(group: Group) -> _Recurrence:

@@ -86,21 +86,17 @@ class Drift:
                 scaling = boost * _preconditioner(group, variances + self._gradient_square(group))
                 paces = self.clip * speeds(group) * scaling
                 drift = predicted_error(unit * final_response(group, scaling), noise)
-                squares += share * np.array([paces.sum() ** 2, drift, np.mean((paces * _prompt(group)) ** 2)])
+                stride = np.mean((paces * group.prompt_share) ** 2)
+                squares += share * np.array([paces.sum() ** 2, drift, stride])
         return Motion(*np.sqrt(squares))
 
     def _gradient_square(self, group: Group) -> Array:
         """A guess at one entry of the noiseless gradient: sampling error, or the swing of a tuned run."""
-        return self.clip**2 * np.maximum(1 / self.batch_size, (SWING * _prompt(group)) ** 2) / self.size
+        return self.clip**2 * np.maximum(1 / self.batch_size, (SWING * group.prompt_share) ** 2) / self.size
 
 
 def _snapped(scale: float) -> float:
     return 1.0 if 1 / NEGLIGIBLE_CHANGE < scale < NEGLIGIBLE_CHANGE else float(scale)
-
-
-def _prompt(group: Group) -> Array:
-    """The share of a gradient's whole effect that comes in its own step. Momentum spreads out the rest."""
-    return np.maximum(1 - group.momentum, 1 / len(group.momentum))
 
 
 def _preconditioner(group: Group, squares: Array) -> Array:

@@ -39,6 +39,11 @@ class Group:
         return bool(self.options.get("decoupled_weight_decay"))
 
     @property
+    def prompt_share(self) -> Array:
+        """The share of a gradient's whole effect that comes in its own step. Momentum spreads the rest."""
+        return np.maximum(1 - self.momentum, 1 / len(self.momentum))
+
+    @property
     def steps_taken(self) -> int:
         return max(int(state.get("step", 0)) for state in self.states)
 
@@ -90,29 +95,22 @@ def read_groups(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int)
     return groups
 
 
-def _tabulate(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int) -> Array:
-    def settings() -> list[tuple[float, ...]]:
-        return [
-            (
-                float(group["lr"]),
-                float(group["betas"][0] if "betas" in group else group["momentum"]),
-                float(group["weight_decay"]),
-            )
-            for group in optimizer.param_groups
-        ]
+def _scheduled(group: dict[str, Any]) -> tuple[float, float, float]:
+    momentum = group["betas"][0] if "betas" in group else group["momentum"]
+    return float(group["lr"]), float(momentum), float(group["weight_decay"])
 
-    rows = [settings()]
+
+def _tabulate(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int) -> Array:
+    rows = [list(map(_scheduled, optimizer.param_groups))]
     if scheduler is not None:
-        shared: dict[int, Any] = {
-            id(tensor): tensor for group in optimizer.param_groups for tensor in group["params"]
-        }
+        shared: dict[int, Any] = {id(p): p for group in optimizer.param_groups for p in group["params"]}
         optimizer, scheduler = copy.deepcopy((optimizer, scheduler), shared | {id(optimizer.state): {}})
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The copy's optimizer never steps, and torch warns of that.
             try:
                 for _ in range(steps - 1):
                     scheduler.step()
-                    rows.append(settings())
+                    rows.append(list(map(_scheduled, optimizer.param_groups)))
             except (ValueError, TypeError, IndexError, ArithmeticError) as error:
                 raise NoiseplanError(
                     f"The scheduler fails at step {len(rows)} of {steps} ({error}). It must cover the whole "

@@ -50,10 +50,10 @@ class Resources:
     def cheap_paths(self) -> int:
         return min(max(OVERHEAD_BYTES // self._step_bytes, 1), 16) if self.maps_paths else 1
 
-    def paths_at_once(self, sweeping: bool, bands: int) -> int:
+    def paths_at_once(self, sweeping: bool, noise_vectors: int) -> int:
         if not self.maps_paths:
             return 1
-        kept = self._checkpoint_bytes if sweeping else bands * self.point_bytes
+        kept = self._checkpoint_bytes if sweeping else noise_vectors * self.point_bytes
         fitting = self.memory // (kept + WORKING_COPIES * self._step_bytes)
         return max(1, min(fitting, CACHE_BYTES // self._step_bytes))
 

@@ -70,7 +70,7 @@ class Simulation:
 
     def seconds_a_run(self) -> float:
         """A timed guess, with every process at work, for display alone."""
-        paths = min(self.usual_paths, self.resources.paths_at_once(sweeping=False, bands=1))
+        paths = min(self.usual_paths, self.resources.paths_at_once(sweeping=False, noise_vectors=1))
         noise = WhiteNoise([Path(0, number) for number in range(paths)], self._like)
         state, times = self.training.start(paths), []
         for trial in range(3):
@@ -262,9 +262,8 @@ def _sketcher(like: Tensor, width: int, seed: int) -> Callable[[Tensor], Tensor]
     if not 0 < width < len(like):
         return lambda vectors: vectors
     signs = normal(seed, like.shape, like).sign()
-    return lambda vectors: (
-        torch.nn.functional.pad(vectors * signs, (0, -len(like) % width)).unflatten(1, (-1, width)).sum(1)
-    )
+    padding = 0, -len(like) % width
+    return lambda vectors: torch.nn.functional.pad(vectors * signs, padding).unflatten(1, (-1, width)).sum(1)
 
 
 def _numbers(values: Tensor) -> Array:

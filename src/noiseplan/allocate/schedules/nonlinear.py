@@ -15,7 +15,7 @@ from noiseplan.allocate.schedules.square_root import square_root_charges, square
 from noiseplan.allocate.spending import Spending
 
 MAX_SWEEPS = 6
-DEGREE = 3
+CORRECTION_DEGREE = 3
 CORRECTION_LIMIT = 8.0
 NEGLIGIBLE = 3e-4
 """A share of the error that is not worth another sweep."""
@@ -25,7 +25,7 @@ def nonlinear(response: Response, spending: Spending, gains: Array, paths: Paths
     """Correct the linearized `gains`, on fresh `paths` at each sweep."""
     if response.evidence != "public-data" or not gains.any():
         return square_root_noise(gains, spending)
-    basis = legvander(np.linspace(-1, 1, response.steps), min(DEGREE, response.steps - 1))
+    basis = legvander(np.linspace(-1, 1, response.steps), min(CORRECTION_DEGREE, response.steps - 1))
     correction, pooled = np.ones(response.steps), []
     for sweep in range(MAX_SWEEPS):
         noise = spending.uncalibrated(square_root_charges(gains * correction, spending))

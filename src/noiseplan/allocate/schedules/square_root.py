@@ -6,7 +6,7 @@ from noiseplan.allocate.response import Array, Noise
 from noiseplan.allocate.spending import Spending
 
 AMPLIFIED_ROUNDS = 20
-TEMPERING = (0.6, 0.3, 0.0)
+FLATTENING_POWERS = (0.6, 0.3, 0.0)
 
 
 def square_root_charges(gains: Array, spending: Spending) -> Array:
@@ -23,7 +23,7 @@ def square_root_noise(gains: Array, spending: Spending) -> Noise:
     best = spending.noise(charges)
     if spending.amplified_rate is not None:
         # The real accountant punishes small multipliers more than the stand-in, so try flatter shapes.
-        for power in TEMPERING:
+        for power in FLATTENING_POWERS:
             flatter = spending.noise(charges**power) if power else spending.uniform
             if gains @ flatter.multipliers**2 >= gains @ best.multipliers**2:
                 break

@@ -18,12 +18,12 @@ PIECE = 61
 """A prime, so that two parts of a piece cannot have the same share of ignored labels."""
 SUSPECT_PASSES = 8
 """Trying one suspect passes this many records through the model."""
-CONFIRMED = 3
+GRADIENT_SUSPECTS = 3
 """Suspects whose gradients are compared."""
 
 
 @dataclass(frozen=True)
-class Screening:
+class CouplingSearch:
     """Losses are cheap, so they pick the suspects. Gradients decide."""
 
     network: Network
@@ -36,7 +36,7 @@ class Screening:
             with torch.no_grad():
                 suspects = {*unusual_rows(self.records), *self._least_additive(record_work, is_mean)}
                 ranked = sorted(suspects, key=lambda row: self._loss_gap(row, partner), reverse=True)
-            return any(self._changes_gradient(row, partner) for row in ranked[:CONFIRMED])
+            return any(self._changes_gradient(row, partner) for row in ranked[:GRADIENT_SUSPECTS])
 
     def _least_additive(self, record_work: int, is_mean: bool) -> range:
         """The piece of the records whose loss is furthest from that of its parts."""

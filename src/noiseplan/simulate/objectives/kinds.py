@@ -16,7 +16,7 @@ from noiseplan.simulate.randomness import normal
 
 FOLDS = 10
 FISHER_RECORDS = 64
-SHARPNESS = [2 ** (eighth / 8) for eighth in range(-16, 9)]
+LOGIT_FACTORS = [2 ** (eighth / 8) for eighth in range(-16, 9)]
 ROUND_OFF = 100
 """A difference of losses within this many units in the last place is no difference."""
 
@@ -127,13 +127,13 @@ class HeldOutLoss:
         shares, table = self._shares(), []
         with self.network.evaluating():
             for point in points:
-                sharpness = [self._best_sharpness(point) if is_scaled else 1.0 for is_scaled in scalings]
-                table.append([self._means(point, share, sharpness) for share in shares])
+                factors = [self._best_factor(point) if is_scaled else 1.0 for is_scaled in scalings]
+                table.append([self._means(point, share, factors) for share in shares])
         return points.new_tensor(table)
 
-    def _best_sharpness(self, point: Tensor) -> float:
-        means = point.new_tensor(self._means(point, self.records, SHARPNESS))
-        return SHARPNESS[means.nan_to_num(torch.inf).argmin()]
+    def _best_factor(self, point: Tensor) -> float:
+        means = point.new_tensor(self._means(point, self.records, LOGIT_FACTORS))
+        return LOGIT_FACTORS[means.nan_to_num(torch.inf).argmin()]
 
     @torch.no_grad()
     def _marks(self, point: Tensor, batch: Batch) -> tuple[int, int]:
@@ -144,12 +144,12 @@ class HeldOutLoss:
         return marking.right, marking.asked
 
     @torch.no_grad()
-    def _means(self, point: Tensor, batch: Batch, sharpness: Sequence[float]) -> list[float]:
+    def _means(self, point: Tensor, batch: Batch, factors: Sequence[float]) -> list[float]:
         """The mean loss with any logits multiplied by each factor."""
-        parameters, totals = self.network.split(point), [0.0] * len(sharpness)
+        parameters, totals = self.network.split(point), [0.0] * len(factors)
         for piece in pieces(batch, self.piece_size):
             outputs = self.network.outputs(parameters, piece[0])
-            for index, factor in enumerate(sharpness):
+            for index, factor in enumerate(factors):
                 with Sharpened(factor):
                     loss = self.network.loss(outputs, piece[1])
                 totals[index] += float(loss.sum()) * self._divisor(piece)

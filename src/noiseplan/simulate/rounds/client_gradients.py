@@ -16,7 +16,7 @@ from noiseplan.simulate.descent import Differentiator
 from noiseplan.simulate.network import trials
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.network.kernels import full_precision, unfused
-from noiseplan.simulate.network.screening import Screening
+from noiseplan.simulate.network.screening import CouplingSearch
 
 
 class LocalBatches(NamedTuple):
@@ -117,9 +117,9 @@ def client_gradients(network: Network, records: Batch, screened: Batch | None = 
         has_dropout = trials.draws_randomness(network, point, batch)
         looped = ClientGradients(network, _is_mean(network, batch), has_dropout, mapped=False)
         truth = gradients(looped)
-        screening = Screening(network, point, records if screened is None else screened)
+        search = CouplingSearch(network, point, records if screened is None else screened)
         work = trials.record_work(network, take(records, rows[0, :2]))
-        is_coupled = screening.finds_coupling(int(rows[0, 0]), work, looped.loss_is_mean)
+        is_coupled = search.finds_coupling(int(rows[0, 0]), work, looped.loss_is_mean)
     for whole_loss in () if is_coupled else (True, False):
         with suppress(*trials.MODEL_FAILURES):
             mapped = replace(looped, mapped=True, whole_loss=whole_loss)

@@ -11,7 +11,7 @@ from noiseplan.simulate.batches import Batch, records_in, take
 from noiseplan.simulate.network import trials
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.network.kernels import full_precision
-from noiseplan.simulate.network.screening import Screening
+from noiseplan.simulate.network.screening import CouplingSearch
 from noiseplan.simulate.training.record_gradients import Looped, Mapped, RecordGradients, Together
 
 COUPLED = (
@@ -45,7 +45,7 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
             truth = None if is_random else _one_by_one(network, point, batch)
         is_mean = truth[1] if truth else getattr(network.loss, "reduction", "mean") != "sum"
         partner = int(truth[0].norm(dim=1).argmax()) if truth else 0
-        if Screening(network, point, records).finds_coupling(partner, work, is_mean):
+        if CouplingSearch(network, point, records).finds_coupling(partner, work, is_mean):
             raise NoiseplanError(COUPLED)
     failure: Exception | None = None
     facts = network, is_mean, has_dropout
