@@ -7,6 +7,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import certify
+from noiseplan.privacy.ledger import compose
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
@@ -34,6 +35,7 @@ __all__ = [
     "Study",
     "certify",
     "compare",
+    "compose",
     "design",
     "split_by_label",
     "token_loss",

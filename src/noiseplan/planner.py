@@ -98,7 +98,7 @@ def design(
         floor=spending.least_charge,
         seed=request.seed,
         evidence=_evidence(responses, method),
-        verdict=" ".join([choice.verdict, *_instructions(problems, choice), *warned]),
+        verdict=" ".join([choice.verdict, *_instructions(problems, budget, choice), *warned]),
         gain=choice.gain,
     )
     return Plan(
@@ -147,11 +147,15 @@ def _evidence(responses: Sequence[Response], method: str) -> Any:
     return "none" if method == "uniform" and weakest != "exact" else weakest
 
 
-def _instructions(problems: list[Problem], choice: Choice) -> list[str]:
+def _instructions(problems: list[Problem], budget: Budget, choice: Choice) -> list[str]:
     """What whoever runs the plan must know."""
     sampling, scale, found = problems[0].sampling, choice.settings.lr_scale, []
     if any(problem.sampling != sampling for problem in problems):
         found.append(f"The models differ in sampling: the certificate is only for the first's, {sampling}.")
+    if budget.spent:
+        found.append(
+            f"It was designed for {budget}. Its certificate is for this run: compose gives the total."
+        )
     if scale != 1:
         runner = "PlanStrategy" if problems[0].privacy_unit == "client" else "make_private"
         found.append(f"Train at {scale:g} times the learning rate: {runner}(..., scale_lr=True) does that.")

@@ -14,7 +14,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.models.problem import EXACT_FLOOR, Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.privacy import checks
-from noiseplan.privacy.budget import Budget
+from noiseplan.privacy.budget import Budget, check_unit
 
 OBJECTIVES = ("loss", "tracking")
 MAX_DESCRIPTIONS = 100
@@ -69,6 +69,7 @@ class Request:
         share = largest.default_floor if self.floor is None else EXACT_FLOOR  # No step gets infinite noise.
         spending = Spending(problems[0].sampling, self.budget, steps, floor, floor_share=share)
         _ = spending.uniform  # Refuses a bad budget, or a floor that it cannot pay for.
+        check_unit(self.budget, problems[0].privacy_unit)
         if bands > 1:
             _ = replace(spending, bands=bands).uniform
         return spending

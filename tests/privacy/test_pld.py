@@ -88,6 +88,6 @@ def test_composed_gaussians_against_their_closed_form(seed):
     total, delta = 10 ** rng.uniform(-2.5, 1.6), 10.0 ** -rng.integers(3, 30)
     levels = make_levels(mus[None] * total / np.linalg.norm(mus), 0.015)
     truth = get_epsilon_gaussian(1 / total, delta)
-    assert truth <= max(pld_epsilons(levels, 1.0, delta, 0.0, truth, 1e-3, math.inf)) <= 1.006 * truth
+    assert truth <= max(pld_epsilons([(levels, 1.0)], delta, 0.0, truth, 1e-3, math.inf)) <= 1.006 * truth
     for poor_guess in (truth / 30, truth * 30):
-        assert truth <= max(pld_epsilons(levels, 1.0, delta, 0.0, poor_guess, 0.1, math.inf))
+        assert truth <= max(pld_epsilons([(levels, 1.0)], delta, 0.0, poor_guess, 0.1, math.inf))

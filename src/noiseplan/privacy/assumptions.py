@@ -1,32 +1,52 @@
 """What a certificate takes for granted, in words."""
 
-from typing import Literal
+from collections import defaultdict
+from collections.abc import Sequence
 
-from noiseplan.privacy.sampling import Sampling
+from noiseplan.privacy.runs import PrivacyUnit as PrivacyUnit
+from noiseplan.privacy.runs import Run
 
-PrivacyUnit = Literal["record", "client"]
 
-
-def assumptions(
-    sampling: Sampling, separation: int, selection_rho: float, unit: PrivacyUnit
-) -> tuple[str, ...]:
+def assumptions(runs: Sequence[Run], adjacency: str, selection_rho: float) -> tuple[str, ...]:
+    unit = runs[0].privacy_unit
     batch, step = ("batch", "step") if unit == "record" else ("cohort", "round")
-    selection = "No earlier choice, such as tuning, read the private data."
+    draws = [run.sampling.assumption(run.bands, unit, batch, step) for run in runs]
+    selection = f"No {'other' if runs[1:] else 'earlier'} choice, such as tuning, read the private data."
     if selection_rho:
         selection = (
             f"Earlier choices that read the private data were {selection_rho:g}-zCDP in all, "
-            f"under {sampling.adjacency} adjacency."
+            f"under {adjacency} adjacency."
         )
-        if sampling.is_amplified:
+        if any(run.sampling.is_amplified for run in runs):
             selection += " They did not choose the multipliers, the bands or the sampling."
+    once = "Each plan is run once for each time that it is listed." if runs[1:] else "The plan is run once."
     return (
-        sampling.assumption(separation, unit, batch, step),
+        *(_of_several(runs, draws, adjacency) if runs[1:] else draws),
         *_CONTRIBUTIONS[unit],
         "The noise is ideal Gaussian, fresh and secret; floating-point arithmetic is not modelled.",
-        "Only the noisy sums, and what is computed from them, are released. The plan is run once.",
+        f"Only the noisy sums, and what is computed from them, are released. {once}",
         f"The {batch} size, the stated number of {unit}s and the design data are public.",
         selection,
     )
+
+
+def _of_several(runs: Sequence[Run], draws: list[str], adjacency: str) -> list[str]:
+    unit, numbers = runs[0].privacy_unit, defaultdict(list)
+    for number, draw in enumerate(draws, 1):
+        numbers[draw].append(str(number))
+    stated = [f"Run{'s' * (len(each) > 1)} {', '.join(each)}: {draw}" for draw, each in numbers.items()]
+    stated.append(
+        "Each run draws its own samples and noise. A run's model and hyperparameters may depend on the "
+        "results of others. The list of plans, with their multipliers, bands and sampling, does not."
+    )
+    if len({getattr(run.sampling, "records", None) for run in runs} - {None}) > 1:
+        stated.append(
+            f"The runs state different numbers of {unit}s. A {unit} is charged for all of them, and whether "
+            f"it is in a run's data depends on no other {unit}."
+        )
+    for other in {run.sampling.adjacency for run in runs} - {adjacency}:
+        stated.append(f"The runs that were certified under {other} adjacency are converted to {adjacency}.")
+    return stated
 
 
 _CONTRIBUTIONS = {

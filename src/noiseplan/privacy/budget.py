@@ -1,10 +1,20 @@
 """The total privacy to spend."""
 
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
+from noiseplan.privacy.certificate import Certificate, certify_runs
+from noiseplan.privacy.ledger import all_runs, checked_entries
 from noiseplan.privacy.sampling import Sampling, check_sampling
+
+if TYPE_CHECKING:
+    from noiseplan.privacy.plan import Plan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,9 +24,12 @@ class Budget:
     Args:
         selection_rho: The zCDP charge of earlier choices that read the private data. It comes out of the
             budget: the certificate includes it, and training gets the rest.
+        spent: Plans already run on the same records, as `compose` takes them. A design gets what they leave,
+            and its plan's own `budget` is that part alone.
 
     Raises:
-        NoiseplanError: Unless it is one of those two forms, with finite numbers above zero.
+        NoiseplanError: Unless it is one of those two forms, with finite numbers above zero, and `spent`
+            leaves some of it.
 
     >>> print(Budget(epsilon=2, delta=1e-5))
     epsilon 2 at delta 1e-05
@@ -26,6 +39,7 @@ class Budget:
     delta: float | None = None
     rho: float | None = None
     selection_rho: float = 0.0
+    spent: Sequence[Plan | Certificate] = ()
 
     def __post_init__(self) -> None:
         if (self.epsilon is None) == (self.rho is None):
@@ -46,9 +60,53 @@ class Budget:
                 f"selection_rho {selection:g} leaves nothing of rho {self.rho:g} for training. "
                 "Raise the budget."
             )
+        object.__setattr__(self, "spent", checked_entries("spent", self.spent))
+        if runs := all_runs(self.spent):
+            if self.rho and any(run.sampling.is_amplified for run in runs):
+                raise NoiseplanError(
+                    "A rho budget cannot express what the Poisson runs in `spent` cost. "
+                    "Use Budget(epsilon=, delta=, spent=)."
+                )
+            before = certify_runs(runs, self.delta)
+            if share_spent(self, before) >= 1:
+                unit, amount = ("rho", before.rho) if self.rho else ("epsilon", before.epsilon)
+                raise NoiseplanError(
+                    f"The earlier runs already spend {unit} {amount:.6g}, which leaves nothing of "
+                    f"{self._total}. Raise the budget: it is the total, for those runs and the new one."
+                )
+
+    @property
+    def _total(self) -> str:
+        return f"rho {self.rho:g}" if self.rho else f"epsilon {self.epsilon:g} at delta {self.delta:g}"
 
     def __str__(self) -> str:
-        return f"rho {self.rho:g}" if self.rho else f"epsilon {self.epsilon:g} at delta {self.delta:g}"
+        count = len(all_runs(self.spent))
+        return self._total + (f", less {count:,} earlier run{'s' * (count > 1)}" if count else "")
+
+    def __repr__(self) -> str:
+        shown = budget_json(self) | ({"spent": self.spent} if self.spent else {})
+        return f"Budget({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+
+
+def share_spent(budget: Budget, certificate: Certificate) -> float:
+    """How much of the budget the certificate takes, where 1 is all."""
+    amount, allowed = (certificate.rho, budget.rho) if budget.rho else (certificate.epsilon, budget.epsilon)
+    return math.inf if amount is None or allowed is None else amount / allowed
+
+
+def budget_json(budget: Budget) -> dict[str, float | None]:
+    """Its numbers, which are all of a plan's own budget."""
+    return {name: getattr(budget, name) for name in ("epsilon", "delta", "rho", "selection_rho")}
+
+
+def check_unit(budget: Budget, unit: str) -> None:
+    """Refuse a budget whose earlier runs protect another unit."""
+    for run in all_runs(budget.spent)[:1]:
+        if run.privacy_unit != unit:
+            raise NoiseplanError(
+                f"The earlier runs protect a {run.privacy_unit} and this one a {unit}, and neither guarantee "
+                "gives the other. Give each kind a budget of its own."
+            )
 
 
 def check_budget(budget: Budget, sampling: Sampling) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,12 +10,16 @@ from numpy.typing import ArrayLike
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
 from noiseplan.privacy.accounting import bounds
+from noiseplan.privacy.accounting.cost import Cost
 from noiseplan.privacy.budget import Budget, check_budget
-from noiseplan.privacy.certificate import by_group, spent_epsilon, training_rho
+from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.checks import MAX_MULTIPLIER, MIN_MULTIPLIER, Floats
+from noiseplan.privacy.ledger import all_runs
+from noiseplan.privacy.runs import Run, by_group, cost_of
 from noiseplan.privacy.sampling import Sampling
 
 _ROUND_OFF = 1e-14  # 80 floors of rho / 80 do not add up to exactly rho
+_LEAST_EPSILON = 1e-12  # stands for an epsilon of zero, which is no budget
 
 # Shares of an epsilon budget to land between. The gap below 1 lets a plan load where round-off differs.
 _CLOSED_FORM, _NUMERICAL, _ROUGH = (1 - 1e-8, 1 - 1e-10), (0.997, 0.999), (0.995, 1.015)
@@ -28,27 +33,37 @@ def calibrate(
     period = sampling.period(bands)
     floor = checks.positive("floor", floor, or_zero=True)
     weights = _weights(shape, floor)
-    aim = _aim(budget, sampling)
+    earlier = all_runs(budget.spent)
+    is_amplified = sampling.is_amplified or any(run.sampling.is_amplified for run in earlier)
+    is_numerical = is_amplified or budget.selection_rho > 0 or any(run.selection_rho for run in earlier)
+    aim = _aim(budget, is_numerical)
     least, most = (sampling.unit_charge / sigma**2 for sigma in (MAX_MULTIPLIER, MIN_MULTIPLIER))
 
     def multipliers(log_k: float) -> Floats:
         charges = np.maximum(max(floor, least), math.exp(log_k) * weights)
         return np.clip(np.sqrt(sampling.unit_charge / charges), MIN_MULTIPLIER, MAX_MULTIPLIER)
 
+    def cost(log_k: float) -> Cost:
+        unit = earlier[0].privacy_unit if earlier else "record"
+        return cost_of([*earlier, Run(multipliers(log_k), sampling, bands, budget.selection_rho, unit)])
+
     def used(log_k: float, rough: bool = False) -> float:
         """The share spent of the rho budget, or of the epsilon aimed at."""
-        sigmas = multipliers(log_k)
+        total = cost(log_k)
         if budget.epsilon is None or budget.delta is None:
-            return training_rho(sigmas, sampling, bands) / ((budget.rho or 0) - budget.selection_rho)
-        spent, _ = spent_epsilon(sigmas, sampling, budget.delta, bands, budget.selection_rho, rough=rough)
-        return spent / aim
+            left = (budget.rho or 0) - total.selection_rho
+            return total.training_rho / left if left > 0 else math.inf
+        return total.epsilon(budget.delta, rough=rough)[0] / aim
 
     limits = math.log(max(floor, least)) - 1e-9, math.log(max(floor, most))
+    full, _ = _NUMERICAL if is_numerical and budget.epsilon else _CLOSED_FORM
+    if earlier and all(used(limits[0], rough) >= full for rough in (True, False)):
+        raise NoiseplanError(_nothing_left(budget, floor))
     rho = budget.rho or _gaussian_rho(aim, budget.delta or 0)
     start, slope = math.log(rho) - math.log(by_group(weights, period).sum(axis=1).max()), 1.0
     if budget.rho is not None:
         window = (1 - 1e-13, 1 - 1e-15)
-    elif sampling.is_amplified or budget.selection_rho:
+    elif is_numerical:
         window = _NUMERICAL
         if sampling.is_amplified:  # steer by the central limit: the cost is rate^2 (e^(2 charge) - 1)
             per_step = 2 * rho / (bands * sampling.group_rate()) ** 2 / math.ceil(len(weights) / period)
@@ -76,6 +91,16 @@ def calibrate(
     return multipliers(log_k)
 
 
+def own_budget(budget: Budget, certificate: Certificate) -> Budget:
+    """The part of a budget with earlier runs that one more run takes, with the margin of `calibrate`."""
+    if certificate.rho is not None and budget.rho:
+        return replace(
+            budget, spent=(), rho=max(certificate.rho, math.nextafter(budget.selection_rho, math.inf))
+        )
+    _, top = _NUMERICAL if certificate.rho is None or budget.selection_rho else _CLOSED_FORM
+    return replace(budget, spent=(), epsilon=(certificate.epsilon or _LEAST_EPSILON) / top)
+
+
 def _weights(shape: ArrayLike, floor: float) -> Floats:
     weights = checks.array("The shape", shape)
     checks.step_count(len(weights))
@@ -90,13 +115,12 @@ def _weights(shape: ArrayLike, floor: float) -> Floats:
     return weights / weights.max()
 
 
-def _aim(budget: Budget, sampling: Sampling) -> float:
+def _aim(budget: Budget, is_numerical: bool) -> float:
     """The epsilon to search for. The accountant is slow just above zero, so that stretch is stepped over.
 
     Far below delta, epsilon hardly matters: 2.5% more noise takes it from delta / 20 to zero.
     """
     epsilon, delta = budget.epsilon or 0, budget.delta or 0
-    is_numerical = sampling.is_amplified or budget.selection_rho
     return delta / 20 if is_numerical and epsilon < delta / 50 else epsilon
 
 
@@ -142,6 +166,16 @@ def _search(
                 x = (under[0] + over) / 2
     x, share = under or (limits[0], used(limits[0]))
     return x, share, slope
+
+
+def _nothing_left(budget: Budget, floor: float) -> str:
+    charged = [f"selection_rho {budget.selection_rho:g}"] if budget.selection_rho else []
+    charged += [f"a floor of {floor:g} on each step"] if floor else []
+    besides = f" once it pays for {' and '.join(charged)}" if charged else ""
+    return (
+        f"A budget of {budget}, has next to nothing left for training{besides}. Raise it: it is the total "
+        "for all runs, under the one adjacency that covers them."
+    )
 
 
 def _overspent(share: float, budget: Budget, floor: float, steps: int) -> str:

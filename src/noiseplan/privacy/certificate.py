@@ -1,23 +1,18 @@
 """An upper bound on the privacy that any schedule spends. The proofs are in docs/certificate.md."""
 
-import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, overload
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
-from noiseplan.privacy.accounting import bounds
-from noiseplan.privacy.accounting.levels import make_levels
-from noiseplan.privacy.accounting.pld import pld_epsilons
-from noiseplan.privacy.assumptions import PrivacyUnit, assumptions
+from noiseplan.privacy import checks, tiling
+from noiseplan.privacy.accounting.attacks import Curve, stated_curve
+from noiseplan.privacy.assumptions import assumptions
 from noiseplan.privacy.checks import Floats
-from noiseplan.privacy.sampling import Sampling, check_sampling
-
-# The spacing of the knots and the tolerance of the grid. The rough pass finds the scale for the fine one.
-_ROUGH, _FINE = (0.12, 5e-3), (0.015, 1e-3)
+from noiseplan.privacy.runs import PrivacyUnit, Run, checked_run, cost_of, shared_adjacency
+from noiseplan.privacy.sampling import Sampling
 
 
 @dataclass(frozen=True)
@@ -27,12 +22,67 @@ class Certificate:
     `bound` names what gave epsilon: "gaussian", "pld" or "renyi"; or "zcdp" where there is only rho.
     """
 
+    # The fields are what it states. What it was computed from is kept apart, where `asdict`, `vars`,
+    # `replace` and equality do not see it, and is missing if it was built by hand.
+    __slots__ = ("__dict__", "__weakref__", "_known_curve", "_runs")
+
     epsilon: float | None
     delta: float | None
     rho: float | None
     bound: str
     adjacency: str
     assumptions: tuple[str, ...]
+
+    @overload
+    def attack_rate(self, false_positive_rate: float) -> float: ...
+    @overload
+    def attack_rate(self, false_positive_rate: Sequence[float] | Floats) -> Floats: ...
+    def attack_rate(self, false_positive_rate: Any) -> float | Floats:
+        """An upper bound on the true positive rate of any test of whether one record was used.
+
+        Args:
+            false_positive_rate: How often the test may accuse wrongly, from 0 to 1; or a list of such rates.
+
+        Raises:
+            NoiseplanError: If a rate is not a number from 0 to 1.
+
+        >>> from noiseplan import FixedOrder
+        >>> round(certify([1.0], FixedOrder(batch_size=10, records=10)).attack_rate(0.05), 3)
+        0.26
+        """
+        rates = checks.probabilities("false_positive_rate", false_positive_rate)
+        found = self._curve().true_positive_rates(rates.ravel())
+        return found if rates.ndim else float(found[0])
+
+    @property
+    def advantage(self) -> float:
+        """An upper bound on any such test's true positive rate less its false positive rate."""
+        return self._curve().advantage()
+
+    def _curve(self) -> Curve:
+        if not hasattr(self, "_known_curve"):
+            curve = stated_curve(self.epsilon, self.delta, self.rho)
+            if runs := runs_of(self):
+                curve &= cost_of(runs).curve()
+            object.__setattr__(self, "_known_curve", curve)
+        return self._known_curve  # type: ignore[attr-defined]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain data, so that a pickle names no further class."""
+        return vars(self) | {"_runs": [vars(run) for run in runs_of(self)]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        attach_runs(self, [Run(**run) for run in vars(self).pop("_runs", ())])
+
+
+def runs_of(certificate: Certificate) -> tuple[Run, ...]:
+    """The runs that it covers, or none if it only states its numbers."""
+    return getattr(certificate, "_runs", ())
+
+
+def attach_runs(certificate: Certificate, runs: Sequence[Run]) -> None:
+    object.__setattr__(certificate, "_runs", tuple(runs))
 
 
 def certify(
@@ -57,66 +107,31 @@ def certify(
     Raises:
         NoiseplanError: If an argument is out of range, or the sampling cannot separate the bands.
 
+    The multipliers are those of one run. For several, use `compose`.
+
     >>> from noiseplan import Poisson
     >>> round(certify([1.0] * 100, Poisson(batch_size=80, records=1000), delta=1e-5).epsilon, 1)
     5.6
     """
-    if privacy_unit not in get_args(PrivacyUnit):
-        raise NoiseplanError(f'privacy_unit must be "record" or "client", not {privacy_unit!r}.')
-    sigmas = checks.multipliers(noise_multipliers)
-    check_sampling(sampling)
-    sampling.period(bands)
-    selection_rho = checks.selection_rho(selection_rho)
-    if delta is None and sampling.is_amplified:
-        name = type(sampling).__name__
+    run = checked_run(noise_multipliers, sampling, bands, selection_rho, privacy_unit)
+    certificate = certify_runs([run], delta)
+    tiling.warn_of_plans_in(run)
+    return certificate
+
+
+def certify_runs(runs: Sequence[Run], delta: float | None) -> Certificate:
+    """One certificate for all of these runs on the same records."""
+    amplified = [run.sampling for run in runs if run.sampling.is_amplified]
+    if delta is None and amplified:
+        name = type(amplified[0]).__name__
         raise NoiseplanError(f"{name} sampling is certified in (epsilon, delta). Give a delta, such as 1e-5.")
+    cost, adjacency = cost_of(runs), shared_adjacency(runs)
     epsilon, bound = None, "zcdp"
     if delta is not None:
         delta = checks.delta(delta)
-        epsilon, bound = spent_epsilon(sigmas, sampling, delta, bands, selection_rho)
-    rho = None if sampling.is_amplified else training_rho(sigmas, sampling, bands) + selection_rho
-    stated = assumptions(sampling, bands, selection_rho, privacy_unit)
-    return Certificate(epsilon, delta, rho, bound, sampling.adjacency, stated)
-
-
-def by_group(per_step: Floats, period: int) -> Floats:
-    """Row g holds steps g, g + period, ...: all that one record can take part in. Padded with zeros."""
-    period = min(period, len(per_step))
-    return np.ascontiguousarray(np.pad(per_step, (0, -len(per_step) % period)).reshape(-1, period).T)
-
-
-def training_rho(sigmas: Floats, sampling: Sampling, separation: int) -> float:
-    """The charge of a record that is in every batch it can be in."""
-    return float(by_group(sampling.unit_charge / sigmas**2, sampling.period(separation)).sum(axis=1).max())
-
-
-def spent_epsilon(
-    sigmas: Floats,
-    sampling: Sampling,
-    delta: float,
-    separation: int,
-    selection_rho: float,
-    *,
-    rough: bool = False,
-) -> tuple[float, str]:
-    """The least of the bounds that apply, and its name. `rough` is faster and looser, and still a bound."""
-    rho, rate = training_rho(sigmas, sampling, separation), sampling.group_rate(separation)
-    if rate == 1 and not selection_rho:
-        return bounds.gaussian_epsilon(rho, delta), "gaussian"
-    best = bounds.zcdp_epsilon(rho + selection_rho, delta), "renyi"
-    mus = by_group(1 / sigmas, sampling.period(separation)) if rate < 1 else np.array([[math.sqrt(2 * rho)]])
-    adding = math.inf
-    for spacing, tolerance in (_ROUGH,) if rough else (_ROUGH, _FINE):
-        levels = make_levels(mus, spacing)
-        if rate < 1 and best[1] != "pld":
-            best = min(best, (bounds.renyi_epsilon(levels, rate, delta, selection_rho), "renyi"))
-        for _ in range(6):  # the grid is fitted to the answer, so repeat while the answer moves
-            if (guess := best[0]) == 0:
-                return best
-            removing, adding = pld_epsilons(levels, rate, delta, selection_rho, guess, tolerance, adding)
-            best = min(best, (max(removing, adding), "pld"))
-            if best[0] > 0.7 * guess:
-                break
-    if best[1] != "pld" and not selection_rho:  # sampling can only help
-        best = min(best, (bounds.gaussian_epsilon(rho, delta), "gaussian"))
-    return best
+        epsilon, bound = cost.epsilon(delta)
+    rho = None if amplified else cost.rho
+    stated = assumptions(runs, adjacency, cost.selection_rho)
+    certificate = Certificate(epsilon, delta, rho, bound, adjacency, stated)
+    attach_runs(certificate, runs)
+    return certificate

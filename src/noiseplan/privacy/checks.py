@@ -47,6 +47,15 @@ def delta(value: object) -> float:
     return number
 
 
+def probabilities(name: str, values: object) -> Floats:
+    """Of a number or a list of numbers, with as many axes."""
+    with suppress(TypeError, ValueError, RuntimeError):
+        given = np.asarray(values)
+        if given.dtype.kind in "fiu" and given.ndim <= 1 and np.all((given >= 0) & (given <= 1)):
+            return given.astype(np.float64)
+    raise NoiseplanError(f"{name} must be a number from 0 to 1, such as 0.01 for 1%, not {values!r:.60}.")
+
+
 def selection_rho(value: object) -> float:
     number = positive("selection_rho", value, or_zero=True)
     if number > 1e9:

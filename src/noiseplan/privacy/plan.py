@@ -6,23 +6,28 @@ import hashlib
 import os
 from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks, planfile
+from noiseplan.privacy import checks, events, planfile, tiling
 from noiseplan.privacy.assumptions import PrivacyUnit
-from noiseplan.privacy.budget import Budget, check_budget, implied_selection_rho
-from noiseplan.privacy.calibration import calibrate
-from noiseplan.privacy.certificate import Certificate, certify
+from noiseplan.privacy.budget import Budget, check_budget, check_unit, implied_selection_rho, share_spent
+from noiseplan.privacy.calibration import calibrate, own_budget
+from noiseplan.privacy.certificate import Certificate, attach_runs, certify_runs
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.geometry import Geometry
+from noiseplan.privacy.ledger import all_runs
 from noiseplan.privacy.notes import DesignNotes
+from noiseplan.privacy.runs import Run, checked_run
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.privacy.strategy import Strategy
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -93,25 +98,29 @@ class Plan:
             lr_scale=checks.positive("lr_scale", lr_scale),
             privacy_unit=privacy_unit,
         )
-        unit, spent, allowed = (
-            ("rho", self.rho, budget.rho) if budget.rho else ("epsilon", self.epsilon, budget.epsilon)
-        )
-        if spent is None or allowed is None or not spent <= allowed * (1 + 1e-13):  # a sum's round-off
+        total = self.certificate
+        if budget.spent:
+            check_unit(budget, privacy_unit)
+            total = certify_runs(all_runs([*budget.spent, self]), budget.delta)
+        if not share_spent(budget, total) <= 1 + 1e-13:  # a sum's round-off
+            unit, spent = ("rho", total.rho) if budget.rho else ("epsilon", total.epsilon)
+            spender = "with the earlier runs it" if budget.spent else "its noise"
             raise NoiseplanError(
-                f"The plan is overspent: its noise spends {unit} {spent:.9g}, over its budget of {budget}. "
+                f"The plan is overspent: {spender} spends {unit} {spent:.9g}, over its budget of {budget}. "
                 "Design it again for the budget you mean."
             )
+        if budget.spent:  # a plan and its file stand alone
+            vars(self).update(budget=own_budget(budget, self.certificate))
 
     @cached_property
     def certificate(self) -> Certificate:
-        return certify(
-            self.noise_multipliers,
-            self.sampling,
-            self.budget.delta,
-            bands=self.correlation.separation,
-            selection_rho=self.budget.selection_rho,
-            privacy_unit=self.privacy_unit,
-        )
+        return certify_runs([self._run()], self.budget.delta)
+
+    def _run(self) -> Run:
+        bands, selection = self.correlation.separation, self.budget.selection_rho
+        run = checked_run(self.noise_multipliers, self.sampling, bands, selection, self.privacy_unit)
+        tiling.remember(run)
+        return run
 
     @property
     def epsilon(self) -> float | None:
@@ -141,6 +150,23 @@ class Plan:
     def strategy(self) -> sparse.csr_array:
         """C, where the noise is clip * diag(noise_multipliers) @ inv(C) @ z."""
         return self.correlation.sparse()
+
+    def dp_event(self, group: int | None = None) -> DpEvent:
+        """One record's steps as an event of dp-accounting, for an accountant with its default relation.
+
+        Args:
+            group: The record's group, or its batch in a fixed order. By default, the one that loses most.
+
+        Raises:
+            NoiseplanError: If the plan has no such group.
+
+        >>> import noiseplan as npl
+        >>> from dp_accounting.pld import PLDAccountant
+        >>> plan = npl.design(npl.Linear([0, 1 / 3]), npl.Budget(epsilon=1, delta=1e-5))
+        >>> round(PLDAccountant().compose(plan.dp_event()).get_epsilon(plan.delta), 3)
+        1.0
+        """
+        return events.dp_event(self._run(), self.delta, group)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -230,6 +256,7 @@ class Plan:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, noise_multipliers=checks.read_only(state["noise_multipliers"]))
+        attach_runs(self.certificate, [self._run()])  # the first release pickled only its numbers
 
     def __repr__(self) -> str:
         spent = (

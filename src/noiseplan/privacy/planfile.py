@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import write_text
 from noiseplan.privacy.assumptions import PrivacyUnit
-from noiseplan.privacy.budget import Budget
+from noiseplan.privacy.budget import Budget, budget_json
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.notes import DesignNotes, Record
@@ -117,7 +117,7 @@ def write(path: str | os.PathLike[str], certificate: Certificate, **plan: Any) -
     kind, bands = _describe(plan["correlation"])
     plan.update(
         sampling=plan["sampling"].as_json(),
-        budget=asdict(plan["budget"]),
+        budget=budget_json(plan["budget"]),
         steps=len(plan["noise_multipliers"]),
         noise_multipliers=plan["noise_multipliers"].tolist(),
         correlation={"kind": kind, "bands": bands, "values": plan["correlation"].values.tolist()},

@@ -4,11 +4,12 @@ It is imported on first use, as it takes longer to import than most certificates
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import optimize, special
 
-from noiseplan.privacy.accounting.levels import Levels
+from noiseplan.privacy.accounting.levels import Levels, Stage
 from noiseplan.privacy.checks import Floats
 
 _ANY_ORDERS = 1 + np.geomspace(0.011, 1e14, 1500)
@@ -34,8 +35,14 @@ def zcdp_epsilon(rho: float, delta: float) -> float:
     return _convert(_ANY_ORDERS, rho * _ANY_ORDERS, delta)
 
 
-def renyi_epsilon(levels: Levels, rate: float, delta: float, selection_rho: float) -> float:
-    """The worst group of Poisson-sampled Gaussian steps, with rate below 1."""
+def renyi_epsilon(stages: Sequence[Stage], delta: float, rho: float) -> float:
+    """Poisson-sampled Gaussian steps, with rates below 1, and a further charge of `rho`."""
+    worst = sum(_log_moments(levels, rate) for levels, rate in stages)
+    return _convert(_WHOLE_ORDERS, worst / (_WHOLE_ORDERS - 1) + rho * _WHOLE_ORDERS, delta)
+
+
+def _log_moments(levels: Levels, rate: float) -> Floats:
+    """log E[likelihood ratio ** order] of the worst group, for each whole order."""
     hits = np.arange(2, _WHOLE_ORDERS[-1] + 1)
     exponent = np.outer(levels.knots**2 / 2, hits * (hits - 1.0))
     log_expm1 = exponent + np.log(-np.expm1(-exponent))
@@ -51,8 +58,7 @@ def renyi_epsilon(levels: Levels, rate: float, delta: float, selection_rho: floa
         )
         peak = terms.max(axis=1)
         log_excess[:, column] = peak + np.log(np.exp(terms - peak[:, None]).sum(axis=1))
-    worst = (levels.counts @ np.logaddexp(0, levels.log_mix(log_excess))).max(axis=0)
-    return _convert(_WHOLE_ORDERS, worst / (_WHOLE_ORDERS - 1) + selection_rho * _WHOLE_ORDERS, delta)
+    return (levels.counts @ np.logaddexp(0, levels.log_mix(log_excess))).max(axis=0)
 
 
 def _faint_epsilon(mu: float, delta: float) -> float:

@@ -56,6 +56,10 @@ class Levels:
             )
 
 
+Stage = tuple[Levels, float]
+"""The groups of one run, and the rate at which a record is sampled. A record is in one group of each."""
+
+
 def make_levels(mus: Floats, spacing: float) -> Levels:
     """`mus` has a row for each group, padded with zeros. Knots are about a factor 1 + spacing apart."""
     mus = np.sort(mus, axis=1)

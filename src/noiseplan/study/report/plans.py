@@ -4,6 +4,7 @@ from dataclasses import asdict
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
+from noiseplan.privacy.budget import budget_json
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.geometry import ShapedLayer
 from noiseplan.privacy.plan import Plan
@@ -36,7 +37,7 @@ def certificate_json(certificate: Certificate, sampling: Sampling, steps: int, b
 
 def plan_json(plan: Plan) -> dict[str, Any]:
     return certificate_json(plan.certificate, plan.sampling, plan.steps, plan.bands) | {
-        "budget": asdict(plan.budget),
+        "budget": budget_json(plan.budget),
         "privacy_unit": plan.privacy_unit,
         "clip": plan.clip,
         "smooth_clip": plan.smooth_clip,

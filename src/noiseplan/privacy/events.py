@@ -1,0 +1,49 @@
+"""A run as an event of dp-accounting, so that a reviewer can price it without this package's accountant."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import checks
+from noiseplan.privacy.runs import Run, cost_of
+
+if TYPE_CHECKING:
+    from dp_accounting import DpEvent
+
+
+def dp_event(run: Run, delta: float | None, group: int | None) -> DpEvent:
+    import dp_accounting as peer  # slow to import
+
+    rows = run.grouped(run.sigmas)
+    group = _worst_group(run, delta) if group is None else checks.count("group", group, least=0)
+    if group >= len(rows):
+        raise NoiseplanError(f"There is no group {group}: this plan's are 0 to {len(rows) - 1}.")
+    clips = math.sqrt(2 * run.sampling.unit_charge)  # how far one record can move a sum
+    events = [peer.ZCDpEvent(run.selection_rho)] if run.selection_rho else []
+    for sigma, count in Counter(rows[group][rows[group] > 0].tolist()).items():
+        step = peer.GaussianDpEvent(sigma / clips)
+        step = peer.PoissonSampledDpEvent(run.rate, step) if run.rate < 1 else step
+        events.append(peer.SelfComposedDpEvent(step, count))
+    return peer.ComposedDpEvent(events)
+
+
+def _worst_group(run: Run, delta: float | None) -> int:
+    if run.rate == 1 or delta is None:
+        return int(run.group_rhos.argmax())
+    cost = cost_of([run])
+    [(mus, rate)] = cost.sampled
+
+    def epsilon(groups: np.ndarray) -> float:
+        return replace(cost, sampled=[(mus[groups], rate)]).epsilon(delta)[0]
+
+    # The accountant prices the worst of many groups at once, so halving them is quicker than trying each.
+    _, groups = np.unique(np.sort(mus, axis=1), axis=0, return_index=True)
+    while len(groups) > 1:
+        groups = max(np.array_split(groups, 2), key=epsilon)
+    return int(groups[0])

@@ -1,0 +1,68 @@
+"""One certificate for several runs on the same records. The proof is in docs/ledger.md."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Set
+from typing import TYPE_CHECKING
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.certificate import Certificate, certify_runs, runs_of
+from noiseplan.privacy.runs import Run
+
+if TYPE_CHECKING:
+    from noiseplan.privacy.plan import Plan
+
+
+def compose(plans: Iterable[Plan | Certificate], delta: float | None = None) -> Certificate:
+    """One certificate for running each plan once on the same records. List a plan twice to run it twice.
+
+    A later run's model and hyperparameters may depend on earlier results. Its noise and sampling may not.
+
+    Args:
+        plans: Plans, or certificates from `certify` for runs that have no plan.
+        delta: The delta at which to state epsilon. By default, the one that the plans state.
+
+    Raises:
+        NoiseplanError: If the plans differ in unit, mix `Poisson` with `AnyBatches`, or need a delta.
+
+    >>> import noiseplan as npl
+    >>> plan = npl.design(npl.Linear([0, 1 / 3]), npl.Budget(epsilon=1, delta=1e-5))
+    >>> round(npl.compose([plan, plan], delta=1e-5).epsilon, 2)
+    1.47
+    """
+    entries = checked_entries("plans", plans)
+    if not entries:
+        raise NoiseplanError("There are no plans to compose. Give a list of at least one.")
+    if delta is None:
+        stated = sorted({entry.delta for entry in entries if entry.delta is not None})
+        if stated[1:]:
+            raise NoiseplanError(
+                f"The plans state different deltas, from {stated[0]:g} to {stated[-1]:g}. "
+                "Give the delta at which to state their total."
+            )
+        delta = stated[0] if stated else None
+    return certify_runs(all_runs(entries), delta)
+
+
+def checked_entries(name: str, given: Iterable[Plan | Certificate]) -> tuple[Plan | Certificate, ...]:
+    # A set would count a plan that is run twice as one.
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping | Set):
+        raise NoiseplanError(f"{name} must be a list of plans, as in [first, second], not {given!r:.60}.")
+    entries = tuple(given)
+    for index, entry in enumerate(entries):
+        certificate = getattr(entry, "certificate", entry)
+        if not isinstance(certificate, Certificate):
+            remedy = "Open it with Plan.load." if isinstance(entry, str | os.PathLike) else "Give a Plan."
+            raise NoiseplanError(f"{name}[{index}] is {entry!r:.60}, not a plan. {remedy}")
+        if not runs_of(certificate):
+            raise NoiseplanError(
+                f"{name}[{index}] is a certificate that only states its numbers, as one built by hand or "
+                "pickled by the first release does. Give its plan, or call certify again."
+            )
+    return entries
+
+
+def all_runs(entries: Iterable[Plan | Certificate]) -> list[Run]:
+    certificates = (entry if isinstance(entry, Certificate) else entry.certificate for entry in entries)
+    return [run for certificate in certificates for run in runs_of(certificate)]
