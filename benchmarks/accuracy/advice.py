@@ -16,7 +16,7 @@ from torch import nn, optim
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from benchmarks.common.recipes import DELTA, PRIVATE_RECORDS, unscaled
+from benchmarks.common.recipes import DELTA, PLAIN, PRIVATE_RECORDS, unscaled
 from benchmarks.common.results import FOLDER, interval, print_table, saved
 from benchmarks.common.training import accuracy, train_with_plan
 
@@ -55,7 +55,9 @@ class Setting:
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             recipe = replace(self.recipe(rate), public_data=public)
-            npl.design(recipe, npl.Budget(epsilon=self.epsilon, delta=DELTA), method).save(path)
+            npl.design(recipe, npl.Budget(epsilon=self.epsilon, delta=DELTA), method, options=PLAIN).save(
+                path
+            )
         return npl.Plan.load(path)
 
     def accuracies(self, plan: npl.Plan, rate: float, seeds: tuple[int, ...], scored: str) -> np.ndarray:

@@ -20,7 +20,7 @@ BUDGET = npl.Budget(epsilon=2, delta=recipes.DELTA)
 def measure(network_name: str, steps: int, batch_size: int | None) -> tuple[npl.Plan, Result]:
     (network, rate), name = NETWORKS[network_name], f"batch-{network_name}-{steps}/{batch_size}"
     data, sampling = recipes.fashion(pooled=network is recipes.mlp), SAMPLINGS["poisson"]
-    options = npl.Options(batch_size=batch_size)
+    options = npl.Options(batch_size=batch_size, geometry=False)
     plan = kept_plan(
         name,
         lambda: npl.design(recipes.recipe(network, sampling, rate, steps=steps), BUDGET, options=options),

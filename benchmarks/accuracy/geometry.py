@@ -14,12 +14,11 @@ import numpy as np
 
 import noiseplan as npl
 from benchmarks.accuracy.tasks import TASKS
-from benchmarks.common.recipes import DELTA
+from benchmarks.common.rates import TUNING_SEED, best_rate, rounded
+from benchmarks.common.recipes import DELTA, PLAIN
 from benchmarks.common.results import interval, print_table, saved
 from benchmarks.common.training import accuracy, train_with_opacus, train_with_plan
 
-TUNING_SEED = 100
-PLAIN = npl.Options(geometry=False)
 DESIGNS = {
     "timing": {"method": "linearized"},
     "plain": {"options": PLAIN},
@@ -75,28 +74,17 @@ class Arm:
         return saved(f"geometry/{self.task}-{self.epsilon}/{self.method}/{run}", train)
 
     def advised_rate(self, uniform_rate: float) -> float:
-        return _rounded(uniform_rate * (1 if self.method == "opacus" else self.plan().lr_scale))
+        return rounded(uniform_rate * (1 if self.method == "opacus" else self.plan().lr_scale))
 
     def rate(self) -> float:
-        """Factors of 2 until both neighbours of the best are worse, then the top of their parabola."""
         start = self.advised_rate(TASKS[self.task].first_rate)
         if TASKS[self.task].is_tuned:
             return start
-        while True:
-            rates = start * np.array([0.5, 1, 2])
-            scores = [self.score(rate, TUNING_SEED, testing=False) for rate in rates]
-            if scores[1] == max(scores):
-                curvature, slope, _ = np.polyfit([-1, 0, 1], scores, 2)
-                return _rounded(start * 2 ** (-slope / (2 * curvature)))
-            start = rates[np.argmax(scores)]
+        return best_rate(lambda rate: self.score(rate, TUNING_SEED, testing=False), start)
 
     def accuracies(self) -> np.ndarray:
         rate = self.rate()
         return np.array([self.score(rate, seed, testing=True) for seed in range(TASKS[self.task].seeds)])
-
-
-def _rounded(rate: float) -> float:
-    return float(f"{rate:.2g}")
 
 
 def report(settings: dict[tuple[str, int], tuple[str, ...]]) -> None:

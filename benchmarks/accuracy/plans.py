@@ -1,4 +1,4 @@
-"""Test accuracy at equal certificates: uniform, timed, generic and fitted correlated noise.
+"""Test accuracy at equal certificates: uniform, timed, generic and fitted correlated noise, with no geometry.
 
     python -m benchmarks.accuracy.plans [PART ...]
 
@@ -13,11 +13,10 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from torch.utils.data import TensorDataset
 
 import noiseplan as npl
 from benchmarks.accuracy.plot import draw
-from benchmarks.common import recipes, scattering
+from benchmarks.common import recipes
 from benchmarks.common.recipes import DELTA, PRIVATE_RECORDS
 from benchmarks.common.results import FOLDER, interval, print_table, saved
 from benchmarks.common.training import accuracy, train_with_opacus, train_with_plan
@@ -33,8 +32,6 @@ SAMPLINGS = {
     "fixed": npl.FixedOrder(batch_size=500, records=PRIVATE_RECORDS),
 }
 EPSILONS, OPACUS_EPSILONS = (0.5, 2, 8), (0.5, 2, 4, 8)
-SCATTERING_RATES = {1: (4, 8, 16, 32), 3: (8, 16, 32)}
-"""The rates to try, by epsilon. More noise favours a lower rate."""
 TIMED_EPSILON = 2
 Trial = Callable[[float, int, bool], float]
 """The accuracy for (rate, seed, whether to score on the test set)."""
@@ -125,7 +122,8 @@ def mlp(sampling: str, epsilon: float) -> tuple[dict[str, Result], dict[str, npl
         return name, trial
 
     def designed(method: str, rate: float) -> Callable[[], npl.Plan]:
-        return lambda: npl.design(recipes.recipe(recipes.mlp, SAMPLINGS[sampling], rate), budget, method)
+        recipe = recipes.recipe(recipes.mlp, SAMPLINGS[sampling], rate)
+        return lambda: npl.design(recipe, budget, method, options=recipes.PLAIN)
 
     add("uniform", designed("uniform", 1.0))
     rate = results["uniform"].rate  # Designs start from the recipe as tuned for uniform noise.
@@ -139,36 +137,6 @@ def mlp(sampling: str, epsilon: float) -> tuple[dict[str, Result], dict[str, npl
     if epsilon == TIMED_EPSILON:
         add("timed", designed("nonlinear", rate))
     return results, plans
-
-
-def scattering_trial(train: Callable[..., None], rate: float, seed: int, testing: bool) -> float:
-    """Tuning is scored on the last 10,000 training records, and repeats the first 10,000 in their place."""
-    private = scored = scattering.features("train")
-    if testing:
-        scored = scattering.features("t10k")
-    else:
-        scored = TensorDataset(*private[PRIVATE_RECORDS:])
-        private = TensorDataset(*private[np.arange(len(private)) % PRIVATE_RECORDS])
-    recipe = scattering.recipe(rate, seed)
-    train(recipe, private=private, seed=seed)
-    return accuracy(recipe.model, scored)
-
-
-@cache
-def scattering_results(epsilon: float) -> tuple[Result, Result, npl.Plan]:
-    name, budget = f"scattering-{epsilon}", npl.Budget(epsilon=epsilon, delta=DELTA)
-    plan = kept_plan(
-        f"{name}/auto", lambda: npl.design(scattering.recipe(scattering.PUBLISHED_RATE, 0), budget)
-    )
-    found = []
-    for method, train in (
-        ("opacus", partial(train_with_opacus, epsilon=epsilon)),
-        ("auto", partial(train_with_plan, plan=plan)),
-    ):
-        trial, rates = partial(scattering_trial, train), SCATTERING_RATES[epsilon]
-        rate = max(rates, key=lambda rate: run(f"{name}/{method}", trial, rate, 100, False))
-        found.append(tested(f"{name}/{method}", trial, rate))
-    return *found, plan
 
 
 def matching_epsilon(target: float) -> str:
@@ -233,11 +201,6 @@ def report(plot: Path | None) -> None:
         ):
             curves[label] = {epsilon: mlp(sampling, epsilon)[0][method].accuracies for epsilon in EPSILONS}
         draw(curves, plot)
-    rows = []
-    for epsilon in SCATTERING_RATES:
-        stock, ours, plan = scattering_results(epsilon)
-        rows.append([epsilon, stock, ours, ours.above(stock), f"{stock.rate:g}, {ours.rate:g}", plan.bands])
-    print_table(["Epsilon", "Opacus", "auto", "Gain", "Rates", "Bands"], rows)
 
 
 def main() -> None:
@@ -247,7 +210,6 @@ def main() -> None:
         for epsilon in EPSILONS
     }
     parts |= {f"opacus-{epsilon}": partial(opacus, epsilon) for epsilon in OPACUS_EPSILONS}
-    parts |= {f"scattering-{epsilon}": partial(scattering_results, epsilon) for epsilon in SCATTERING_RATES}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "parts", nargs="*", metavar="PART", help=f"run only these, and print no tables: {', '.join(parts)}"

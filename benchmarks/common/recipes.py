@@ -16,6 +16,7 @@ import noiseplan as npl
 FASHION = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
 PRIVATE_RECORDS = 50_000
 DELTA = 1e-5
+PLAIN = npl.Options(geometry=False)
 
 
 @cache

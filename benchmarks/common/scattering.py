@@ -6,11 +6,8 @@ import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
-import noiseplan as npl
 from benchmarks.common.recipes import images
 from benchmarks.common.results import FOLDER
-
-RECORDS, BATCH_SIZE, EPOCHS, PUBLISHED_RATE = 60_000, 8_192, 40, 16.0
 
 
 @cache
@@ -28,17 +25,3 @@ def features(split: str) -> TensorDataset:
         torch.save(torch.cat(parts), path.with_suffix(".draft"))
         path.with_suffix(".draft").replace(path)
     return TensorDataset(torch.load(path), labels)
-
-
-def recipe(rate: float, seed: int) -> npl.Recipe:
-    """It has no public data, so its plans come from the optimizer alone."""
-    torch.manual_seed(seed)
-    model = nn.Linear(81 * 7 * 7, 10)
-    return npl.Recipe(
-        model,
-        nn.CrossEntropyLoss(),
-        torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9),
-        steps=round(EPOCHS * RECORDS / BATCH_SIZE),
-        clip=0.1,
-        sampling=npl.Poisson(batch_size=BATCH_SIZE, records=RECORDS),
-    )

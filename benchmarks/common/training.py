@@ -62,18 +62,21 @@ def opacus_multiplier(epsilon: float, rate: float, steps: int) -> float:
 
 
 def train_with_opacus(recipe: npl.Recipe, epsilon: float, private: TensorDataset, seed: int) -> None:
-    """Opacus's sampler, ghost clipping, noise and PRV calibration, at the recipe's exact sampling rate."""
+    """Opacus's sampler, clipping, noise and PRV calibration, at the recipe's exact sampling rate."""
     torch.manual_seed(seed)
     sampling = recipe.sampling
-    model, optimizer, loss, _ = PrivacyEngine().make_private(
+    # The two modes give the same sums. Ghost clipping is the faster, except for convolutions.
+    is_ghost = not any(isinstance(layer, torch.nn.Conv2d) for layer in recipe.model.modules())
+    model, optimizer, *wrapped, _ = PrivacyEngine().make_private(
         module=recipe.model,
         optimizer=recipe.optimizer,
         criterion=recipe.loss,
         data_loader=DataLoader(private, batch_size=sampling.batch_size),
         noise_multiplier=opacus_multiplier(epsilon, sampling.rate, recipe.steps),
         max_grad_norm=recipe.clip,
-        grad_sample_mode="ghost",
+        grad_sample_mode="ghost" if is_ghost else "hooks",
     )
+    loss = wrapped[0] if is_ghost else recipe.loss
     # make_private rounds the rate to 1 / len(loader), which is not the recipe's where batches do not divide.
     optimizer.expected_batch_size = sampling.batch_size
     sampler = UniformWithReplacementSampler(

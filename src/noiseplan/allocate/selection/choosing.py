@@ -94,6 +94,13 @@ def choose_by_simulation(
     if is_clear(gain) or not may_decline:
         return best.chosen(f"{'This plan helps' if is_clear(gain) else 'No clear gain'}. {finding}", gain)
     unresolved = gain is not None and gain.estimate >= CLEAR_GAIN
+    if (
+        unresolved and best.settings.geometry
+    ):  # A few public records must not leave a user worse off than none.
+        opening = (
+            "No gain is clear. The noise stays uniform, in the geometry chosen when nothing is simulated"
+        )
+        return Choice(uniform, "uniform", f"{opening}. {finding}").shaped(shape(uniform, 1.0))
     opening = "Uniform is kept, as no gain is clear" if unresolved else "Uniform is as good here"
     return Choice(uniform, "uniform", f"{opening}. {finding}")
 
