@@ -35,10 +35,10 @@ def study(folder, weights=0, stall_at=None):
 
     Simulation.evaluate = counting
     try:
-        found = npl.compare(recipe, budget, ["linearized"], repeats=6, perturb=False, folder=folder)
+        found = npl.compare(recipe, budget, ["linearized"], repeats=4, perturb=False, folder=folder)
     finally:
         Simulation.evaluate = evaluate
-    return [row.mean for row in found.rows], len(evaluated)
+    return [row.mean for row in (*found.rows, *found.baselines)], len(evaluated)
 
 def resume(folder, rank):
     distributed.init_process_group("gloo", f"file://{folder}.store", rank=rank, world_size=2)
@@ -77,8 +77,8 @@ def test_a_killed_study_resumes_and_two_processes_share_what_is_left(tmp_path):
     assert saved == {name: (folder / name).stat().st_mtime_ns for name in saved}
     study = runpy.run_path(str(script))["study"]
     expected, repeats = study(None)
-    assert repeats == 6
+    assert repeats == 3 * 4  # The plans, the warm start, and the best plan on records that it has seen.
     for rank in range(2):
         means, evaluated = json.loads((tmp_path / f"cells-{rank}.json").read_text())
-        assert (means, evaluated) == (pytest.approx(expected), 2)
+        assert (means, evaluated) == (pytest.approx(expected), (repeats - 2) / 2)
     assert study(folder) == (means, 0)

@@ -8,7 +8,7 @@ from rich.text import Text
 from noiseplan.cli.report import console, print_rows
 from noiseplan.study import verdict
 from noiseplan.study.report.plans import guarantee, shaped_layers
-from noiseplan.study.report.tables import by_measure, transfer_lines
+from noiseplan.study.report.tables import baseline_table, by_measure, transfer_lines
 from noiseplan.study.result import Study
 from noiseplan.study.rows import AS_DESIGNED, MEASURES, PRIVATE, UNIFORM, Row
 
@@ -32,6 +32,9 @@ def print_study(study: Study) -> None:
         ],
     )
     _print_measures(study, AS_DESIGNED, "")
+    if study.baselines:
+        header, *body = baseline_table(study)
+        _print_table(f"Using the public data itself: gains over {study.best}", header, body)
     if lines := transfer_lines(study):
         measures = " or ".join(dict.fromkeys(MEASURES[line.uniform.measure] for line in lines))
         _print_table(

@@ -20,14 +20,14 @@ from noiseplan.progress import Meter, meter
 from noiseplan.request import Request
 from noiseplan.simulate.batches import records_in
 from noiseplan.simulate.team import Team, joined
-from noiseplan.study import refusals, verdict
+from noiseplan.study import baselines, refusals, verdict
 from noiseplan.study.measuring.cache import Cache
 from noiseplan.study.measuring.measurer import Entry, Measurer, opened
 from noiseplan.study.measuring.variants import Variant, for_evaluation, perturbations, scale_rate
 from noiseplan.study.refusals import MAX_REPEATS
 from noiseplan.study.report.plans import method_name
 from noiseplan.study.result import Study
-from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM, Arm, tabulate
+from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM, Arm, Row, tabulate
 
 
 def compare(
@@ -188,18 +188,25 @@ class _Comparison:
             measured = {AS_DESIGNED: self._measured(AS_DESIGNED, measurer, entries)}
             bar.stage("checking propagation")
             survival, check = measurer.propagation(plans[UNIFORM])
+            is_simulated = measurer.simulation is not None
             notes = self._notes(measurer, plans, tuned, bool(set(scenarios) - {PRIVATE}))
         for index, (name, variant) in enumerate(scenarios.items(), 1):
             bar.stage(f"transfer {index} of {len(scenarios)}")
             measured[name] = self._transferred(name, variant, dict(entries), bar)
         rows = tabulate(measured)
         best, conclusion = verdict.conclude(rows, objective)
+        public: tuple[Row, ...] = ()
+        if is_simulated and objective == "loss":
+            bar.stage("training on public data")
+            opener = partial(opened, request=self.request, cache=self.cache, bar=bar)
+            chosen = best, entries[best], measured[AS_DESIGNED][best]
+            public = baselines.measure(base.description, opener, *chosen, self.repeats, tuned)
         warnings = [verdict.OUTSIDE] * (PRIVATE in scenarios) + verdict.losses(rows, objective)
         warnings += verdict.without_geometry(self.unshaped)
         if check and not check.holds:
             warnings.append(f"{check.verdict} Trust the measured comparison, not the predicted survival.")
         return Study(
-            verdict=conclusion,
+            verdict=" ".join([conclusion, *baselines.advice(public)]),
             best=best,
             warnings=(*warnings, *self.warnings),
             outside_certificate=PRIVATE in scenarios,
@@ -208,9 +215,10 @@ class _Comparison:
             design_seconds={name: took for name, (_, took, _) in entries.items() if took is not None},
             lr_scales=rates,
             rows=rows,
+            baselines=public,
             survival=survival,
             propagation=check,
-            notes=notes,
+            notes=(*notes, *baselines.notes(public)),
         )
 
     def _transferred(

@@ -20,6 +20,7 @@ class Findings:
     design_seconds: Mapping[str, float] = field(repr=False)
     lr_scales: Mapping[str, float] = field(repr=False)
     rows: tuple[Row, ...] = field(default=(), repr=False)
+    baselines: tuple[Row, ...] = field(default=(), repr=False)
     survival: Array = field(repr=False)
     propagation: PropagationCheck | None = field(default=None, repr=False)
     notes: tuple[str, ...] = field(default=(), repr=False)

@@ -33,6 +33,7 @@ class Study(Findings):
         objective, outside_certificate: What plans were judged by, and whether private data was read.
         plans, design_seconds, lr_scales: By name. A scale is the factor on the rate that the plan ran at.
         rows: One for each scenario, pair of plans and measure.
+        baselines: Like rows, for training on the public data alone and for a warm start, beside `best`.
         survival: The predicted error at the end of the run from unit noise at each step.
         propagation: Whether real noise bears that out; None where nothing was simulated.
     """
@@ -69,6 +70,7 @@ def as_json(study: Study) -> dict[str, Any]:
             "design_seconds": dict(study.design_seconds),
             "lr_scales": dict(study.lr_scales),
             "rows": [asdict(row) for row in study.rows],
+            "baselines": [asdict(row) for row in study.baselines],
             "propagation": check
             and {"holds": check.holds, "verdict": check.verdict, "windows": [*map(asdict, check.windows)]},
             "survival": study.survival.tolist(),

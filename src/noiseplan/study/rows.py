@@ -1,7 +1,7 @@
 """From measured runs to the rows of a study: gains, their intervals and their outcomes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Literal
@@ -14,6 +14,7 @@ from noiseplan.allocate.selection.verdicts import CLEAR_GAIN
 
 UNIFORM, RECOMPUTED = "uniform", "recomputed linearized"
 AS_DESIGNED, PRIVATE = "as designed", "private data"
+ALONE, WARM, FLATTERED = "public data alone", "warm start", "plan scored on its training records"
 MEASURES = {
     "error": "exact error",
     "scaled_loss": "held-out loss after temperature scaling",
@@ -27,6 +28,7 @@ OVERFLOW = 1e100
 """Beyond this a run has diverged, and a variance would not fit in a float."""
 
 Outcome = Literal["better", "worse", "as good", "unresolved", "diverged"]
+_Figure = float | None
 
 
 @dataclass(frozen=True)
@@ -64,15 +66,26 @@ class Row:
 
 
 def tabulate(scenarios: Mapping[str, Mapping[str, Arm]]) -> tuple[Row, ...]:
-    rows = [
-        _row(scenario, arms, method, against, measure)
+    return corrected(
+        row
         for scenario, arms in scenarios.items()
         for method, against in _pairs(scenario, arms)
-        for measure in MEASURES
-        if measure in arms[UNIFORM].values
-    ]
+        for row in rows_between(scenario, method, arms[method], against, arms[against])
+    )
+
+
+def rows_between(scenario: str, method: str, ours: Arm, against: str, theirs: Arm) -> Iterator[Row]:
+    """One for each measure that both have. They await Holm's correction."""
+    settings = ours.lr_scale, theirs.lr_scale, ours.design_seconds, scenario == PRIVATE
+    for measure in MEASURES:
+        if measure in ours.values and measure in theirs.values:
+            found = _compared(ours.values[measure], theirs.values[measure], measure)
+            yield Row(scenario, method, against, measure, *found, *settings)
+
+
+def corrected(uncorrected: Iterable[Row]) -> tuple[Row, ...]:
     # A family asks one question of one measure: all plans against uniform noise, say, in every transfer.
-    families = defaultdict(list)
+    rows, families = list(uncorrected), defaultdict(list)
     for index, row in enumerate(rows):
         if row.p_value is not None and not row.low == row.high == 0:
             setting = row.scenario if row.scenario in (AS_DESIGNED, PRIVATE) else None
@@ -101,8 +114,9 @@ def _pairs(scenario: str, arms: Mapping[str, Arm]) -> Iterable[tuple[str, str]]:
         yield from ((later, earlier) for earlier, later in combinations(plans, 2))
 
 
-def _row(scenario: str, arms: Mapping[str, Arm], method: str, against: str, measure: str) -> Row:
-    ours, theirs = arms[method].values[measure], arms[against].values[measure]
+def _compared(
+    ours: Array, theirs: Array, measure: str
+) -> tuple[Outcome, _Figure, _Figure, _Figure, _Figure, _Figure, _Figure]:
     mean, level = (float(part.mean()) if (abs(part) < OVERFLOW).all() else None for part in (ours, theirs))
     outcome: Outcome
     gain = low = high = p_value = None
@@ -112,5 +126,4 @@ def _row(scenario: str, arms: Mapping[str, Arm], method: str, against: str, meas
         scale = -1 if measure == "accuracy" else abs(level) or abs(mean) or 1
         gain, low, high, p_value = student((theirs - ours) / scale + 0.0)
         outcome = "as good" if max(-low, high) <= MARGINS[measure] else "unresolved"
-    settings = arms[method].lr_scale, arms[against].lr_scale, arms[method].design_seconds, scenario == PRIVATE
-    return Row(scenario, method, against, measure, outcome, mean, level, gain, low, high, p_value, *settings)
+    return outcome, mean, level, gain, low, high, p_value

@@ -17,10 +17,13 @@ from noiseplan.optimizer.known_gains import KnownGains
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter
 from noiseplan.request import Request
+from noiseplan.simulate.batches import records_in
+from noiseplan.simulate.rounds.dynamics import Rounds
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.team import Team
 from noiseplan.study.measuring.cache import Cache
 from noiseplan.study.measuring.identity import digest, identify
+from noiseplan.study.measuring.pretraining import best_fit
 from noiseplan.study.measuring.variants import Variant
 from noiseplan.study.rows import Arm
 
@@ -94,6 +97,27 @@ class Measurer:
             arms[name] = Arm(values, rate, seconds)
         return arms
 
+    def public_alone(self) -> tuple[float, Arm]:
+        """Adam's best rate for training with no privacy, and how that scores."""
+        simulation = self.simulation
+        assert simulation is not None
+
+        def train() -> dict[str, Any]:
+            rate, point = best_fit(simulation)
+            found = simulation._loss(simulation.data.selection).measures(point[None], scaling=True)
+            return {"rate": rate, "measures": {name: values.tolist() for name, values in found.items()}}
+
+        saved = self.cache.together(self.name("public"), train)
+        values = {measure: np.array(each) for measure, each in saved["measures"].items()}
+        return saved["rate"], Arm(values, 1.0, None)
+
+    def has_fewer_records(self, plan: Plan) -> bool:
+        """Whether simulated runs may have fewer records, or clients, than the private run."""
+        assert self.simulation is not None
+        training, records = self.simulation.training, self.simulation.data.training
+        ours = len(training.clients.sizes) if isinstance(training, Rounds) else records_in(records)
+        return bool(ours < getattr(plan.sampling, "records", np.inf))
+
     def propagation(self, uniform: Plan) -> tuple[Array, PropagationCheck | None]:
         """How much of each step's noise survives and, in a simulation, whether real noise agrees."""
         if (simulation := self.simulation) is None:
@@ -113,8 +137,9 @@ class Measurer:
         if simulation := self.simulation:
             paths = self._paths(Use.EVALUATING, simulation).count
             runs = max(CHECKED_PATHS, simulation.usual_paths) * (SWEEP_RUNS + WINDOWS + 1)
-            runs += plans * tuned * USUAL_RATE_TRIALS * paths
-            runs += (plans + scenarios * (plans + 1)) * repeats * (paths + 1)
+            warm = self.request.objective == "loss"  # The warm start is tuned and run like a plan.
+            runs += (plans + warm) * tuned * USUAL_RATE_TRIALS * paths
+            runs += (plans + 2 * warm + scenarios * (plans + 1)) * repeats * (paths + 1)
             bar.expect([(runs, simulation.seconds_a_run)])
 
     def drops_geometry(self, plan: Plan) -> bool:

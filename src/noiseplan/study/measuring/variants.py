@@ -1,4 +1,4 @@
-"""A description with something changed: its evaluation records, or one of the standard perturbations."""
+"""A description with something changed: its evaluation records, its start, or a standard perturbation."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,9 +16,10 @@ from noiseplan.optimizer.closed_form import OptimizerAlone, speeds
 from noiseplan.optimizer.hyperparameters import Group
 from noiseplan.simulate.batches import PublicData, records_in, take
 from noiseplan.simulate.randomness import normal
-from noiseplan.simulate.rounds.clients import Clients, _in_folds
+from noiseplan.simulate.rounds.clients import Clients, Indices, _in_folds
 from noiseplan.simulate.rounds.dynamics import Rounds
 from noiseplan.simulate.simulation import Simulation
+from noiseplan.study.measuring.pretraining import fitted
 
 Change = Callable[[Simulation], Simulation]
 
@@ -54,6 +55,28 @@ class Variant:
 def for_evaluation(description: Any) -> Variant:
     """As `selection` records it has some that a design only trains on, and it trains without them."""
     return Variant(description, (_reserve,))
+
+
+def as_if_seen(simulation: Simulation) -> Simulation:
+    """Scored on the records that `for_evaluation` reserves, though it trains on them."""
+    return _with_data(simulation, replace(simulation.data, selection=_reserve(simulation).data.selection))
+
+
+def warm_start(rate: float, simulation: Simulation) -> Simulation:
+    """Starts from a fit to half of the training records. The run gets the others: private ones are new."""
+    records, training = simulation.data.training, simulation.training
+    if isinstance(training, Rounds):
+        simulation, rows = _spare_clients(simulation, training, 2, np.random.default_rng(0))
+        known = take(records, torch.from_numpy(rows))
+    else:
+        half = records_in(records) // 2
+        known, new = take(records, slice(half)), take(records, slice(half, None))
+        simulation = _with_data(simulation, replace(simulation.data, training=new))
+    network = training.gradients.network  # This simulation's own copy.
+    point = simulation.team.broadcast(fitted(simulation, known, rate).cpu())
+    for parameter, values in zip(network.parameters(), network.split(point), strict=True):
+        parameter.detach().copy_(values)
+    return simulation
 
 
 def perturbations(simulation: Simulation) -> dict[str, Change]:
@@ -122,19 +145,26 @@ def _reserve(simulation: Simulation) -> Simulation:
         held = records_in(data.selection)
         rest = tree_map(lambda ours, spent: torch.cat([ours[held:], spent]), data.training, data.selection)
         return _with_data(simulation, PublicData(rest, data.objective, take(data.training, slice(held))))
-    generator, sizes = np.random.default_rng(0), training.clients.sizes
+    generator = np.random.default_rng(0)
+    simulation, rows = _spare_clients(simulation, training, RESERVED_CLIENTS, generator)
+    reserved = take(data.training, torch.from_numpy(_in_folds(rows, generator)))
+    return _with_data(simulation, replace(simulation.data, selection=reserved))
+
+
+def _spare_clients(
+    simulation: Simulation, training: Rounds, one_in: int, generator: np.random.Generator
+) -> tuple[Simulation, Indices]:
+    """Without one client in so many, and the rows of their training records."""
+    sizes = training.clients.sizes
     owners = np.repeat(np.arange(len(sizes)), sizes)
-    is_held = owners < len(sizes) // RESERVED_CLIENTS
+    is_held = owners < len(sizes) // one_in
     if is_held.sum() < 2:  # Too few clients to spare one, so each gives up some records.
-        is_held = generator.permutation(len(owners)) < len(owners) // RESERVED_CLIENTS
-    rest, reserved = (
-        take(data.training, torch.from_numpy(rows))
-        for rows in (np.flatnonzero(~is_held), _in_folds(np.flatnonzero(is_held), generator))
-    )
+        is_held = generator.permutation(len(owners)) < len(owners) // one_in
+    rest = take(simulation.data.training, torch.from_numpy(np.flatnonzero(~is_held)))
     sizes = np.unique(owners[~is_held], return_counts=True)[1]
-    clients = Clients(PublicData(rest, data.objective, reserved), sizes)
+    clients = Clients(replace(simulation.data, training=rest), sizes)
     rounds = replace(training, clients=clients, design_cohort=min(training.design_cohort, len(sizes)))
-    return _with_data(replace(simulation, training=rounds), clients.data)
+    return _with_data(replace(simulation, training=rounds), clients.data), np.flatnonzero(is_held)
 
 
 def _with_data(simulation: Simulation, data: PublicData) -> Simulation:

@@ -9,7 +9,7 @@ from noiseplan.study import verdict
 from noiseplan.study.findings import Findings
 from noiseplan.study.report import charts
 from noiseplan.study.report import plans as plan_words
-from noiseplan.study.report.tables import by_measure, transfer_lines
+from noiseplan.study.report.tables import baseline_table, by_measure, transfer_lines
 from noiseplan.study.rows import AS_DESIGNED, MEASURES, PRIVATE, UNIFORM
 
 
@@ -46,6 +46,7 @@ def page(study: Findings) -> str:
         },
         survival=study.survival / study.survival.max() if is_known else None,
         public=by_measure(study, AS_DESIGNED),
+        baselines=baseline_table(study),
         private=by_measure(study, PRIVATE),
         transfer=transfer_lines(study),
         measures=MEASURES,
