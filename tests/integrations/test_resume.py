@@ -208,3 +208,20 @@ def test_a_damaged_geometry_is_refused_and_changes_nothing(edit):
         optimizer.load_state_dict(state)
     assert optimizer.steps_taken == 0
     assert not optimizer.state_dict()["noiseplan"]["geometry"][1]["total"].any()
+
+
+def test_a_checkpoint_saved_while_a_geometry_was_being_learned_still_resumes():
+    plan, saved = Plan.load(SAMPLES / "geometry-plan.json"), torch.load(SAMPLES / "checkpoint-2-geometry.pt")
+    assert plan.fingerprint == "792567528810941cbf83c8474f62eae84b34367782fa51d485893363b1bd6e56"
+    model, optimizer, loader = classifier(plan)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    learned = saved["optimizer"]["noiseplan"]["geometry"]
+    for kept, layer in zip(optimizer.state_dict()["noiseplan"]["geometry"], learned, strict=True):
+        assert layer["total"].any()
+        np.testing.assert_equal(*({name: np.asarray(x[name]) for name in layer} for x in (kept, layer)))
+    assert len(loader) == 3
+    for batch in loader:
+        train_step(model, optimizer, batch)
+    assert optimizer.steps_taken == plan.steps
+    assert np.isfinite(flat(model)).all()

@@ -29,6 +29,7 @@ def twins(name):
 def test_a_pickled_plan_opens_whole(name, tmp_path):
     plan, twin = twins(name)
     assert plan == twin
+    assert plan.geometry is None  # the release had no such attribute
     for field in fields(Plan):
         np.testing.assert_equal(getattr(plan, field.name), getattr(twin, field.name))
     stated = json.loads((FOLDER / f"{name}.json").read_text())["certificate"]

@@ -9,19 +9,22 @@ import numpy as np
 import pytest
 
 from noiseplan import AnyBatches, Budget, NoiseplanError, Plan
+from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.planfile import checksum
 from noiseplan.privacy.strategy import Strategy
 
-# Written by the first release. Never regenerate these: every later release must open them unchanged.
+# All but the last are from the first release. Never regenerate one: every later release must open it.
 SAMPLES = {
     "plain": "9a7aa192f721905a8dcc18d58e187f9bef22000f60315fe49e5a1088565b707f",
     "banded": "5cb29d6753d22d6dd696c5689a5d61347360706a0ab9c77056f14085bd7f11ee",
     "toeplitz": "01d962373b417c8cd71c63d4c3b017ebcfea687ca37fd83786d947b9072e2f1c",
+    "geometry": "4a1b3f1872cd2204b45c2b4cde98ce826e2810095d188ca3c8ebb5ae412fbb89",
 }
+LAYER = {"place": 0, "name": "", "width": 2, "probes": 0}
 
 
 def sample(name):
-    return Path(__file__).parent / "samples" / f"format1-{name}.json"
+    return Path(__file__).parent / "samples" / f"format{2 if name == 'geometry' else 1}-{name}.json"
 
 
 def test_a_plan_for_clients_says_so_and_is_another_run(tmp_path):
@@ -55,7 +58,7 @@ def edited(name, place, value):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_format_1_opens_and_survives_every_kind_of_copy(name, tmp_path):
+def test_each_format_opens_and_survives_every_kind_of_copy(name, tmp_path):
     plan = Plan.load(sample(name))
     stated = json.loads(sample(name).read_text())
     assert plan.fingerprint == SAMPLES[name]
@@ -64,6 +67,12 @@ def test_format_1_opens_and_survives_every_kind_of_copy(name, tmp_path):
     assert getattr(plan, unit) == pytest.approx(stated["certificate"][unit], rel=1e-3)
     np.testing.assert_allclose(np.linalg.norm(plan.strategy().toarray(), axis=0), 1)
     plan.save(tmp_path / "plan.json")
+    saved = json.loads((tmp_path / "plan.json").read_text())
+    assert (saved["version"], list(saved), saved.get("geometry")) == (
+        stated["version"],
+        list(stated),
+        stated.get("geometry"),
+    )
     for other in (Plan.load(tmp_path / "plan.json"), pickle.loads(pickle.dumps(plan)), copy.deepcopy(plan)):
         assert other == plan
         assert hash(other) == hash(plan)
@@ -101,6 +110,37 @@ def test_the_fingerprint_covers_training_and_not_advice():
 
 
 @pytest.mark.parametrize(
+    ("place", "value"),
+    [
+        ("shares.2", 0.1),
+        ("shares", [0.3, 0.3]),
+        ("refreshes.2", 5),
+        ("damping", 2),
+        ("decay", 1),
+        ("layers.2.place", 2),
+        ("layers.2.width", 6),
+        ("layers.2.probes", 4),
+        ("layers.1.known", []),
+        ("layers.1.known.0.strength", 0.4),
+        ("layers.1.known.0.vector.0", 0.1),
+        ("layers.0.name", "wrapped.body.0"),
+    ],
+)
+def test_the_fingerprint_covers_all_of_a_geometry_but_its_names(place, value):
+    plan, changed = Plan.load(sample("geometry")), edited("geometry", f"geometry.{place}", value)
+    other = dataclasses.replace(plan, geometry=Geometry(**changed["geometry"]))
+    assert (other.fingerprint == plan.fingerprint) == place.endswith("name")
+    assert other.certificate == plan.certificate
+
+
+def test_a_step_shares_exactly_one_clip_between_its_gradient_and_its_moments():
+    geometry = Plan.load(sample("geometry")).geometry
+    moments = [2 * geometry.moment_scale(step) ** 2 for step in range(6)]  # two of its layers release one
+    assert moments == pytest.approx([0.3, 0.3, 0, 0.25, 0, 0])
+    assert [1 - geometry.gradient_scale(step) ** 2 for step in range(6)] == pytest.approx(moments)
+
+
+@pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"budget": Budget(epsilon=1.99, delta=1e-5)}, "overspent"),
@@ -109,6 +149,7 @@ def test_the_fingerprint_covers_training_and_not_advice():
         ({"correlation": Strategy.identity(11)}, "12 steps"),
         ({"budget": Budget(rho=100)}, "Use Budget"),
         ({"clip": float("nan")}, "clip"),
+        ({"geometry": True}, "geometry"),
         ({"lr_scale": 0}, "lr_scale"),
         ({"loss_reduction": "none"}, "loss_reduction"),
     ],
@@ -127,8 +168,9 @@ def test_a_plan_refuses(change, message):
         lambda text: text.replace(".0,", ","),
     ],
 )
-def test_saving_again_in_another_layout_is_not_an_edit(resave, load_text):
-    assert load_text(resave(sample("banded").read_text())) == Plan.load(sample("banded"))
+@pytest.mark.parametrize("name", ["banded", "geometry"])
+def test_saving_again_in_another_layout_is_not_an_edit(name, resave, load_text):
+    assert load_text(resave(sample(name).read_text())) == Plan.load(sample(name))
 
 
 def test_truncation_at_any_point_is_named(load_text):
@@ -143,13 +185,14 @@ def test_truncation_at_any_point_is_named(load_text):
     [
         (json.dumps(edited("plain", "noise_multipliers.3", 9.0)), "edited"),
         (json.dumps(edited("plain", "clip", 2.0)), "edited"),
+        (json.dumps(edited("geometry", "geometry.shares.0", 0.2)), "edited"),
         (json.dumps(edited("plain", "version", 3)), "newer.*Upgrade"),
         (sample("plain").read_text().replace('"clip"', '"clip": 5, "clip"'), "appears twice"),
         ('{"a": 1}', "not a noiseplan plan"),
         ("1.5\n2.5\n", "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_damaged_files(text, message, load_text):
     with pytest.raises(NoiseplanError, match=message):
@@ -183,6 +226,23 @@ def test_damaged_files(text, message, load_text):
         ("banded", "sampling", {"kind": "any-batches", "batch_size": 250}, "AnyBatches"),
         ("toeplitz", "correlation.values.0", -1, "diagonal"),
         ("toeplitz", "correlation", {"kind": "toeplitz", "bands": 12, "values": [1] * 12}, "overspent"),
+        ("plain", "version", 2, "edited"),
+        ("geometry", "version", 1, "edited"),
+        ("geometry", "geometry.shares.0", 1, "shares.0 is invalid"),
+        ("geometry", "geometry.shares.0", -0.1, "shares.0 is invalid"),
+        ("geometry", "geometry.shares.0", float("nan"), "shares.0 is invalid"),
+        ("geometry", "geometry.refreshes.0", 1.5, "refreshes.0 is invalid"),
+        ("geometry", "geometry.damping", 0, "damping is invalid"),
+        ("geometry", "geometry.decay", 1.1, "decay is invalid"),
+        ("geometry", "geometry.layers", [], "layers is invalid"),
+        ("geometry", "geometry.layers", [LAYER], "no layer releases"),
+        ("geometry", "geometry.layers", [LAYER | {"width": 2**15, "probes": 2**15}], "moments pass"),
+        ("geometry", "geometry.layers.0.place", 1, "appears twice"),
+        ("geometry", "geometry.layers.0.place", -1, "place is invalid"),
+        ("geometry", "geometry.layers.1.probes", 7, "do not fit its width"),
+        ("geometry", "geometry.layers.1.known.0.vector", [1], "do not fit its width"),
+        ("geometry", "geometry.layers.1.known.0.vector.0", 1e30, "vector.0 is invalid"),
+        ("geometry", "geometry.layers.1.known.0.strength", "1", "strength is invalid"),
     ],
     ids=lambda value: str(value)[:24],
 )
