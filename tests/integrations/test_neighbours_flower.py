@@ -5,6 +5,7 @@ A client's update here does not depend on the model, so that each round's releas
 
 import random
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -98,6 +99,13 @@ def test_a_smooth_clip_keeps_the_bound():
 @pytest.mark.parametrize("case", PLANS)
 def test_the_bound_breaks_when_replies_are_pulled_together(case, monkeypatch):
     use_flowers_exchange(monkeypatch)
+    # On a real clock, a busy machine can be so late for the first pull that every reply is in it.
+    passed = []
+    clock = SimpleNamespace(time=lambda: sum(passed), monotonic=lambda: sum(passed), sleep=passed.append)
+    monkeypatch.setattr(f"{__name__}.time", clock)
+    monkeypatch.setattr(f"{Federation.__module__}.time", clock)
+    hurried = SimpleNamespace(time=clock.time, sleep=lambda seconds: clock.sleep(seconds / 1000))
+    monkeypatch.setattr("flwr.superlink.grid.http_grid.time", hurried)
     found, certified = distances(case, "slow upload")
     assert np.any(found > certified + 0.5)
 
