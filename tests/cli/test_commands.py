@@ -355,7 +355,7 @@ def test_a_design_without_public_data_reports_that_nothing_was_measured(run):
     assert run("design", "train.py:blind", "--rho", 1, "--report", "r.html")[0] == 0
     page = Path("r.html").read_text()
     assert "no run could be simulated" in page
-    assert (page.count("<svg"), 'id="comparison"' in page) == (3, False)
+    assert (page.count("<svg"), 'id="comparison"' in page) == (4, False)
 
 
 def test_design_and_show_say_where_a_geometry_spends_unless_it_is_turned_off(run):
@@ -367,3 +367,53 @@ def test_design_and_show_say_where_a_geometry_spends_unless_it_is_turned_off(run
     assert "with a geometry (chosen by auto)" in out
     assert answer(run(*words.split(), "--no-geometry", "--json"))["geometry"] is None
     assert "geometry" not in run("show", "plan.json")[1].lower()
+
+
+def test_certify_several_runs(run):
+    plans = [npl.Plan.load(path) for path in (PLAIN, BANDED, PLAIN)]
+    total = npl.compose(plans, delta=1e-6)
+    result = answer(run("certify", PLAIN, BANDED, PLAIN, "--delta", 1e-6, "--json"))
+    assert (result["epsilon"], result["adjacency"], result["steps"]) == (total.epsilon, "zero-out", 36)
+    assert result["attack_rates"]["0.01"] == total.attack_rate(0.01)
+    assert [(each["path"], each["bands"]) for each in result["runs"][:2]] == [
+        (str(PLAIN), 1),
+        (str(BANDED), 3),
+    ]
+    text = run("certify", PLAIN, BANDED, PLAIN, "--delta", 1e-6)[1]
+    assert 0 <= float(text.split()[2]) - total.epsilon < 1e-4
+    assert f"Run 2        {BANDED}: alone, epsilon" in text
+    refused(run("certify", PLAIN, "absent.json"), "Cannot load absent.json")
+    refused(run("certify", BANDED, PLAIN, "--bands", 3), "contradicts the plan")
+
+
+def test_certify_a_plan_with_a_column(run):
+    Path("sigmas").write_text("2\n2\n")
+    flags = "--sampling", "any-batches"
+    assert answer(run("certify", BANDED, "sigmas", *flags, "--json"))["rho"] == pytest.approx(4 * 0.5 + 1)
+    assert "Correlated noise needs --bands" in run("certify", "sigmas", *flags)[1]
+    refused(run("certify", PLAIN, "sigmas", *flags), "mix add-remove and replace-one")
+
+
+def test_design_and_compare_with_what_is_left(run):
+    Path("train.py").write_text(TWO_STEPS)
+    answer(run("design", "train.py:recipe", "--rho", 0.25, "-o", "first.json", "--json"))
+    left = "train.py:recipe", "--rho", 1, "--spent", "first.json"
+    assert answer(run("design", *left, "-o", "second.json", "--json"))["rho"] == pytest.approx(0.75)
+    assert answer(run("certify", "first.json", "second.json", "--json"))["rho"] == pytest.approx(1)
+    study = answer(run("compare", *left, "--plan", "second.json", "--json"))
+    assert [plan["rho"] for plan in study["plans"].values()] == pytest.approx([0.75, 0.75])
+    refused(run("compare", *left, "--plan", "first.json"), "design it again")
+    refused(run("design", *left, "-o", "first.json"), "Cannot write")
+    refused(
+        run("design", *left, "--spent", "second.json", "--spent", "second.json"), "already spend rho 1.75"
+    )
+
+
+def test_show_says_what_an_attacker_can_do(run):
+    npl.design(npl.Linear([0, 1]), npl.Budget(rho=0.5)).save("plan.json")
+    result = answer(run("show", "plan.json", "--json"))  # one Gaussian, shifted by its standard deviation
+    assert (result["attack_rates"]["0.01"], result["advantage"]) == pytest.approx((0.0923622, 0.3829249))
+    text = run("show", "plan.json")[1]
+    assert "finds at most 9.24% of those that were" in text
+    assert "69.2% of the time (an advantage of 38.3%)" in text
+    assert text.splitlines()[-1] == f"      50% |{'█' * 66:78}| 84.2%"

@@ -56,6 +56,7 @@ def test_the_page_is_whole_in_order_and_needs_nothing_else(make_recipe, tmp_path
     sections = [
         "verdict",
         "certificate",
+        "attacks",
         "noise",
         "survival",
         "comparison",
@@ -66,13 +67,15 @@ def test_the_page_is_whole_in_order_and_needs_nothing_else(make_recipe, tmp_path
     ids = [value for name, value in page.attributes if name == "id"]
     assert [each for each in ids if each in sections] == sections
     assert len(set(ids)) == len(ids)
-    assert page.tags.count("svg") == 8
+    assert page.tags.count("svg") == 9
     assert all(value.startswith("#") for name, value in page.attributes if name.endswith(("href", "src")))
     text = "".join(text for _, text in page.texts)
     for plan in study.plans.values():
         assert all(assumption in text for assumption in plan.certificate.assumptions)
     assert "For correlated: Each record is put independently in one of 2 groups" in text
     assert study.propagation.verdict in text
+    stated = float(text.split("not used finds at most ")[1].split("%")[0])
+    assert 0 <= stated - 100 * study.plans[study.best].certificate.attack_rate(0.01) < 0.01
 
 
 def test_csv_cells_are_not_formulas_and_numbers_stay_numbers(study, tmp_path):

@@ -9,16 +9,15 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from noiseplan.cli import files, report, script
+from noiseplan.cli import files, ledger, report, script
 from noiseplan.cli.flags import RunFlags, SamplingName
-from noiseplan.cli.multipliers import parse_multipliers
 from noiseplan.cli.study import print_study, print_verdict
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
-from noiseplan.privacy import certificate, checks, planfile
+from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
-from noiseplan.study.report.plans import certificate_json, plan_json
+from noiseplan.study.report.plans import plan_json
 from noiseplan.study.result import as_json as study_json
 
 app = typer.Typer(
@@ -41,6 +40,10 @@ Target = Annotated[
 Epsilon = Annotated[float | None, Option(help="The budget, with --delta.")]
 Rho = Annotated[float | None, Option(help="The budget in zCDP, instead of --epsilon.")]
 SelectionRho = Annotated[float, Option(help=_SELECTION)]
+Spent = Annotated[
+    list[Path] | None,
+    Option(help="A plan already run on these records, which comes out of the budget. Repeatable."),
+]
 Objective = Annotated[str, Option(help="loss or tracking.")]
 Floor = Annotated[float | None, Option(help="The least zCDP charge of a step.")]
 Seed = Annotated[int, Option(help="Seeds the design, never the training noise.")]
@@ -76,6 +79,7 @@ def design(
     delta: Delta = None,
     rho: Rho = None,
     selection_rho: SelectionRho = 0.0,
+    spent: Spent = None,
     output: Annotated[Path, Option("--output", "-o", help="Where to write the plan.")] = Path("plan.json"),
     method: Annotated[str, Option(help=f"{_METHODS}.")] = "auto",
     objective: Objective = "loss",
@@ -92,11 +96,12 @@ def design(
     as_json: Json = False,
 ) -> None:
     """Design a plan for a recipe, and save it. --report also tests it, as `compare` does."""
-    budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho)
+    earlier = [Plan.load(path) for path in spent or []]
+    budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho, spent=earlier)
     options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib, geometry)
     file, name = script.split_target(target)
     output, reports = output.absolute(), [path.absolute() for path in reports or []]  # the script may move
-    files.check_writable(output, reports, inputs=[file])
+    files.check_writable(output, reports, inputs=[file, *(spent or [])])
     with script.stdout_to_stderr():
         model = script.load_all({target: (file, name)})[target]
         from noiseplan import planner
@@ -131,6 +136,7 @@ def compare(
     delta: Delta = None,
     rho: Rho = None,
     selection_rho: SelectionRho = 0.0,
+    spent: Spent = None,
     methods: Annotated[
         list[str] | None, Option("--method", help=f"{_METHODS}. Repeat it, or use commas.")
     ] = None,
@@ -164,13 +170,14 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Test whether plans beat uniform noise on one certificate, and whether that survives a wrong model."""
-    budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho)
+    earlier = [Plan.load(path) for path in spent or []]
+    budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho, spent=earlier)
     options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib, geometry)
     sources = {each: script.split_target(each) for each in (target, *(transfer or []), private_data) if each}
     saved = {str(path): Plan.load(path) for path in plans or []}
     output, reports = output and output.absolute(), [path.absolute() for path in reports or []]
     folder, leader = folder.absolute(), files.is_leader()
-    inputs = [*(file for file, _ in sources.values()), *(plans or [])]
+    inputs = [*(file for file, _ in sources.values()), *(plans or []), *(spent or [])]
     files.check_writable(output, reports, inputs, folder)
     with script.stdout_to_stderr():
         loaded = script.load_all(sources)
@@ -220,11 +227,15 @@ def show(file: Annotated[Path, Argument(help="A plan.")], as_json: Json = False)
         report.print_json(plan_json(plan))
     else:
         report.print_plan(plan)
+        report.print_attacks(plan.certificate)
 
 
 @app.command()
 def certify(
     file: Annotated[Path, Argument(help="A plan, or a column of noise multipliers, one for each step.")],
+    more: Annotated[
+        list[Path] | None, Argument(help="Further runs on the same records, to certify together with it.")
+    ] = None,
     sample_rate: Annotated[float | None, Option(help="The Poisson rate: batch size / records.")] = None,
     delta: Delta = None,
     sampling: Annotated[SamplingName | None, Option(help="How the batches are drawn.")] = None,
@@ -236,26 +247,7 @@ def certify(
 ) -> None:
     """Bound the privacy that a plan or a schedule spends. --delta restates a plan at another delta."""
     flags = RunFlags(sampling, sample_rate, batch_size, records, bands, selection_rho)
-    with planfile.blame(file):
-        text = planfile.read_text(file)
-        column = None if text.lstrip().startswith("{") else parse_multipliers(text)
-    if column is None:
-        plan = Plan.load(file)
-        flags.check_agree(plan)
-        drawn, steps, bands, result = plan.sampling, plan.steps, plan.bands, plan.certificate
-        unit, selection = plan.privacy_unit, plan.budget.selection_rho
-        if delta not in (None, plan.delta):
-            result = certificate.certify(
-                plan.noise_multipliers, drawn, delta, bands=bands, selection_rho=selection, privacy_unit=unit
-            )
-    else:
-        drawn, steps, bands = flags.to_sampling(), len(column), 1 if bands is None else bands
-        unit = "record"
-        result = certificate.certify(column, drawn, delta, bands=bands, selection_rho=selection_rho or 0.0)
-    if as_json:
-        report.print_json(certificate_json(result, drawn, steps, bands))
-    else:
-        report.print_certificate(result, steps, unit)
+    ledger.certify_files([file, *(more or [])], flags, delta, as_json)
 
 
 def _options(

@@ -1,8 +1,10 @@
-"""A schedule as columns of block characters."""
+"""A schedule and a certificate's attack rates, in block characters."""
 
 import numpy as np
 
+from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.checks import Floats
+from noiseplan.study.report.attacks import FALSE_POSITIVE_RATES, TITLE, percent
 
 _HEIGHT, _LABEL = 8, 9
 
@@ -26,3 +28,14 @@ def plot(sigmas: Floats, width: int, ascii_only: bool = False) -> list[str]:
     ]
     title = "Noise multiplier by step" + (" (log scale)" if logarithmic else "")
     return [title, *rows, " " * (_LABEL + 2) + "0" + f"{len(sigmas) - 1:,}".rjust(len(means) - 1)]
+
+
+def attack_plot(certificate: Certificate, width: int, ascii_only: bool = False) -> list[str]:
+    """A bar for each false positive rate, whose full length is 100%."""
+    columns, block = max(min(width, 100) - 2 * _LABEL - 4, 10), "#" if ascii_only else "█"
+    lines = [TITLE]
+    for rate in FALSE_POSITIVE_RATES:
+        found = certificate.attack_rate(rate)
+        bar = block * round(found * columns)
+        lines.append(f"{100 * rate:>{_LABEL - 1}g}% |{bar:{columns}}| {percent(found)}")
+    return lines

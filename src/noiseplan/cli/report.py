@@ -8,9 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from noiseplan.cli.plot import plot
+from noiseplan.cli.plot import attack_plot, plot
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.plan import Plan
+from noiseplan.study.report.attacks import attack_row
 from noiseplan.study.report.plans import certificate_rows, plan_json, plan_rows, printable, round_up
 
 
@@ -28,9 +29,10 @@ def demo_json(result: Any) -> dict[str, Any]:
     }
 
 
-def print_certificate(certificate: Certificate, steps: int, unit: str) -> None:
+def print_certificate(certificate: Certificate, steps: int, unit: str, *more: tuple[str, str]) -> None:
     print_rows(
         *certificate_rows(certificate, steps, unit),
+        *more,
         *(("" if i else "Assumes", f"- {text}") for i, text in enumerate(certificate.assumptions)),
     )
 
@@ -42,7 +44,15 @@ def print_plan(plan: Plan) -> None:
     terminal.print()
     print_rows(*plan_rows(plan))
     terminal.print()
-    print_certificate(plan.certificate, plan.steps, plan.privacy_unit)
+    certificate, unit = plan.certificate, plan.privacy_unit
+    print_certificate(certificate, plan.steps, unit, attack_row(certificate, unit))
+
+
+def print_attacks(certificate: Certificate) -> None:
+    terminal = console()
+    terminal.print()
+    for line in attack_plot(certificate, terminal.width, terminal.options.ascii_only):
+        terminal.print(line, no_wrap=True)
 
 
 def print_demo(result: Any) -> None:

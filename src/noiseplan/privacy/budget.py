@@ -16,6 +16,8 @@ from noiseplan.privacy.sampling import Sampling, check_sampling
 if TYPE_CHECKING:
     from noiseplan.privacy.plan import Plan
 
+ROUND_OFF_OF_A_SUM = 1e-13  # the share by which a certificate may pass its budget
+
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:

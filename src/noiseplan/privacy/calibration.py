@@ -11,8 +11,8 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
 from noiseplan.privacy.accounting import bounds
 from noiseplan.privacy.accounting.cost import Cost
-from noiseplan.privacy.budget import Budget, check_budget
-from noiseplan.privacy.certificate import Certificate
+from noiseplan.privacy.budget import ROUND_OFF_OF_A_SUM, Budget, check_budget, share_spent
+from noiseplan.privacy.certificate import Certificate, certify_runs
 from noiseplan.privacy.checks import MAX_MULTIPLIER, MIN_MULTIPLIER, Floats
 from noiseplan.privacy.ledger import all_runs
 from noiseplan.privacy.runs import Run, by_group, cost_of
@@ -99,6 +99,14 @@ def own_budget(budget: Budget, certificate: Certificate) -> Budget:
         )
     _, top = _NUMERICAL if certificate.rho is None or budget.selection_rho else _CLOSED_FORM
     return replace(budget, spent=(), epsilon=(certificate.epsilon or _LEAST_EPSILON) / top)
+
+
+def spends_the_rest(certificate: Certificate, budget: Budget) -> bool:
+    """Whether a run takes what the budget's earlier runs leave, as closely as `calibrate` would."""
+    if not budget.spent:
+        return False
+    total = certify_runs(all_runs([*budget.spent, certificate]), budget.delta)
+    return _NUMERICAL[0] <= share_spent(budget, total) <= 1 + ROUND_OFF_OF_A_SUM
 
 
 def _weights(shape: ArrayLike, floor: float) -> Floats:

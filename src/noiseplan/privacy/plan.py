@@ -15,7 +15,14 @@ from scipy import sparse
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks, events, planfile, tiling
 from noiseplan.privacy.assumptions import PrivacyUnit
-from noiseplan.privacy.budget import Budget, check_budget, check_unit, implied_selection_rho, share_spent
+from noiseplan.privacy.budget import (
+    ROUND_OFF_OF_A_SUM,
+    Budget,
+    check_budget,
+    check_unit,
+    implied_selection_rho,
+    share_spent,
+)
 from noiseplan.privacy.calibration import calibrate, own_budget
 from noiseplan.privacy.certificate import Certificate, attach_runs, certify_runs
 from noiseplan.privacy.checks import Floats
@@ -102,7 +109,7 @@ class Plan:
         if budget.spent:
             check_unit(budget, privacy_unit)
             total = certify_runs(all_runs([*budget.spent, self]), budget.delta)
-        if not share_spent(budget, total) <= 1 + 1e-13:  # a sum's round-off
+        if not share_spent(budget, total) <= 1 + ROUND_OFF_OF_A_SUM:
             unit, spent = ("rho", total.rho) if budget.rho else ("epsilon", total.epsilon)
             spender = "with the earlier runs it" if budget.spent else "its noise"
             raise NoiseplanError(

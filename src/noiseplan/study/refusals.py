@@ -9,6 +9,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.models.problem import Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
+from noiseplan.privacy.calibration import spends_the_rest
 from noiseplan.privacy.plan import Plan
 from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM
 
@@ -62,7 +63,9 @@ def check_plans(plans: Any, methods: list[str], problem: Problem, budget: Budget
         if not isinstance(plan, Plan):
             raise NoiseplanError(f"The plan {name!r} is a {type(plan).__name__}. Pass a noiseplan.Plan.")
         for part, value in wanted.items():
-            if getattr(plan, part) != value:
+            if getattr(plan, part) != value and not (
+                part == "budget" and spends_the_rest(plan.certificate, budget)
+            ):
                 raise NoiseplanError(
                     f"The plan {name!r} has {part} {getattr(plan, part)!r}, and the study has {value!r}. "
                     "Plans are compared on one certificate: design it again for this model and budget."

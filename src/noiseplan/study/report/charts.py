@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter
 
 from noiseplan.allocate.linearity import PropagationCheck
 from noiseplan.allocate.response import Array
+from noiseplan.privacy.certificate import Certificate
 from noiseplan.study.rows import UNIFORM, Row
 
 MAX_POINTS = 1_000
@@ -91,6 +92,18 @@ def windows(axes: Axes, check: PropagationCheck, unit: str) -> None:
         _logarithmic(axes)
     axes.set_xticks(places, [f"{part.start:,} to {part.stop - 1:,}" for part in check.windows])
     axes.set_xlabel(f"{unit}s")
+    axes.legend(frameon=False)
+
+
+@_chart
+def attack_rates(axes: Axes, certificate: Certificate, colour: str) -> None:
+    rates = np.geomspace(1e-4, 1, 120)
+    axes.loglog(100 * rates, 100 * certificate.attack_rate(rates), color=colour, label="at most")
+    axes.loglog(100 * rates, 100 * rates, "--", color=GREY, linewidth=1, label="guessing")
+    _logarithmic(axes)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set(xlabel="false positive rate, in %", ylabel="true positive rate, in %")
     axes.legend(frameon=False)
 
 

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from noiseplan.study import verdict
 from noiseplan.study.findings import Findings
-from noiseplan.study.report import charts
+from noiseplan.study.report import attacks, charts
 from noiseplan.study.report import plans as plan_words
 from noiseplan.study.report.tables import baseline_table, by_measure, transfer_lines
 from noiseplan.study.rows import AS_DESIGNED, MEASURES, PRIVATE, UNIFORM
@@ -50,6 +50,7 @@ def page(study: Findings) -> str:
         private=by_measure(study, PRIVATE),
         transfer=transfer_lines(study),
         measures=MEASURES,
+        attacks=attacks,
         charts=charts,
         plan_words=plan_words,
         words=verdict,

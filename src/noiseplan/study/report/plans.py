@@ -9,6 +9,7 @@ from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.geometry import ShapedLayer
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Sampling
+from noiseplan.study.report.attacks import attack_json
 
 _CHANGES = {
     "add-remove": "adding or removing one {unit}",
@@ -45,6 +46,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "lr_scale": plan.lr_scale,
         "geometry": plan.geometry and plan.geometry.model_dump(mode="json", exclude=_LONG_VECTORS),
         "notes": plan.notes.model_dump(),
+        **attack_json(plan.certificate),
         "fingerprint": plan.fingerprint,
         "noise_multipliers": plan.noise_multipliers.tolist(),
     }
