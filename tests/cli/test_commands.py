@@ -246,10 +246,13 @@ def test_demo_prints_both_results(run, monkeypatch):
         learning_rate=0.5,
         uniform_learning_rate=0.25,
         records={"private": 1200},
+        gain=demo.Estimate(0.125, -0.01, 0.26, 0.06),
     )
     monkeypatch.setattr(demo, "run", lambda progress: result)
-    rows = [line.split() for line in run("demo")[1].splitlines()]
-    assert ["uniform", "72.5%"] in [row[:2] for row in rows]
+    out = run("demo")[1]
+    assert all(words in out for words in ("+12.5 points", "-1.0 to +26.0", "not charged on either side"))
+    rows = [line.split() for line in out.splitlines()]
+    assert ["stock", "Opacus", "72.5%"] in [row[:3] for row in rows]
     assert ["designed", "plan", "85.0%"] in [row[:3] for row in rows]
     assert answer(run("demo", "--json"))["accuracy"] == [0.8, 0.9]
 

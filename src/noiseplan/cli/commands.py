@@ -61,7 +61,7 @@ Reports = Annotated[
 
 @app.command()
 def demo(as_json: Json = False) -> None:
-    """Design a plan for handwritten digits, and train with it and with uniform noise."""
+    """Design a plan with no data, and train on handwritten digits with it and with tuned Opacus."""
     from noiseplan.demo import run
 
     with script.stdout_to_stderr():

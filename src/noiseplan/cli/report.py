@@ -22,6 +22,7 @@ def print_json(content: dict[str, Any]) -> None:
 def demo_json(result: Any) -> dict[str, Any]:
     plain = ("accuracy", "uniform_accuracy", "learning_rate", "uniform_learning_rate", "records")
     return {name: getattr(result, name) for name in plain} | {
+        "gain": {"estimate": result.gain.mean, "low": result.gain.low, "high": result.gain.high},
         "epsilon": result.plan.epsilon,
         "delta": result.plan.delta,
         "plan": plan_json(result.plan),
@@ -57,18 +58,27 @@ def print_attacks(certificate: Certificate) -> None:
 
 def print_demo(result: Any) -> None:
     print_plan(result.plan)
-    sizes = ", ".join(f"{count:,} {name}" for name, count in result.records.items())
+    sizes = ", ".join(f"{count:,} {name}" for name, count in result.records.items() if count)
     table = Table(
-        "Noise", "Test accuracy", "Range", "Runs", "Learning rate", "Epsilon", box=None, pad_edge=False
+        "Training", "Test accuracy", "Range", "Runs", "Learning rate", "Epsilon", box=None, pad_edge=False
     )
     for name, plan, accuracy, rate in (
-        ("uniform", result.uniform_plan, result.uniform_accuracy, result.uniform_learning_rate),
+        ("stock Opacus", result.uniform_plan, result.uniform_accuracy, result.uniform_learning_rate),
         ("designed plan", result.plan, result.accuracy, result.learning_rate),
     ):
         spread = f"{min(accuracy):.1%} to {max(accuracy):.1%}"
         mean = f"{statistics.fmean(accuracy):.1%}"
         table.add_row(name, mean, spread, str(len(accuracy)), f"{rate:.3g}", round_up(plan.epsilon))
-    console().print(f"\nHandwritten digits: {sizes} records. Epsilon is for one run.", table, sep="\n")
+    gain, low, high = (f"{100 * value:+.1f}" for value in result.gain[:3])
+    console().print(
+        f"\nLogistic regression on handwritten digits: {sizes} records. The design read none of them. Both "
+        "sides use Poisson sampling, and tried the same learning rates, judged on the validation records. "
+        "Epsilon is for one run: that tuning is not charged on either side.\n",
+        table,
+        f"\nThe plan's gain in accuracy: {gain} points. Its 95% interval, over runs and test records, is "
+        f"{low} to {high}.",
+        sep="\n",
+    )
 
 
 def console() -> Console:

@@ -123,9 +123,10 @@ def method_name(plan: Plan) -> str:
 def _design_rows(plan: Plan) -> list[tuple[str, str]]:
     notes = plan.notes
     method = method_name(plan) + f" (chosen by {notes.requested})" * (notes.requested != notes.method)
+    shown = f" {plan.geometry.summary(plan.charges)}" if plan.geometry else ""  # It has a row of its own.
     rows = [
         ("Design", f"{method} for the {notes.objective} objective, {_EVIDENCE[notes.evidence]}"),
-        ("Verdict", notes.verdict),
+        ("Verdict", notes.verdict.replace(shown, "")),
     ]
     advice = "keep your learning rate"
     if plan.lr_scale != 1:
