@@ -33,6 +33,13 @@ def test_gaussian_runs_have_the_gaussian_trade_off(mu):
         assert (certificate.attack_rate(0), certificate.attack_rate(1)) == (0, 1)
 
 
+@pytest.mark.parametrize("rate", [5e-324, 1e-315, 1e-300, 1e-100])
+def test_rates_near_underflow_stay_bounds(rate):
+    truth = norm.logsf(norm.isf(rate) - 0.3)
+    assert math.log(certify([1 / 0.3], FULL).attack_rate(rate)) >= truth
+    assert math.log(by_hand(0.3, 0).attack_rate(rate)) >= 0.3 + math.log(rate)
+
+
 @pytest.mark.parametrize(("sigma", "rate"), [(0.5, 0.1), (2, 0.5), (1, 0.001)])
 def test_one_sampled_step_in_both_directions(sigma, rate):
     """The best test is a threshold, for accusing and for clearing alike."""
@@ -43,8 +50,8 @@ def test_one_sampled_step_in_both_directions(sigma, rate):
     assert np.all(accusing >= present)
     assert np.all(certificate.attack_rate(1 - present) >= 1 - absent)
     steep = cuts >= 1 / (2 * sigma)  # beyond this, the other direction's curve is the higher
-    assert accusing[steep] == pytest.approx(present[steep], rel=0.01)
-    assert 1 <= certificate.advantage / (rate * (2 * norm.cdf(0.5 / sigma) - 1)) <= 1.002
+    assert accusing[steep] == pytest.approx(present[steep], rel=0.02)
+    assert 1 <= certificate.advantage / (rate * (2 * norm.cdf(0.5 / sigma) - 1)) <= 1.01
 
 
 def test_a_ledger_against_the_curve_of_dp_accounting():
@@ -53,8 +60,8 @@ def test_a_ledger_against_the_curve_of_dp_accounting():
     epsilons = np.linspace(0, 5, 251)
     deltas = peer.compose(from_gaussian_mechanism(5, 1, True, 2e-3)).get_delta_for_epsilon(epsilons)
     lines = np.exp(epsilons) * RATES[:, None] + deltas, 1 - np.exp(-epsilons) * (1 - RATES[:, None] - deltas)
-    assert total.attack_rate(RATES) == pytest.approx(np.minimum(*lines).min(axis=1), rel=5e-3)
-    assert total.advantage == pytest.approx(deltas[0], rel=2e-3)
+    assert total.attack_rate(RATES) / np.minimum(*lines).min(axis=1) == pytest.approx(1.009, abs=0.01)
+    assert total.advantage == pytest.approx(deltas[0], rel=5e-3)
     assert total.attack_rate(0.01) < by_hand(total.epsilon, total.delta).attack_rate(0.01) / 2
 
 

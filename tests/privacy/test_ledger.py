@@ -32,8 +32,8 @@ from noiseplan import (
     design,
 )
 from noiseplan.privacy.accounting.levels import make_levels
-from noiseplan.privacy.accounting.pld import pld_curve, pld_epsilons
-from noiseplan.privacy.calibration import calibrate
+from noiseplan.privacy.accounting.pld import _fit, _Sum, pld_curve, pld_epsilons
+from noiseplan.privacy.calibration import calibrate, spends_the_rest
 from noiseplan.privacy.notes import DesignNotes
 from noiseplan.privacy.strategy import Strategy
 
@@ -78,7 +78,7 @@ def test_gaussian_runs_add_their_worst_charges():
     total = compose([first, second, first])
     assert (total.rho, total.bound, total.adjacency, total.delta) == (1.0, "gaussian", "zero-out", DELTA)
     assert total.epsilon == pytest.approx(get_epsilon_gaussian(1 / math.sqrt(2), DELTA), rel=1e-8)
-    assert any("different numbers of records" in each for each in total.assumptions)
+    assert any("different numbers of records" in each and "own data" in each for each in total.assumptions)
 
 
 def test_rho_budgets_compose_with_or_without_a_delta():
@@ -139,6 +139,18 @@ def test_runs_with_groups_against_the_closed_form(seed):
             epsilons + log_ndtr(-total / 2 - epsilons / total)
         )
         assert np.all(deltas >= exact)
+
+
+@pytest.mark.parametrize("seed", [47, 192])
+def test_a_grid_far_too_coarse_still_bounds_adding_a_record(seed):
+    """These draws tempt a tilt at which round-off underflows. With so little noise, the loss is constant."""
+    rng = np.random.default_rng(seed)
+    mu, rate, delta = 10 ** rng.uniform(0.5, 2), rng.uniform(0.01, 0.6), 10.0 ** -rng.integers(10, 30)
+    guess, tolerance = -math.log1p(-rate) * 10 ** rng.uniform(0, 1.5), 10 ** rng.uniform(-1.5, 0)
+    _, adding, _ = _fit([(make_levels(np.array([[mu]]), 0.1), rate)], delta, 0, guess, tolerance)
+    total, indices = _Sum(adding, delta, guess), np.arange(-3, 4)
+    exact = np.maximum(1 - (1 - rate) * np.exp(indices * total.width), 0)
+    assert np.all(total.deltas(indices) >= 0.99 * exact)
 
 
 def test_a_tiny_delta_falls_back_on_renyi():
@@ -256,6 +268,23 @@ def test_a_design_spends_what_is_left():
     assert repr(Budget(rho=1)) == "Budget(epsilon=None, delta=None, rho=1.0, selection_rho=0.0)"
 
 
+def test_a_finished_plan_must_pay_for_the_selection_that_a_budget_declares():
+    budget = Budget(rho=1, spent=[plan_of([2], ANY)])
+    unpaid, paid = certify([2], ANY), certify([math.sqrt(8)], ANY, selection_rho=0.25)
+    assert spends_the_rest(unpaid, budget)
+    assert not spends_the_rest(unpaid, replace(budget, selection_rho=0.25))
+    assert spends_the_rest(paid, replace(budget, selection_rho=0.25))
+
+
+def test_a_delta_that_pays_for_a_run_without_noise_is_refused():
+    budget = Budget(epsilon=0.01, delta=0.01, spent=[certify([200], FIXED)])
+    rare = Poisson(batch_size=1, records=1000)
+    with pytest.raises(NoiseplanError, match="not spent even with no noise"):
+        calibrate([1, 1], rare, budget)
+    total = compose([*budget.spent, certify(calibrate([1] * 24, POISSON, budget), POISSON, 0.01)])
+    assert 0.00997 <= total.epsilon <= 0.01
+
+
 def test_budgets_that_leave_nothing_or_do_not_fit_are_refused():
     poisson, anywhere = plan_of([2] * 30, POISSON), plan_of([2], ANY)
     nearly = Budget(epsilon=poisson.epsilon * 1.001, delta=DELTA, spent=[poisson])
@@ -312,6 +341,12 @@ def test_an_event_gives_a_reviewer_the_same_epsilon(sigmas, sampling, bands, del
     assert epsilon == max(recomputed(plan.dp_event(group)) for group in range(sampling.period(bands)))
     with pytest.raises(NoiseplanError, match="no group 4"):
         plan.dp_event(4)
+
+
+def test_an_event_is_for_the_loudest_group_where_all_have_epsilon_zero():
+    plan = plan_of([90, 30, 60], POISSON, 3, Budget(epsilon=1, delta=0.01))
+    assert plan.epsilon == 0
+    assert plan.dp_event() == plan.dp_event(1)
 
 
 def test_an_event_includes_the_selection():

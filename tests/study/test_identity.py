@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import noiseplan as npl
-from noiseplan.study.measuring.identity import identify
+from noiseplan.study.measuring.identity import digest, identify
 
 SETTINGS = {"scale": 1.0}
 LIMIT = 1e9
@@ -91,3 +91,12 @@ def test_measured_memory_does_not_count(make_recipe, simulate):
 def test_linear_models():
     found = [identify(npl.Linear([0, factor]), None) for factor in (0.5, 0.5, 0.6)]
     assert found[0] == found[1] != found[2]
+
+
+def test_budgets_differ_by_their_earlier_runs_even_if_those_state_the_same_numbers():
+    def budget(sigma):
+        earlier = npl.certify([sigma], npl.Poisson(batch_size=1, records=10), delta=0.01)
+        return npl.Budget(epsilon=1, delta=1e-5, spent=[earlier])
+
+    assert budget(20).spent[0].epsilon == budget(50).spent[0].epsilon == 0
+    assert digest(budget(20)) == digest(budget(20)) != digest(budget(50))

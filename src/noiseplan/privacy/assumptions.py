@@ -44,6 +44,10 @@ def _of_several(runs: Sequence[Run], draws: list[str], adjacency: str) -> list[s
             f"The runs state different numbers of {unit}s. A {unit} is charged for all of them, and whether "
             f"it is in a run's data depends on no other {unit}."
         )
+        if not all(run.sampling.is_amplified for run in runs):
+            stated[-1] += (
+                f" Unless that run samples in secret, it does not depend on the {unit}'s own data either."
+            )
     for other in {run.sampling.adjacency for run in runs} - {adjacency}:
         stated.append(f"The runs that were certified under {other} adjacency are converted to {adjacency}.")
     return stated

@@ -59,6 +59,12 @@ def calibrate(
     full, _ = _NUMERICAL if is_numerical and budget.epsilon else _CLOSED_FORM
     if earlier and all(used(limits[0], rough) >= full for rough in (True, False)):
         raise NoiseplanError(_nothing_left(budget, floor))
+    uses = math.ceil(len(weights) / period)
+    if earlier and _needs_no_noise(earlier, budget, sampling.group_rate(bands), uses):
+        raise NoiseplanError(
+            f"A budget of {budget}, is not spent even with no noise: its delta covers the whole chance that "
+            "this run samples a record. Lower delta to well below the sampling rate."
+        )
     rho = budget.rho or _gaussian_rho(aim, budget.delta or 0)
     start, slope = math.log(rho) - math.log(by_group(weights, period).sum(axis=1).max()), 1.0
     if budget.rho is not None:
@@ -66,7 +72,7 @@ def calibrate(
     elif is_numerical:
         window = _NUMERICAL
         if sampling.is_amplified:  # steer by the central limit: the cost is rate^2 (e^(2 charge) - 1)
-            per_step = 2 * rho / (bands * sampling.group_rate()) ** 2 / math.ceil(len(weights) / period)
+            per_step = 2 * rho / (bands * sampling.group_rate()) ** 2 / uses
             start = math.log(max(math.log1p(per_step) / 2, least) / math.sqrt(np.mean(weights**2)))
             slope = min(0.55 + 0.3 * math.log1p(per_step), 2.0)
         start, _, slope = _search(lambda log_k: used(log_k, rough=True), start, slope, limits, _ROUGH)
@@ -102,11 +108,24 @@ def own_budget(budget: Budget, certificate: Certificate) -> Budget:
 
 
 def spends_the_rest(certificate: Certificate, budget: Budget) -> bool:
-    """Whether a run takes what the budget's earlier runs leave, as closely as `calibrate` would."""
-    if not budget.spent:
+    """Whether a run pays the budget's selection and takes what is left, as closely as `calibrate` would."""
+    runs = all_runs([certificate])
+    if not budget.spent or sum(run.selection_rho for run in runs) < budget.selection_rho:
         return False
-    total = certify_runs(all_runs([*budget.spent, certificate]), budget.delta)
+    total = certify_runs(all_runs(budget.spent) + runs, budget.delta)
     return _NUMERICAL[0] <= share_spent(budget, total) <= 1 + ROUND_OFF_OF_A_SUM
+
+
+def _needs_no_noise(earlier: list[Run], budget: Budget, rate: float, uses: int) -> bool:
+    """Whether delta can pay for giving away every sampled record. A search is slow to find that out."""
+    if rate == 1 or budget.epsilon is None or budget.delta is None:
+        return False
+    left = budget.delta + math.expm1(uses * math.log1p(-rate))
+    if left <= 0:
+        return False
+    before = cost_of(earlier)
+    before = replace(before, selection_rho=before.selection_rho + budget.selection_rho)
+    return before.epsilon(left, rough=True)[0] <= budget.epsilon
 
 
 def _weights(shape: ArrayLike, floor: float) -> Floats:

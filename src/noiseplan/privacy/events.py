@@ -36,14 +36,16 @@ def dp_event(run: Run, delta: float | None, group: int | None) -> DpEvent:
 def _worst_group(run: Run, delta: float | None) -> int:
     if run.rate == 1 or delta is None:
         return int(run.group_rhos.argmax())
-    cost = cost_of([run])
+    cost, charges = cost_of([run]), run.group_rhos
     [(mus, rate)] = cost.sampled
 
-    def epsilon(groups: np.ndarray) -> float:
-        return replace(cost, sampled=[(mus[groups], rate)]).epsilon(delta)[0]
+    def loss(groups: np.ndarray) -> tuple[float, float]:
+        """The charge settles a tie, as at epsilon 0 or under a bound that takes no credit for sampling."""
+        epsilon, _ = replace(cost, sampled=[(mus[groups], rate)]).epsilon(delta)
+        return epsilon, charges[groups].max()
 
     # The accountant prices the worst of many groups at once, so halving them is quicker than trying each.
     _, groups = np.unique(np.sort(mus, axis=1), axis=0, return_index=True)
     while len(groups) > 1:
-        groups = max(np.array_split(groups, 2), key=epsilon)
+        groups = max(np.array_split(groups, 2), key=loss)
     return int(groups[0])

@@ -194,6 +194,7 @@ class Plan:
         """A plan to run instead of this one: the same shape and correlation, scaled for `sampling`.
 
         What the design found out (the verdict, the gain and `lr_scale`) no longer holds, and is dropped.
+        It keeps the plan's own budget, which knows of no earlier runs: `compose` gives the new total.
 
         Args:
             sampling: The new sampling.

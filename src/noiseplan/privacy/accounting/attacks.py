@@ -10,6 +10,7 @@ from noiseplan.privacy import checks
 from noiseplan.privacy.checks import Floats
 
 _MARGIN = 1 + 1e-10  # far above the round-off of each formula here, which is 1e-12 in the farthest tail
+_LEAST_RATE = 1e-300  # a lower rate above zero is raised to this, where floats still have all their digits
 _ORDERS = np.geomspace(1e-8, 30, 8000)  # Renyi orders less 1, times sqrt(rho): any values give a bound
 
 
@@ -28,14 +29,15 @@ class Curve:
 
     def true_positive_rates(self, false_positive_rates: Floats) -> Floats:
         shrink, rest = np.exp(-self.epsilons), -np.expm1(-self.epsilons)
-        found = np.ones(len(false_positive_rates))
-        for index, rate in enumerate(false_positive_rates):
+        rates = np.where(false_positive_rates > 0, np.maximum(false_positive_rates, _LEAST_RATE), 0)
+        found = np.ones(len(rates))
+        for index, rate in enumerate(rates):
             accusing = np.exp(np.minimum(self.epsilons + math.log(rate), 0)) if rate else 0
             clearing = rest + shrink * (rate + self.deltas)
             found[index] = np.minimum(accusing + self.deltas, clearing).min(initial=1)
         if self.mu < math.inf:
-            found = np.minimum(found, special.ndtr(special.ndtri(false_positive_rates) + self.mu))
-        return np.clip(found * _MARGIN, false_positive_rates, 1)
+            found = np.minimum(found, special.ndtr(special.ndtri(rates) + self.mu))
+        return np.clip(found * _MARGIN, rates, 1)
 
     def advantage(self) -> float:
         """A pair's two lines are furthest above the diagonal where they cross."""

@@ -13,7 +13,8 @@ from noiseplan.privacy.checks import Floats
 
 # The spacing of the knots and the tolerance of the grid. The rough pass finds the scale for the fine one.
 _ROUGH, _FINE = (0.12, 5e-3), (0.015, 1e-3)
-_CURVE_DELTAS = 1e-3, 1e-7, 1e-13  # a grid for each, as one is tight for only a few orders of magnitude
+_CURVE = 0.06, 5e-3  # the same for attack rates, which need only two digits
+_CURVE_DELTAS = 1e-3, 1e-10  # a grid for each, as one is tight for only a few orders of magnitude
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Cost:
         curve = zcdp_curve(self.rho) if self.selection_rho else Curve(mu=math.sqrt(2 * self.rho))
         if self.is_gaussian:
             return curve
-        spacing, tolerance = _FINE
+        spacing, tolerance = _CURVE
         stages = self._stages(spacing)
         for delta in _CURVE_DELTAS:
             guess, _ = self.epsilon(delta, rough=True)

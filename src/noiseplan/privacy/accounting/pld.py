@@ -26,6 +26,7 @@ from noiseplan.privacy.checks import Floats
 # The bound rests on these.
 # Tilting errs by a relative 1e-13 for each mass, so by 1e-6 over the most steps: well inside the slack.
 _SLACK = 1e-4  # the share of delta given to each of: cut tails, the window, relative round-off
+_MOST_CELL_TILT = 200  # across one grid cell; at 370 the kernel's norm underflows, and round-off goes unpaid
 
 # These keep floats finite. Each errs upwards, or by far less than the round-off that is allowed for.
 MIN_DELTA, MAX_SELECTION_RHO = 1e-30, 200.0  # beyond these, only the closed forms are used
@@ -158,7 +159,8 @@ class _Sum:
         in_masses = sum(run.round_off(span / width, _USUAL_LIVE) for run in runs)
         round_off = in_masses * np.minimum(reach, 1) * np.sqrt(reach / width)
         errors = rising - tilts * aim + np.log(round_off / delta)
-        errors = np.where(spans <= _MOST_WIDENING * span, errors, np.inf)
+        usable = (spans <= _MOST_WIDENING * span) & (tilts * width <= _MOST_CELL_TILT)
+        errors = np.where(usable, errors, np.inf)
         pick = int(np.argmax(errors <= max(math.log(_SMALL_ERROR), errors.min() + _NEAR_BEST)))
         self.tilt, self.moments = tilts[pick], [each[:, pick : pick + 1] for each in moments]
         self.first, self.points = math.floor(bottom / width), math.ceil(spans[pick] / width)

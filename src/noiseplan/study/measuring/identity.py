@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.models.shapeable import MOST_RECORDS
+from noiseplan.privacy.certificate import Certificate, runs_of
 from noiseplan.simulate.randomness import normal
 from noiseplan.simulate.simulation import Simulation
 
@@ -112,6 +113,8 @@ def _contents(value: Any) -> tuple[list[Any], bool]:
             return [value.__func__, value.__self__], True
         case partial():
             return [value.func, value.args, value.keywords], True
+        case Certificate():  # Runs that state the same numbers can leave different amounts of a budget.
+            return [vars(value), runs_of(value)], True
     if is_dataclass(value) and type(value).__module__.startswith("noiseplan."):
         return [getattr(value, part.name) for part in fields(value) if part.name not in _DERIVED], True
     return [getattr(value, "__dict__", None), _methods(type(value)) if callable(value) else None], False
