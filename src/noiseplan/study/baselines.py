@@ -17,6 +17,7 @@ from noiseplan.study.rows import (
     AS_DESIGNED,
     FLATTERED,
     MEASURES,
+    UNIFORM,
     WARM,
     Arm,
     Row,
@@ -68,8 +69,8 @@ def advice(rows: Sequence[Row]) -> list[str]:
         )
     elif _wins(alone, (*_LEVEL, "unresolved")):
         found.append(
-            "The plan is not shown to beat training on the public data alone, which costs no privacy: "
-            f"{_figures(alone, flattered)}.{_UNDERSTATED if flattered else ''}"
+            f"{_rival(alone[0]).capitalize()} is not shown to beat training on the public data alone, which "
+            f"costs no privacy: {_figures(alone, flattered)}.{_UNDERSTATED if flattered else ''}"
         )
     if _wins(warm, ("better",)):
         found.append(
@@ -97,10 +98,14 @@ def _wins(rows: Sequence[Row], outcomes: tuple[str, ...]) -> bool:
     return bool(rows) and is_accurate and verdict.deciding(rows, "loss")[0].outcome in outcomes
 
 
+def _rival(row: Row) -> str:
+    return "uniform noise" if row.against == UNIFORM else "the plan"
+
+
 def _figures(rows: Sequence[Row], flattered: Sequence[Row] = ()) -> str:
     parts, seen = [], {row.measure: verdict.level(row.against_mean, row.measure) for row in flattered}
     for row in [*verdict.deciding(rows, "loss"), *(row for row in rows if row.measure == "accuracy")]:
         ours, theirs = (verdict.level(mean, row.measure) for mean in (row.mean, row.against_mean))
         aside = f" ({seen[row.measure]} on its training records)" if seen else ""
-        parts.append(f"{MEASURES[row.measure]} {ours} against the plan's {theirs}{aside}")
+        parts.append(f"{MEASURES[row.measure]} {ours} against {_rival(row)}'s {theirs}{aside}")
     return ", and ".join(parts)
