@@ -1,5 +1,6 @@
 """Times a training step under a plan against stock Opacus, on the tanh CNN at batch 500.
 
+python -m benchmarks.speed.step --auto
 python -m benchmarks.speed.step --bands 10
 python -m benchmarks.speed.step plan.json
 """
@@ -16,6 +17,7 @@ from opacus import PrivacyEngine
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from benchmarks.accuracy.geometry import Arm
 from benchmarks.common import recipes
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
@@ -87,10 +89,14 @@ def main() -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("plan", nargs="?", help="a plan file")
     source.add_argument("--bands", type=int, help="time a Poisson plan with this many bands")
+    source.add_argument("--auto", action="store_true", help="time a whole run of auto's plan at epsilon 3")
     parser.add_argument("--steps", type=int, default=60, help="how many steps to time")
     arguments = parser.parse_args()
     try:
-        plan = Plan.load(arguments.plan) if arguments.plan else plan_with(arguments.bands)
+        if arguments.auto:
+            plan = Arm("cnn", 3, "auto").plan()
+        else:
+            plan = Plan.load(arguments.plan) if arguments.plan else plan_with(arguments.bands)
     except NoiseplanError as error:
         parser.error(str(error))
     if not 0 < arguments.steps <= plan.steps - WARM_UP:
@@ -99,12 +105,15 @@ def main() -> None:
     warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook")
     runs = contenders(plan)
     # In turns, so that a change in the machine's load falls on all of them.
-    rounds = [[next(run) for run in runs.values()] for _ in range(WARM_UP + arguments.steps)][WARM_UP:]
-    medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
+    steps = plan.steps if arguments.auto else WARM_UP + arguments.steps
+    rounds = [[next(run) for run in runs.values()] for _ in range(steps)][WARM_UP:]
+    # A geometry's steps differ in cost, and a median would hide the dear ones.
+    average = statistics.mean if plan.geometry else statistics.median
+    seconds = [average(times) for times in zip(*rounds, strict=True)]
     print(f"{plan.bands} bands, batch {plan.sampling.batch_size}, {torch.get_num_threads()} thread(s)")
-    for name, median in zip(runs, medians, strict=True):
-        print(f"{name:18} {1000 * median:7.1f} ms a step  {median / medians[0]:.2f}x")
-    if medians[1] > TARGET * medians[0]:
+    for name, taken in zip(runs, seconds, strict=True):
+        print(f"{name:18} {1000 * taken:7.1f} ms a step  {taken / seconds[0]:.2f}x")
+    if seconds[1] > TARGET * seconds[0]:
         raise SystemExit(f"A step costs more than {TARGET}x stock Opacus's.")
 
 
