@@ -46,8 +46,8 @@ class Whitener:
         if not self.directions.shape[2]:
             return rows
         flat = rows.flatten(1, -2)
-        along = flat @ self.directions * (self.shrinks - 1)
-        return torch.baddbmm(flat, along, self.directions.mT).mul_(self.gain).unflatten(1, rows.shape[1:-1])
+        along = flat @ self.directions * ((self.shrinks - 1) * self.gain)
+        return (flat * self.gain).baddbmm_(along, self.directions.mT).unflatten(1, rows.shape[1:-1])
 
     def update(self, release: Tensor) -> Tensor:
         """release @ P, scaled to carry as much noise as the release does, so the same learning rate suits."""
