@@ -30,6 +30,7 @@ def plans(rank):
     try:
         for method, objective in ("nonlinear", "tracking"), ("correlated", "loss"):
             plan = npl.design(recipe, npl.Budget(rho=0.5), method, objective, options=npl.Options(paths=4))
+            assert "will refuse" not in plan.notes.verdict
             found += [*plan.noise_multipliers, *plan.strategy().toarray().ravel(), plan.lr_scale]
     finally:
         Simulation._run = run

@@ -50,6 +50,7 @@ def _check_attention(model: nn.Module) -> None:
 
 def _take_one_step(recipe: "Recipe") -> None:
     from noiseplan.integrations.opacus import make_private  # Opacus is slow to import.
+    from noiseplan.integrations.opacus._ranks import Rehearsed
 
     notes = DesignNotes(
         method="uniform",
@@ -71,7 +72,7 @@ def _take_one_step(recipe: "Recipe") -> None:
         optimizer = torch.optim.SGD(model.parameters())
         rows: Any = range(TRIAL_RECORDS)
         _, private, loader = make_private(
-            plan, model, optimizer, rows, clipping="ghost", collate_fn=read, insecure_seed=0
+            plan, Rehearsed(model), optimizer, rows, clipping="ghost", collate_fn=read, insecure_seed=0
         )
         for inputs, targets in loader:
             recipe.loss(ModelCall(model)(inputs), targets).backward()

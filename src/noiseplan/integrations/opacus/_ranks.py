@@ -75,10 +75,20 @@ class Ranks:
         return clipped_sum
 
 
+class Rehearsed(nn.Module):
+    """Marks a design's trial step on public records, which each process takes by itself."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+
 def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
     """Takes off a distributed wrapper: it has synchronised the weights, but would average raw gradients."""
     if not isinstance(model, nn.Module):
         raise NoiseplanError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, Rehearsed):
+        return model.module, Ranks()
     if isinstance(model, nn.DataParallel):
         raise NoiseplanError("DataParallel hides per-record gradients. Use DistributedDataParallel.")
     if isinstance(model, DistributedDataParallel | DifferentiallyPrivateDistributedDataParallel):
