@@ -25,7 +25,7 @@ def shaped_widths(widths, multiplier=1.0, batch_size=500, steps=200):
 
 
 def test_more_noise_drops_the_widest_layers_first_and_then_all():
-    found = [shaped_widths([900, 20, 1, 200], multiplier) for multiplier in (1.0, 4.5, 20.0, 200.0)]
+    found = [shaped_widths([900, 20, 1, 200], multiplier) for multiplier in (1.0, 15.0, 33.0, 200.0)]
     assert found == [[900, 20, 200], [20, 200], [20], []]
 
 

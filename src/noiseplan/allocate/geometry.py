@@ -40,7 +40,9 @@ class GeometryRule:
     """The part of the run, from its start, in which they are released."""
     damping: float = 1.0
     faintest: float = 0.15
-    """A layer is shaped only if a direction with this part of its moment would stand out from the noise."""
+    """Moments are paid for if a direction with this part of the narrowest layer's would stand out."""
+    joining: float = 0.5
+    """The same, for each layer that then shares them. It is laxer: a wide layer adds much and costs little."""
 
     def choose(self, layers: Sequence[Shapeable], multipliers: Array, batch_size: int) -> Geometry | None:
         """`layers` are all the model's shapeable ones, in order. None if nothing could be seen in any."""
@@ -57,11 +59,15 @@ class GeometryRule:
             if each.width > 1
         ]
         measured = _within_memory([each for each in unmeasured if not layers[each.place].is_settled])
-        # Each layer that joins leaves less for the others, so the widest are dropped first.
-        while measured and (
-            deviation * math.sqrt(2 * measured[-1].width * len(measured)) > self.faintest
-            or steps == len(multipliers)  # No step would be left to use what was measured.
-        ):
+
+        def edge(layers: list[ShapedLayer]) -> float:
+            """The strongest direction that noise alone makes in the last, if they divide the share."""
+            return deviation * math.sqrt(2 * layers[-1].width * len(layers))
+
+        is_too_short = steps == len(multipliers)  # No step would be left to use what was measured.
+        if measured and (is_too_short or edge(measured[:1]) > self.faintest):
+            measured = []
+        while measured[1:] and edge(measured) > self.joining:
             measured.pop()
         chosen = {each.place: each for each in (*(each for each in unmeasured if each.known), *measured)}
         if not chosen:
