@@ -42,7 +42,7 @@ class GeometryRule:
     faintest: float = 0.15
     """Moments are paid for if a direction with this part of the narrowest layer's would stand out."""
     joining: float = 0.5
-    """The same, for each layer that then shares them. It is laxer: a wide layer adds much and costs little."""
+    """The same, for each layer that then shares them. It is laxer, since the share is paid anyway."""
 
     def choose(self, layers: Sequence[Shapeable], multipliers: Array, batch_size: int) -> Geometry | None:
         """`layers` are all the model's shapeable ones, in order. None if nothing could be seen in any."""
