@@ -15,7 +15,7 @@ from benchmarks.common.results import FOLDER
 WORDNET = Path(os.environ.get("WORDNET_DIR", "/usr/share/wordnet"))
 SPLITS = {"private": 10_000, "public": 3_000, "test": 5_000}
 RECORDS = sum(SPLITS.values())
-MINILM, FROZEN_LAYERS, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 4, 16
+MINILM, FROZEN_LAYERS, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 5, 16
 
 
 def _splits(name: str, encode: Callable[[], tuple[Tensor, Tensor]]) -> dict[str, TensorDataset]:
@@ -95,7 +95,7 @@ def minilm_states() -> dict[str, TensorDataset]:
 
 
 class TopWithLora(nn.Module):
-    """MiniLM's last two layers with LoRA of rank 8 on queries and values, mean pooling, and a new head."""
+    """MiniLM's last layer with LoRA of rank 8 on queries and values, mean pooling, and a new head."""
 
     def __init__(self) -> None:
         from peft import LoraConfig, inject_adapter_in_model
