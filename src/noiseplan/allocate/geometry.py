@@ -62,7 +62,7 @@ class GeometryRule:
 
         def edge(layers: list[ShapedLayer]) -> float:
             """The strongest direction that noise alone makes in the last, if they divide the share."""
-            return deviation * math.sqrt(2 * layers[-1].width * len(layers))
+            return float(deviation) * math.sqrt(2 * layers[-1].width * len(layers))
 
         is_too_short = steps == len(multipliers)  # No step would be left to use what was measured.
         if measured and (is_too_short or edge(measured[:1]) > self.faintest):
