@@ -1,6 +1,6 @@
 """The time of a default design over that of one stock Opacus run of the same recipe.
 
-    python -m benchmarks.speed.design mlp|cnn|lora [--steps N]
+    python -m benchmarks.speed.design mlp|cnn|lora [--steps N] [--no-geometry]
 
 Opacus runs as its tutorials do: a DataLoader, per-record gradients from hooks, Poisson sampling.
 """
@@ -51,6 +51,7 @@ def main() -> None:
     parser.add_argument("network", choices=["mlp", "cnn", "lora"])
     parser.add_argument("--steps", type=int, help="default: 600, or 8 for lora")
     parser.add_argument("--save", type=Path, help="where to keep the plan")
+    parser.add_argument("--no-geometry", action="store_true", help="design with Options(geometry=False)")
     arguments = parser.parse_args()
     steps = arguments.steps or (8 if arguments.network == "lora" else 600)
     warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook")
@@ -59,7 +60,7 @@ def main() -> None:
     recipe, private = setting(arguments.network, steps)
     npl.design(recipe, BUDGET, "uniform")  # Both sides start with their imports done.
     start = time.perf_counter()
-    plan = npl.design(recipe, BUDGET)
+    plan = npl.design(recipe, BUDGET, options=recipes.PLAIN if arguments.no_geometry else None)
     middle = time.perf_counter()
     opacus_run(recipe, private, steps)
     design, training = middle - start, time.perf_counter() - middle
