@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
 from noiseplan.errors import NoiseplanError
@@ -22,6 +22,7 @@ from noiseplan.gradients.masks import BypassHook
 from noiseplan.integrations.opacus._buffers import Buffers
 from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
 from noiseplan.integrations.opacus._cursor import Ticket
+from noiseplan.integrations.opacus._empty import with_blank_row, without_blank_row
 from noiseplan.integrations.opacus._layers import check_rule_holds, find_layers
 from noiseplan.integrations.opacus._origins import Origins, tensors_in
 from noiseplan.integrations.opacus._probe import Probe
@@ -182,8 +183,7 @@ class Recorder:
             self._pass = Pass(ticket, self._origins.claim(records, ticket) if inputs else None)
             self._probe.start_pass()
             if self._rows == 0:
-                # Many models fail on no rows (`view(n, -1)` does), so they get a blank one, which is ignored.
-                return tree_map_only(Tensor, _with_blank_row, (args, kwargs))
+                return with_blank_row((args, kwargs))
         return None
 
     def _after_model(self, model: nn.Module, _: Any, output: Any) -> Any:
@@ -198,7 +198,7 @@ class Recorder:
             if not self._active or self._rows is None or output is None:
                 return None
             if self._rows == 0:
-                return tree_map_only(Tensor, lambda t: t[:0] if t.shape[:1] == (1,) else t, output)
+                return without_blank_row(output)
             if self._probe.is_due:
                 self._probe.check_rows(self._rows, list(tensors_in(output)), last_output, self._pull_back)
         return None
@@ -337,7 +337,3 @@ def _flatten_call(args: Any, kwargs: Any) -> tuple[list[Any], TreeSpec]:
     # On a small model, flattening takes as long as the layer.
     is_plain = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
     return (list(args), _ONE_ARGUMENT) if is_plain else tree_flatten((args, kwargs))
-
-
-def _with_blank_row(tensor: Tensor) -> Tensor:
-    return tensor.new_zeros(1, *tensor.shape[1:]) if tensor.shape[:1] == (0,) else tensor
