@@ -8,6 +8,7 @@ from noiseplan.models.problem import Problem
 COLLAPSED_SHARE = 0.01
 ENOUGH_SIGNAL = 30.0
 """A run's reach over its drift, below which even a large model's most telling direction stays in doubt."""
+_EPOCH_REMEDIES = {"step": 'give the Recipe scheduler_interval="epoch"', "round": "restate it in rounds"}
 
 
 def collapsed_rate(problem: Problem) -> str | None:
@@ -20,11 +21,14 @@ def collapsed_rate(problem: Problem) -> str | None:
     if alive > problem.steps / 2 or alive == problem.steps - 1:
         return None
     unit = "round" if problem.privacy_unit == "client" else "step"
+    remedy = f"If you step it once an epoch, {_EPOCH_REMEDIES[unit]} and design again."
+    reading = f"a {unit}"
+    if problem.scheduler_interval == "epoch":
+        reading, remedy = "an epoch", "Decay more slowly, or train for fewer epochs."
     return (
         f"The learning rate collapses: after {unit} {alive:,} of {problem.steps:,} it is at most "
         f"{COLLAPSED_SHARE:.0%} of its peak, and a plan may all but drown the later {unit}s in noise. The "
-        f"scheduler is read as stepping once a {unit}. If you step it once an epoch, restate it in {unit}s "
-        "and design again."
+        f"scheduler is read as stepping once {reading}. {remedy}"
     )
 
 

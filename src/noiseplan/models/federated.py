@@ -13,7 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_layers, keeps_statistics, trained_by
-from noiseplan.models.parts import MAX_STEPS, Parts
+from noiseplan.models.length import MAX_STEPS
+from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Problem
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import Group, check_optimizer

@@ -16,8 +16,6 @@ from noiseplan.models.problem import Problem
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import check_optimizer, read_groups
 
-MAX_STEPS = 1_000_000
-
 
 @dataclass(frozen=True)
 class Parts:
@@ -28,6 +26,7 @@ class Parts:
     optimizer: Optimizer
     scheduler: LRScheduler | None
     is_simulated: bool
+    scheduler_period: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
@@ -51,7 +50,7 @@ class Parts:
     ) -> Problem:
         """`simulate` takes the optimizer's groups first. It and `is_mean` are used only with public data."""
         self._check_materialized(trained := trained_by(self.optimizer))
-        groups = read_groups(self.optimizer, self.scheduler, steps)
+        groups = read_groups(self.optimizer, self.scheduler, steps, self.scheduler_period)
         declares_mean = getattr(self.loss, "reduction", None) != "sum"
         return Problem(
             steps=steps,

@@ -42,6 +42,7 @@ class Problem:
     training_refusal: Callable[[], str | None] = lambda: None
     shapeable: Callable[[int, Options], list[Shapeable]] = lambda seed, options: []
     """The layers that a geometry can whiten."""
+    scheduler_interval: Literal["step", "epoch"] = "step"
 
     @property
     def default_floor(self) -> float:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,7 +18,8 @@ from noiseplan.gradients.validation import (
     mixes_records,
     trained_by,
 )
-from noiseplan.models.parts import MAX_STEPS, Parts
+from noiseplan.models.length import Length, length_of, scheduler_period
+from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Problem
 from noiseplan.models.rehearsal import training_refusal
 from noiseplan.models.shapeable import check_inputs, shapeable_layers
@@ -47,9 +48,11 @@ class Recipe:
     Args:
         loss: `loss(outputs, targets)` is the mean, or the sum, of a loss for each record.
         optimizer: SGD, Adam, AdamW or RMSprop, at the rate that suits uniform noise.
-        scheduler: Stepped once an update.
+        scheduler: Stepped as `scheduler_interval` says.
         public_data: `(inputs, target)` records to simulate on. With None, plans come from the optimizer.
-        steps: The number of updates.
+        steps, epochs: The run's length: give one. An epoch is `records // batch_size` updates, and `steps`
+            is then filled in.
+        scheduler_interval: Whether your loop steps the scheduler after each "step" or each "epoch".
         clip: The bound on the norm of each record's gradient.
         sampling: How the private batches will be drawn.
         smooth_clip: Shrinks every gradient smoothly, in place of cutting the long ones.
@@ -61,7 +64,7 @@ class Recipe:
     >>> import noiseplan as npl, torch
     >>> model, sampling = nn.Linear(5, 2), npl.Poisson(batch_size=100, records=10_000)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    >>> Recipe(model, nn.CrossEntropyLoss(), optimizer, steps=200, clip=1.0, sampling=sampling).steps
+    >>> Recipe(model, nn.CrossEntropyLoss(), optimizer, epochs=2, clip=1.0, sampling=sampling).steps
     200
     """
 
@@ -71,18 +74,21 @@ class Recipe:
     scheduler: LRScheduler | None = None
     _: KW_ONLY
     public_data: Any = None
-    steps: int
+    steps: int = None  # type: ignore[assignment]
+    epochs: int | None = None
     clip: float
     sampling: Sampling
     smooth_clip: bool = False
     public_inputs: Any = None
+    scheduler_interval: Literal["step", "epoch"] = "step"
+    _length: Length | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "steps", checks.count("steps", self.steps))
-        object.__setattr__(self, "clip", checks.positive("clip", self.clip))
-        if self.steps > MAX_STEPS:
-            raise NoiseplanError(f"A recipe may have up to {MAX_STEPS:,} steps, and this has {self.steps:,}.")
         check_sampling(self.sampling)
+        length = length_of(self.steps, self.epochs, self.sampling, self._length)
+        checked = {**length._asdict(), "_length": length, "clip": checks.positive("clip", self.clip)}
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
         _checked_parts(self)
 
     def _problem(self) -> Problem:
@@ -95,6 +101,7 @@ class Recipe:
             smooth_clip=bool(self.smooth_clip),
             training_refusal=partial(training_refusal, self),
             shapeable=partial(shapeable_layers, self),
+            scheduler_interval=self.scheduler_interval,
         )
 
 
@@ -150,8 +157,9 @@ def _simulated(
 
 
 def _checked_parts(recipe: Recipe) -> Parts:
-    loss = recipe.loss
-    parts = Parts(recipe.model, loss, recipe.optimizer, recipe.scheduler, recipe.public_data is not None)
+    loss, is_simulated = recipe.loss, recipe.public_data is not None
+    period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
+    parts = Parts(recipe.model, loss, recipe.optimizer, recipe.scheduler, is_simulated, period)
     check_layers(recipe.model, [mixes_records, keeps_statistics])
     divides_by_weights = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
     if divides_by_weights and loss.reduction == "mean":  # type: ignore[attr-defined]

@@ -75,15 +75,20 @@ def check_optimizer(optimizer: Any, scheduler: Any) -> None:
         )
 
 
-def read_groups(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int) -> list[Group]:
-    """The groups that have something to train."""
-    table, again = (_tabulate(optimizer, scheduler, count) for count in (steps, min(steps, REPEATED_STEPS)))
+def read_groups(
+    optimizer: Optimizer, scheduler: LRScheduler | None, steps: int, period: int = 1
+) -> list[Group]:
+    """The groups that have something to train. The scheduler steps after every `period` updates."""
+    turns, unit = -(-steps // period), "step" if period == 1 else "epoch"
+    table, again = (
+        _tabulate(optimizer, scheduler, count, unit) for count in (turns, min(turns, REPEATED_STEPS))
+    )
     if not np.array_equal(table[:REPEATED_STEPS], again):
         raise NoiseplanError(
             "The scheduler gives other rates each time it runs, and a plan is fixed before training. "
             "Make the rate a function of the step alone."
         )
-    groups = []
+    groups, table = [], table[np.arange(steps) // period]
     for index, group in enumerate(optimizer.param_groups):
         trained = list({id(tensor): tensor for tensor in group["params"] if tensor.requires_grad}.values())
         options = {**group, "decoupled_weight_decay": True} if type(optimizer) is AdamW else group
@@ -100,7 +105,7 @@ def _scheduled(group: dict[str, Any]) -> tuple[float, float, float]:
     return float(group["lr"]), float(momentum), float(group["weight_decay"])
 
 
-def _tabulate(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int) -> Array:
+def _tabulate(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int, unit: str) -> Array:
     rows = [list(map(_scheduled, optimizer.param_groups))]
     if scheduler is not None:
         shared: dict[int, Any] = {id(p): p for group in optimizer.param_groups for p in group["params"]}
@@ -113,14 +118,14 @@ def _tabulate(optimizer: Optimizer, scheduler: LRScheduler | None, steps: int) -
                     rows.append(list(map(_scheduled, optimizer.param_groups)))
             except (ValueError, TypeError, IndexError, ArithmeticError) as error:
                 raise NoiseplanError(
-                    f"The scheduler fails at step {len(rows)} of {steps} ({error}). It must cover the whole "
-                    "run, stepped once an update."
+                    f"The scheduler fails at {unit} {len(rows)} of {steps} ({error}). It must cover the "
+                    f"whole run, stepped after each {unit}."
                 ) from error
     table = np.broadcast_to(rows, (steps, *np.shape(rows[0])))
     if (bad := np.argwhere(~(np.isfinite(table) & (table >= 0)))).size:
         step, group, setting = bad[0]
         name = ("learning rate", "momentum", "weight decay")[setting]
         raise NoiseplanError(
-            f"The {name} is {table[step, group, setting]:g} at step {step}. It must be zero or more."
+            f"The {name} is {table[step, group, setting]:g} at {unit} {step}. It must be zero or more."
         )
     return table
