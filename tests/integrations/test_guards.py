@@ -35,7 +35,8 @@ def test_a_step_past_the_end(run):
     model, optimizer, loader = run
     for batch in loader:
         train_step(model, optimizer, batch)
-    assert (optimizer.steps_taken, len(loader), list(loader)) == (9, 0, [])
+    with pytest.warns(UserWarning, match="trains nothing"):
+        assert (optimizer.steps_taken, len(loader), list(loader)) == (9, 0, [])
     with pytest.warns(UserWarning, match="to_standard_module"):
         refused(model, optimizer, batch, "budget is spent")
 

@@ -15,7 +15,7 @@ class Ticket:
     is_last: bool
     rows: int
     restores: int
-    """How many checkpoints had been loaded when it was drawn: loading one replaces the sampler."""
+    """How often the sampler, or the size of its parts, had been replaced when it was drawn."""
 
 
 @dataclass

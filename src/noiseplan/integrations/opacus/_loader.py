@@ -1,22 +1,39 @@
-"""Loads the batches that the plan's sampler draws."""
+"""Hands out the batches that the plan's sampler draws."""
 
-from collections import deque
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
-from noiseplan.integrations.opacus._draws import drawing_from
 from noiseplan.integrations.opacus._ranks import Ranks
+from noiseplan.integrations.opacus._reading import Reader, Request
 from noiseplan.integrations.opacus._recorder import Recorder
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.sampling.base import Indices
+
+
+class Absent(NoiseplanError, AttributeError):
+    """Says why an attribute is missing, and lets `getattr` with a default go on."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Its length counts whole steps, and stays the same while they are taken."""
+
+    _batches: Callable[[], Iterator[Any]]
+    _steps: int
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches()
 
 
 class PlanLoader:
@@ -24,98 +41,108 @@ class PlanLoader:
 
     def __init__(
         self,
-        dataset: Dataset[Any],
+        reader: Reader,
         plan: Plan,
         cursor: Cursor,
         recorder: Recorder,
         ranks: Ranks,
         max_rows: int | None,
-        collate_fn: Callable[[list[Any]], Any] | None,
-        num_workers: int,
     ) -> None:
-        self.dataset = dataset
+        self.dataset, self._reader, self._max_rows = reader.dataset, reader, max_rows
         self._plan, self._cursor, self._recorder, self._ranks = plan, cursor, recorder, ranks
-        self._max_rows, self._collate_fn, self._num_workers = max_rows, collate_fn, num_workers
+        sampling = plan.sampling
+        self.epoch_steps: int = getattr(sampling, "records", cursor.sampler.records) // sampling.batch_size
+        self.loop_steps: int | None = None
+        """For code that loops over the loader once an epoch: each loop then ends at a multiple of this."""
 
     def __len__(self) -> int:
-        """The steps that remain. A step split into physical batches counts once."""
-        return self._plan.steps - self._cursor.step
+        """The steps that remain, or those of one loop. A step split into physical batches counts once."""
+        return self.loop_steps or self._plan.steps - self._cursor.step
 
     def __iter__(self) -> Iterator[Any]:
-        for ticket, batch in self._load():
-            self._recorder.expect(ticket, batch)
-            try:
-                yield batch
-            finally:
-                self._recorder.scope.close(ticket)
+        return self._batches()
+
+    def epochs(self) -> Iterator[Epoch]:
+        """The plan's remaining steps, cut at each multiple of `records // batch_size`.
+
+        Each epoch has a length and yields batches. The first after a resume, and the last, may be short.
+
+        >>> import noiseplan as npl
+        >>> from noiseplan.integrations.opacus import make_private
+        >>> plan = npl.design(npl.Linear([0] * 4 + [1]), npl.Budget(rho=1), "uniform")
+        >>> plan = plan.recalibrated(npl.FixedOrder(batch_size=2, records=4))
+        >>> model = torch.nn.Linear(1, 1)
+        >>> _, _, loader = make_private(plan, model, torch.optim.SGD(model.parameters()), torch.ones(4, 1))
+        >>> [len(epoch) for epoch in loader.epochs()]
+        [2, 2, 1]
+        """
+        end = 0
+        while (start := max(end, self._cursor.step)) < self._plan.steps:
+            end = self._next_multiple(start, self.epoch_steps)
+            yield Epoch(partial(self._batches, end), end - start)
+
+    def split_above(self, max_rows: int) -> None:
+        """Sets max_physical_batch_size."""
+        if max_rows == self._max_rows:
+            return
+        if self._cursor.part:
+            raise NoiseplanError(
+                "max_physical_batch_size cannot change between the physical batches of one step. Finish the "
+                "step first."
+            )
+        self._max_rows = max_rows
+        self._cursor.restores += 1  # Parts that were cut the old way would overlap the new ones.
 
     @property
     def batch_sampler(self) -> NoReturn:
         # Opacus's BatchMemoryManager and other wrappers read this to build a loader of their own.
-        raise NoiseplanError(
+        raise Absent(
             "The plan's loader cannot be wrapped or resampled. For smaller batches, pass "
             "max_physical_batch_size to make_private."
         )
 
-    def _draw(self) -> Iterator[tuple[Ticket, Indices]]:
-        start = copy(self._cursor)
-        for step in range(start.step, self._plan.steps):
+    def _next_multiple(self, step: int, period: int) -> int:
+        return min((step // period + 1) * period, self._plan.steps)
+
+    def _batches(self, end: int | None = None) -> Iterator[Any]:
+        cursor, scope = self._cursor, self._recorder.scope
+        end = end or self._next_multiple(cursor.step, self.loop_steps or self._plan.steps)
+        if cursor.step >= end:
+            warnings.warn(self._why_finished(), stacklevel=2)
+            return
+        seed = scope.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
+        for ticket, batch in self._reader.read(self._requests(end), seed):
+            batch = batch if ticket.rows else _emptied(batch)
+            self._recorder.expect(ticket, batch)
+            try:
+                yield batch
+            finally:
+                scope.close(ticket)
+
+    def _why_finished(self) -> str:
+        steps = self._plan.steps
+        if self._cursor.step < steps:
+            return "This loop trains nothing: its epoch is over. Take the next one from loader.epochs()."
+        remedy = (
+            f"The plan has {-(-steps // self.loop_steps):,} epochs: loop over as many."
+            if self.loop_steps
+            else "One loop over the loader runs the whole plan. For epochs, write "
+            "`for epoch in loader.epochs(): for batch in epoch:`."
+        )
+        return f"This loop trains nothing: all {steps:,} steps of the plan are taken. {remedy}"
+
+    def _requests(self, end: int) -> Iterator[Request]:
+        start, max_rows = copy(self._cursor), self._max_rows
+        for step in range(start.step, end):
             indices = self._ranks.share(start.sampler.batch(step), self._plan.sampling)
             parts = [indices]
-            if self._max_rows and len(indices) > self._max_rows:
-                parts = np.array_split(indices, -(-len(indices) // self._max_rows))
+            if max_rows and len(indices) > max_rows:
+                parts = np.array_split(indices, -(-len(indices) // max_rows))
             for part in range(start.part if step == start.step else 0, len(parts)):
-                rows = parts[part]
-                yield Ticket(step, part, part == len(parts) - 1, len(rows), start.restores), rows
-
-    def _load(self) -> Iterator[tuple[Ticket, Any]]:
-        if type(self.dataset) is TensorDataset and self._collate_fn is None:
-            fields = self.dataset.tensors
-            for ticket, indices in self._draw():
-                index = torch.from_numpy(indices)
-                yield ticket, [field.index_select(0, index.to(field.device)) for field in fields]
-            return
-
-        tickets: deque[Ticket] = deque()
-
-        def requests() -> Iterator[tuple[int, list[int]]]:
-            for ticket, indices in self._draw():
-                tickets.append(ticket)
+                ticket = Ticket(step, part, part == len(parts) - 1, len(parts[part]), start.restores)
                 # Nothing can be collated from no records, so an empty batch borrows its form from one.
-                yield self._recorder.scope.seed("records", ticket), indices.tolist() or [0]
-
-        for batch in self._read(requests()):
-            ticket = tickets.popleft()
-            yield ticket, batch if ticket.rows else _emptied(batch)
-
-    def _read(self, requests: Iterator[tuple[int, list[int]]]) -> Iterator[Any]:
-        batches = _Batches(self.dataset, self._collate_fn or default_collate)
-        if not self._num_workers:
-            return map(batches.__getitem__, requests)
-        # Some datasets seed generators of their own from the worker's seed.
-        here = Ticket(self._cursor.step, self._cursor.part, False, 0, 0)
-        generator = torch.Generator("cpu").manual_seed(self._recorder.scope.seed("workers", here) % 2**63)
-        options: dict[str, Any] = {"batch_size": None, "collate_fn": _unchanged, "generator": generator}
-        with torch.device("cpu"):  # DataLoader draws that seed on the default device
-            return iter(DataLoader(batches, sampler=requests, num_workers=self._num_workers, **options))
-
-
-@dataclass(frozen=True)
-class _Batches(Dataset[Any]):
-    """Reads and collates a batch under a seed of its own, so it is the same in any worker or in none."""
-
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
-
-    def __getitem__(self, request: tuple[int, list[int]]) -> Any:
-        seed, indices = request
-        with drawing_from(seed):
-            read_many = getattr(self.dataset, "__getitems__", None)
-            return self.collate(read_many(indices) if read_many else [self.dataset[i] for i in indices])
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
+                read = parts[part] if ticket.rows else np.zeros(1, np.int64)
+                yield Request(ticket, self._recorder.scope.seed("records", ticket), read)
 
 
 def _emptied(batch: Any) -> Any:

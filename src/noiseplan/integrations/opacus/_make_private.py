@@ -21,6 +21,7 @@ from noiseplan.integrations.opacus._masks import Masks
 from noiseplan.integrations.opacus._module import PlanModule
 from noiseplan.integrations.opacus._optimizer import PlanOptimizer
 from noiseplan.integrations.opacus._ranks import unwrap
+from noiseplan.integrations.opacus._reading import Reader
 from noiseplan.integrations.opacus._scope import Scope
 from noiseplan.integrations.opacus._shaping import shaper_for
 from noiseplan.integrations.opacus._signature import Signature
@@ -41,6 +42,12 @@ def make_private(
     noise_memory: int = NOISE_MEMORY,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     num_workers: int = 0,
+    pin_memory: bool = False,
+    persistent_workers: bool = False,
+    prefetch_factor: int | None = None,
+    timeout: float = 0,
+    worker_init_fn: Callable[[int], None] | None = None,
+    multiprocessing_context: Any = None,
     secure: bool = False,
     insecure_seed: int | None = None,
 ) -> tuple[PlanModule, PlanOptimizer, PlanLoader]:
@@ -63,7 +70,8 @@ def make_private(
             `step()` updates the model.
         noise_memory: The most bytes that a correlated plan's noise history may take.
         collate_fn: As in DataLoader. It must give one row for each record.
-        num_workers: As in DataLoader.
+        num_workers, pin_memory, persistent_workers, prefetch_factor, timeout, worker_init_fn,
+            multiprocessing_context: As in DataLoader.
         secure: Draw noise and batches from a cryptographic generator.
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
 
@@ -83,11 +91,21 @@ def make_private(
     """
     check_plan(plan)
     check_unit(plan, "record")
-    checks.count("num_workers", num_workers, least=0)
     if max_physical_batch_size is not None:
         checks.count("max_physical_batch_size", max_physical_batch_size)
     randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
     records = dataset_length(dataset)
+    reader = Reader(
+        dataset,
+        collate_fn,
+        num_workers=num_workers,
+        pin_memory=pin_memory,
+        persistent_workers=persistent_workers,
+        prefetch_factor=prefetch_factor,
+        timeout=timeout,
+        worker_init_fn=worker_init_fn,
+        multiprocessing_context=multiprocessing_context,
+    )
     model, ranks = unwrap(model)
     check_layers(model)
     parameters = trained_parameters(model, optimizer)
@@ -114,7 +132,5 @@ def make_private(
             signature,
             plan.lr_scale if scale_lr else 1,
         ),
-        PlanLoader(
-            dataset, plan, cursor, module.recorder, ranks, max_physical_batch_size, collate_fn, num_workers
-        ),
+        PlanLoader(reader, plan, cursor, module.recorder, ranks, max_physical_batch_size),
     )

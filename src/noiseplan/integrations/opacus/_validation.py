@@ -1,6 +1,6 @@
 """Refuses a dataset or an optimizer that a plan cannot run on."""
 
-from collections.abc import Sized
+from collections.abc import Iterable, Mapping, Sized
 
 from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn, optim
@@ -13,8 +13,20 @@ from noiseplan.gradients.validation import check_covered, check_owned, trained_b
 def dataset_length(dataset: object) -> int:
     if isinstance(dataset, DataLoader):
         raise NoiseplanError("make_private draws the batches itself. Pass loader.dataset, not a DataLoader.")
+    if isinstance(dataset, Mapping) and dataset and 0 not in dataset:
+        raise NoiseplanError(
+            f"This {type(dataset).__name__} has the keys {', '.join(map(repr, list(dataset)[:3]))}, and no "
+            'record 0. Pass one split, as in dataset["train"], or join columns with StackDataset(**columns).'
+        )
     indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
     if not indexed or not isinstance(dataset, Sized):
+        if isinstance(dataset, Iterable):
+            raise NoiseplanError(
+                f"{type(dataset).__name__} is a stream, and the certificate needs batches drawn by index "
+                "from all the records, which a shuffle buffer does not give. Pass a map-style Dataset. It "
+                "need not fit in memory: load_dataset without streaming=True, or "
+                "datasets.Dataset.from_generator(lambda: iter(stream)), keeps the records on disk."
+            )
         raise NoiseplanError(
             f"Sampling needs len(dataset) and dataset[index], which {type(dataset).__name__} does not offer. "
             "Pass a map-style Dataset."
