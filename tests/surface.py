@@ -8,7 +8,14 @@ from pathlib import Path
 
 import typer
 
-MODULES = ["", ".integrations.batches", ".integrations.flower", ".integrations.opacus", ".integrations.optax"]
+MODULES = [
+    "",
+    ".compat",
+    ".integrations.batches",
+    ".integrations.flower",
+    ".integrations.opacus",
+    ".integrations.optax",
+]
 
 
 def arguments(function):

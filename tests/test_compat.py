@@ -1,0 +1,124 @@
+"""The scripts of docs/from-opacus.md, and the rest of what Opacus scripts pass."""
+
+import difflib
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SubsetRandomSampler, TensorDataset
+
+import noiseplan as npl
+from noiseplan import compat
+from noiseplan.compat import BatchMemoryManager, PrivacyEngine
+from noiseplan.integrations import opacus
+
+PAGE = (Path(__file__).parents[1] / "docs" / "from-opacus.md").read_text()
+BEFORE, AFTER, WHOLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+RECORDS = TensorDataset(torch.linspace(-1, 1, 80).view(40, 2), torch.arange(40) % 2)
+
+
+def run(script):
+    torch.manual_seed(0)
+    exec(script, names := {})
+    return names
+
+
+def test_a_port_changes_at_most_three_lines():
+    edits = difflib.SequenceMatcher(None, BEFORE.splitlines(), AFTER.splitlines()).get_opcodes()
+    assert sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal") == 2
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_scripts_take_the_same_steps_and_learn(monkeypatch):
+    seeded = partial(opacus.make_private, insecure_seed=0)
+    monkeypatch.setattr(compat, "make_private", seeded)
+    monkeypatch.setattr(opacus, "make_private", seeded)
+    before, after = run(BEFORE), run(AFTER)
+    [(_, _, steps)] = before["engine"].accountant.history
+    assert after["optimizer"].steps_taken == steps == 18
+    assert after["scheduler"].get_last_lr() == before["scheduler"].get_last_lr()
+    for names in (before, after):
+        assert 2.9 < names["epsilon"] <= 3
+        assert names["accuracy"] > 0.6
+
+    plan = after["engine"].plan
+    monkeypatch.setitem(vars(npl), "design", lambda *_: plan)  # A second design would take seconds.
+    whole = run(BEFORE.split("engine =")[0] + WHOLE)
+    assert (whole["recipe"].steps, whole["recipe"].sampling) == (plan.steps, plan.sampling)
+    assert all(map(torch.equal, whole["model"].parameters(), after["model"].parameters()))
+
+
+@pytest.fixture
+def port(monkeypatch):
+    monkeypatch.setattr(compat, "design", partial(npl.design, method="uniform"))
+
+    def call(engine=None, data_loader=None, **options):
+        model = nn.Linear(2, 2)
+        return (engine or PrivacyEngine()).make_private_with_epsilon(
+            module=model,
+            optimizer=torch.optim.SGD(model.parameters(), 0.1),
+            data_loader=DataLoader(RECORDS, 12) if data_loader is None else data_loader,
+            **{"target_epsilon": 8, "target_delta": 1e-5, "epochs": 2, "max_grad_norm": 1.0} | options,
+            poisson_sampling=False,
+        )
+
+    return call
+
+
+def test_ghost_clipping_a_collate_fn_and_a_memory_manager(port):
+    def collate(records):
+        return dict(zip("xy", map(torch.stack, zip(*records, strict=True)), strict=True))
+
+    engine, seen = PrivacyEngine(accountant="rdp", secure_mode=True), []
+    assert engine.get_epsilon(1e-5) == 0
+    model, optimizer, criterion, loader = port(
+        engine, DataLoader(RECORDS, 12, collate_fn=collate), grad_sample_mode="ghost", loss_reduction="sum"
+    )
+    for _ in range(2):
+        with BatchMemoryManager(data_loader=loader, max_physical_batch_size=5, optimizer=optimizer) as parts:
+            for batch in parts:
+                criterion(model(batch["x"]), batch["y"]).backward()
+                optimizer.step()
+                assert len(batch["x"]) == 4
+        seen.append((optimizer.steps_taken, len(loader), engine.accountant.get_epsilon(1e-5)))
+    halfway = npl.certify(engine.plan.noise_multipliers[:3], engine.plan.sampling, 1e-5).epsilon
+    assert seen == [(3, 3, halfway), (6, 3, pytest.approx(8, abs=0.01))]
+    assert (optimizer.secure_mode, optimizer.loss_reduction, criterion.reduction) == (True, "sum", "sum")
+    with pytest.warns(UserWarning, match="The plan has 2 epochs"):
+        assert not list(loader)
+    with pytest.raises(npl.NoiseplanError, match="already runs a plan"):
+        port(engine)
+
+
+def test_a_distributed_samplers_batches_are_added_up(port):
+    _, optimizer, _ = port(None, DataLoader(RECORDS, 5, sampler=DistributedSampler(RECORDS, 4, 0)))
+    assert optimizer.expected_batch_size == 20
+
+
+@pytest.mark.parametrize(
+    ("options", "match"),
+    [
+        ({"data_loader": DataLoader(RECORDS, 4, sampler=SubsetRandomSampler(range(20)))}, "use a Subset"),
+        ({"data_loader": DataLoader(RECORDS, 4, sampler=RandomSampler(RECORDS, num_samples=8))}, "sampler"),
+        ({"data_loader": DataLoader(RECORDS, batch_sampler=[[0, 1]])}, "sampler"),
+        ({"data_loader": RECORDS}, "must be a DataLoader"),
+        ({"clipping": "adaptive"}, "clipping='adaptive'"),
+        ({"batch_first": False}, "batch_first=False"),
+        ({"noise_generator": torch.Generator()}, "noise_generator"),
+        ({"loss_reduction": "none"}, "loss_reduction"),
+        ({"max_grad_norm": [1.0, 1.0]}, "clip"),
+    ],
+)
+def test_what_a_plan_cannot_follow(port, options, match):
+    with pytest.raises(npl.NoiseplanError, match=match):
+        port(**options)
+
+
+def test_the_rest_of_opacuss_engine_is_refused_with_what_to_do():
+    with pytest.raises(npl.NoiseplanError, match="call make_private_with_epsilon"):
+        PrivacyEngine().make_private()
+    with pytest.raises(npl.NoiseplanError, match="Pass the loader that"):
+        BatchMemoryManager(data_loader=DataLoader(RECORDS), max_physical_batch_size=2, optimizer=None)
