@@ -51,7 +51,8 @@ class Parts:
         """`simulate` takes the optimizer's groups first. It and `is_mean` are used only with public data."""
         self._check_materialized(trained := trained_by(self.optimizer))
         groups = read_groups(self.optimizer, self.scheduler, steps, self.scheduler_period)
-        declares_mean = getattr(self.loss, "reduction", None) != "sum"
+        declares_mean = getattr(self.loss, "keywords", {}).get("reduction") != "sum"
+        declares_mean &= getattr(self.loss, "reduction", None) != "sum"
         return Problem(
             steps=steps,
             unsimulated=OptimizerAlone(groups),

@@ -18,6 +18,8 @@ from noiseplan.gradients.validation import (
     mixes_records,
     trained_by,
 )
+from noiseplan.models.batch_forms import own_loss
+from noiseplan.models.feeding import feed_of, is_plain
 from noiseplan.models.length import Length, length_of, scheduler_period
 from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Problem
@@ -46,10 +48,13 @@ class Recipe:
     Designing reads these objects as they are then, and changes none of them.
 
     Args:
-        loss: `loss(outputs, targets)` is the mean, or the sum, of a loss for each record.
+        loss: `loss(outputs, targets)` is the mean, or the sum, of a loss for each record. None means that
+            the model returns its loss, and each record's is what the model returns for it alone.
         optimizer: SGD, Adam, AdamW or RMSprop, at the rate that suits uniform noise.
         scheduler: Stepped as `scheduler_interval` says.
-        public_data: `(inputs, target)` records to simulate on. With None, plans come from the optimizer.
+        public_data: Records to simulate on: `(inputs, target)` pairs, dicts, or whatever `collate_fn` takes.
+            With None, plans come from the optimizer.
+        collate_fn: Makes a batch of a list of records, as in training.
         steps, epochs: The run's length: give one. An epoch is `records // batch_size` updates, and `steps`
             is then filled in.
         scheduler_interval: Whether your loop steps the scheduler after each "step" or each "epoch".
@@ -69,7 +74,7 @@ class Recipe:
     """
 
     model: nn.Module
-    loss: Callable[..., Tensor]
+    loss: Callable[..., Tensor] | None
     optimizer: Optimizer
     scheduler: LRScheduler | None = None
     _: KW_ONLY
@@ -81,6 +86,7 @@ class Recipe:
     smooth_clip: bool = False
     public_inputs: Any = None
     scheduler_interval: Literal["step", "epoch"] = "step"
+    collate_fn: Callable[[list[Any]], Any] | None = None
     _length: Length | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -106,10 +112,10 @@ class Recipe:
 
 
 def _loss_is_mean(recipe: Recipe) -> bool:
-    trained = trained_by(recipe.optimizer)
-    rows = [*range(TRIAL_RECORDS), *random_rows(recipe.public_data, 0, Options().memory // 4)]
-    records = collate(recipe.public_data, rows, trained[0].device)
-    with shared_network(recipe.model, recipe.loss, trained, 0, distributed=False) as (network, _):
+    trained, (model, loss, public) = trained_by(recipe.optimizer), feed_of(recipe)
+    rows = [*range(TRIAL_RECORDS), *random_rows(public, 0, Options().memory // 4)]
+    records = collate(public, rows, trained[0].device)
+    with shared_network(model, loss, trained, 0, distributed=False) as (network, _):
         return inspect_network(network, records).gradients.loss_is_mean
 
 
@@ -124,8 +130,9 @@ def _simulated(
 ) -> Iterator[Simulation]:
     """`on_step` hears of the work done, in forward runs."""
     trained = [parameter for group in groups for parameter in group.parameters]
-    with shared_network(recipe.model, recipe.loss, trained, seed, options.distributed) as (network, team):
-        data = PublicData.read(recipe.public_data, seed, trained[0].device, options.memory // 4)
+    model, loss, public = feed_of(recipe)
+    with shared_network(model, loss, trained, seed, options.distributed) as (network, team):
+        data = PublicData.read(public, seed, trained[0].device, options.memory // 4)
         network.masks = hook_masks(trained)
         found = inspect_network(network, data.whole())
         wanted = options.batch_size or design_batch_size(recipe.sampling.batch_size, found.record_work)
@@ -157,18 +164,22 @@ def _simulated(
 
 
 def _checked_parts(recipe: Recipe) -> Parts:
-    loss, is_simulated = recipe.loss, recipe.public_data is not None
+    loss, is_simulated = own_loss if recipe.loss is None else recipe.loss, recipe.public_data is not None
     period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
     parts = Parts(recipe.model, loss, recipe.optimizer, recipe.scheduler, is_simulated, period)
     check_layers(recipe.model, [mixes_records, keeps_statistics])
     divides_by_weights = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
-    if divides_by_weights and loss.reduction == "mean":  # type: ignore[attr-defined]
+    if divides_by_weights and loss.reduction == "mean":  # type: ignore[union-attr]
         raise NoiseplanError(
             "A loss with class weights divides by the weights in its batch, so one record changes the "
             'gradients of the others. Build it with reduction="sum".'
         )
+    if not (recipe.collate_fn is None or callable(recipe.collate_fn)):
+        raise NoiseplanError("collate_fn must be a function from a list of records to a batch, or None.")
     if parts.is_simulated:
         check_dataset(recipe.public_data)
+        if is_plain(recipe):
+            collate(recipe.public_data, [0])
     if recipe.public_inputs is not None:
-        check_inputs(recipe.public_inputs)
+        check_inputs(recipe)
     return parts

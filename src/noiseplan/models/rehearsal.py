@@ -1,20 +1,20 @@
 """Asks training itself whether it will take a recipe, so that a design and a run cannot disagree."""
 
-import copy
 import warnings
-from functools import partial
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_covered, check_layers, describe, trained_by
+from noiseplan.models.feeding import batches_of
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.notes import DesignNotes
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches
-from noiseplan.simulate.batches import collate
+from noiseplan.simulate.network.copying import copy_of, start_training
 from noiseplan.simulate.network.functional import ModelCall
 from noiseplan.simulate.network.trials import MODEL_FAILURES, TRIAL_RECORDS
 
@@ -24,13 +24,14 @@ if TYPE_CHECKING:
 
 def training_refusal(recipe: "Recipe") -> str | None:
     """Why `make_private` would refuse the recipe. Without public data, only its structure can tell."""
+    batches = None if recipe.public_data is None else batches_of(recipe)
     try:
         check_layers(recipe.model)
         check_covered(recipe.model, trained_by(recipe.optimizer))
         # A replaced forward may close over the user's own layers, which a copy would then train.
         is_patched = any("forward" in vars(layer) for layer in recipe.model.modules())
-        if recipe.public_data is not None and not is_patched:
-            _take_one_step(recipe)
+        if batches and not is_patched:
+            _take_one_step(recipe, *batches)
         else:
             _check_attention(recipe.model)
     except NoiseplanError as error:
@@ -48,7 +49,7 @@ def _check_attention(model: nn.Module) -> None:
             raise NoiseplanError(f"{describe(name, layer)} needs the batch first. Pass batch_first=True.")
 
 
-def _take_one_step(recipe: "Recipe") -> None:
+def _take_one_step(recipe: "Recipe", read: Callable[[list[int]], Any], loss: Callable[..., Tensor]) -> None:
     from noiseplan.integrations.opacus import make_private  # Opacus is slow to import.
     from noiseplan.integrations.opacus._ranks import Rehearsed
 
@@ -64,16 +65,14 @@ def _take_one_step(recipe: "Recipe") -> None:
     plan = Plan(
         [2.0], sampling=AnyBatches(batch_size=TRIAL_RECORDS), budget=Budget(rho=1), clip=1.0, notes=notes
     )
-    read = partial(collate, recipe.public_data, device=trained_by(recipe.optimizer)[0].device)
     with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-        model = copy.deepcopy(recipe.model)
-        if not model.training:
-            model.train()
+        model = copy_of(recipe.model)
+        start_training(model)
         optimizer = torch.optim.SGD(model.parameters())
         rows: Any = range(TRIAL_RECORDS)
         _, private, loader = make_private(
             plan, Rehearsed(model), optimizer, rows, clipping="ghost", collate_fn=read, insecure_seed=0
         )
         for inputs, targets in loader:
-            recipe.loss(ModelCall(model)(inputs), targets).backward()
+            loss(ModelCall(model)(inputs), targets).backward()
             private.step()

@@ -1,6 +1,7 @@
 """A recipe's layers that a geometry can whiten, and the strong directions of their public inputs."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,9 +12,18 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.factors import Dense, Outer
 from noiseplan.gradients.geometry.blocks import Block, blocks_of
 from noiseplan.gradients.validation import trained_by
+from noiseplan.models.batch_forms import own_loss
+from noiseplan.models.feeding import Feed, Reader, feed_of
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Direction
-from noiseplan.simulate.batches import MIN_RECORDS, collate, first_non_finite, is_indexable, random_rows
+from noiseplan.simulate.batches import (
+    MIN_RECORDS,
+    Collated,
+    collate,
+    first_non_finite,
+    is_indexable,
+    random_rows,
+)
 from noiseplan.simulate.network.functional import Call, Network
 from noiseplan.simulate.network.opening import shared_network
 from noiseplan.simulate.network.trials import MODEL_FAILURES
@@ -43,26 +53,39 @@ class _Unlabelled:
         return self._inputs[row], 0
 
 
-def check_inputs(inputs: Any) -> None:
+def _unlabelled(recipe: "Recipe") -> Any:
+    """A `collate_fn` for dict records can pad them without their labels too."""
+    inputs = recipe.public_inputs
+    if not isinstance(inputs[0], Mapping):
+        return _Unlabelled(inputs)
+    read = Reader(inputs.__getitem__, recipe.collate_fn, torch.device("cpu"), lambda batch: (batch, ()))
+    return Collated(len(inputs), read, read.record_bytes)
+
+
+def check_inputs(recipe: "Recipe") -> None:
+    inputs = recipe.public_inputs
     if not is_indexable(inputs) or isinstance(inputs, str | dict) or len(inputs) < MIN_RECORDS:
         raise NoiseplanError(
             f"public_inputs must be a tensor, list or Dataset of at least {MIN_RECORDS} inputs of the model."
         )
-    collate(_Unlabelled(inputs), [0])
+    collate(_unlabelled(recipe), [0])
 
 
 def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shapeable]:
     trained = trained_by(recipe.optimizer)
     blocks = blocks_of(recipe.model, trained)
-    records = recipe.public_data if recipe.public_inputs is None else _Unlabelled(recipe.public_inputs)
-    if records is None or not blocks:
+    if not blocks or (recipe.public_data is None and recipe.public_inputs is None):
         return [Shapeable(block.name, block.width) for block in blocks]
+    is_labelled = recipe.public_inputs is None
+    model, loss, records = (
+        feed_of(recipe) if is_labelled else Feed(recipe.model, own_loss, _unlabelled(recipe))
+    )
     record_bytes = 4 * MIXES * sum(block.width for block in blocks)
     count = min(MOST_RECORDS, max(MIN_RECORDS, options.memory // 4 // record_bytes))
     rows = random_rows(records, seed, options.memory // 4)[:count]
     samples: dict[Block, list[Tensor]] = defaultdict(list)
     moving = set()
-    with shared_network(recipe.model, recipe.loss, trained, seed, distributed=False) as (network, _):
+    with shared_network(model, loss, trained, seed, distributed=False) as (network, _):
         watched = {
             slot.layer: block for slot in network.slots for block in blocks if slot.parameter == block.weight
         }

@@ -1,5 +1,6 @@
 """Public records held as tensors, and their split into design, objective and selection parts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,35 @@ MIN_RECORDS = 20
 MAX_RECORDS = 100_000
 HELD_OUT_SHARE = 0.15
 MAX_HELD_OUT = 2_000
+SIZED_AT_ONCE = 256
+UNSTACKABLE = (
+    "The public records cannot be stacked into a batch ({}). Give them all one structure and shape, or give "
+    "the Recipe a collate_fn that pads them."
+)
+NOT_A_PAIR = (
+    "Each public record must be a pair (inputs, target) of numbers or tensors or, for a Recipe, a dict of "
+    "them. Put several inputs in one tuple or dict, and tokenise text first."
+)
+
+
+@dataclass(frozen=True)
+class Collated:
+    """A dataset that makes its own batches. A record's bytes in one depend on how far the others pad it."""
+
+    count: int
+    batch: Callable[[list[int]], Batch]
+    record_bytes: Callable[[list[int]], int]
+
+    def __len__(self) -> int:
+        return self.count
+
+    def fitting(self, rows: list[int], memory: int) -> list[int]:
+        """The first rows, as many as fit in one batch."""
+        for start in range(0, len(rows), SIZED_AT_ONCE):
+            if start < len(rows):
+                most = memory // max(1, self.record_bytes(rows[start : start + SIZED_AT_ONCE]))
+                rows = rows[: max(MIN_RECORDS, start, most)]
+        return rows
 
 
 def records_in(batch: Batch) -> int:
@@ -64,7 +94,10 @@ class PublicData:
 
 def random_rows(dataset: Any, seed: int, memory: int) -> list[int]:
     """As many as a design holds."""
-    return np.random.default_rng(seed).permutation(len(dataset))[: most_records(dataset, memory)].tolist()
+    rows = np.random.default_rng(seed).permutation(len(dataset))[:MAX_RECORDS].tolist()
+    if isinstance(dataset, Collated):
+        return dataset.fitting(rows, memory)
+    return rows[: most_records(dataset, memory)]
 
 
 def most_records(dataset: Any, memory: int) -> int:
@@ -92,22 +125,19 @@ def check_dataset(dataset: Any) -> None:
             f"public_data has {len(dataset)} records, and a design needs at least {MIN_RECORDS} so that some "
             "can be held out. Add records, or pass None to design from the optimizer alone."
         )
-    collate(dataset, [0])
 
 
 def collate(dataset: Any, rows: list[int], device: torch.device | str = "cpu") -> Batch:
     try:
-        is_stacked = type(dataset) is TensorDataset
-        batch = dataset[rows] if is_stacked else default_collate([dataset[row] for row in rows])
+        if isinstance(dataset, Collated):
+            batch = dataset.batch(rows)
+        elif type(dataset) is TensorDataset:
+            batch = dataset[rows]
+        else:
+            batch = default_collate([dataset[row] for row in rows])
     except (RuntimeError, TypeError, KeyError) as error:
-        raise NoiseplanError(
-            f"The public records cannot be stacked into a batch ({error}). Give them all one structure and "
-            "shape, padding sequences to one length."
-        ) from error
+        raise NoiseplanError(UNSTACKABLE.format(error)) from error
     is_pair = isinstance(batch, tuple | list) and len(batch) == 2
     if not is_pair or not all(isinstance(values, Tensor) for values in tree_leaves(batch)):
-        raise NoiseplanError(
-            "Each public record must be a pair (inputs, target) of numbers or tensors. Put several inputs "
-            "in one tuple or dict, and tokenise text first."
-        )
+        raise NoiseplanError(NOT_A_PAIR)
     return tree_map(lambda values: values.detach().to(device), tuple(batch))

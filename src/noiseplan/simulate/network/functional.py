@@ -1,6 +1,5 @@
 """A private copy of the user's model, run as a function of a flat parameter vector."""
 
-import copy
 import inspect
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -13,6 +12,8 @@ from torch import Tensor, nn
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.masks import kept_by_hooks, padding_rows, users_hooks
 from noiseplan.gradients.rules import rule_for
+from noiseplan.simulate.network.bags import PlainBags
+from noiseplan.simulate.network.copying import copy_of, start_training
 from noiseplan.simulate.network.kernels import unfused
 from noiseplan.simulate.network.layout import CrossEntropyByFeature, linear_by_feature
 
@@ -56,12 +57,14 @@ class ModelCall:
 
 class Network:
     def __init__(self, model: nn.Module, loss: Callable[..., Tensor], trained: Sequence[Tensor]) -> None:
-        self.module, self._parameters = copy.deepcopy((model, list(trained)))
+        self.module, self._parameters = copy_of((model, list(trained)))
         self.loss = loss
         self.shapes = [parameter.shape for parameter in trained]
         self.sizes = [parameter.numel() for parameter in trained]
-        if not self.module.training:
-            self.module.train()
+        start_training(self.module)
+        for layer in self.module.modules():
+            if isinstance(layer, nn.Embedding):
+                layer.sparse = False  # The flat parameters take dense gradients.
         self.module.requires_grad_(False)
         position = {id(parameter): index for index, parameter in enumerate(self._parameters)}
         self.slots = [
@@ -73,6 +76,7 @@ class Network:
         self.masks: dict[int, Tensor] = {}
         """For some parameters, by position: the only entries that get a gradient."""
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
+        self._has_bags = any(isinstance(layer, nn.EmbeddingBag) for layer in model.modules())
         is_patched = any("forward" in vars(layer) for layer in model.modules())
         self._twins = list(zip(model.modules(), self.module.modules(), strict=True)) if is_patched else []
         self._call = ModelCall(self.module)
@@ -115,6 +119,7 @@ class Network:
             layer._parameters[name] = values  # type: ignore[assignment]
         with (
             unfused() if self._is_recurrent and torch.is_grad_enabled() else nullcontext(),
+            PlainBags() if self._has_bags else nullcontext(),
             self._lending() if self._twins else nullcontext(),
         ):
             return self._call(inputs)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from noiseplan.models.shapeable import MOST_RECORDS
 from noiseplan.privacy.certificate import Certificate, runs_of
+from noiseplan.simulate.network.collating import Collating
 from noiseplan.simulate.randomness import normal
 from noiseplan.simulate.simulation import Simulation
 
@@ -41,7 +42,9 @@ def identify(description: object, simulation: Simulation | None, seed: int = 0) 
     if simulation is None:
         return digest(_software(), vars(description))
     code = [part for part in vars(description).values() if callable(part)]  # The network and the loss.
-    records = simulation.data, _inputs_read(getattr(description, "public_inputs", None), seed)
+    records = [simulation.data, _inputs_read(getattr(description, "public_inputs", None), seed)]
+    if isinstance(module := simulation.training.gradients.network.module, Collating):
+        records.append(module.read(simulation.data.whole()[0].tolist()))  # The data holds only their numbers.
     return digest(_software(), code, simulation.training, records, _behaviour(simulation))
 
 
