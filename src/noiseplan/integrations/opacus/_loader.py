@@ -1,14 +1,13 @@
 """Hands out the batches that the plan's sampler draws."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
@@ -112,7 +111,7 @@ class PlanLoader:
             return
         seed = scope.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
         for ticket, batch in self._reader.read(self._requests(end), seed):
-            batch = batch if ticket.rows else _emptied(batch)
+            batch = batch if ticket.rows else self._recorder.stand_in.emptied(batch)
             self._recorder.expect(ticket, batch)
             try:
                 yield batch
@@ -140,21 +139,6 @@ class PlanLoader:
                 parts = np.array_split(indices, -(-len(indices) // max_rows))
             for part in range(start.part if step == start.step else 0, len(parts)):
                 ticket = Ticket(step, part, part == len(parts) - 1, len(parts[part]), start.restores)
-                # Nothing can be collated from no records, so an empty batch borrows its form from one.
-                read = parts[part] if ticket.rows else np.zeros(1, np.int64)
-                yield Request(ticket, self._recorder.scope.seed("records", ticket), read)
-
-
-def _emptied(batch: Any) -> Any:
-    """A collated batch of one record, without the record."""
-    if isinstance(batch, torch.Tensor | np.ndarray) and batch.ndim:
-        return batch[:0]
-    if isinstance(batch, Mapping):
-        return type(batch)({key: _emptied(value) for key, value in batch.items()})  # type: ignore[call-arg]
-    if isinstance(batch, list | tuple):
-        fields = [_emptied(field) for field in batch if not isinstance(field, str | bytes | int | float)]
-        return type(batch)(*fields) if hasattr(batch, "_fields") else type(batch)(fields)
-    raise NoiseplanError(
-        f"A batch that holds a {type(batch).__name__} cannot be empty, and Poisson sampling can draw no "
-        "records. Let collate_fn return tensors or arrays with a row for each record, in dicts or tuples."
-    )
+                seed = self._recorder.scope.seed("records", ticket)
+                stand_in = np.array([seed % start.sampler.records])
+                yield Request(ticket, seed, parts[part] if ticket.rows else stand_in)

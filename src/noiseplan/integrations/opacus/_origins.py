@@ -1,6 +1,7 @@
 """Recognises the tensors of an earlier batch when they come back."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from torch import Tensor
@@ -12,9 +13,20 @@ from noiseplan.integrations.opacus._cursor import Ticket
 def tensors_in(tree: Any) -> Iterator[Tensor]:
     if isinstance(tree, Tensor):
         yield tree
-    elif isinstance(tree, Mapping | list | tuple):
-        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+    else:
+        for branch in branches_of(tree) or ():
             yield from tensors_in(branch)
+
+
+def branches_of(node: Any) -> Iterable[Any] | None:
+    """What a tuple, list, mapping or dataclass holds. None for anything else."""
+    if isinstance(node, list | tuple):
+        return node
+    if isinstance(node, Mapping):
+        return list(node.values())
+    if is_dataclass(node) and not isinstance(node, type):
+        return [getattr(node, field.name, None) for field in fields(node)]
+    return None
 
 
 class Origins:

@@ -22,7 +22,7 @@ from noiseplan.gradients.masks import BypassHook
 from noiseplan.integrations.opacus._buffers import Buffers
 from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
 from noiseplan.integrations.opacus._cursor import Ticket
-from noiseplan.integrations.opacus._empty import with_blank_row, without_blank_row
+from noiseplan.integrations.opacus._empty import StandIn
 from noiseplan.integrations.opacus._layers import check_rule_holds, find_layers
 from noiseplan.integrations.opacus._origins import Origins, tensors_in
 from noiseplan.integrations.opacus._probe import Probe
@@ -57,7 +57,7 @@ class Recorder:
         self._modules = list(model.named_modules())
         self._layers = list({layer.module: layer for layer in find_layers(model)}.values())
         self._probe, self._origins = Probe(self._layers), Origins()
-        self._pass = Pass()
+        self._pass, self.stand_in = Pass(), StandIn()
         self._calls: list[tuple[Pass, Call]] = []
         self._problem: str | None = None
         self._buffers: Buffers | None = None
@@ -136,7 +136,9 @@ class Recorder:
         """The calls since the last `clear`, if they are what the ticket's batch would give."""
         if self._problem:
             raise NoiseplanError(self._problem)
-        if ticket.rows and not self._calls:
+        if not ticket.rows:
+            return []
+        if not self._calls:
             raise NoiseplanError("This batch has no gradients. Call backward() on its loss before step().")
         for seen, call in self._calls:
             if seen.ticket != ticket or seen.fits is False:
@@ -145,7 +147,7 @@ class Recorder:
                     f"and with its {ticket.rows} records in the first dimension, and call zero_grad() after "
                     "any other backward pass."
                 )
-            if ticket.rows and not call.has_rows(ticket.rows):
+            if not call.has_rows(ticket.rows):
                 shapes = ", ".join(str(tuple(backprop.shape)) for backprop in call.backprops.values())
                 raise NoiseplanError(
                     f"{call.layer.title} returned shape {shapes} for the loader's batch of {ticket.rows} "
@@ -164,27 +166,30 @@ class Recorder:
         """The size of the batch in the model, if it is the loader's."""
         return self._pass.ticket.rows if self._pass.ticket and self._pass.fits else None
 
-    def _enter_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+    def _enter_model(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
         """Runs first, and for passes without gradients too: they can fill a buffer, or make targets."""
         if not self.enabled or self.is_copy or not (ticket := self.ticket):
-            return
+            return None
         with unwatched():
             inputs = list(tensors_in((args, kwargs)))
-            if (records := [x for x in inputs if has_rows(x, ticket.rows)]) or not inputs:
+            records = [x for x in inputs if has_rows(x, ticket.rows)]
+            if records or not inputs or not ticket.rows:  # An empty batch's stand-in is a record too.
                 self._buffers = Buffers(self._modules)
                 self.scope.enter_model(records)
+            if ticket.rows:
+                self.stand_in.note(records)
+                return None
+            with self.paused():
+                return self.stand_in.enter((args, kwargs), model)
 
-    def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not self._active or not (ticket := self.ticket):
-            return None
+    def _before_model(self, model: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self._active or not (ticket := self.ticket) or not ticket.rows:
+            return
         with unwatched():
             inputs = list(tensors_in((args, kwargs)))
             records = [x for x in inputs if has_rows(x, ticket.rows)]
             self._pass = Pass(ticket, self._origins.claim(records, ticket) if inputs else None)
             self._probe.start_pass()
-            if self._rows == 0:
-                return with_blank_row((args, kwargs))
-        return None
 
     def _after_model(self, model: nn.Module, _: Any, output: Any) -> Any:
         if self.is_copy or not self.enabled:
@@ -195,10 +200,10 @@ class Recorder:
             if buffers:
                 self.scope.leave_model()
                 buffers.check()
+            if self.ticket and not self.ticket.rows:
+                return self.stand_in.leave(output)
             if not self._active or self._rows is None or output is None:
                 return None
-            if self._rows == 0:
-                return without_blank_row(output)
             if self._probe.is_due:
                 self._probe.check_rows(self._rows, list(tensors_in(output)), last_output, self._pull_back)
         return None
