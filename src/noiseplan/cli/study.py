@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from noiseplan.cli.report import console, print_rows
-from noiseplan.study import verdict
+from noiseplan.study import extents, verdict
 from noiseplan.study.report.plans import guarantee, shaped_layers
 from noiseplan.study.report.tables import baseline_table, by_measure, transfer_lines
 from noiseplan.study.result import Study
@@ -17,11 +17,12 @@ def print_study(study: Study) -> None:
     """The verdict comes last, where it stays on the screen."""
     _print_table(
         "Plans",
-        ("Plan", "Spends", "Bands", "Geometry", "Rate advised", "Rate run", "Design time"),
+        ("Plan", "Spends", "Length", "Bands", "Geometry", "Rate advised", "Rate run", "Design time"),
         [
             (
                 name,
                 guarantee(plan.certificate),
+                extents.in_words(plan) * extents.differ(study.plans),
                 str(plan.bands),
                 shaped_layers(plan),
                 f"x{plan.lr_scale:g}",

@@ -15,7 +15,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_layers, keeps_statistics, trained_by
 from noiseplan.models.length import MAX_STEPS
 from noiseplan.models.parts import Parts
-from noiseplan.models.problem import Problem
+from noiseplan.models.problem import Extent, Problem
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import Group, check_optimizer
 from noiseplan.optimizer.updates import first_moments
@@ -97,12 +97,14 @@ class Federated:
         check_sampling(self.sampling)
         _checked_parts(self)
 
-    def _problem(self) -> Problem:
+    def _problem(self, extent: Extent | None = None) -> Problem:
+        run = replace(self, rounds=extent.steps, sampling=extent.sampling) if extent else self
         return _checked_parts(self).problem(
-            self.rounds,
-            partial(_simulated, self),
+            run.rounds,
+            partial(_simulated, run),
             partial(_loss_is_mean, self),
-            sampling=self.sampling,
+            resized=self._problem,
+            sampling=run.sampling,
             clip=self.clip,
             privacy_unit="client",
         )
@@ -178,7 +180,9 @@ def _simulated(
 
 def _checked_parts(federated: Federated) -> Parts:
     optimizer, clients = federated.server_optimizer, federated.public_clients
-    parts = Parts(federated.model, federated.loss, optimizer, federated.scheduler, clients is not None)
+    parts = Parts(
+        federated.model, federated.loss, optimizer, federated.scheduler, clients is not None, federated.rounds
+    )
     check_layers(federated.model, [keeps_statistics])
     check_optimizer(federated.local_optimizer, None)
     if set(trained_by(optimizer)) != set(trained_by(federated.local_optimizer)):

@@ -26,6 +26,8 @@ class Parts:
     optimizer: Optimizer
     scheduler: LRScheduler | None
     is_simulated: bool
+    scheduled_steps: int
+    """The run that the scheduler was written for. In any other it is stretched."""
     scheduler_period: int = 1
 
     def __post_init__(self) -> None:
@@ -50,7 +52,8 @@ class Parts:
     ) -> Problem:
         """`simulate` takes the optimizer's groups first. It and `is_mean` are used only with public data."""
         self._check_materialized(trained := trained_by(self.optimizer))
-        groups = read_groups(self.optimizer, self.scheduler, steps, self.scheduler_period)
+        groups = read_groups(self.optimizer, self.scheduler, self.scheduled_steps, self.scheduler_period)
+        groups = [group.stretched(steps) for group in groups]
         declares_mean = getattr(self.loss, "keywords", {}).get("reduction") != "sum"
         declares_mean &= getattr(self.loss, "reduction", None) != "sum"
         return Problem(

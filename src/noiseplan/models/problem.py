@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from noiseplan.allocate.geometry import Shapeable
 from noiseplan.errors import NoiseplanError
@@ -25,6 +25,11 @@ Simulate = Callable[[str, int, Options, Callable[[float], None]], AbstractContex
 SIMULATED_FLOOR, EXACT_FLOOR = 1e-3, 1e-12
 
 
+class Extent(NamedTuple):
+    steps: int
+    sampling: Sampling
+
+
 @dataclass(frozen=True, kw_only=True)
 class Problem:
     sampling: Sampling
@@ -33,6 +38,8 @@ class Problem:
     """The exact model, or the optimizer's closed form."""
     simulate: Simulate | None = None
     """None without public data."""
+    resized: Callable[[Extent], Problem] | None = None
+    """The same training, with its schedule stretched to other steps and batches. None for a Linear."""
     clip: float = 1.0
     smooth_clip: bool = False
     privacy_unit: PrivacyUnit = "record"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -22,7 +22,7 @@ from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import feed_of, is_plain
 from noiseplan.models.length import Length, length_of, scheduler_period
 from noiseplan.models.parts import Parts
-from noiseplan.models.problem import Problem
+from noiseplan.models.problem import Extent, Problem
 from noiseplan.models.rehearsal import training_refusal
 from noiseplan.models.shapeable import check_inputs, shapeable_layers
 from noiseplan.optimizer.closed_form import OptimizerAlone
@@ -97,12 +97,14 @@ class Recipe:
             object.__setattr__(self, name, value)
         _checked_parts(self)
 
-    def _problem(self) -> Problem:
+    def _problem(self, extent: Extent | None = None) -> Problem:
+        run = replace(self, epochs=None, **extent._asdict()) if extent else self
         return _checked_parts(self).problem(
-            self.steps,
-            partial(_simulated, self),
+            run.steps,
+            partial(_simulated, run),
             partial(_loss_is_mean, self),
-            sampling=self.sampling,
+            resized=self._problem,
+            sampling=run.sampling,
             clip=self.clip,
             smooth_clip=bool(self.smooth_clip),
             training_refusal=partial(training_refusal, self),
@@ -166,7 +168,7 @@ def _simulated(
 def _checked_parts(recipe: Recipe) -> Parts:
     loss, is_simulated = own_loss if recipe.loss is None else recipe.loss, recipe.public_data is not None
     period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
-    parts = Parts(recipe.model, loss, recipe.optimizer, recipe.scheduler, is_simulated, period)
+    parts = Parts(recipe.model, loss, recipe.optimizer, recipe.scheduler, is_simulated, recipe.steps, period)
     check_layers(recipe.model, [mixes_records, keeps_statistics])
     divides_by_weights = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
     if divides_by_weights and loss.reduction == "mean":  # type: ignore[union-attr]

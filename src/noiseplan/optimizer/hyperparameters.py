@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,15 @@ class Group:
     @property
     def steps_taken(self) -> int:
         return max(int(state.get("step", 0)) for state in self.states)
+
+    def stretched(self, steps: int) -> "Group":
+        """With the same settings at the same share of the run."""
+        known = np.arange(len(self.rate))
+        rate, momentum, weight_decay = (
+            np.interp(np.arange(steps) * len(known) / steps, known, values)
+            for values in (self.rate, self.momentum, self.weight_decay)
+        )
+        return replace(self, rate=rate, momentum=momentum, weight_decay=weight_decay)
 
 
 def check_optimizer(optimizer: Any, scheduler: Any) -> None:

@@ -1,8 +1,8 @@
 """`compare`: whether plans beat uniform noise on one certificate, and whether that survives a wrong model."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Integral
@@ -11,7 +11,7 @@ from typing import Any
 
 from noiseplan.allocate.base import SELECTING
 from noiseplan.errors import DivergenceError, NoiseplanError
-from noiseplan.models.problem import problem_of
+from noiseplan.models.problem import Extent, problem_of
 from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
@@ -20,7 +20,7 @@ from noiseplan.progress import Meter, meter
 from noiseplan.request import Request
 from noiseplan.simulate.batches import records_in
 from noiseplan.simulate.team import Team, joined
-from noiseplan.study import baselines, refusals, verdict
+from noiseplan.study import baselines, extents, refusals, verdict
 from noiseplan.study.measuring.cache import Cache
 from noiseplan.study.measuring.measurer import Entry, Measurer, opened
 from noiseplan.study.measuring.variants import Variant, for_evaluation, perturbations, scale_rate
@@ -61,7 +61,8 @@ def compare(
         model: A `Recipe` or `Federated` with public data, or a `Linear`.
         budget, objective, floor, seed, options, progress: As in `design`.
         methods: Those to design with; ["auto"] unless `plans` is given.
-        plans: Finished plans by name, for the same budget, steps, sampling and clip.
+        plans: Finished plans by name, for the same budget and clip. One with other steps or another batch
+            size runs with those, on a stretched schedule, and beside uniform noise that does too.
         repeats: Paired runs of each plan.
         tune_rate: For the loss objective, gives every plan the same search for a learning rate.
         perturb, transfer: Runs the plans under the standard perturbations, and under these named models.
@@ -78,7 +79,7 @@ def compare(
     if not isinstance(repeats, Integral) or not 2 <= repeats <= MAX_REPEATS:
         raise NoiseplanError(f"repeats must be an integer from 2 to {MAX_REPEATS:,}, not {repeats!r}.")
     _design(model, request, UNIFORM)  # Checks the budget and the floor.
-    refusals.check_plans(plans, wanted, problem, budget)
+    refusals.check_plans(plans, wanted, problem, budget, objective)
     refusals.check_transfer(transfer, problem)
     others = dict(transfer)
     if private_data is not None:
@@ -87,14 +88,15 @@ def compare(
     with joined() if options.distributed else nullcontext(Team()) as team:
         cache = Cache(None if folder is None else Path(folder).absolute(), team)
         cache.prepare()
-        work, base, entries = _Comparison(request, cache, int(repeats)), for_evaluation(model), {}
+        work, base = _Comparison(request, cache, int(repeats)), for_evaluation(model)
         scenarios = work.scenarios(base, perturb, others)
         # Its own identity: the records that a study reserves are not the ones that a design holds out.
         with opened(Variant(model, ()), request, cache) as measurer:
+            entries = work.rivals_of(plans, model, measurer.extent)
             for method in (UNIFORM, *wanted):
                 if entry := work.designed(measurer, model, method, f"{method} is left out", progress):
                     entries[method] = entry
-        entries |= {name: Entry(plan) for name, plan in plans.items()}
+        entries = {UNIFORM: entries[UNIFORM]} | entries | {name: Entry(plan) for name, plan in plans.items()}
         with meter(progress) as bar:
             return work.study(base, entries, scenarios, bool(tune_rate) and objective == "loss", bar)
 
@@ -142,6 +144,10 @@ def _design(description: Any, request: Request, method: str, progress: bool = Fa
     return design(description, *asked, options=options, progress=progress)
 
 
+def _best_rates(measurer: Measurer, entries: dict[str, Entry]) -> dict[str, float]:
+    return measurer.rates({name: entry.plan for name, entry in entries.items()})
+
+
 @dataclass
 class _Comparison:
     request: Request
@@ -150,6 +156,21 @@ class _Comparison:
     warnings: list[str] = field(default_factory=list)
     unshaped: list[tuple[str, str]] = field(default_factory=list)
     """The plans that ran without their geometry, and under which scenario."""
+    rivals: dict[Extent, str] = field(default_factory=dict)
+    """The name of uniform noise at each extent but the description's."""
+
+    def rivals_of(self, plans: Mapping[str, Plan], model: Any, own: Extent) -> dict[str, Entry]:
+        """A plan must not get the credit for its length. One of `plans` may be the rival already."""
+        found = {}
+        for extent in dict.fromkeys(map(extents.extent_of, plans.values())):
+            if extent != own:
+                uniform = _design(Variant(model, (), extent), replace(self.request, floor=None), UNIFORM)
+                alike = (name for name, plan in plans.items() if plan.fingerprint == uniform.fingerprint)
+                name = next(alike, f"{UNIFORM} at {extents.in_words(uniform)}")
+                if plans.get(name, uniform).fingerprint != uniform.fingerprint:
+                    raise NoiseplanError(f"The name {name!r} in plans is the study's own. Choose another.")
+                self.rivals[extent], found[name] = name, Entry(uniform)
+        return found
 
     def scenarios(self, base: Variant, perturb: bool, others: Mapping[str, Any]) -> dict[str, Variant]:
         """Each is opened once now, so that a fault in one shows before the long work."""
@@ -180,15 +201,17 @@ class _Comparison:
     ) -> Study:
         objective, plans = self.request.objective, {name: entry.plan for name, entry in entries.items()}
         with opened(base, self.request, self.cache, bar) as measurer:
-            measurer.expect(bar, len(plans), self.repeats, tuned, len(scenarios))
+            lengths = sum(plan.steps for plan in plans.values()) / measurer.extent.steps
+            measurer.expect(bar, lengths, self.repeats, tuned, len(scenarios))
             bar.stage("tuning rates")
-            rates = measurer.rates(plans) if tuned else dict.fromkeys(plans, 1.0)
+            rates = dict.fromkeys(plans, 1.0)
+            if tuned:
+                rates = self._by_extent(_best_rates, measurer, base, entries, bar)
             entries = {name: entry._replace(lr_scale=rates[name]) for name, entry in entries.items()}
             bar.stage("comparing plans")
-            measured = {AS_DESIGNED: self._measured(AS_DESIGNED, measurer, entries)}
+            measured = {AS_DESIGNED: self._measured(AS_DESIGNED, measurer, base, entries, bar)}
             bar.stage("checking propagation")
             survival, check = measurer.propagation(plans[UNIFORM])
-            is_simulated = measurer.simulation is not None
             notes = self._notes(measurer, plans, tuned, bool(set(scenarios) - {PRIVATE}))
         for index, (name, variant) in enumerate(scenarios.items(), 1):
             bar.stage(f"transfer {index} of {len(scenarios)}")
@@ -196,17 +219,22 @@ class _Comparison:
         rows = tabulate(measured)
         best, conclusion = verdict.conclude(rows, objective)
         public: tuple[Row, ...] = ()
-        if is_simulated and objective == "loss":
+        if measurer.simulation and objective == "loss":
             bar.stage("training on public data")
-            opener = partial(opened, request=self.request, cache=self.cache, bar=bar)
+            extent = extents.extent_of(plans[best])
+
+            def opener(variant: Variant) -> AbstractContextManager[Measurer]:
+                return opened(measurer.resized(variant, extent), self.request, self.cache, bar)
+
             chosen = best, entries[best], measured[AS_DESIGNED][best]
             public = baselines.measure(base.description, opener, *chosen, self.repeats, tuned)
         warnings = [verdict.OUTSIDE] * (PRIVATE in scenarios) + verdict.losses(rows, objective)
         warnings += verdict.without_geometry(self.unshaped)
         if check and not check.holds:
             warnings.append(f"{check.verdict} Trust the measured comparison, not the predicted survival.")
+        owed = extents.attribution(best, plans, self.rivals, rows)
         return Study(
-            verdict=" ".join([conclusion, *baselines.advice(public)]),
+            verdict=" ".join([conclusion, *owed, *baselines.advice(public)]),
             best=best,
             warnings=(*warnings, *self.warnings),
             outside_certificate=PRIVATE in scenarios,
@@ -218,7 +246,7 @@ class _Comparison:
             baselines=public,
             survival=survival,
             propagation=check,
-            notes=(*notes, *baselines.notes(public)),
+            notes=(*notes, *(extents.NOTES if self.rivals else ()), *baselines.notes(public)),
         )
 
     def _transferred(
@@ -232,13 +260,37 @@ class _Comparison:
                 if entry := self.designed(measurer, at_rate, "linearized", failure):
                     entries[RECOMPUTED] = entry._replace(lr_scale=rate)
         with self._opened(name, variant, bar) as measurer:
-            return self._measured(name, measurer, entries)
+            return self._measured(name, measurer, variant, entries, bar)
 
-    def _measured(self, scenario: str, measurer: Measurer, entries: dict[str, Entry]) -> dict[str, Arm]:
+    def _by_extent(
+        self,
+        work: Callable[[Measurer, dict[str, Entry]], dict[str, Any]],
+        measurer: Measurer,
+        variant: Variant,
+        entries: dict[str, Entry],
+        bar: Meter,
+    ) -> dict[str, Any]:
+        """Does `work` on each entry at its plan's own steps and batches. `measurer` is open on `variant`."""
+
+        def at(extent: Extent) -> dict[str, Entry]:
+            return {name: entry for name, entry in entries.items() if extents.extent_of(entry.plan) == extent}
+
+        found = work(measurer, at(measurer.extent))
+        for extent in self.rivals:
+            resized = measurer.resized(variant, extent)
+            with opened(resized, self.request, self.cache, bar, measurer.is_private) as other:
+                found |= work(other, at(extent))
+        return {name: found[name] for name in entries}
+
+    def _measured(
+        self, scenario: str, measurer: Measurer, variant: Variant, entries: dict[str, Entry], bar: Meter
+    ) -> dict[str, Arm]:
         self.unshaped.extend(
             (name, scenario) for name, entry in entries.items() if measurer.drops_geometry(entry.plan)
         )
-        return measurer.measure(entries, self.repeats)
+        return self._by_extent(
+            lambda each, own: each.measure(own, self.repeats), measurer, variant, entries, bar
+        )
 
     @contextmanager
     def _opened(self, name: str, variant: Variant, bar: Meter | None = None) -> Iterator[Measurer]:

@@ -51,14 +51,15 @@ def check_methods(methods: Any, problem: Problem, options: Options) -> list[str]
     return [method for method in dict.fromkeys(methods) if method != UNIFORM]
 
 
-def check_plans(plans: Any, methods: list[str], problem: Problem, budget: Budget) -> None:
+def check_plans(plans: Any, methods: list[str], problem: Problem, budget: Budget, objective: str) -> None:
     _check_names("plans", plans, {UNIFORM, RECOMPUTED, *methods})
     if not 1 <= len(plans) + len(methods) <= MAX_PLANS:
         raise NoiseplanError(
             f"A study sets 1 to {MAX_PLANS} methods and plans beside uniform noise, and this has "
             f'{len(plans) + len(methods)}. Try methods=["auto"].'
         )
-    wanted = {part: getattr(problem, part) for part in (*_RUN, "clip", "smooth_clip")} | {"budget": budget}
+    shared = ("privacy_unit",) if problem.resized else _RUN
+    wanted = {part: getattr(problem, part) for part in (*shared, "clip", "smooth_clip")} | {"budget": budget}
     for name, plan in plans.items():
         if not isinstance(plan, Plan):
             raise NoiseplanError(f"The plan {name!r} is a {type(plan).__name__}. Pass a noiseplan.Plan.")
@@ -70,6 +71,21 @@ def check_plans(plans: Any, methods: list[str], problem: Problem, budget: Budget
                     f"The plan {name!r} has {part} {getattr(plan, part)!r}, and the study has {value!r}. "
                     "Plans are compared on one certificate: design it again for this model and budget."
                 )
+        _check_extent(name, plan, problem, objective)
+
+
+def _check_extent(name: str, plan: Plan, problem: Problem, objective: str) -> None:
+    theirs, ours = (each.sampling.as_json() | {"batch_size": None} for each in (plan, problem))
+    if theirs != ours:
+        raise NoiseplanError(
+            f"The plan {name!r} has sampling {plan.sampling!r}, and the study has {problem.sampling!r}. "
+            "Plans are compared on one certificate, so only the batch size may differ: design it again."
+        )
+    if objective == "tracking" and (plan.steps, plan.sampling) != (problem.steps, problem.sampling):
+        raise NoiseplanError(
+            f"The plan {name!r} has other steps or batches than the study, so it tracks another noiseless "
+            'run. Compare them with objective="loss".'
+        )
 
 
 def check_transfer(transfer: Any, problem: Problem) -> None:

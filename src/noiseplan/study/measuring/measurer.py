@@ -12,7 +12,7 @@ from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, chec
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use
 from noiseplan.allocate.selection.rates import best_rate
 from noiseplan.gradients.geometry.shaper import Shaper
-from noiseplan.models.problem import problem_of
+from noiseplan.models.problem import Extent, problem_of
 from noiseplan.optimizer.known_gains import KnownGains
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter
@@ -47,6 +47,16 @@ class Measurer:
     simulation: Simulation | None
     identity: str
     is_private: bool
+    extent: Extent
+
+    def resized(self, variant: Variant, extent: Extent) -> Variant:
+        """With the same share of each batch simulated as here, so that a larger batch keeps its advantage."""
+        if extent == self.extent or self.simulation is None:
+            return variant
+        training: Any = self.simulation.training
+        simulated = training.design_cohort if isinstance(training, Rounds) else training.design_batch
+        wanted = round(simulated * extent.sampling.batch_size / training.batch_size)
+        return replace(variant, extent=extent, design_batch=max(1, wanted))
 
     def name(self, kind: str, *parts: object) -> str:
         """Of the cell that `parts` determine, together with the description and the request."""
@@ -133,10 +143,10 @@ class Measurer:
         gains, windows = np.array(saved["gains"]), tuple(Window(**window) for window in saved["windows"])
         return gains, PropagationCheck(**saved | {"gains": gains, "windows": windows})
 
-    def expect(self, bar: Meter, plans: int, repeats: int, tuned: bool, scenarios: int) -> None:
+    def expect(self, bar: Meter, plans: float, repeats: int, tuned: bool, scenarios: int) -> None:
         if simulation := self.simulation:
             paths = self._paths(Use.EVALUATING, simulation).count
-            runs = max(CHECKED_PATHS, simulation.usual_paths) * (SWEEP_RUNS + WINDOWS + 1)
+            runs: float = max(CHECKED_PATHS, simulation.usual_paths) * (SWEEP_RUNS + WINDOWS + 1)
             warm = self.request.objective == "loss"  # The warm start is tuned and run like a plan.
             runs += (plans + warm) * tuned * USUAL_RATE_TRIALS * paths
             runs += (plans + 2 * warm + scenarios * (plans + 1)) * repeats * (paths + 1)
@@ -167,4 +177,5 @@ def opened(
     with problem.simulate(*asked) if problem.simulate else nullcontext() as simulation:
         run = problem.sampling, problem.steps, problem.clip, problem.smooth_clip
         identity = cache.team.broadcast(digest(run, identify(variant.description, simulation, request.seed)))
-        yield Measurer(request, cache, problem.unsimulated, simulation, identity, is_private)
+        extent = Extent(problem.steps, problem.sampling)
+        yield Measurer(request, cache, problem.unsimulated, simulation, identity, is_private, extent)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from noiseplan.models.problem import Problem, problem_of
+from noiseplan.models.problem import Extent, Problem, problem_of
 from noiseplan.optimizer.closed_form import OptimizerAlone, speeds
 from noiseplan.optimizer.hyperparameters import Group
+from noiseplan.options import Options
 from noiseplan.simulate.batches import PublicData, records_in, take
 from noiseplan.simulate.randomness import normal
 from noiseplan.simulate.rounds.clients import Clients, Indices, _in_folds
@@ -33,18 +34,24 @@ RESERVED_CLIENTS = 5
 class Variant:
     description: Any
     changes: tuple[Change, ...]
+    extent: Extent | None = None
+    """Steps and a sampling in the place of the description's."""
+    design_batch: int | None = None
 
     def then(self, change: Change) -> "Variant":
         return replace(self, changes=(*self.changes, change))
 
     def _problem(self) -> Problem:
         problem = problem_of(self.description)
+        if self.extent and problem.resized:
+            problem = problem.resized(self.extent)
         if (original := problem.simulate) is None:
             return problem
 
         @contextmanager
-        def simulate(*arguments: Any) -> Iterator[Simulation]:
-            with original(*arguments) as simulation:
+        def simulate(objective: str, seed: int, options: Options, on_step: Any) -> Iterator[Simulation]:
+            options = replace(options, batch_size=self.design_batch or options.batch_size)
+            with original(objective, seed, options, on_step) as simulation:
                 for change in self.changes:
                     simulation = change(simulation)
                 yield simulation

@@ -5,7 +5,7 @@ from itertools import cycle
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from noiseplan.study import verdict
+from noiseplan.study import extents, verdict
 from noiseplan.study.findings import Findings
 from noiseplan.study.report import attacks, charts
 from noiseplan.study.report import plans as plan_words
@@ -38,6 +38,7 @@ def page(study: Findings) -> str:
         unit="round" if plan.privacy_unit == "client" else "step",
         multipliers={name: each.noise_multipliers for name, each in plans.items()},
         charges={name: each.charges for name, each in plans.items()},
+        lengths={name: extents.in_words(each) for name, each in plans.items() if extents.differ(plans)},
         has_geometry=any(each.geometry for each in plans.values()),
         moments={
             name: 100 * np.array([each.geometry.share(step) for step in range(each.steps)])
