@@ -15,6 +15,7 @@ MODULES = [
     ".integrations.flower",
     ".integrations.opacus",
     ".integrations.optax",
+    ".integrations.transformers",
 ]
 
 

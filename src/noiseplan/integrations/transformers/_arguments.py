@@ -1,0 +1,101 @@
+"""Holds TrainingArguments to a plan."""
+
+import math
+import warnings
+from copy import copy
+from typing import Any
+
+from transformers import TrainingArguments
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.plan import Plan
+
+_SHARDED = "splits the model among processes, where a record's gradient cannot be clipped whole"
+_REFUSED = {
+    "deepspeed": f"{_SHARDED}. Remove it: torchrun alone works",
+    "fsdp": f"{_SHARDED}. Remove it: torchrun alone works",
+    "parallelism_config": f"{_SHARDED}. Remove it: torchrun alone works",
+    "fp16": "sets its loss scale by the private records' overflows. Use bf16=True",
+    "auto_find_batch_size": "starts the run again, which spends the budget again. Set "
+    "per_device_train_batch_size to what fits",
+    "neftune_noise_alpha": "scales its noise by the length of the batch's longest record, so one record "
+    "would change the others' gradients. Remove it",
+    "torch_compile": "has no effect, because a private batch runs uncompiled. Remove it",
+    "use_liger_kernel": "fuses layers and losses, which hides each record's gradient. Remove it",
+}
+_OWN_LOOP_OPTIMIZERS = ("lomo", "layerwise", "schedule_free")
+
+
+def held_to(plan: Plan, given: TrainingArguments, epoch_steps: int) -> TrainingArguments:
+    """A copy that takes the plan's steps. It refuses what cannot be certified, and warns of what it drops."""
+    if not isinstance(given, TrainingArguments):
+        raise NoiseplanError(f"args must be TrainingArguments, not {type(given).__name__}.")
+    _refuse_uncertified(plan, given)
+    for overruled in _overruled(plan, given, epoch_steps):
+        warnings.warn(overruled, stacklevel=3)
+    args = copy(given)
+    args.max_steps, args.gradient_accumulation_steps = plan.steps, 1
+    args.num_train_epochs = math.ceil(plan.steps / epoch_steps)
+    args.max_grad_norm, args.include_num_input_tokens_seen = 0, "no"
+    args.train_sampling_strategy = TrainingArguments.train_sampling_strategy
+    return args
+
+
+def loader_options(args: TrainingArguments) -> dict[str, Any]:
+    """As make_private takes them."""
+    return {
+        "max_physical_batch_size": args.per_device_train_batch_size,
+        "num_workers": args.dataloader_num_workers,
+        "pin_memory": args.dataloader_pin_memory and args.device.type == "cuda",
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "multiprocessing_context": args.dataloader_multiprocessing_context,
+    }
+
+
+def _refuse_uncertified(plan: Plan, args: TrainingArguments) -> None:
+    for name, reason in _REFUSED.items():
+        if getattr(args, name):
+            raise NoiseplanError(f"PlanTrainer cannot take {name}: it {reason}.")
+    if args.max_steps > 0 and args.max_steps != plan.steps:
+        raise NoiseplanError(
+            f"max_steps is {args.max_steps:,}, and the plan has {plan.steps:,} steps. Leave max_steps out, "
+            "or design a plan with that many."
+        )
+    if any(word in args.optim for word in _OWN_LOOP_OPTIMIZERS):
+        raise NoiseplanError(
+            "Layerwise, LOMO and schedule-free optimizers need a training loop of their own. Pass an optim "
+            'that takes one whole gradient a step, such as "adamw_torch".'
+        )
+    if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
+        raise NoiseplanError(
+            "This hub_strategy uploads checkpoints, whose optimizer state is as secret as the data. Use "
+            'hub_strategy="every_save" or "end", which upload only the model.'
+        )
+    if (args.accelerator_config.gradient_accumulation_kwargs or {}).get("num_steps", 1) != 1:
+        raise NoiseplanError("The plan sets the batch size. Remove num_steps from accelerator_config.")
+
+
+def _overruled(plan: Plan, args: TrainingArguments, epoch_steps: int) -> list[str]:
+    """What the user set, and the plan sets otherwise."""
+    found, epochs, size = [], plan.steps / epoch_steps, plan.sampling.batch_size
+    if (
+        args.num_train_epochs != TrainingArguments.num_train_epochs
+        and abs(args.num_train_epochs - epochs) >= 1
+    ):
+        found.append(
+            f"num_train_epochs is ignored: the plan's {plan.steps:,} steps are {epochs:.3g} epochs. For "
+            "another length, design with Recipe(epochs=)."
+        )
+    accumulated = args.gradient_accumulation_steps * args.per_device_train_batch_size * args.world_size
+    if args.gradient_accumulation_steps > 1 and accumulated != size:
+        found.append(
+            f"gradient_accumulation_steps is ignored: each step takes the plan's batch of {size:,}, in parts "
+            "of per_device_train_batch_size."
+        )
+    if args.max_grad_norm not in (None, 0, TrainingArguments.max_grad_norm, plan.clip):
+        found.append(f"max_grad_norm is ignored: each record is clipped to the plan's {plan.clip:g}.")
+    if args.train_sampling_strategy != TrainingArguments.train_sampling_strategy:
+        found.append("train_sampling_strategy is ignored: the plan's sampling draws the batches.")
+    if args.include_num_input_tokens_seen != "no":
+        found.append("include_num_input_tokens_seen is ignored: a count of private tokens has no noise.")
+    return found

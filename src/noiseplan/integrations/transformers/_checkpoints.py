@@ -1,0 +1,70 @@
+"""What a Trainer's checkpoint folders hold of a plan's run."""
+
+import os
+import warnings
+from pathlib import Path
+
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_callback import TrainerState
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.files import write_text
+from noiseplan.privacy.plan import Plan
+
+FINISHED_NAME = "finished_plan.txt"
+"""Holds the plan's fingerprint. After the last step it takes the place of the secret state."""
+
+
+def make_room_for_secrets(folder: str) -> None:
+    """The optimizer's file is for its owner alone. An earlier run may have used the folder."""
+    for name in (FINISHED_NAME, OPTIMIZER_NAME):
+        Path(folder, name).unlink(missing_ok=True)
+    Path(folder, OPTIMIZER_NAME).touch(mode=0o600)
+
+
+def mark_finished(folder: str, plan: Plan) -> None:
+    Path(folder, OPTIMIZER_NAME).unlink(missing_ok=True)  # of a longer run that used the folder
+    write_text(Path(folder, FINISHED_NAME), plan.fingerprint)
+
+
+def is_finished(folder: str | Path) -> bool:
+    return Path(folder, FINISHED_NAME).is_file()
+
+
+def resumable(wanted: str | os.PathLike[str] | bool, output_dir: str, plan: Plan) -> tuple[str, int]:
+    """The checkpoint's folder and step. Trainer itself would go on without the optimizer's state."""
+    if wanted is True:
+        wanted = os.path.isdir(output_dir) and get_last_checkpoint(output_dir)
+        if not wanted:
+            raise NoiseplanError(f"{output_dir} holds no checkpoint. To start a run, call train() alone.")
+    folder = Path(str(wanted))
+    try:
+        step = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step
+    except (OSError, TypeError, ValueError) as error:
+        raise NoiseplanError(
+            f"{folder} is not a whole checkpoint: its {TRAINER_STATE_NAME} is missing or damaged. Resume "
+            f"from a {PREFIX_CHECKPOINT_DIR}-N folder that was written to its end."
+        ) from error
+    if is_finished(folder):
+        if ((folder / FINISHED_NAME).read_text(errors="replace"), step) != (plan.fingerprint, plan.steps):
+            raise NoiseplanError(
+                f"{folder} is the end of another plan's run. To train its model further, load the model and "
+                "call train() alone. `compose` gives the total of both runs."
+            )
+    elif not all((folder / name).is_file() for name in (OPTIMIZER_NAME, SCHEDULER_NAME)):
+        raise NoiseplanError(
+            f"{folder} lacks {OPTIMIZER_NAME} or {SCHEDULER_NAME}, so the run's place in its plan is lost. "
+            "Resume from a checkpoint that has both, saved without save_only_model."
+        )
+    return str(folder), step
+
+
+def warn_of_secrets(folder: str) -> None:
+    """A model is saved to be shared, and its folder may be shared whole."""
+    if any(Path(folder).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{OPTIMIZER_NAME}")):
+        warnings.warn(
+            f"{folder} also holds checkpoints, which are as secret as the data. Before sharing the folder, "
+            f"delete its {PREFIX_CHECKPOINT_DIR}-N folders, or save the model elsewhere.",
+            stacklevel=3,
+        )

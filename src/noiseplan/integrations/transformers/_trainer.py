@@ -1,0 +1,235 @@
+"""Hugging Face's Trainer, held to a plan.
+
+Trainer fetches batches ahead, counts them and measures them, and all of that would depend on the private
+records. So its loop runs over empty stand-ins, one for each step of the plan, and `training_step` takes the
+step's physical batches from the loader of `make_private`.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import Trainer, TrainingArguments
+from transformers.trainer_utils import TrainOutput
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._arguments import NOISE_MEMORY, check_plan
+from noiseplan.integrations._checkpoints import damaged
+from noiseplan.integrations.opacus import make_private
+from noiseplan.integrations.opacus._clipping import Clipping
+from noiseplan.integrations.opacus._divisors import HALF
+from noiseplan.integrations.opacus._module import PlanModule
+from noiseplan.integrations.opacus._optimizer import PlanOptimizer
+from noiseplan.integrations.opacus._validation import dataset_length, trained_parameters
+from noiseplan.integrations.transformers._arguments import held_to, loader_options
+from noiseplan.integrations.transformers._checkpoints import (
+    is_finished,
+    make_room_for_secrets,
+    mark_finished,
+    resumable,
+    warn_of_secrets,
+)
+from noiseplan.integrations.transformers._losses import SmoothedLoss, check_padding
+from noiseplan.privacy.plan import Plan
+
+# The stand-ins make the first ones zero. The rest follow the sizes of the private batches.
+_UNLOGGED = ("loss", "grad_norm", "train_loss", "total_flos")
+_UNLOGGED_PREFIXES = ("train_runtime", "train_samples_per", "train_steps_per", "train_mem_")
+
+
+class PlanTrainer(Trainer):
+    """A `transformers.Trainer` that takes exactly a plan's steps, with its batches, clipping and noise.
+
+    `per_device_train_batch_size` is the most rows that pass through the model at once. Nothing that is
+    measured on the training records is logged. The model is an ordinary one before and after `train()`.
+
+    Args:
+        plan: From `design` or `Plan.load`.
+        model, args, train_dataset: As in Trainer, which also gets any other keyword.
+        scale_lr, clipping, noise_memory, secure, insecure_seed: As in `make_private`.
+
+    Raises:
+        NoiseplanError: If an argument, or in `train()` the model or its loss, is outside the certificate.
+
+    >>> import noiseplan as npl, tempfile, transformers
+    >>> config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_head=1, n_layer=1)
+    >>> model, records = transformers.GPT2LMHeadModel(config), [{"input_ids": [1, 2], "labels": [1, 2]}] * 50
+    >>> optimizer, sampling = torch.optim.AdamW(model.parameters()), npl.FixedOrder(batch_size=25, records=50)
+    >>> recipe = npl.Recipe(model, npl.token_loss, optimizer, epochs=1, clip=1.0, sampling=sampling)
+    >>> plan = npl.design(recipe, npl.Budget(rho=100), "uniform")
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     trainer = PlanTrainer(model, TrainingArguments(folder), plan=plan, train_dataset=records)
+    ...     trainer.remove_callback(transformers.ProgressCallback)
+    ...     trainer.train().global_step
+    2
+    """
+
+    args: TrainingArguments
+    label_smoother: Any
+    optimizer: Any
+    _batches: Iterator[Any]
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        *,
+        plan: Plan,
+        train_dataset: Any,
+        scale_lr: bool = False,
+        clipping: Clipping = "flat",
+        noise_memory: int = NOISE_MEMORY,
+        secure: bool = False,
+        insecure_seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_plan(plan)
+        self._plan, self._steps_taken = plan, 0
+        self._private_model: PlanModule | None = None
+        self._privacy_options: dict[str, Any] = {
+            "scale_lr": scale_lr,
+            "clipping": clipping,
+            "noise_memory": noise_memory,
+            "secure": secure,
+            "insecure_seed": insecure_seed,
+        }
+        # Under Poisson sampling the dataset's true length is private, and the plan's figure is not.
+        self._records: int = getattr(plan.sampling, "records", dataset_length(train_dataset))
+        self._epoch_steps = max(1, self._records // plan.sampling.batch_size)
+        self._stand_ins: Any = [{}] * self._epoch_steps
+        args = held_to(plan, args or TrainingArguments("tmp_trainer"), self._epoch_steps)
+        super().__init__(model=model, args=args, train_dataset=train_dataset, **kwargs)
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
+            raise NoiseplanError(
+                "PlanTrainer cannot run under DeepSpeed, FSDP or fp16. Remove them from `accelerate config`."
+            )
+        if self.label_smoother:
+            self.label_smoother = SmoothedLoss(args.label_smoothing_factor)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """As in Trainer, but `training_loss` is NaN, and the metrics hold the `epsilon` spent."""
+        folder, step = None, 0
+        if resume_from_checkpoint:
+            folder, step = resumable(resume_from_checkpoint, str(self.args.output_dir), self._plan)
+        if self._steps_taken not in (0, step):
+            raise NoiseplanError(
+                f"This trainer has taken {self._steps_taken:,} of the plan's {self._plan.steps:,} steps, and "
+                f"going on from step {step:,} would spend more than the certificate says. Resume from the "
+                "checkpoint of its latest step, or design another plan and `compose` the two."
+            )
+        self.args = held_to(self._plan, self.args, self._epoch_steps)  # They may have been edited since.
+        try:
+            return super().train(folder, *args, **kwargs)._replace(training_loss=math.nan)
+        finally:
+            if self._private_model:
+                self._steps_taken = max(self.optimizer.steps_taken, self._steps_taken)
+                self._private_model.to_standard_module()
+                self._private_model, self._batches = None, iter(())
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """Passes through all of a step's physical batches. Trainer then calls the last one's `step()`."""
+        if inputs or not self._private_model:
+            raise NoiseplanError(
+                "PlanTrainer draws the batches itself, in train(). To change how records become a batch or "
+                "a loss, pass a data_collator or override compute_loss."
+            )
+        model.train()
+        for batch in self._batches:
+            self.optimizer.zero_grad()
+            ticket = self._private_model.recorder.ticket
+            assert ticket
+            if ticket.rows:
+                self._loss(batch).backward()
+            if ticket.is_last:
+                break
+            self.optimizer.step()
+        return torch.zeros((), device=self.args.device)
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        """An empty stand-in for each step of an epoch."""
+        return DataLoader(self._stand_ins)
+
+    def num_examples(self, dataloader: DataLoader[Any]) -> int:
+        return self._records if dataloader.dataset is self._stand_ins else super().num_examples(dataloader)
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        return self._plan.sampling.batch_size
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
+        if (self.eval_dataset[chosen] if isinstance(chosen, str) else chosen) is self.train_dataset:
+            warnings.warn(
+                "This evaluates on the private training records, with no noise, so the certificate does not "
+                "cover its metrics or any choice made from them. Evaluate on public records.",
+                stacklevel=2,
+            )
+        return super().get_eval_dataloader(eval_dataset)
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "train_loss" in logs and self._plan.delta and self._private_model:
+            is_spent = self.state.global_step == self._plan.steps
+            logs["epsilon"] = self._plan.epsilon if is_spent else self.optimizer.epsilon_spent()
+        # In place, because train() returns the last of them.
+        for key in [key for key in logs if key in _UNLOGGED or key.startswith(_UNLOGGED_PREFIXES)]:
+            del logs[key]
+        super().log(logs, *args, **kwargs)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        if not _internal_call:
+            warn_of_secrets(str(output_dir or self.args.output_dir))
+        super().save_model(output_dir, _internal_call)
+
+    def hyperparameter_search(self, *_: Any, **__: Any) -> NoReturn:
+        raise NoiseplanError(
+            "Each trial of a search would spend the whole budget again. Tune on public records, as "
+            "`noiseplan.compare` does, and run the plan once."
+        )
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
+    ) -> Any:
+        if isinstance(self.optimizer, PlanOptimizer):  # of an earlier train()
+            self.optimizer = self.optimizer.original_optimizer
+        model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)
+        trained_parameters(self.model, self.optimizer.optimizer)  # Accelerate's wrapper hides its kind.
+        collate = self._get_collator_with_removed_columns(self.data_collator, description="training")
+        self._private_model, self.optimizer, loader = make_private(
+            self._plan,
+            model,
+            self.optimizer,
+            self.train_dataset,
+            collate_fn=collate,
+            **loader_options(self.args),
+            **self._privacy_options,
+        )
+        self.callback_handler.optimizer = self.optimizer
+        if not (resume_from_checkpoint and is_finished(resume_from_checkpoint)):
+            self._load_optimizer_and_scheduler(resume_from_checkpoint)
+            if self.optimizer.steps_taken != self.state.global_step:
+                raise damaged("its optimizer and its trainer_state.json are at different steps")
+            is_half = self.accelerator.native_amp or any(p.dtype in HALF for p in self.model.parameters())
+            self.model.eval()
+            check_padding(self.train_dataset, collate, self._loss, is_half)
+        self._batches = iter(loader)
+        return self.model, train_dataloader
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        if self.state.global_step < self._plan.steps:  # Trainer checks that only after a step.
+            super()._run_epoch(*args, **kwargs)
+
+    def _loss(self, batch: Any) -> Any:
+        # With no num_items_in_batch a model takes the mean over tokens, which becomes each record's own.
+        with self.compute_loss_context_manager():
+            return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=None)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.state.global_step < self._plan.steps:
+            if self.args.should_save:
+                make_room_for_secrets(output_dir)
+            super()._save_optimizer_and_scheduler(output_dir)
+        elif self.args.should_save:
+            mark_finished(output_dir, self._plan)
