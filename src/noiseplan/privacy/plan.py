@@ -42,7 +42,8 @@ class Plan:
     """Noise multipliers, their correlation and the run that they are certified for.
 
     A plan certifies itself when it is made or loaded, and cannot exist over its budget.
-    `lr_scale` is advice on the learning rate, which training applies only when given `scale_lr=True`.
+    `learning_rate` is the advised rate of the first parameter group, or None if the verdict says why not.
+    `lr_scale` is for those who have a rate that suits uniform noise: the factor to put on it.
 
     >>> import noiseplan as npl
     >>> plan = npl.design(npl.Linear([0, 1 / 3]), npl.Budget(rho=1))
@@ -62,6 +63,7 @@ class Plan:
     lr_scale: float
     privacy_unit: PrivacyUnit
     geometry: Geometry | None = None
+    learning_rate: float | None = None
 
     def __init__(
         self,
@@ -77,6 +79,7 @@ class Plan:
         lr_scale: float = 1.0,
         privacy_unit: PrivacyUnit = "record",
         geometry: Geometry | None = None,
+        learning_rate: float | None = None,
     ) -> None:
         sigmas = checks.multipliers(noise_multipliers)
         check_budget(budget, sampling)
@@ -94,6 +97,7 @@ class Plan:
             raise NoiseplanError(f"geometry must be another plan's geometry, or None, not {geometry!r}.")
         vars(self).update(
             geometry=geometry,
+            learning_rate=None if learning_rate is None else checks.positive("learning_rate", learning_rate),
             noise_multipliers=checks.read_only(sigmas),
             sampling=sampling,
             budget=budget,
@@ -193,7 +197,7 @@ class Plan:
     def recalibrated(self, sampling: Sampling, *, selection_rho: float | None = None) -> Plan:
         """A plan to run instead of this one: the same shape and correlation, scaled for `sampling`.
 
-        What the design found out (the verdict, the gain and `lr_scale`) no longer holds, and is dropped.
+        What the design found out (the verdict, the gain and the advised rates) no longer holds, and is dropped.
         It keeps the plan's own budget, which knows of no earlier runs: `compose` gives the new total.
 
         Args:
@@ -229,9 +233,8 @@ class Plan:
             "gain": None,
         }
         notes = self.notes.model_copy(update=findings)
-        return replace(
-            self, noise_multipliers=sigmas, sampling=sampling, budget=budget, notes=notes, lr_scale=1.0
-        )
+        unadvised: dict[str, Any] = {"notes": notes, "lr_scale": 1.0, "learning_rate": None}
+        return replace(self, noise_multipliers=sigmas, sampling=sampling, budget=budget, **unadvised)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON, or raise NoiseplanError and leave any file at `path` as it was."""
@@ -254,7 +257,7 @@ class Plan:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def _content(self) -> tuple[object, ...]:
-        return self.fingerprint, self.budget, self.notes, self.lr_scale
+        return self.fingerprint, self.budget, self.notes, self.lr_scale, self.learning_rate
 
     def __eq__(self, other: object) -> bool:
         return self._content() == other._content() if isinstance(other, Plan) else NotImplemented

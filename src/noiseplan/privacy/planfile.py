@@ -24,6 +24,8 @@ from noiseplan.privacy.strategy import Strategy
 
 FORMAT, VERSION = "noiseplan", 2
 MAX_BYTES = 2**30
+ADDED_IN_2 = ("geometry", "learning_rate")
+"""Each is written only if the plan has it. With none, the file is of format 1, which any release opens."""
 _RESTORE = "Restore the original file, or design the plan again."
 
 
@@ -56,7 +58,7 @@ class _Correlation(Record):
 
 
 class Document(Record):
-    """A plan file, less its checksum. Format 2 adds the geometry."""
+    """A plan file, less its checksum."""
 
     format: str
     version: int
@@ -73,6 +75,7 @@ class Document(Record):
     noise_multipliers: list[float]
     correlation: _Correlation
     geometry: Geometry | None = None
+    learning_rate: float | None = None
 
     def arguments(self) -> dict[str, Any]:
         """What Plan() takes."""
@@ -93,12 +96,11 @@ class Document(Record):
         if list(sizes) != (names := [field.name for field in fields(sampling)]):
             raise NoiseplanError(f"{sampling.kind} takes exactly sampling.{' and sampling.'.join(names)}.")
         plain = ("noise_multipliers", "clip", "smooth_clip", "loss_reduction", "lr_scale", "notes")
-        return {name: getattr(self, name) for name in plain} | {
+        return {name: getattr(self, name) for name in (*plain, *ADDED_IN_2)} | {
             "sampling": sampling(**sizes),
             "budget": Budget(**self.budget.model_dump()),
             "correlation": correlation,
             "privacy_unit": self.privacy_unit,
-            "geometry": self.geometry,
         }
 
     def check_claims(self, actual: Certificate) -> None:
@@ -122,9 +124,10 @@ def write(path: str | os.PathLike[str], certificate: Certificate, **plan: Any) -
         noise_multipliers=plan["noise_multipliers"].tolist(),
         correlation={"kind": kind, "bands": bands, "values": plan["correlation"].values.tolist()},
     )
-    # Without a geometry it is a file of format 1, which earlier releases can open too.
-    plan.update(format=FORMAT, version=VERSION if plan["geometry"] else 1, certificate=asdict(certificate))
-    content = Document(**plan).model_dump(mode="json", exclude=None if plan["geometry"] else {"geometry"})
+    unused = {name for name in ADDED_IN_2 if plan[name] is None}
+    version = 1 if unused == set(ADDED_IN_2) else VERSION
+    plan.update(format=FORMAT, version=version, certificate=asdict(certificate))
+    content = Document(**plan).model_dump(mode="json", exclude=unused)
     content["checksum"] = checksum(content)
     lines = (f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in content.items())
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
@@ -142,7 +145,8 @@ def read(path: str | os.PathLike[str]) -> Document:
             f"It has format version {version}, newer than the {VERSION} that this release reads. "
             "Upgrade noiseplan."
         )
-    if version != (2 if "geometry" in content else 1) or content.pop("checksum", None) != checksum(content):
+    needed = 2 if any(name in content for name in ADDED_IN_2) else 1
+    if version != needed or content.pop("checksum", None) != checksum(content):
         raise NoiseplanError(
             f"It was edited or damaged after it was saved: its checksum does not match. {_RESTORE}"
         )
