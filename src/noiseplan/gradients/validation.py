@@ -1,6 +1,7 @@
 """The one validator: what, in a model's structure, private training cannot cover."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor, nn, optim
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -81,3 +82,8 @@ def check_covered(model: nn.Module, trained: list[Tensor]) -> None:
             raise NoiseplanError(
                 f"Parameter '{name}' is complex. Store its real and imaginary parts instead."
             )
+
+
+def starting_rate(group: dict[str, Any]) -> float:
+    """The rate that a parameter group was given, whatever a warm-up has made of it since."""
+    return float(group.get("max_lr", group.get("initial_lr", group.get("lr", 0))) or 0)

@@ -1,9 +1,44 @@
-"""Applies a plan's `lr_scale` where no scheduler can undo it."""
+"""Applies a plan's advice on the learning rate where no scheduler can undo it."""
 
+import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from torch.optim import Optimizer
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.validation import starting_rate
+from noiseplan.privacy.plan import Plan
+
+ScaleLr = bool | Literal["advised"]
+
+
+def rate_factor(plan: Plan, optimizer: Optimizer, scale_lr: ScaleLr) -> float:
+    """What each update multiplies the optimizer's rates by."""
+    if scale_lr != "advised":
+        if scale_lr and plan.lr_scale != 1 and is_advised(plan, optimizer, 1.0):
+            warnings.warn(
+                "The optimizer is at plan.learning_rate, which already suits the plan, and scale_lr=True "
+                f"multiplies it by {plan.lr_scale:g}. Leave scale_lr out.",
+                stacklevel=3,
+            )
+        return plan.lr_scale if scale_lr else 1.0
+    if plan.learning_rate is None:
+        raise NoiseplanError(
+            'scale_lr="advised" needs a plan that advises a learning rate, and this one does not. Choose the '
+            f"rate yourself, or with noiseplan.tune. Its verdict is: {plan.notes.verdict}"
+        )
+    if not (rate := starting_rate(optimizer.param_groups[0])):
+        raise NoiseplanError('scale_lr="advised" scales the first group\'s learning rate, so it cannot be 0.')
+    return plan.learning_rate / rate
+
+
+def is_advised(plan: Plan, optimizer: Optimizer, factor: float) -> bool:
+    """Whether the run is at `plan.learning_rate`, allowing for a copy in single precision."""
+    rate = factor * starting_rate(optimizer.param_groups[0])
+    return plan.learning_rate is not None and math.isclose(rate, plan.learning_rate, rel_tol=1e-6)
 
 
 @contextmanager

@@ -21,3 +21,5 @@ class Checkpoint(SavedRun):
     """Of the records and their order. Format 1 has none."""
     geometry: list[dict[str, Tensor | float | None]] = Field(default_factory=list)
     """What each shaped layer has learned. It comes from releases alone."""
+    input_size: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """What the first step measured, in a run at the advised rate."""

@@ -11,6 +11,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.clipping import guarded_sums
 from noiseplan.gradients.factors import Dense, Gradients, Outer, combine, written_out
 from noiseplan.gradients.geometry.shaper import Shaper
+from noiseplan.gradients.input_scale import VOTES, InputScale
 from noiseplan.integrations._noise import working_dtype
 from noiseplan.integrations.opacus._calls import Call
 from noiseplan.integrations.opacus._layers import gradients_of
@@ -32,6 +33,7 @@ class Clipper:
         self._plan, self._mode, self.masks = plan, mode, masks
         self.parameters, self.sizes = parameters, [p.numel() for p in parameters]
         self._dtype = working_dtype(parameters)
+        self.input_scale: InputScale | None = None
         self.shaper, self._position = shaper, {parameter: index for index, parameter in enumerate(parameters)}
         blocks = shaper.blocks if shaper else []
         self._shares = len(parameters) - sum(block.bias is not None for block in blocks)
@@ -39,14 +41,21 @@ class Clipper:
         self._factored = set(range(len(parameters))) if mode == "ghost" else shaped
 
     def clipped_sum(self, calls: list[Call], rows: int, loss_scale: float, step: int) -> Tensor:
-        """One vector, to which each record adds at most one clip: the parameters' sums, then any moments."""
+        """One vector, to which each record adds at most one clip: the parameters' sums, then any moments,
+        then any votes on the inputs' size."""
         plan, shaper, size = self._plan, self.shaper, sum(self.sizes)
         extra = shaper.geometry.entries if shaper and shaper.geometry.share(step) else 0
-        total = torch.zeros(size + extra, dtype=self._dtype, device=self.parameters[0].device)
+        voting = self.voting(step)
+        whole = self.parameters[0].new_zeros(size + extra + (VOTES if voting else 0), dtype=self._dtype)
+        total = whole[: size + extra]
         self.masks.refresh(self.parameters)
         if not rows:
-            return total
+            return whole
         gradients = self._gradients(calls, rows, loss_scale)
+        if voting:
+            whole[-VOTES:] = voting.votes(gradients, plan.clip) * (plan.clip * voting.share**0.5)
+        elif self.input_scale:
+            self.input_scale.rescale(gradients)
         if shaper:
             gradients, moments = shaper.whiten(gradients, step, plan.clip)
             if self._mode != "ghost":
@@ -60,7 +69,13 @@ class Clipper:
         if shaper and extra:
             total[:size] *= shaper.geometry.gradient_scale(step)
             total[size:] = torch.cat(moments, 1)[0] * (plan.clip * shaper.geometry.moment_scale(step))
-        return total
+        if voting:
+            total *= (1 - voting.share) ** 0.5
+        return whole
+
+    def voting(self, step: int) -> InputScale | None:
+        """The input scale, if this step measures it."""
+        return self.input_scale if step == 0 else None
 
     def _gradients(self, calls: list[Call], rows: int, loss_scale: float) -> dict[int, Gradients]:
         """By the parameter's position. One that the batch did not use has none."""

@@ -13,6 +13,7 @@ from noiseplan.gradients.validation import check_layers
 from noiseplan.integrations._arguments import NOISE_MEMORY, check_plan, check_unit
 from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
+from noiseplan.integrations._rates import ScaleLr, is_advised, rate_factor
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus._clipping import Clipper, Clipping
 from noiseplan.integrations.opacus._cursor import Cursor
@@ -23,7 +24,7 @@ from noiseplan.integrations.opacus._optimizer import PlanOptimizer
 from noiseplan.integrations.opacus._ranks import unwrap
 from noiseplan.integrations.opacus._reading import Reader
 from noiseplan.integrations.opacus._scope import Scope
-from noiseplan.integrations.opacus._shaping import shaper_for
+from noiseplan.integrations.opacus._shaping import input_scale_for, shaper_for
 from noiseplan.integrations.opacus._signature import Signature
 from noiseplan.integrations.opacus._validation import dataset_length, trained_parameters
 from noiseplan.privacy import checks
@@ -36,7 +37,7 @@ def make_private(
     optimizer: Optimizer,
     dataset: Dataset[Any],
     *,
-    scale_lr: bool = False,
+    scale_lr: ScaleLr = False,
     clipping: Clipping = "flat",
     max_physical_batch_size: int | None = None,
     noise_memory: int = NOISE_MEMORY,
@@ -62,7 +63,8 @@ def make_private(
         optimizer: A torch optimizer over all the model's trainable parameters.
         dataset: The private records, with a length and indices. Every process passes all of them.
         scale_lr: Multiplies the learning rate by `plan.lr_scale` inside each update, whatever scheduler sets
-            it. Give the optimizer the rate that suits uniform noise.
+            it. Give the optimizer the rate that suits uniform noise. With "advised", the run is at
+            `plan.learning_rate`, whatever rate the optimizer has.
         clipping: "flat" bounds each record's whole gradient. "ghost" gives the same result without building
             per-record gradients for Linear, Conv and Embedding layers. "per-layer" gives each of K parameter
             tensors the bound clip / sqrt(K).
@@ -114,6 +116,9 @@ def make_private(
 
     cursor = Cursor(Sampler(plan, records, randomness))
     clipper = Clipper(plan, clipping, parameters, Masks(model), shaper_for(plan, model, parameters))
+    factor = rate_factor(plan, optimizer, scale_lr)
+    if is_advised(plan, optimizer, factor):
+        clipper.input_scale = input_scale_for(plan, model, parameters)
     noise = NoiseStream(plan, parameters, randomness, noise_memory)
     usual_rows = min(-(-plan.sampling.batch_size // ranks.count), max_physical_batch_size or sys.maxsize)
     scope = Scope(plan, randomness, ranks.rank, int(usual_rows), parameters)
@@ -130,7 +135,7 @@ def make_private(
             noise,
             ranks,
             signature,
-            plan.lr_scale if scale_lr else 1,
+            factor,
         ),
         PlanLoader(reader, plan, cursor, module.recorder, ranks, max_physical_batch_size),
     )

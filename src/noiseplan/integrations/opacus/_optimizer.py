@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, NoReturn
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.input_scale import VOTES
 from noiseplan.gradients.validation import trained_by
 from noiseplan.integrations._arguments import check_unspent
 from noiseplan.integrations._checkpoints import check_position, damaged
@@ -123,7 +125,9 @@ class PlanOptimizer(DPOptimizer):
             loss = closure() if closure else None
         try:
             if self.pre_step():
-                with scaled_rates(self.original_optimizer, self._lr_scale):
+                scale = self._clipper.input_scale
+                rescaled = scale.rescaled_weight() if scale else nullcontext()
+                with scaled_rates(self.original_optimizer, self._lr_scale), rescaled:
                     self.original_optimizer.step()
         except BaseException:
             # GradScaler would leave these behind, and multiply the next step's scale by this one.
@@ -177,11 +181,14 @@ class PlanOptimizer(DPOptimizer):
         self._cursor.advance(ticket)
         self._partial_sum = None
         self._recorder.is_finished = self.steps_taken == self._plan.steps
-        if shaper := self._clipper.shaper:
+        shaper, deviation = self._clipper.shaper, multiplier / self.expected_batch_size
+        if shaper:
             shaper.restore(release[None].split(self._clipper.sizes, 1), ticket.step, self._plan.bands > 1)
-            shaper.learn(
-                ticket.step, moments[None] / self.max_grad_norm, multiplier / self.expected_batch_size
-            )
+        if voting := self._clipper.voting(ticket.step):
+            # This step's moments are of inputs that were not yet rescaled, so they go unused.
+            voting.learn(moments[-VOTES:] / self.max_grad_norm, deviation)
+        elif shaper:
+            shaper.learn(ticket.step, moments[None] / self.max_grad_norm, deviation)
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None  # a frozen one may hold an old, unclipped gradient
@@ -237,6 +244,7 @@ class PlanOptimizer(DPOptimizer):
             noise_history=self._noise.history.to("cpu", copy=True),
             signature=self._signature(),
             geometry=saved_whiteners(self._clipper.shaper),
+            input_size=self._clipper.input_scale.size if self._clipper.input_scale else None,
         )
         return {**self.original_optimizer.state_dict(), KEY: checkpoint.model_dump()}
 
@@ -260,6 +268,8 @@ class PlanOptimizer(DPOptimizer):
         self._noise.history.copy_(saved.noise_history)
         if self._clipper.shaper:
             self._clipper.shaper.whiteners = whiteners
+        if self._clipper.input_scale:
+            self._clipper.input_scale.size = saved.input_size
         self._cursor.restore(sampler, saved.steps_taken)
         self._partial_sum, self._updated = None, False
         self._resumed_from = zlib.crc32(
@@ -278,6 +288,11 @@ class PlanOptimizer(DPOptimizer):
                 "The checkpoint was made with other records, or the same ones in another order, so a record "
                 "could be used more often than the plan certifies. Build the dataset as the interrupted run "
                 "did: give random_split a seeded generator, and sort any list of files."
+            )
+        if saved.input_size and not self._clipper.input_scale:
+            raise NoiseplanError(
+                "The checkpoint is from a run at plan.learning_rate, which rescales the first layer, and this "
+                "optimizer has another rate. Build it and call make_private as the interrupted run did."
             )
         history = saved.noise_history
         if history.shape != self._noise.history.shape or not history.isfinite().all():

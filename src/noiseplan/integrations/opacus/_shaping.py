@@ -1,4 +1,4 @@
-"""Sets up a plan's geometry for a run, and carries what it has learned through a checkpoint."""
+"""Sets up a run's geometry and input scale, and carries what they have learned through a checkpoint."""
 
 import math
 import warnings
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from noiseplan.gradients.geometry.blocks import blocks_of
 from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.gradients.geometry.whitener import Whitener
+from noiseplan.gradients.input_scale import InputScale
 from noiseplan.integrations._checkpoints import damaged
 from noiseplan.integrations._noise import working_dtype
 from noiseplan.privacy.plan import Plan
@@ -25,6 +26,15 @@ def shaper_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> Shaper
         stacklevel=3,
     )
     return None
+
+
+def input_scale_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> InputScale | None:
+    """For the first trained Linear or convolution layer, if it has a bias to measure its inputs against."""
+    blocks = blocks_of(model, parameters)
+    if not blocks or blocks[0].bias is None:
+        return None
+    deviation = float(plan.noise_multipliers[0]) / plan.sampling.batch_size
+    return InputScale.planned(blocks[0], parameters[blocks[0].weight], deviation)
 
 
 def saved_whiteners(shaper: Shaper | None) -> list[dict[str, Any]]:
