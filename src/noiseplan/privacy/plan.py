@@ -197,7 +197,7 @@ class Plan:
     def recalibrated(self, sampling: Sampling, *, selection_rho: float | None = None) -> Plan:
         """A plan to run instead of this one: the same shape and correlation, scaled for `sampling`.
 
-        What the design found out (the verdict, the gain and the advised rates) no longer holds, and is dropped.
+        What the design found out (its verdict, gain and advised rates) no longer holds, and is dropped.
         It keeps the plan's own budget, which knows of no earlier runs: `compose` gives the new total.
 
         Args:

@@ -291,8 +291,8 @@ class PlanOptimizer(DPOptimizer):
             )
         if saved.input_size and not self._clipper.input_scale:
             raise NoiseplanError(
-                "The checkpoint is from a run at plan.learning_rate, which rescales the first layer, and this "
-                "optimizer has another rate. Build it and call make_private as the interrupted run did."
+                "The checkpoint is from a run at plan.learning_rate, which rescales the first layer, and "
+                "this optimizer has another rate. Build it and call make_private as the interrupted run did."
             )
         history = saved.noise_history
         if history.shape != self._noise.history.shape or not history.isfinite().all():
