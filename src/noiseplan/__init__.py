@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from noiseplan.planner import design
     from noiseplan.study.comparison import compare
     from noiseplan.study.result import Study
+    from noiseplan.tuning.survey import survey
+    from noiseplan.tuning.tuner import tune
 
 __all__ = [
     "AnyBatches",
@@ -38,7 +40,9 @@ __all__ = [
     "compose",
     "design",
     "split_by_label",
+    "survey",
     "token_loss",
+    "tune",
 ]
 
 # Imported on first use, so that reading and running a plan loads neither torch nor the designers.
@@ -50,7 +54,9 @@ _LAZY = {
     "compare": "study.comparison",
     "design": "planner",
     "split_by_label": "models.skew",
+    "survey": "tuning.survey",
     "token_loss": "gradients.losses",
+    "tune": "tuning.tuner",
 }
 
 

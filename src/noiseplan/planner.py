@@ -15,6 +15,7 @@ from noiseplan.allocate.robust.designer import RobustDesigner, blame
 from noiseplan.allocate.selection.advice import Advice, shared_advice
 from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.models import cautions
+from noiseplan.models.learning_rate import advise_rate
 from noiseplan.models.problem import Problem
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
@@ -47,6 +48,7 @@ def design(
 
     `plan.notes.verdict` says whether the plan is known to help, if trained at `plan.lr_scale` times the
     rate. It repeats any warning, such as of so much noise that nothing will be learned.
+    If you have no tuned rate, train at `plan.learning_rate`.
 
     >>> from noiseplan import Linear
     >>> design(Linear([0, 1 / 3]), Budget(rho=1)).charges.round(6).tolist()
@@ -91,6 +93,8 @@ def design(
         )
         choice = _choose(designer, simulations, bar)
     warned += _warned([cautions.drowned_signal(problem, choice.noise) for problem in problems])
+    advice = advise_rate(problems, choice.noise, choice.settings.lr_scale)
+    warned += _warned([advice.warning])
     notes = DesignNotes(
         method=choice.method,
         requested=method,
@@ -98,7 +102,9 @@ def design(
         floor=spending.least_charge,
         seed=request.seed,
         evidence=_evidence(responses, method),
-        verdict=" ".join([choice.verdict, *_instructions(problems, budget, choice), *warned]),
+        verdict=" ".join(
+            [choice.verdict, *_instructions(problems, budget, choice), *advice.remarks, *warned]
+        ),
         gain=choice.gain,
     )
     return Plan(
@@ -108,6 +114,7 @@ def design(
         notes=notes,
         correlation=choice.noise.correlation,
         lr_scale=choice.settings.lr_scale,
+        learning_rate=advice.rate,
         geometry=choice.settings.geometry,
         clip=problems[0].clip,
         smooth_clip=problems[0].smooth_clip,

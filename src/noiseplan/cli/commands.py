@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +13,7 @@ from typer import Argument, Option
 from noiseplan.cli import files, ledger, report, script
 from noiseplan.cli.flags import RunFlags, SamplingName
 from noiseplan.cli.study import print_study, print_verdict
+from noiseplan.cli.survey import print_survey
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
 from noiseplan.privacy import checks
@@ -217,6 +219,31 @@ def compare(
     print_study(study)
     if written := [str(path) for path in (output, *reports) if path]:
         print(f"\nSaved to {', '.join(written)}")
+
+
+@app.command()
+def survey(
+    max_epochs: Annotated[int, Option(help="The limit on compute, in passes over the records.")],
+    target: Annotated[str | None, Argument(metavar="[FILE.py:NAME]", help="A Recipe.")] = None,
+    records: Annotated[int | None, Option(help="Instead of a recipe: for SGD with momentum 0.9.")] = None,
+    epsilon: Epsilon = None,
+    delta: Delta = None,
+    rho: Rho = None,
+    as_json: Json = False,
+) -> None:
+    """Lay out batch sizes and epochs against the noise that survives, and recommend one choice."""
+    budget = Budget(epsilon=epsilon, delta=delta, rho=rho)
+    if (target is None) == (records is None):
+        raise NoiseplanError("Give either a recipe, as FILE.py:NAME, or --records.")
+    with script.stdout_to_stderr():
+        model: Any = script.load_all({target: script.split_target(target)})[target] if target else records
+        from noiseplan.tuning import survey as surveying
+
+        found = surveying.survey(model, budget, max_epochs=max_epochs)
+    if as_json:
+        report.print_json(asdict(found))
+    else:
+        print_survey(found)
 
 
 @app.command()

@@ -50,6 +50,9 @@ class Problem:
     shapeable: Callable[[int, Options], list[Shapeable]] = lambda seed, options: []
     """The layers that a geometry can whiten."""
     scheduler_interval: Literal["step", "epoch"] = "step"
+    starting_rate: float = 0.0
+    """Of the optimizer's first group."""
+    why_unadvisable: Callable[[], str | None] = lambda: "the rule was measured on central training alone"
 
     @property
     def default_floor(self) -> float:

@@ -16,10 +16,12 @@ from noiseplan.gradients.validation import (
     check_layers,
     keeps_statistics,
     mixes_records,
+    starting_rate,
     trained_by,
 )
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import feed_of, is_plain
+from noiseplan.models.advisable import why_unadvisable
 from noiseplan.models.length import Length, length_of, scheduler_period
 from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Extent, Problem
@@ -109,6 +111,8 @@ class Recipe:
             smooth_clip=bool(self.smooth_clip),
             training_refusal=partial(training_refusal, self),
             shapeable=partial(shapeable_layers, self),
+            starting_rate=starting_rate(self.optimizer.param_groups[0]),
+            why_unadvisable=partial(why_unadvisable, self),
             scheduler_interval=self.scheduler_interval,
         )
 

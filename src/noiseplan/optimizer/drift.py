@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ SWING = 0.3
 """The norm of a batch's mean gradient, in clips, in a tuned run with no momentum: it keeps overshooting."""
 NEGLIGIBLE_CHANGE = 1.1
 """A rate is never tuned more finely than this factor."""
+TUNED_HARM, STRIDE_HARM = 0.17, 0.02
+"""The advised rate has this `harm`, with this weight on its stride. Fitted in docs/learning-rate.md."""
 
 
 class Motion(NamedTuple):
@@ -40,6 +42,11 @@ class Motion(NamedTuple):
         """Drift limits the rate when the noise is large, and strides that overshoot when it is small."""
         return float(np.hypot(self.drift, STRIDE_WEIGHT * self.stride))
 
+    @property
+    def harm(self) -> float:
+        """The same for choosing a rate outright. `disturbance` weighs strides more, to keep a rate safe."""
+        return float(np.hypot(self.drift, STRIDE_HARM * self.stride))
+
 
 @dataclass(frozen=True)
 class Drift:
@@ -50,6 +57,16 @@ class Drift:
     @property
     def size(self) -> int:
         return sum(group.size for group in self.groups)
+
+    @property
+    def undecayed(self) -> Drift:
+        """Without weight decay, motion is in proportion to the rate."""
+        return replace(self, groups=[replace(g, weight_decay=0 * g.weight_decay) for g in self.groups])
+
+    def tuned_factor(self, noise: Noise) -> float | None:
+        """The factor on the groups' rates that tuning would find, on inputs of size 1."""
+        harm = self.undecayed.motion(noise).harm
+        return TUNED_HARM / harm if 0 < harm < np.inf else None
 
     def advice(self, uniform: Noise, noise: Noise, tracking: bool = False) -> Advice:
         """First restore uniform noise's speed of learning, then raise the rate to its disturbance.

@@ -44,6 +44,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "smooth_clip": plan.smooth_clip,
         "loss_reduction": plan.loss_reduction,
         "lr_scale": plan.lr_scale,
+        "learning_rate": plan.learning_rate,
         "geometry": plan.geometry and plan.geometry.model_dump(mode="json", exclude=_LONG_VECTORS),
         "notes": plan.notes.model_dump(),
         **attack_json(plan.certificate),
@@ -134,7 +135,13 @@ def _design_rows(plan: Plan) -> list[tuple[str, str]]:
         advice = (
             f"multiply your learning rate by {plan.lr_scale:.3g}, or let {runner}(..., scale_lr=True) do so"
         )
-    return [*rows, ("lr_scale", f"{plan.lr_scale:.3g}: {advice}")]
+    rows.append(("lr_scale", f"{plan.lr_scale:.3g}: {advice}"))
+    if plan.learning_rate:
+        usage = (
+            'if you have tuned none, give it to the optimizer, or use make_private(..., scale_lr="advised")'
+        )
+        rows.append(("Advised rate", f"{plan.learning_rate:g}: {usage}"))
+    return rows
 
 
 def round_up(value: float) -> str:

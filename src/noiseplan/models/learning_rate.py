@@ -1,0 +1,49 @@
+"""The advised learning rate of a plan, and what its verdict says of the rate and the clip."""
+
+from typing import NamedTuple
+
+from noiseplan.allocate.response import Noise
+from noiseplan.models.problem import Problem
+
+FAR_FROM_ADVICE = 8.0
+MOST_ADVISED_CLIP = 2.0
+
+
+class RateAdvice(NamedTuple):
+    rate: float | None
+    remarks: list[str]
+    warning: str | None = None
+
+
+def fitted_rate(problem: Problem, noise: Noise) -> float | None:
+    """The first group's rate by the rule, whether or not there is evidence for it on such a recipe."""
+    factor = problem.drift and problem.drift.tuned_factor(noise)
+    return factor * problem.starting_rate if factor and problem.starting_rate else None
+
+
+def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateAdvice:
+    """For several models, the lowest of their rates, since too high a rate costs more than too low."""
+    if not any(problem.drift for problem in problems):  # A Linear has no optimizer.
+        return RateAdvice(None, [])
+    reason = next(filter(None, (problem.why_unadvisable() for problem in problems)), None)
+    rates = [] if reason else [fitted_rate(problem, noise) or 0 for problem in problems]
+    if not min(rates, default=0):
+        reason = reason or "the optimizer's steps have no finite size"
+        remedy = " noiseplan.tune finds one within the budget." * (problems[0].privacy_unit != "client")
+        return RateAdvice(None, [f"No learning rate is advised, since {reason}.{remedy}"])
+    rate, first = float(f"{min(rates):.3g}"), problems[0]
+    remarks = []
+    if first.clip > MOST_ADVISED_CLIP:
+        remarks.append(
+            f"The advised rate assumes that most gradients are clipped, which a clip of {first.clip:g} may "
+            "not do. Unless you tuned it, use a clip of 1 or less: a smaller one costs little."
+        )
+    ratio = first.starting_rate * lr_scale / rate
+    if 1 / FAR_FROM_ADVICE < ratio < FAR_FROM_ADVICE or first.starting_rate == rate:
+        return RateAdvice(rate, remarks)
+    warning = (
+        f"The recipe's learning rate, {first.starting_rate:g}{f' times {lr_scale:g}' * (lr_scale != 1)}, is "
+        f"{max(ratio, 1 / ratio):,.0f} times {'higher' if ratio > 1 else 'lower'} than the advised {rate:g}. "
+        'Unless you tuned it for this budget, train with make_private(..., scale_lr="advised").'
+    )
+    return RateAdvice(rate, remarks, warning)

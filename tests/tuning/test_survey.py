@@ -1,0 +1,63 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import noiseplan as npl
+from noiseplan.optimizer.drift import STRIDE_HARM
+
+BUDGET = npl.Budget(rho=0.5)
+pytestmark = pytest.mark.filterwarnings("ignore:The recipe's learning rate")
+
+
+def recipe(sampling=None, loss=None, **settings):
+    model, sampling = nn.Linear(5, 2), sampling or npl.FixedOrder(batch_size=8, records=256)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, **settings)
+    return npl.Recipe(model, loss or nn.CrossEntropyLoss(), optimizer, steps=7, clip=1, sampling=sampling)
+
+
+def test_rows_against_the_closed_form_of_uniform_noise():
+    found = npl.survey(recipe(), BUDGET, max_epochs=8)
+    for row in found.rows:
+        assert row.steps == row.epochs * 256 // row.batch_size
+        drift = (row.epochs / (2 * 0.5)) ** 0.5 * row.steps**0.5 / row.batch_size
+        uniform = np.hypot(drift, STRIDE_HARM) / row.steps
+        assert row.noise == pytest.approx(uniform) if row.bands == 1 else row.noise < uniform
+    assert {row.bands > 1 for row in found.rows} == {False, True}
+    near = [row for row in found.rows if row.noise <= 1.05 * min(row.noise for row in found.rows)]
+    assert found.recommended in near
+    assert found.recommended.epochs == min(row.epochs for row in near)
+
+
+def test_the_estimates_are_near_the_real_design_s():
+    described = recipe(npl.Poisson(batch_size=8, records=2_100), momentum=0.9)
+    budget = npl.Budget(epsilon=4, delta=1e-5)
+    row = npl.survey(described, budget, max_epochs=1).recommended
+    sampling = replace(described.sampling, batch_size=row.batch_size)
+    plan = npl.design(replace(described, steps=row.steps, sampling=sampling), budget)
+    assert plan.bands == row.bands > 1
+    assert plan.learning_rate == pytest.approx(row.learning_rate, rel=0.25)
+
+
+def test_no_rate_without_evidence():
+    found = npl.survey(recipe(loss=nn.MSELoss()), BUDGET, max_epochs=1)
+    assert {row.learning_rate for row in found.rows} == {None}
+    assert "regression" in found.verdict
+
+
+@pytest.mark.parametrize(
+    ("model", "epochs", "words"),
+    [
+        (1_000, 5, "rho budget"),
+        ("1000", 5, "number of records"),
+        (0, 5, "records"),
+        (recipe(), 0, "max_epochs"),
+        (recipe(npl.AnyBatches(batch_size=4)), 5, "no count of records"),
+        (recipe(npl.FixedOrder(batch_size=1, records=4)), 1, "no run of 10"),
+    ],
+)
+def test_bad_input(model, epochs, words):
+    with pytest.raises(npl.NoiseplanError, match=words):
+        npl.survey(model, BUDGET, max_epochs=epochs)

@@ -1,0 +1,189 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+from dp_accounting.pld import PLDAccountant
+from torch import nn
+from torch.utils.data import TensorDataset
+
+import noiseplan as npl
+from noiseplan.integrations._randomness import Randomness
+from noiseplan.tuning import plans as tuning_plans
+from noiseplan.tuning.trials import Trial, default_score
+
+RECORDS, BUDGET = 400, npl.Budget(rho=20)
+FIXED = npl.FixedOrder(batch_size=100, records=RECORDS)
+INPUTS = torch.randn(RECORDS, 4, generator=torch.Generator().manual_seed(0))
+DATA = TensorDataset(INPUTS, (INPUTS[:, 0] > 0).long())
+SAMPLE = Path(__file__).parent / "samples" / "tuning-1"
+pytestmark = pytest.mark.filterwarnings("ignore:The noise is so large")
+
+
+@pytest.fixture(autouse=True)
+def few_scored_records(monkeypatch):
+    monkeypatch.setattr(tuning_plans, "SCORED_RECORDS", 30)
+
+
+class Unreadable:
+    def __len__(self):
+        return RECORDS
+
+    def __getitem__(self, index):
+        pytest.fail("A private record was read.")
+
+
+def recipe(sampling=FIXED, loss=None, rate=0.1):
+    torch.manual_seed(0)
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.1, 8)
+    loss = loss or nn.CrossEntropyLoss()
+    return npl.Recipe(model, loss, optimizer, scheduler, steps=8, clip=1, sampling=sampling)
+
+
+def test_the_charges_add_up_to_the_budget_and_the_recipe_is_untouched(tmp_path):
+    described, earlier = recipe(), npl.certify([1.0], FIXED)
+    found = npl.tune(described, replace(BUDGET, spent=[earlier]), DATA, folder=tmp_path, trials=3, share=0.3)
+    trial, score = (npl.Plan.load(tmp_path / f"{name}.json") for name in ("trial", "score"))
+    assert 3 * (trial.rho + score.rho) == pytest.approx(0.3 * 19.5)
+    assert 0.5 + 3 * (trial.rho + score.rho) + found.plan.rho == pytest.approx(20)
+    assert found.certificate.rho == pytest.approx(20)
+    assert len(found.scores) == 3
+    assert torch.equal(described.model.weight, recipe().model.weight)
+    assert described.optimizer.param_groups[0]["lr"] == 0.1
+
+
+def test_a_second_accountant_agrees_under_poisson_sampling(tmp_path):
+    budget, sampling = npl.Budget(epsilon=3, delta=1e-5), npl.Poisson(batch_size=100, records=RECORDS)
+    found = npl.tune(recipe(sampling), budget, DATA, folder=tmp_path, trials=2, options=npl.Options(bands=1))
+    accountant = PLDAccountant(value_discretization_interval=2e-3).compose(found.plan.dp_event())
+    for name in ("trial", "score"):
+        accountant.compose(npl.Plan.load(tmp_path / f"{name}.json").dp_event(), 2)
+    assert 2.95 < found.certificate.epsilon <= 3
+    assert accountant.get_epsilon(1e-5) == pytest.approx(found.certificate.epsilon, rel=0.01)
+
+
+def test_it_recovers_from_a_rate_that_is_far_too_low(tmp_path):
+    def squared(outputs, labels):
+        return (outputs - nn.functional.one_hot(labels, 2)).square().mean()
+
+    described = recipe(loss=squared, rate=0.003)
+    described.model.bias.requires_grad_(False)  # so that there is no advice to start from
+    found = npl.tune(described, npl.Budget(rho=2_000), DATA, folder=tmp_path, insecure_seed=0)
+    start = found.scores[0][0]
+    assert start < 0.01
+    assert found.plan.learning_rate >= 16 * start
+
+
+def test_a_killed_trial_stays_spent_and_none_is_repeated(tmp_path):
+    runs, run = [], Trial.run
+
+    def dying(trial, *args):
+        runs.append(trial)
+        if len(runs) == 2:
+            raise KeyboardInterrupt
+        return run(trial, *args)
+
+    with patch.object(Trial, "run", dying):
+        with pytest.raises(KeyboardInterrupt):
+            npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=3)
+        resumed = npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=3)
+    assert (len(runs), len(resumed.scores)) == (3, 2)
+    assert resumed.certificate.rho == pytest.approx(20)
+    assert npl.tune(recipe(), BUDGET, Unreadable(), folder=tmp_path, trials=3) == resumed
+
+
+def test_no_two_releases_share_their_noise_under_a_seed(tmp_path):
+    streams, normal = [], Randomness.normal
+
+    def drawing(randomness, step, size, dtype, purpose="noise"):
+        streams.append(randomness.seed(purpose, step))
+        return normal(randomness, step, size, dtype, purpose)
+
+    with patch.object(Randomness, "normal", drawing):
+        npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2, insecure_seed=0)
+    assert len(set(streams)) == len(streams) >= 2 * 9
+
+
+def scored(plans, score, seed, data=DATA):
+    return Trial(recipe(), plans.trial, data, {"insecure_seed": seed})._noisy_mean(plans.score, score)
+
+
+@pytest.fixture
+def few_records(monkeypatch):
+    monkeypatch.setattr(tuning_plans, "SCORED_RECORDS", 2)
+    return tuning_plans.designed(recipe(), BUDGET, 2, 0.2, npl.Options())
+
+
+def test_a_score_has_the_certified_noise(few_records):
+    values = [scored(few_records, lambda *_: 0.9, seed) for seed in range(100)]
+    deviation = 0.5 * few_records.score.noise_multipliers[0] / 2
+    assert np.mean(values) == pytest.approx(0.9, abs=4 * deviation / 10)
+    assert np.std(values) == pytest.approx(deviation, rel=0.25)
+
+
+@pytest.mark.parametrize(("wild", "counted"), [(1e9, 1), (-7, 0), (np.nan, 0), (np.inf, 1), (0.25, 0.25)])
+def test_one_record_moves_a_score_by_its_bounded_value(few_records, wild, counted):
+    values = iter([wild, 0.5, 0.5, 0.5])
+    odd, plain = (scored(few_records, lambda *_: next(values), 0) for _ in range(2))
+    assert 2 * (odd - plain) == pytest.approx(counted - 0.5, abs=1e-5)
+
+
+def test_the_default_scores():
+    logits = torch.tensor([[0.0, 1.0]])
+    assert [default_score(nn.CrossEntropyLoss())(logits, torch.tensor([k])) for k in (0, 1)] == [0, 1]
+    assert default_score(nn.MSELoss())(logits, logits + 1) == 0.5
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ({"trials": 1}, "trials"),
+        ({"trials": 21}, "up to 20"),
+        ({"share": 1}, "below 1"),
+        ({"share": 0}, "share"),
+        ({"score": "accuracy"}, "score must be"),
+        ({"folder": None}, "folder must be"),
+        ({"scale_lr": True}, "no scale_lr="),
+        ({"epochs": 3}, "no epochs="),
+        ({"clipping": "none"}, "clipping must be"),
+        ({"recipe": npl.Linear([0, 1])}, "takes a Recipe"),
+        ({"budget": 3}, "budget must be"),
+        ({"dataset": [0] * 7}, "records"),
+    ],
+)
+def test_bad_input_spends_nothing(arguments, words, tmp_path):
+    given = {"recipe": recipe(), "budget": BUDGET, "dataset": Unreadable(), "folder": tmp_path} | arguments
+    with pytest.raises(npl.NoiseplanError, match=words):
+        npl.tune(**given)
+    assert not list(tmp_path.glob("*.started"))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return shutil.copytree(SAMPLE, tmp_path / "tuning")
+
+
+def test_a_folder_of_format_1_resumes(saved):
+    found = npl.tune(recipe(), BUDGET, DATA, folder=saved, trials=3)
+    assert found.scores[0] == (npl.Plan.load(saved / "final.json").learning_rate, pytest.approx(FIRST_SCORE))
+    assert len(found.scores) == 2
+
+
+@pytest.mark.parametrize(
+    ("damage", "trials", "words"),
+    [
+        (lambda folder: None, 4, "another number of trials"),
+        (lambda folder: (folder / "tuning.json").unlink(), 3, "no tuning.json"),
+        (lambda folder: (folder / "trial-1.json").write_text("{"), 3, "damaged"),
+        (lambda folder: shutil.copy(folder / "final.json", folder / "trial.json"), 3, "was replaced"),
+    ],
+)
+def test_a_folder_that_does_not_fit_is_refused(saved, damage, trials, words):
+    damage(saved)
+    with pytest.raises(npl.NoiseplanError, match=words):
+        npl.tune(recipe(), BUDGET, Unreadable(), folder=saved, trials=trials)
