@@ -97,7 +97,7 @@ class PrivacyEngine:
         kind = Poisson if poisson_sampling else FixedOrder
         recipe = Recipe(
             unwrap(module)[0],
-            nn.MSELoss(reduction=loss_reduction),  # With no public data, only the reduction is read.
+            nn.CrossEntropyLoss(reduction=loss_reduction),  # With no public data, it is never called.
             optimizer,
             scheduler,
             scheduler_interval=scheduler_interval,

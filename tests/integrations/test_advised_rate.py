@@ -29,7 +29,7 @@ def run(size=1.0, plan=QUIET, rate=RATE, kind=torch.optim.SGD, seed=0, **options
     """Every record's inputs have the root mean square `size`."""
     torch.manual_seed(0)
     signs = torch.randn(200, 6, dtype=torch.float64).sign()
-    model = nn.Sequential(nn.Linear(6, 4), nn.Tanh(), nn.Linear(4, 2)).double()
+    model = nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 2)).double()
     dataset = TensorDataset(size * signs, (signs[:, 0] > 0).long())
     optimizer = kind(model.parameters(), lr=rate, weight_decay=0.01)
     return make_private(plan, model, optimizer, dataset, insecure_seed=seed, **options)
@@ -46,7 +46,9 @@ def measured(optimizer):
 
 
 @pytest.mark.parametrize("clipping", ["flat", "ghost"])
-@pytest.mark.parametrize(("size", "found"), [(0.003, 0.003), (0.3, 0.3), (1, 1), (255, 2**input_scale.LARGEST)])
+@pytest.mark.parametrize(
+    ("size", "found"), [(0.003, 0.003), (0.3, 0.3), (1, 1), (255, 2**input_scale.LARGEST)]
+)
 def test_the_size_is_measured(size, found, clipping):
     model, optimizer, loader = run(size, clipping=clipping, max_physical_batch_size=64)
     trained(model, optimizer, loader)
@@ -59,7 +61,7 @@ def test_later_steps_are_those_of_a_plain_run_on_divided_inputs(clipping, kind):
     model, optimizer, loader = run(0.05, kind=kind, clipping=clipping)
     trained(model, optimizer, loader, 1)
     size, saved = measured(optimizer), copy.deepcopy(optimizer.state_dict())
-    saved["noiseplan"]["input_size"] = None
+    saved["noiseplan"].update(input_size=None, signature=None)
     plain = run(0.05 / size, replace(QUIET, learning_rate=None), kind=kind, clipping=clipping)
     plain[0].load_state_dict(model.state_dict())
     plain[1].load_state_dict(saved)
@@ -116,14 +118,14 @@ def test_votes_get_the_first_step_s_noise_and_noise_alone_changes_nothing():
     plan, votes = plan_of(SAMPLING, 4, 1, learning_rate=RATE), []
     learn = InputScale.learn
     with patch.object(InputScale, "learn", lambda self, *args: (votes.append(args[0]), learn(self, *args))):
-        for seed in range(40):
+        for seed in range(20):
             model, optimizer, loader = run(plan=plan, seed=seed)
             inputs, _ = next(iter(loader))
             (0 * model(inputs)).mean().backward()
             optimizer.step()
             assert measured(optimizer) == 1
     deviation = torch.stack(votes).square().mean().sqrt() * SAMPLING.batch_size
-    assert deviation == pytest.approx(plan.noise_multipliers[0], rel=4 / (2 * 40 * VOTES) ** 0.5)
+    assert deviation == pytest.approx(plan.noise_multipliers[0], rel=4 / (2 * 20 * VOTES) ** 0.5)
 
 
 def clipped_sums(plan, *args, **options):

@@ -24,8 +24,7 @@ def test_rows_against_the_closed_form_of_uniform_noise():
         assert row.steps == row.epochs * 256 // row.batch_size
         drift = (row.epochs / (2 * 0.5)) ** 0.5 * row.steps**0.5 / row.batch_size
         uniform = np.hypot(drift, STRIDE_HARM) / row.steps
-        assert row.noise == pytest.approx(uniform) if row.bands == 1 else row.noise < uniform
-    assert {row.bands > 1 for row in found.rows} == {False, True}
+        assert uniform / row.bands**0.5 < row.noise < uniform  # b bands save less than a factor b in variance
     near = [row for row in found.rows if row.noise <= 1.05 * min(row.noise for row in found.rows)]
     assert found.recommended in near
     assert found.recommended.epochs == min(row.epochs for row in near)

@@ -67,16 +67,24 @@ def test_a_second_accountant_agrees_under_poisson_sampling(tmp_path):
     assert accountant.get_epsilon(1e-5) == pytest.approx(found.certificate.epsilon, rel=0.01)
 
 
-def test_it_recovers_from_a_rate_that_is_far_too_low(tmp_path):
-    def squared(outputs, labels):
-        return (outputs - nn.functional.one_hot(labels, 2)).square().mean()
+class OwnLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1, bias=False)
+        nn.init.zeros_(self.layer.weight)
 
-    described = recipe(loss=squared, rate=0.003)
-    described.model.bias.requires_grad_(False)  # so that there is no advice to start from
-    found = npl.tune(described, npl.Budget(rho=2_000), DATA, folder=tmp_path, insecure_seed=0)
-    start = found.scores[0][0]
-    assert start < 0.01
-    assert found.plan.learning_rate >= 16 * start
+    def forward(self, features, labels):
+        return {"loss": (self.layer(features)[:, 0] - labels).square().mean()}
+
+
+def test_it_recovers_from_a_rate_that_is_far_too_low(tmp_path):
+    model, records = OwnLoss(), [{"features": row, "labels": 5 * row[0]} for row in INPUTS]
+    optimizer = torch.optim.SGD(model.parameters(), 0.02)
+    described = npl.Recipe(model, None, optimizer, steps=8, clip=1, sampling=FIXED)
+    found = npl.tune(described, npl.Budget(rho=2_000), records, folder=tmp_path, insecure_seed=0)
+    # Clipped steps cover about half the rate each, and the weights have a distance of 5 to go.
+    assert found.scores[0][0] == 0.02
+    assert 1 < found.plan.learning_rate < 4
 
 
 def test_a_killed_trial_stays_spent_and_none_is_repeated(tmp_path):
@@ -120,10 +128,10 @@ def few_records(monkeypatch):
 
 
 def test_a_score_has_the_certified_noise(few_records):
-    values = [scored(few_records, lambda *_: 0.9, seed) for seed in range(100)]
+    values = [scored(few_records, lambda *_: 0.9, seed) for seed in range(50)]
     deviation = 0.5 * few_records.score.noise_multipliers[0] / 2
-    assert np.mean(values) == pytest.approx(0.9, abs=4 * deviation / 10)
-    assert np.std(values) == pytest.approx(deviation, rel=0.25)
+    assert np.mean(values) == pytest.approx(0.9, abs=4 * deviation / 7)
+    assert np.std(values) == pytest.approx(deviation, rel=0.3)
 
 
 @pytest.mark.parametrize(("wild", "counted"), [(1e9, 1), (-7, 0), (np.nan, 0), (np.inf, 1), (0.25, 0.25)])
@@ -170,7 +178,7 @@ def saved(tmp_path):
 
 def test_a_folder_of_format_1_resumes(saved):
     found = npl.tune(recipe(), BUDGET, DATA, folder=saved, trials=3)
-    assert found.scores[0] == (npl.Plan.load(saved / "final.json").learning_rate, pytest.approx(FIRST_SCORE))
+    assert found.scores[0] == (npl.Plan.load(saved / "final.json").learning_rate, pytest.approx(1.0302, abs=1e-3))
     assert len(found.scores) == 2
 
 

@@ -19,9 +19,9 @@ from noiseplan.gradients.validation import (
     starting_rate,
     trained_by,
 )
+from noiseplan.models.advisable import why_unadvisable
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import feed_of, is_plain
-from noiseplan.models.advisable import why_unadvisable
 from noiseplan.models.length import Length, length_of, scheduler_period
 from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Extent, Problem

@@ -32,6 +32,12 @@ class Plans:
     score: Plan
     final: Plan
 
+    @property
+    def score_deviation(self) -> float:
+        """Of a released score: its noise, and at most as much as the choice of the scored records adds."""
+        records = self.score.sampling.batch_size
+        return SCORE_CLIP * math.hypot(self.score.noise_multipliers[0] / records, records**-0.5)
+
 
 def designed(recipe: Recipe, budget: Budget, trials: int, share: float, options: Options) -> Plans:
     with warnings.catch_warnings(action="ignore"):  # The final design repeats any warning that matters.

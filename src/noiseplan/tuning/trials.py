@@ -1,32 +1,35 @@
 """Trains one trial and releases its noisy score. Both read private records through `make_private` alone."""
 
-import copy
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
 from noiseplan.integrations.opacus import make_private
+from noiseplan.models.batch_forms import own_loss, splits
 from noiseplan.models.length import scheduler_period
 from noiseplan.models.recipe import Recipe
 from noiseplan.privacy.plan import Plan
+from noiseplan.simulate.network.copying import copy_of, start_training
 from noiseplan.simulate.network.functional import ModelCall
 from noiseplan.tuning.plans import SCORE_CLIP
+
+_SCORING_OPTIONS = ("collate_fn", "secure", "insecure_seed")
 
 Score = Callable[[Any, Any], Tensor | float]
 """From one record's outputs and targets, as a batch of one, to a number from 0 to 1. Higher is better."""
 
 
-def default_score(loss: Callable[..., Tensor]) -> Score:
+def default_score(loss: Callable[..., Tensor] | None) -> Score:
     def score(outputs: Any, targets: Any) -> Tensor:
         if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and not targets.is_floating_point():
             return (outputs.argmax(1) == targets).sum() / (targets != loss.ignore_index).sum()
-        return 1 / (1 + loss(outputs, targets))
+        return 1 / (1 + (loss or own_loss)(outputs, targets))
 
     return score
 
@@ -35,13 +38,13 @@ class Trial:
     """A copy of the recipe's model, set up to train. Nothing is spent until `run`."""
 
     def __init__(self, recipe: Recipe, plan: Plan, dataset: Any, training: dict[str, Any]) -> None:
-        self._recipe, self._dataset, self._training = recipe, dataset, training
-        self._model, optimizer, self._scheduler = copy.deepcopy(
-            (recipe.model, recipe.optimizer, recipe.scheduler)
-        )
+        self._recipe, self._dataset = recipe, dataset
+        self._training: dict[str, Any] = {"collate_fn": recipe.collate_fn} | training
+        self._model, optimizer, self._scheduler = copy_of((recipe.model, recipe.optimizer, recipe.scheduler))
         self._device = trained_by(optimizer)[0].device
+        start_training(self._model)
         _, self._optimizer, self._loader = make_private(
-            plan, self._model, optimizer, dataset, scale_lr="advised", **training
+            plan, self._model, optimizer, dataset, scale_lr="advised", **self._training
         )
 
     def run(self, plan: Plan, score: Score) -> float:
@@ -49,7 +52,7 @@ class Trial:
         recipe, optimizer = self._recipe, self._optimizer
         period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
         for batch in self._loader:
-            recipe.loss(*self._outputs_and_targets(batch)).backward()
+            (recipe.loss or own_loss)(*self._outputs_and_targets(batch)).backward()
             optimizer.step()
             is_due = optimizer.steps_taken % period == 0 and optimizer.steps_taken < recipe.steps
             if self._scheduler and optimizer.updated and is_due:
@@ -86,8 +89,6 @@ class Trial:
         return float(tally.weight.grad) + SCORE_CLIP  # type: ignore[arg-type]
 
     def _outputs_and_targets(self, batch: Any) -> tuple[Any, Any]:
-        inputs, targets = tree_map_only(Tensor, lambda values: values.to(self._device), batch)
+        batch = tree_map(lambda part: part.to(self._device) if hasattr(part, "to") else part, batch)
+        inputs, targets = splits(batch, self._model, self._recipe.loss is None)[0](batch)
         return ModelCall(self._model)(inputs), targets
-
-
-_SCORING_OPTIONS = ("collate_fn", "secure", "insecure_seed")

@@ -87,7 +87,7 @@ def tune(
         for number in range(1, trials + 1):
             bar.stage(f"trial {number} of {trials}", trials)
             if (result := journal.result(number)) is None:
-                power = search.next_power(scores)
+                power = search.next_power(scores, plans.score_deviation)
                 plan = replace(plans.trial, learning_rate=_rate(plans.trial, power))
                 trial = Trial(recipe, plan, dataset, _seeded(training, number))
                 if journal.claim(number):  # One that was started and not finished stays spent.
@@ -98,7 +98,7 @@ def tune(
             if result:
                 scores[result.power] = result.score
             bar.advance(1)
-    rate = _rate(plans.final, search.best_power(scores))
+    rate = _rate(plans.final, search.best_power(scores, plans.score_deviation))
     outcome = (
         f"Its learning rate, {rate:g}, was tuned on private data: {len(scores)} of {trials} trials finished."
     )
