@@ -8,7 +8,7 @@ from torch import nn
 
 import noiseplan as npl
 from noiseplan.integrations.opacus import make_private
-from noiseplan.optimizer.drift import STRIDE_HARM, TUNED_HARM
+from noiseplan.optimizer.drift import TUNED_HARM
 
 BUDGET, SAMPLING = npl.Budget(rho=0.05), npl.FixedOrder(batch_size=50, records=500)
 pytestmark = pytest.mark.filterwarnings("ignore:The recipe's learning rate", "ignore:The noise is so large")
@@ -23,7 +23,7 @@ def recipe(model=None, kind=torch.optim.SGD, rate=0.1, loss=None, clip=1.0, **se
 def test_the_closed_form_for_sgd():
     plan = npl.design(recipe(clip=0.5), BUDGET, "uniform")
     drift = 0.5 * plan.noise_multipliers[0] * 30**0.5 / 50
-    assert plan.learning_rate == pytest.approx(TUNED_HARM / np.hypot(drift, STRIDE_HARM * 0.5), rel=5e-3)
+    assert plan.learning_rate == pytest.approx(0.19 * 5**0.2 / np.hypot(drift, 0.02 * 0.5), rel=5e-3)
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,10 @@ def saved(tmp_path):
 
 def test_a_folder_of_format_1_resumes(saved):
     found = npl.tune(recipe(), BUDGET, DATA, folder=saved, trials=3)
-    assert found.scores[0] == (npl.Plan.load(saved / "final.json").learning_rate, pytest.approx(1.0302, abs=1e-3))
+    assert found.scores[0] == (
+        npl.Plan.load(saved / "final.json").learning_rate,
+        pytest.approx(1.0302, abs=1e-3),
+    )
     assert len(found.scores) == 2
 
 

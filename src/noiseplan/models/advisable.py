@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from noiseplan.gradients.geometry.blocks import blocks_of
 from noiseplan.gradients.validation import starting_rate, trained_by
+from noiseplan.optimizer.drift import USUAL_WIDTH
 
 if TYPE_CHECKING:
     from noiseplan.models.recipe import Recipe
@@ -42,6 +43,12 @@ def why_unadvisable(recipe: "Recipe") -> str | None:
     if blocks[0].bias is None:
         return "the first trained layer has no bias, which the run needs to measure the size of its inputs"
     return None
+
+
+def input_width(recipe: "Recipe") -> int:
+    """The inputs to one unit of the first trained layer."""
+    blocks = blocks_of(recipe.model, trained_by(recipe.optimizer))
+    return blocks[0].width - (blocks[0].bias is not None) if blocks else USUAL_WIDTH
 
 
 def _looks_trained(weight: Tensor) -> bool:

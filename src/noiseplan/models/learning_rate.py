@@ -17,7 +17,7 @@ class RateAdvice(NamedTuple):
 
 def fitted_rate(problem: Problem, noise: Noise) -> float | None:
     """The first group's rate by the rule, whether or not there is evidence for it on such a recipe."""
-    factor = problem.drift and problem.drift.tuned_factor(noise)
+    factor = problem.drift and problem.drift.tuned_factor(noise, problem.input_width())
     return factor * problem.starting_rate if factor and problem.starting_rate else None
 
 

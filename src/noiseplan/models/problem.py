@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from noiseplan.allocate.geometry import Shapeable
 from noiseplan.errors import NoiseplanError
-from noiseplan.optimizer.drift import Drift
+from noiseplan.optimizer.drift import USUAL_WIDTH, Drift
 from noiseplan.optimizer.known_gains import KnownGains
 from noiseplan.options import Options
 from noiseplan.privacy.assumptions import PrivacyUnit
@@ -52,6 +52,7 @@ class Problem:
     scheduler_interval: Literal["step", "epoch"] = "step"
     starting_rate: float = 0.0
     """Of the optimizer's first group."""
+    input_width: Callable[[], int] = lambda: USUAL_WIDTH
     why_unadvisable: Callable[[], str | None] = lambda: "the rule was measured on central training alone"
 
     @property

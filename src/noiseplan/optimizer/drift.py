@@ -23,8 +23,12 @@ SWING = 0.3
 """The norm of a batch's mean gradient, in clips, in a tuned run with no momentum: it keeps overshooting."""
 NEGLIGIBLE_CHANGE = 1.1
 """A rate is never tuned more finely than this factor."""
-TUNED_HARM, STRIDE_HARM = 0.17, 0.02
-"""The advised rate has this `harm`, with this weight on its stride. Fitted in docs/learning-rate.md."""
+
+# Fitted to tuned runs: see docs/learning-rate.md.
+STRIDE_HARM = 0.02
+TUNED_HARM, USUAL_WIDTH, WIDTH_POWER = 0.19, 100, -0.2
+"""A tuned run has this `harm` if a unit of its first layer has the usual inputs, and less if it has more."""
+FITTED_WIDTHS = 9, 1_000
 
 
 class Motion(NamedTuple):
@@ -63,10 +67,11 @@ class Drift:
         """Without weight decay, motion is in proportion to the rate."""
         return replace(self, groups=[replace(g, weight_decay=0 * g.weight_decay) for g in self.groups])
 
-    def tuned_factor(self, noise: Noise) -> float | None:
+    def tuned_factor(self, noise: Noise, input_width: int) -> float | None:
         """The factor on the groups' rates that tuning would find, on inputs of size 1."""
         harm = self.undecayed.motion(noise).harm
-        return TUNED_HARM / harm if 0 < harm < np.inf else None
+        tuned = TUNED_HARM * float(np.clip(input_width, *FITTED_WIDTHS) / USUAL_WIDTH) ** WIDTH_POWER
+        return tuned / harm if 0 < harm < np.inf else None
 
     def advice(self, uniform: Noise, noise: Noise, tracking: bool = False) -> Advice:
         """First restore uniform noise's speed of learning, then raise the rate to its disturbance.

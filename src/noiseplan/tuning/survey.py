@@ -19,7 +19,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.models.problem import Problem, problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.optimizer.closed_form import OptimizerAlone
-from noiseplan.optimizer.drift import Drift
+from noiseplan.optimizer.drift import USUAL_WIDTH, Drift
 from noiseplan.optimizer.hyperparameters import Group
 from noiseplan.options import Options
 from noiseplan.privacy import checks
@@ -111,7 +111,7 @@ def _usual_recipe(records: Any) -> Recipe:
     if isinstance(records, bool) or not isinstance(records, int | np.integer):
         raise NoiseplanError(f"A survey takes a Recipe or a number of records, not {records!r:.60}.")
     with torch.random.fork_rng([]):
-        layer = torch.nn.Linear(500, 10)
+        layer = torch.nn.Linear(USUAL_WIDTH, 100)
     optimizer = torch.optim.SGD(layer.parameters(), lr=1, momentum=0.9)
     sampling = Poisson(batch_size=1, records=int(records))
     return Recipe(layer, torch.nn.CrossEntropyLoss(), optimizer, steps=1, clip=1, sampling=sampling)
@@ -151,7 +151,7 @@ class _Estimator:
         noise = uniform
         if proposals:
             noise = choose_by_closed_form(uniform, proposals, lambda n: drift.advice(uniform, n), True).noise
-        motion, factor = drift.undecayed.motion(noise), drift.tuned_factor(noise)
+        motion, factor = drift.undecayed.motion(noise), drift.tuned_factor(noise, self._problem.input_width())
         rate = rounded(factor * self._problem.starting_rate) if is_advised and factor else None
         return Row(batch_size, epochs, spending.steps, noise.bands, motion.harm / float(motion.reach), rate)
 
