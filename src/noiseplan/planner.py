@@ -94,7 +94,7 @@ def design(
         choice = _choose(designer, simulations, bar)
     warned += _warned([cautions.drowned_signal(problem, choice.noise) for problem in problems])
     advice = advise_rate(problems, choice.noise, choice.settings.lr_scale)
-    warned += _warned([advice.warning])
+    warned = warned or _warned([advice.warning])  # No rate mends what the others warn of.
     notes = DesignNotes(
         method=choice.method,
         requested=method,

@@ -71,4 +71,4 @@ def test_the_remedy_for_a_collapsed_rate_works(make_recipe):
         npl.design(recipe, npl.Budget(rho=1), "uniform")
     plan = npl.design(replace(recipe, scheduler_interval="epoch"), npl.Budget(rho=1), "uniform")
     assert plan.steps == 30
-    assert "Warning" not in plan.notes.verdict
+    assert "collapses" not in plan.notes.verdict

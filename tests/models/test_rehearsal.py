@@ -89,7 +89,7 @@ def design_and_train(name, public):
         plan = npl.design(recipe, npl.Budget(rho=1e4), "uniform")
     assert all(map(torch.equal, before, (torch.get_rng_state(), *model.state_dict().values())))
     assert all(parameter.grad is None for parameter in model.parameters())
-    warned = [str(each.message) for each in caught if "make_private" in str(each.message)]
+    warned = [str(each.message) for each in caught if "will refuse" in str(each.message)]
     assert all(message in plan.notes.verdict for message in warned)
     try:
         model, optimizer, loader = make_private(plan, model, optimizer, data)
