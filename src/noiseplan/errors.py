@@ -7,3 +7,7 @@ class NoiseplanError(Exception):
 
 class DivergenceError(NoiseplanError):
     """A simulated run, or its derivative, blew up."""
+
+
+class TooLargeError(NoiseplanError):
+    """A simulated run, or its derivative, does not fit in the memory limit."""

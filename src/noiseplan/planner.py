@@ -9,11 +9,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from noiseplan.allocate.base import BaseDesigner
-from noiseplan.allocate.methods import SIMULATING, Designer
+from noiseplan.allocate.methods import FORWARD_ONLY, SIMULATING, Designer
 from noiseplan.allocate.response import Noise, Response
 from noiseplan.allocate.robust.designer import RobustDesigner, blame
 from noiseplan.allocate.selection.advice import Advice, shared_advice
 from noiseplan.allocate.selection.verdicts import Choice
+from noiseplan.errors import TooLargeError
 from noiseplan.models import cautions
 from noiseplan.models.learning_rate import advise_rate
 from noiseplan.models.problem import Problem
@@ -73,12 +74,14 @@ def design(
     request = Request(budget, method, objective, floor, seed, Options() if options is None else options)
     with meter(progress) as bar, ExitStack() as stack:
         problems = problems_of(model)
+        request, kept = request.for_optimizers(problems)
         # Before any long work, the cheaper first.
         warned = _warned([cautions.collapsed_rate(problem) for problem in problems])
         warned = _warned([problem.training_refusal() for problem in problems]) + warned
         spending = request.spending(problems)
         shapeable = request.shapeable(problems)
-        simulations = _simulations(problems, request, bar, stack) if method in SIMULATING else {}
+        simulations, unsimulated = _simulations(problems, request, bar, stack)
+        warned += _warned(unsimulated)
         sources = [simulations.get(index, problem) for index, problem in enumerate(problems)]
         reduction = agreed("loss reduction", [source.loss_reduction() for source in sources])
         responses = [simulations.get(index, problem.unsimulated) for index, problem in enumerate(problems)]
@@ -87,7 +90,7 @@ def design(
             drifts, tracking = [each.drift for each in problems if each.drift], objective == "tracking"
             return shared_advice([drift.advice(spending.uniform, noise, tracking) for drift in drifts])
 
-        asked = method, objective, request.seed, request.options, request.most_bands(problems)
+        asked = request.method, objective, request.seed, request.options, request.most_bands(problems)
         designer = (RobustDesigner if problems[1:] else Designer)(
             responses, spending, *asked, bar.stage, advise, shapeable
         )
@@ -101,9 +104,9 @@ def design(
         objective=objective,
         floor=spending.least_charge,
         seed=request.seed,
-        evidence=_evidence(responses, method),
+        evidence=_evidence(responses, request.method),
         verdict=" ".join(
-            [choice.verdict, *_instructions(problems, budget, choice), *advice.remarks, *warned]
+            [kept or choice.verdict, *_instructions(problems, budget, choice), *advice.remarks, *warned]
         ),
         gain=choice.gain,
     )
@@ -125,17 +128,28 @@ def design(
 
 def _simulations(
     problems: list[Problem], request: Request, bar: Meter, stack: ExitStack
-) -> dict[int, Simulation]:
-    """Opens the problems that have public data, by their places in the list."""
+) -> tuple[dict[int, Simulation], list[str | None]]:
+    """Opens the problems that have public data, by their places in the list, and says which are too large."""
+    if request.method not in SIMULATING:
+        return {}, []
     openers = {index: problem.simulate for index, problem in enumerate(problems) if problem.simulate}
     # Each keeps its records, in a quarter of its memory, but only one runs at a time.
     options = replace(request.options, memory=max(1, 4 * request.options.memory // (len(openers) + 3)))
-    simulations = {}
+    simulations, left_out = {}, dict.fromkeys(range(len(problems)))
     for index, simulate in openers.items():
-        with blame(index, problems):
-            simulation = simulate(request.objective, request.seed, options, bar.advance)
-            simulations[index] = stack.enter_context(simulation)
-    return simulations
+        with blame(index, problems), ExitStack() as trial:
+            try:
+                opened = trial.enter_context(simulate(request.objective, request.seed, options, bar.advance))
+                if not (request.may_simulate_less and request.method in FORWARD_ONLY):
+                    opened.resources.check_sweep()
+            except TooLargeError as error:
+                if not request.may_simulate_less:
+                    raise
+                left_out[index] = f"Nothing was simulated, and the optimizer's closed form stands in. {error}"
+            else:
+                simulations[index] = opened
+                stack.enter_context(trial.pop_all())
+    return simulations, list(left_out.values())
 
 
 def _choose(designer: BaseDesigner, simulations: dict[int, Simulation], bar: Meter) -> Choice:

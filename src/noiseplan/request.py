@@ -43,6 +43,23 @@ class Request:
                 f'The method {self.method!r} adds independent noise. For bands, use "correlated".'
             )
 
+    def for_optimizers(self, problems: list[Problem]) -> tuple["Request", str | None]:
+        """As far as every optimizer is modelled, with a verdict if that leaves only uniform noise."""
+        reason = next(filter(None, (problem.why_unmodelled for problem in problems)), None)
+        if reason is None or self.method == "uniform":
+            return self, None
+        if self.method != "auto" or (self.options.bands or 1) > 1:
+            raise NoiseplanError(
+                f"Timed or correlated noise is fitted to the optimizer, but {reason}. "
+                'Use one of those, or method="uniform".'
+            )
+        return replace(self, method="uniform"), f"Uniform noise is kept: {reason}."
+
+    @property
+    def may_simulate_less(self) -> bool:
+        """A limit that the user set is theirs to raise. The default is no reason to give them no plan."""
+        return self.options.memory == Options.memory
+
     def spending(self, problems: list[Problem]) -> Spending:
         """The budget under the first problem's sampling, if the method and its bands suit every problem."""
         if problems[1:] and self.method not in ROBUST_METHODS:

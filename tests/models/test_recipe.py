@@ -39,7 +39,7 @@ REFUSED = {
     "meta device": {"model": nn.Linear(5, 3, device="meta")},
     "frozen": {"model": nn.Linear(5, 3).requires_grad_(False)},
     "LBFGS": {"optimizer": lambda model: optim.LBFGS(model.parameters())},
-    "Custom": {"optimizer": lambda model: type("Custom", (optim.SGD,), {})(model.parameters(), 0.1)},
+    "SparseAdam": {"optimizer": lambda model: optim.SparseAdam(model.parameters())},
     "not the model's": {"optimizer": lambda model: optim.SGD(nn.Linear(1, 1).parameters(), 0.1)},
     "zero at every step": {"optimizer": lambda model: optim.SGD(model.parameters(), 0.0)},
     "ReduceLROnPlateau depends on the data": {"scheduler": lr_scheduler.ReduceLROnPlateau},

@@ -2,8 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +16,7 @@ from noiseplan.allocate.selection.choosing import choose_by_simulation
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.allocate.spending import Spending
-from noiseplan.errors import DivergenceError
+from noiseplan.errors import DivergenceError, TooLargeError
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Geometry
 
@@ -82,12 +81,18 @@ class BaseDesigner(ABC):
         width = factor_width(response.steps) if self._correlator else 0
         self.on_stage(f"measuring {name}")
         measured = Propagation(np.full((1, response.steps), np.inf))
-        with suppress(DivergenceError):  # The check then fails.
+        shortfall = None
+        try:
             measured = response.propagation(uniform, probes, width)
+        except DivergenceError:  # The check then fails.
+            pass
+        except TooLargeError:
+            shortfall = "The run's derivative does not fit in Options(memory=), and was not measured."
         self.on_stage(f"checking {name}")
         check = check_propagation(response, uniform, probes, measured.gains.mean(0))
         if check is None or check.holds:
             return measured, check
+        check = replace(check, verdict=shortfall or check.verdict)
         gains = measured_gains(check, uniform, np.square(self._prior(response)).sum(1))
         return None if gains is None else Propagation(gains[None]), check
 

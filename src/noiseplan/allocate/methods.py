@@ -15,6 +15,8 @@ from noiseplan.allocate.selection.verdicts import EXACT_GAIN, NOT_SIMULATED, Cho
 FITTED_TO_RUNS = ("geometric", "pb-amd", "nonlinear")
 """With public data these simulate their own noise at the recipe's rate, so they need no advice on it."""
 SIMULATING = (*SELECTING, "linearized", *FITTED_TO_RUNS)
+FORWARD_ONLY = (*SELECTING, "geometric")
+"""These can do without the run's derivative, which takes the most memory."""
 METHODS = ("auto", "uniform", "learning-rate", "decay", "linearized", *FITTED_TO_RUNS, "correlated")
 
 

@@ -17,7 +17,7 @@ from noiseplan.models.length import MAX_STEPS
 from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Extent, Problem
 from noiseplan.optimizer.closed_form import OptimizerAlone
-from noiseplan.optimizer.hyperparameters import Group, check_optimizer
+from noiseplan.optimizer.hyperparameters import Group, why_unmodelled
 from noiseplan.optimizer.updates import first_moments
 from noiseplan.options import Options
 from noiseplan.privacy import checks
@@ -184,7 +184,8 @@ def _checked_parts(federated: Federated) -> Parts:
         federated.model, federated.loss, optimizer, federated.scheduler, clients is not None, federated.rounds
     )
     check_layers(federated.model, [keeps_statistics])
-    check_optimizer(federated.local_optimizer, None)
+    if reason := why_unmodelled(optimizer) or why_unmodelled(federated.local_optimizer):
+        raise NoiseplanError(f"In federated rounds, {reason}. Use one of those.")
     if set(trained_by(optimizer)) != set(trained_by(federated.local_optimizer)):
         raise NoiseplanError(
             "server_optimizer and local_optimizer train different parameters. Build both on the same "

@@ -14,7 +14,8 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_owned, trained_by
 from noiseplan.models.problem import Problem
 from noiseplan.optimizer.closed_form import OptimizerAlone
-from noiseplan.optimizer.hyperparameters import check_optimizer, read_groups
+from noiseplan.optimizer.hyperparameters import check_optimizer, read_groups, why_unmodelled
+from noiseplan.optimizer.unmodelled import Unmodelled
 
 
 @dataclass(frozen=True)
@@ -52,14 +53,16 @@ class Parts:
     ) -> Problem:
         """`simulate` takes the optimizer's groups first. It and `is_mean` are used only with public data."""
         self._check_materialized(trained := trained_by(self.optimizer))
-        groups = read_groups(self.optimizer, self.scheduler, self.scheduled_steps, self.scheduler_period)
-        groups = [group.stretched(steps) for group in groups]
+        groups, reason = [], why_unmodelled(self.optimizer)
+        if not reason:
+            read = read_groups(self.optimizer, self.scheduler, self.scheduled_steps, self.scheduler_period)
+            groups = [group.stretched(steps) for group in read]
         declares_mean = getattr(self.loss, "keywords", {}).get("reduction") != "sum"
         declares_mean &= getattr(self.loss, "reduction", None) != "sum"
         return Problem(
             steps=steps,
-            unsimulated=OptimizerAlone(groups),
-            simulate=partial(simulate, groups) if self.is_simulated else None,
+            unsimulated=Unmodelled(reason, steps) if reason else OptimizerAlone(groups),
+            simulate=partial(simulate, groups) if self.is_simulated and groups else None,
             trained_bytes=sum(max(4, tensor.element_size()) * tensor.numel() for tensor in trained),
             loss_reduction=lambda: "mean" if (is_mean() if self.is_simulated else declares_mean) else "sum",
             **settings,

@@ -11,6 +11,7 @@ from noiseplan.allocate.geometry import Shapeable
 from noiseplan.errors import NoiseplanError
 from noiseplan.optimizer.drift import USUAL_WIDTH, Drift
 from noiseplan.optimizer.known_gains import KnownGains
+from noiseplan.optimizer.unmodelled import Unmodelled
 from noiseplan.options import Options
 from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.sampling import Sampling
@@ -64,6 +65,10 @@ class Problem:
         """None for a Linear, which has no learning rate."""
         groups = self.unsimulated.groups
         return Drift(groups, self.clip, self.sampling.batch_size) if groups else None
+
+    @property
+    def why_unmodelled(self) -> str | None:
+        return self.unsimulated.reason if isinstance(self.unsimulated, Unmodelled) else None
 
     def most_bands(self, options: Options) -> int:
         return options.noise_memory // self.trained_bytes + 1 if self.trained_bytes else 1

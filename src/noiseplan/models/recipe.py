@@ -29,7 +29,7 @@ from noiseplan.models.rehearsal import training_refusal
 from noiseplan.models.shapeable import check_inputs, shapeable_layers
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import Group
-from noiseplan.optimizer.updates import first_moments
+from noiseplan.optimizer.updates import moment_names
 from noiseplan.options import Options
 from noiseplan.privacy import checks
 from noiseplan.privacy.sampling import Sampling, check_sampling
@@ -40,7 +40,7 @@ from noiseplan.simulate.network.trials import TRIAL_RECORDS
 from noiseplan.simulate.resources import Resources, design_batch_size
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.training.dynamics import Training
-from noiseplan.simulate.training.inspection import inspect_network
+from noiseplan.simulate.training.inspection import INSPECTED_COPIES, inspect_network, keeps_its_size
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class Recipe:
     Args:
         loss: `loss(outputs, targets)` is the mean, or the sum, of a loss for each record. None means that
             the model returns its loss, and each record's is what the model returns for it alone.
-        optimizer: SGD, Adam, AdamW or RMSprop, at the rate that suits uniform noise.
+        optimizer: At the rate that suits uniform noise. Any but SGD, Adam, AdamW or RMSprop keeps that noise.
         scheduler: Stepped as `scheduler_interval` says.
         public_data: Records to simulate on: `(inputs, target)` pairs, dicts, or whatever `collate_fn` takes.
             With None, plans come from the optimizer.
@@ -123,6 +123,8 @@ def _loss_is_mean(recipe: Recipe) -> bool:
     rows = [*range(TRIAL_RECORDS), *random_rows(public, 0, Options().memory // 4)]
     records = collate(public, rows, trained[0].device)
     with shared_network(model, loss, trained, 0, distributed=False) as (network, _):
+        if INSPECTED_COPIES * sum(parameter.nbytes for parameter in trained) > Options.memory:
+            return keeps_its_size(network, records)
         return inspect_network(network, records).gradients.loss_is_mean
 
 
@@ -137,6 +139,10 @@ def _simulated(
 ) -> Iterator[Simulation]:
     """`on_step` hears of the work done, in forward runs."""
     trained = [parameter for group in groups for parameter in group.parameters]
+    point_bytes = sum(parameter.nbytes for parameter in trained)
+    copies = 1 + max(len(moment_names(group)) for group in groups)
+    # For a record of no size, so that too large a model is refused before it is copied and tried.
+    least = Resources(options.memory * 3 // 4, recipe.steps, 1, 0, point_bytes, copies * point_bytes, False)
     model, loss, public = feed_of(recipe)
     with shared_network(model, loss, trained, seed, options.distributed) as (network, team):
         data = PublicData.read(public, seed, trained[0].device, options.memory // 4)
@@ -144,16 +150,11 @@ def _simulated(
         found = inspect_network(network, data.whole())
         wanted = options.batch_size or design_batch_size(recipe.sampling.batch_size, found.record_work)
         design_batch = min(wanted, records_in(data.training))
-        point_bytes = network.start().nbytes
-        copies = 1 + max(len(first_moments(group)) for group in groups)
-        resources = Resources(
-            options.memory * 3 // 4,
-            recipe.steps,
-            design_batch,
-            found.record_bytes,
-            point_bytes,
-            copies * point_bytes,
-            found.gradients.maps_paths,
+        resources = replace(
+            least,
+            design_batch=design_batch,
+            record_bytes=found.record_bytes,
+            maps_paths=found.gradients.maps_paths,
         )
         training = Training(
             found.gradients,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
+from torch.optim import LBFGS, SGD, Adam, AdamW, Optimizer, RMSprop, SparseAdam
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from noiseplan.allocate.response import Array
@@ -57,11 +57,19 @@ class Group:
         return replace(self, rate=rate, momentum=momentum, weight_decay=weight_decay)
 
 
+def why_unmodelled(optimizer: object) -> str | None:
+    """A subclass counts as unknown, since it may update in any way."""
+    if type(optimizer) in KINDS:
+        return None
+    return f"noiseplan models a plain SGD, Adam, AdamW or RMSprop, and not {type(optimizer).__name__}"
+
+
 def check_optimizer(optimizer: Any, scheduler: Any) -> None:
-    if type(optimizer) not in KINDS:
+    is_wrapped = hasattr(optimizer, "original_optimizer")
+    if not isinstance(optimizer, Optimizer) or isinstance(optimizer, LBFGS | SparseAdam) or is_wrapped:
         raise NoiseplanError(
-            f"noiseplan cannot model the optimizer {type(optimizer).__name__}. Pass a plain torch.optim.SGD, "
-            "Adam, AdamW or RMSprop, before make_private wraps it."
+            f"The optimizer is a {type(optimizer).__name__}. Pass a torch optimizer that takes one dense "
+            "gradient a step, such as SGD or AdamW, before make_private wraps it."
         )
     if scheduler is None:
         return

@@ -9,21 +9,25 @@ Moments = dict[str, Tensor]
 """A group's optimizer state, under torch.optim's own names."""
 
 
-def first_moments(group: Group) -> Moments:
-    """The state that the group's updates use, continuing from the user's optimizer if it has stepped."""
+def moment_names(group: Group) -> list[str]:
     options, has_momentum = group.options, bool(group.momentum.any())
     by_kind: dict[str, dict[str, object]] = {
         "sgd": {"momentum_buffer": has_momentum},
         "adam": {"exp_avg": True, "exp_avg_sq": True, "max_exp_avg_sq": options.get("amsgrad")},
         "rmsprop": {"square_avg": True, "momentum_buffer": has_momentum, "grad_avg": options.get("centered")},
     }
+    return [name for name, is_used in by_kind[group.kind].items() if is_used]
+
+
+def first_moments(group: Group) -> Moments:
+    """The state that the group's updates use, continuing from the user's optimizer if it has stepped."""
 
     def gather(name: str) -> Tensor:
         pairs = zip(group.parameters, group.states, strict=True)
         found = (torch.zeros_like(like) if state.get(name) is None else state[name] for like, state in pairs)
         return torch.cat([values.detach().reshape(-1) for values in found])
 
-    return {name: gather(name) for name, is_used in by_kind[group.kind].items() if is_used}
+    return {name: gather(name) for name in moment_names(group)}
 
 
 def advance(

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from noiseplan.errors import NoiseplanError
+from noiseplan.errors import TooLargeError
 
 STEP_WORK = 2_500_000
 """Multiplications in a design batch's forward pass, above which the batch is made smaller."""
@@ -34,10 +34,15 @@ class Resources:
     maps_paths: bool
 
     def __post_init__(self) -> None:
-        least = 2 * max(self._checkpoint_bytes, WORKING_COPIES * (self.record_bytes + self._update_bytes))
+        self._require(2 * WORKING_COPIES * (self.record_bytes + self._update_bytes), "One simulated path")
+
+    def check_sweep(self) -> None:
+        self._require(2 * self._checkpoint_bytes, "The derivative of a simulated path")
+
+    def _require(self, least: int, subject: str) -> None:
         if self.memory < least:
-            raise NoiseplanError(
-                f"One simulated path needs about {least:,} bytes, and the memory limit is {self.memory:,}. "
+            raise TooLargeError(
+                f"{subject} needs at least {least:,} bytes, and the memory limit leaves it {self.memory:,}. "
                 "Raise Options(memory=), or pass public_data=None to design from the optimizer alone."
             )
 

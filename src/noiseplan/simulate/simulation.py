@@ -176,6 +176,8 @@ class Simulation:
         selecting: bool = False,
     ) -> list[Any]:
         """A result for each draw, candidate and path, in that order."""
+        if sweeping:
+            self.resources.check_sweep()
         most = self.resources.paths_at_once(sweeping, max(each.noise.bands for each in candidates))
         draws = [list(members) for _, members in itertools.groupby(paths, lambda path: path.draw)]
         jobs = [(arm, path) for members in draws for arm in range(len(candidates)) for path in members]

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from noiseplan.allocate.base import SELECTING
-from noiseplan.errors import DivergenceError, NoiseplanError
-from noiseplan.models.problem import Extent, problem_of
+from noiseplan.errors import DivergenceError, NoiseplanError, TooLargeError
+from noiseplan.models.problem import Extent, Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
@@ -107,17 +107,8 @@ def examine(
     """The study of a plan just designed. For a robust plan, its other descriptions are the transfer test."""
     first, *others = described if isinstance(described, list | tuple) else [described]
     if not refusals.is_measurable(problem := problem_of(first)):
-        name = method_name(plan)
-        return Study(
-            verdict=f"Unresolved: without public data, no run could be simulated. {plan.notes.verdict}",
-            best=name,
-            objective=plan.notes.objective,
-            plans={name: plan},
-            design_seconds={name: seconds},
-            lr_scales={},
-            survival=problem.unsimulated.gains,
-            notes=("The survival of noise comes from the optimizer alone, on a flat loss.",),
-        )
+        cause = "with this optimizer" if problem.why_unmodelled else "without public data"
+        return _unmeasured(problem, plan, seconds, cause)
     name, notes, transfer, skipped = "the designed plan", plan.notes, {}, []
     for number, other in enumerate(others, 2):
         try:
@@ -125,16 +116,30 @@ def examine(
             transfer[f"model {number}"] = other
         except NoiseplanError as error:
             skipped.append(f"Model {number} is left out of the transfer test. {error}")
-    study = compare(
-        *(first, plan.budget, (), notes.objective, floor, notes.seed),
-        plans={name: plan},
-        transfer=transfer,
-        options=options,
-        progress=progress,
-    )
+    asked = first, plan.budget, (), notes.objective, floor, notes.seed
+    try:
+        study = compare(*asked, plans={name: plan}, transfer=transfer, options=options, progress=progress)
+    except TooLargeError:
+        return _unmeasured(problem, plan, seconds, "for a study within the memory limit")
     rows = tuple(replace(row, design_seconds=seconds) if row.method == name else row for row in study.rows)
     times = {**study.design_seconds, name: seconds}
     return replace(study, rows=rows, design_seconds=times, warnings=(*study.warnings, *skipped))
+
+
+def _unmeasured(problem: Problem, plan: Plan, seconds: float, cause: str) -> Study:
+    name, origin = method_name(plan), "comes from the optimizer alone, on a flat loss"
+    return Study(
+        verdict=f"Unresolved: {cause}, no run could be simulated. {plan.notes.verdict}",
+        best=name,
+        objective=plan.notes.objective,
+        plans={name: plan},
+        design_seconds={name: seconds},
+        lr_scales={},
+        survival=problem.unsimulated.gains,
+        notes=(
+            f"The survival of noise {'is unknown, and drawn flat' if problem.why_unmodelled else origin}.",
+        ),
+    )
 
 
 def _design(description: Any, request: Request, method: str, progress: bool = False) -> Plan:

@@ -28,6 +28,10 @@ def measurable(description: Any) -> Problem:
             "other models in transfer=."
         )
     problem = problem_of(description)
+    if problem.why_unmodelled:
+        raise NoiseplanError(
+            f"A comparison simulates training, but {problem.why_unmodelled}. Use one of those."
+        )
     if not is_measurable(problem):
         raise NoiseplanError(
             "A comparison simulates training, and this model has no public data. Give it public_data (or "

@@ -14,6 +14,8 @@ from noiseplan.simulate.network.kernels import full_precision
 from noiseplan.simulate.network.screening import CouplingSearch
 from noiseplan.simulate.training.record_gradients import Looped, Mapped, RecordGradients, Together
 
+INSPECTED_COPIES = 4 * trials.TRIAL_RECORDS
+"""About how many vectors of the parameters' size an inspection holds at once."""
 COUPLED = (
     "A record's gradient depends on the other records in its batch, so clipping cannot bound its influence. "
     "Usual causes: batch statistics, a contrastive loss, or a mean that divides by class weights or by the "
@@ -62,6 +64,18 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
         f"The model's per-record gradients cannot be differentiated ({failure}). Replace that operation, "
         "or pass public_data=None to design from the optimizer alone."
     ) from failure
+
+
+@torch.no_grad()
+def keeps_its_size(network: Network, records: Batch) -> bool:
+    """Whether the loss is a mean, for a model too large to inspect: a sum doubles with the batch."""
+    rows, parameters = torch.arange(2), network.parameters()
+    with trials.naming_failures(), network.evaluating():
+        once, twice = (
+            float(network.batch_loss(parameters, take(records, rows.repeat(times).to(parameters[0].device))))
+            for times in (1, 2)
+        )
+    return not abs(twice) > 1.5 * abs(once)
 
 
 def _survey(network: Network, point: Tensor, batch: Batch) -> frozenset[int]:

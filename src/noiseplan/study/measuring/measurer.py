@@ -175,6 +175,8 @@ def opened(
     problem = problem_of(variant)
     asked = request.objective, request.seed, request.options, bar.advance if bar else lambda runs: None
     with problem.simulate(*asked) if problem.simulate else nullcontext() as simulation:
+        if simulation:
+            simulation.resources.check_sweep()
         run = problem.sampling, problem.steps, problem.clip, problem.smooth_clip
         identity = cache.team.broadcast(digest(run, identify(variant.description, simulation, request.seed)))
         extent = Extent(problem.steps, problem.sampling)
