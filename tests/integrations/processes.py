@@ -60,6 +60,7 @@ def refusal(attempt):
 
 def as_rank(folder):
     rank, results, store = int(os.environ["RANK"]), {}, (folder / "store").as_uri()
+    _, _, early = noise_only(named_plan("poisson"), width=1)
     dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=2, rank=rank)
     wrap = DistributedDataParallel
 
@@ -97,6 +98,7 @@ def as_rank(folder):
 
     plan = named_plan("poisson-correlated")
     results["unwrapped"] = refusal(lambda: noise_only(plan))
+    results["made private too early"] = refusal(lambda: next(iter(early)))
     results["other plans"] = refusal(lambda: noise_only(named_plan("poisson", clip=1.0 + rank), wrap=wrap))
     for case, seed in [("same split", 0), ("other splits", rank)]:
         split, _ = random_split(numbered(24), [18, 6], torch.Generator().manual_seed(seed))

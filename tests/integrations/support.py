@@ -1,10 +1,16 @@
 """Plans, models and loops that the integration tests share."""
 
+import re
+import runpy
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import TensorDataset
 
+import noiseplan
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
@@ -93,3 +99,10 @@ class Composed(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
+
+
+def accuracy_of_example(name, monkeypatch, capsys):
+    """Runs a script of examples/ to the end of its plan, with uniform noise, which is quick to design."""
+    monkeypatch.setitem(vars(noiseplan), "design", partial(noiseplan.design, method="uniform"))
+    runpy.run_path(Path(__file__).parents[2] / "examples" / name, run_name="__main__")
+    return float(re.search(r"Accuracy ([\d.]+)% after (\d+) of \2 steps", capsys.readouterr().out)[1])

@@ -92,6 +92,7 @@ def test_any_ranks_checkpoint_resumes_on_one_process_or_two(ranks, rank):
     ("case", "remedy"),
     [
         ("unwrapped", "Wrap the model"),
+        ("made private too early", "Wrap the model"),
         ("other plans", "the same plan"),
         ("one resumed", "same checkpoint"),
         ("other splits", "seeded generator"),

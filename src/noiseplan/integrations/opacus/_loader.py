@@ -1,16 +1,17 @@
 """Hands out the batches that the plan's sampler draws."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
+from noiseplan.integrations.opacus._lightning import Fit
+from noiseplan.integrations.opacus._parts import Cut
 from noiseplan.integrations.opacus._ranks import Ranks
 from noiseplan.integrations.opacus._reading import Reader, Request
 from noiseplan.integrations.opacus._recorder import Recorder
@@ -25,14 +26,14 @@ class Absent(NoiseplanError, AttributeError):
 class Epoch:
     """Its length counts whole steps, and stays the same while they are taken."""
 
-    _batches: Callable[[], Iterator[Any]]
-    _steps: int
+    _loader: "PlanLoader"
+    _steps: range
 
     def __len__(self) -> int:
-        return self._steps
+        return self._loader._length(self._steps, Fit.running())
 
     def __iter__(self) -> Iterator[Any]:
-        return self._batches()
+        return self._loader._batches(self._steps)
 
 
 class PlanLoader:
@@ -47,7 +48,7 @@ class PlanLoader:
         ranks: Ranks,
         max_rows: int | None,
     ) -> None:
-        self.dataset, self._reader, self._max_rows = reader.dataset, reader, max_rows
+        self.dataset, self._reader, self._cut = reader.dataset, reader, Cut(max_rows)
         self._plan, self._cursor, self._recorder, self._ranks = plan, cursor, recorder, ranks
         sampling = plan.sampling
         self.epoch_steps: int = getattr(sampling, "records", cursor.sampler.records) // sampling.batch_size
@@ -55,7 +56,12 @@ class PlanLoader:
         """For code that loops over the loader once an epoch: each loop then ends at a multiple of this."""
 
     def __len__(self) -> int:
-        """The steps that remain, or those of one loop. A step split into physical batches counts once."""
+        """The steps that remain, or those of one loop. A step split into physical batches counts once.
+
+        Lightning stops at this length, so it is told the physical batches of its current epoch.
+        """
+        if fit := Fit.running():
+            return self._length(self._loop(fit), fit)
         return self.loop_steps or self._plan.steps - self._cursor.step
 
     def __iter__(self) -> Iterator[Any]:
@@ -66,7 +72,7 @@ class PlanLoader:
 
         Each epoch has a length and yields batches. The first after a resume, and the last, may be short.
 
-        >>> import noiseplan as npl
+        >>> import noiseplan as npl, torch
         >>> from noiseplan.integrations.opacus import make_private
         >>> plan = npl.design(npl.Linear([0] * 4 + [1]), npl.Budget(rho=1), "uniform")
         >>> plan = plan.recalibrated(npl.FixedOrder(batch_size=2, records=4))
@@ -78,19 +84,12 @@ class PlanLoader:
         end = 0
         while (start := max(end, self._cursor.step)) < self._plan.steps:
             end = self._next_multiple(start, self.epoch_steps)
-            yield Epoch(partial(self._batches, end), end - start)
+            yield Epoch(self, range(start, end))
 
     def split_above(self, max_rows: int) -> None:
         """Sets max_physical_batch_size."""
-        if max_rows == self._max_rows:
-            return
-        if self._cursor.part:
-            raise NoiseplanError(
-                "max_physical_batch_size cannot change between the physical batches of one step. Finish the "
-                "step first."
-            )
-        self._max_rows = max_rows
-        self._cursor.restores += 1  # Parts that were cut the old way would overlap the new ones.
+        if max_rows != self._cut.max_rows:
+            self._recut(Cut(max_rows))
 
     @property
     def batch_sampler(self) -> NoReturn:
@@ -103,15 +102,51 @@ class PlanLoader:
     def _next_multiple(self, step: int, period: int) -> int:
         return min((step // period + 1) * period, self._plan.steps)
 
-    def _batches(self, end: int | None = None) -> Iterator[Any]:
-        cursor, scope = self._cursor, self._recorder.scope
-        end = end or self._next_multiple(cursor.step, self.loop_steps or self._plan.steps)
-        if cursor.step >= end:
-            warnings.warn(self._why_finished(), stacklevel=2)
+    def _loop(self, fit: Fit | None) -> range:
+        """The steps of a loop over the loader itself, with those that were taken before it began."""
+        steps = self._plan.steps
+        period = self.loop_steps or (fit.loop_steps(steps, self.epoch_steps) if fit else steps)
+        start = min(self._cursor.step, steps - 1) // period * period
+        if fit and self._cursor.step < steps:
+            fit.reopen_epoch(start // period)
+        return range(start, self._next_multiple(start, period))
+
+    def _length(self, steps: range, fit: Fit | None) -> int:
+        return len(steps) * (self._counted_parts() if fit else 1)
+
+    def _counted_parts(self) -> int:
+        self._recut(self._cut.counted(self._plan.sampling, self._ranks.count))
+        return self._cut.count or 1
+
+    def _recut(self, cut: Cut) -> None:
+        if cut == self._cut:
             return
+        if self._cursor.part:
+            raise NoiseplanError(
+                "The physical batches cannot change in the middle of a step. Finish the step first."
+            )
+        self._cut = cut
+        self._cursor.restores += 1  # Parts that were cut the old way would overlap the new ones.
+
+    def _batches(self, steps: range | None = None) -> Iterator[Any]:
+        cursor, scope, fit = self._cursor, self._recorder.scope, Fit.running()
+        steps = steps or self._loop(fit)
+        if cursor.step >= steps.stop:
+            warnings.warn(self._why_finished(), stacklevel=2)
+            if fit and cursor.step == self._plan.steps:
+                fit.finish()
+            return
+        if fit:
+            parts = self._counted_parts()
+            fit.check(self._plan.steps * parts, len(steps) * parts)
+            fit.count_from((cursor.step - steps.start) * parts + cursor.part)
         seed = scope.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
-        for ticket, batch in self._reader.read(self._requests(end), seed):
-            batch = batch if ticket.rows else self._recorder.stand_in.emptied(batch)
+        for ticket, batch in self._reader.read(self._requests(steps.stop), seed):
+            if fit and ticket.is_last and ticket.step + 1 == self._plan.steps:
+                fit.finish()
+            # A training_step seldom expects no rows, and would log a NaN for each spare part.
+            if not ticket.rows and not fit:
+                batch = self._recorder.stand_in.emptied(batch)
             self._recorder.expect(ticket, batch)
             try:
                 yield batch
@@ -131,12 +166,9 @@ class PlanLoader:
         return f"This loop trains nothing: all {steps:,} steps of the plan are taken. {remedy}"
 
     def _requests(self, end: int) -> Iterator[Request]:
-        start, max_rows = copy(self._cursor), self._max_rows
+        start, cut = copy(self._cursor), self._cut
         for step in range(start.step, end):
-            indices = self._ranks.share(start.sampler.batch(step), self._plan.sampling)
-            parts = [indices]
-            if max_rows and len(indices) > max_rows:
-                parts = np.array_split(indices, -(-len(indices) // max_rows))
+            parts = cut.parts(self._ranks.share(start.sampler.batch(step), self._plan.sampling))
             for part in range(start.part if step == start.step else 0, len(parts)):
                 ticket = Ticket(step, part, part == len(parts) - 1, len(parts[part]), start.restores)
                 seed = self._recorder.scope.seed("records", ticket)

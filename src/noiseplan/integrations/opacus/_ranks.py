@@ -26,6 +26,8 @@ class Ranks:
     group: Any = None
     rank: int = 0
     count: int = 1
+    is_alone: bool = False
+    """Whether the run took itself for the only process."""
 
     def agree(
         self,
@@ -55,6 +57,8 @@ class Ranks:
         return offers[0][1]
 
     def share(self, batch: Indices, sampling: Sampling) -> Indices:
+        if self.is_alone:  # Lightning and Accelerate may start their processes after make_private.
+            _check_alone()
         if sampling.size_is_secret:
             return batch[batch % self.count == self.rank]
         return batch[self.rank :: self.count]
@@ -94,9 +98,13 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
     if isinstance(model, DistributedDataParallel | DifferentiallyPrivateDistributedDataParallel):
         group = getattr(model, "process_group", None)
         return model.module, Ranks(group, dist.get_rank(group), dist.get_world_size(group))
+    _check_alone()
+    return model, Ranks(is_alone=True)
+
+
+def _check_alone() -> None:
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         raise NoiseplanError(
             "Each process would spend the whole budget on a run of its own. Wrap the model in "
-            "DistributedDataParallel before make_private."
+            "DistributedDataParallel before make_private. Under Lightning's Trainer, use devices=1."
         )
-    return model, Ranks()

@@ -1,0 +1,71 @@
+"""Keeps Lightning's count of batches and epochs in step with the plan's.
+
+`Trainer.fit` ends an epoch after `len(loader)` batches, and tells its loader nothing. So the loader looks for
+it among its callers, which also works behind a wrapper. Lightning is never imported.
+"""
+
+import inspect
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from noiseplan.errors import NoiseplanError
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_FIT_LOOPS = {f"{package}.loops.fit_loop" for package in _PACKAGES}
+_HOOK_CALLERS = {f"{package}.trainer.call" for package in _PACKAGES}
+
+
+@dataclass(frozen=True)
+class Fit:
+    trainer: Any
+
+    @classmethod
+    def running(cls) -> "Fit | None":
+        """None in the user's own hooks too, which may design a plan or loop over another loader."""
+        frame = inspect.currentframe()
+        while frame and (module := frame.f_globals.get("__name__")) not in _HOOK_CALLERS:
+            if module in _FIT_LOOPS:
+                return cls(frame.f_locals["self"].trainer)
+            frame = frame.f_back
+        return None
+
+    def loop_steps(self, steps: int, epoch_steps: int) -> int:
+        """An epoch, unless `max_epochs` of those would not reach the end of the plan."""
+        loops = self.trainer.max_epochs
+        return max(epoch_steps, -(-steps // loops)) if loops and loops > 0 else epoch_steps
+
+    def check(self, batches: int, loop_batches: int) -> None:
+        """`batches` are those of the whole plan."""
+        trainer = self.trainer
+        if trainer.accumulate_grad_batches != 1:
+            raise NoiseplanError(
+                "The plan fixes the batch of each step. In place of accumulate_grad_batches, pass "
+                "max_physical_batch_size to make_private."
+            )
+        if 0 <= trainer.max_steps < batches or trainer.num_training_batches < loop_batches:
+            warnings.warn(
+                f"Lightning may stop before the end of the plan, which has {batches:,} physical batches. "
+                "Leave out max_steps and limit_train_batches, and let any wrapper ask the loader for its "
+                "length each time.",
+                stacklevel=1,
+            )
+
+    def reopen_epoch(self, epoch: int) -> None:
+        """A fit that stopped early has counted its unfinished epoch, and would resume one epoch short."""
+        loop = self.trainer.fit_loop
+        progress = loop.epoch_progress.current
+        if loop._loaded_from_state_dict and (ahead := progress.processed - epoch) > 0:
+            for counter in ("ready", "started", "processed", "completed"):
+                setattr(progress, counter, max(epoch, getattr(progress, counter) - ahead))
+
+    def count_from(self, done: int) -> None:
+        """After a checkpoint in mid-step, Lightning has counted batches that the loader hands out again."""
+        loop = self.trainer.fit_loop
+        progress = loop.epoch_loop.batch_progress.current
+        if progress.ready != done and (loop.epoch_loop.restarting or not progress.ready):
+            progress.ready = progress.started = progress.processed = progress.completed = done
+            loop._data_fetcher.fetched = done
+
+    def finish(self) -> None:
+        self.trainer.should_stop = True

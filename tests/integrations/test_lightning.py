@@ -1,0 +1,191 @@
+"""Trainer.fit trains the model that the plain loop does."""
+
+import lightning
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from torch.nn.functional import cross_entropy
+from torch.optim.lr_scheduler import ExponentialLR
+from torch.utils.data import DataLoader
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._sampler import Sampler
+from noiseplan.integrations.opacus._parts import Cut
+from noiseplan.privacy.sampling import Poisson
+
+from . import neighbours
+from .plans import plan_of
+from .support import accuracy_of_example, classifier, flat, named_plan, release, train_step
+
+pytestmark = pytest.mark.filterwarnings("error:Lightning may stop", "error:This loop trains nothing")
+QUIET = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+
+
+class Task(lightning.LightningModule):
+    def __init__(self, model, optimizer, interval=None):
+        super().__init__()
+        self.model, self.private, self.interval, self.validated = model, optimizer, interval, []
+
+    def training_step(self, batch, _):
+        inputs, targets = batch
+        loss = cross_entropy(self.model(inputs.view(len(inputs), -1)), targets)
+        self.log("loss", loss, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, _):
+        self.model(batch)
+        self.validated.append(self.private.steps_taken)
+
+    def configure_optimizers(self):
+        schedulers = [{"scheduler": ExponentialLR(self.private, 0.7), "interval": self.interval}]
+        return [self.private], schedulers if self.interval else []
+
+    def lr_scheduler_step(self, scheduler, _):
+        if self.private.updated:
+            scheduler.step()
+
+
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __len__(self):
+        return len(self.loader)
+
+    def __iter__(self):
+        yield from self.loader
+
+
+def run(plan, physical):
+    plan = named_plan(plan) if isinstance(plan, str) else plan
+    return classifier(plan, insecure_seed=0, max_physical_batch_size=physical)
+
+
+def plain(plan, physical, interval=None):
+    model, optimizer, loader = run(plan, physical)
+    scheduler = ExponentialLR(optimizer, 0.7)
+    for epoch in loader.epochs():
+        for batch in epoch:
+            train_step(model, optimizer, batch)
+            if interval == "step" and optimizer.updated:
+                scheduler.step()
+        if interval == "epoch":
+            scheduler.step()
+    return flat(model)
+
+
+def fit(plan, physical, interval=None, wrap=lambda loader: loader, resume=None, **options):
+    model, optimizer, loader = run(plan, physical)
+    options = {"max_epochs": 3, "enable_checkpointing": "callbacks" in options} | options
+    trainer = lightning.Trainer(accelerator="cpu", num_sanity_val_steps=0, **QUIET, **options)
+    task, held_out = Task(model, optimizer, interval), DataLoader(torch.ones(1, 5))
+    trainer.fit(task, wrap(loader), held_out, ckpt_path=resume)
+    return task
+
+
+@pytest.mark.parametrize(
+    ("plan", "physical", "interval", "options", "validated"),
+    [
+        ("fixed", None, "epoch", {}, [4, 8, 9]),
+        ("any", 3, "step", {"max_epochs": 1}, [9]),
+        ("poisson-correlated", 3, "epoch", {"max_epochs": -1}, [4, 8, 9]),
+        ("poisson", 4, None, {"max_epochs": 2, "wrap": Wrapper}, [5, 9]),
+        (plan_of(Poisson(batch_size=1, records=18), 9), None, "step", {}, [9]),
+    ],
+)
+def test_fit_takes_exactly_the_plans_steps(plan, physical, interval, options, validated):
+    task = fit(plan, physical, interval, **options)
+    assert task.validated == validated
+    assert np.array_equal(flat(task), plain(plan, physical, interval))
+    assert task.trainer.callback_metrics["loss_epoch"].isfinite()
+
+
+def test_a_fit_resumes_from_any_checkpoint(tmp_path):
+    """Under one seed, steps that are taken again get the same noise."""
+    saving = {"save_top_k": -1, "dirpath": tmp_path}
+    callbacks = [
+        ModelCheckpoint(filename="{step}", every_n_train_steps=1, **saving),
+        ModelCheckpoint(filename="{epoch}", **saving),
+    ]
+    whole = flat(fit("fixed", 2, "epoch", callbacks=callbacks))
+    for name in ["step=3", "step=8", "step=12", "step=17", "epoch=0", "epoch=1"]:
+        task = fit("fixed", 2, "epoch", resume=tmp_path / f"{name}.ckpt")
+        assert np.array_equal(flat(task), whole), name
+        assert task.validated[-1] == 9, name
+
+
+@pytest.mark.parametrize(("epochs", "interval"), [(3, "epoch"), (1, None)])
+def test_a_fit_that_was_stopped_in_mid_epoch_resumes_to_the_end(tmp_path, epochs, interval):
+    stop = LambdaCallback(on_train_batch_end=lambda t, *_: setattr(t, "should_stop", t.global_step == 3))
+    task = fit("fixed", 2, interval, max_epochs=epochs, callbacks=[stop], enable_checkpointing=False)
+    task.trainer.save_checkpoint(path := tmp_path / "stopped.ckpt")
+    task = fit("fixed", 2, interval, max_epochs=epochs, resume=path)
+    assert np.array_equal(flat(task), plain("fixed", 2, interval))
+
+
+def test_another_run_inside_a_hook_is_left_alone():
+    inner = []
+    hook = LambdaCallback(on_train_start=lambda *_: inner.append(plain("fixed", 2)))
+    task = fit("fixed", 2, callbacks=[hook], enable_checkpointing=False)
+    assert task.validated == [4, 8, 9]
+    assert np.array_equal(flat(task), inner[0])
+
+
+def test_lightnings_counters_do_not_tell_the_size_of_a_batch(monkeypatch):
+    plan, counts = plan_of(Poisson(batch_size=4, records=18), 2), []
+    for size in (0, 18):
+        monkeypatch.setattr(Sampler, "batch", lambda *_, size=size: np.arange(size))
+        task = fit(plan, 4)
+        counts.append((task.global_step, task.trainer.estimated_stepping_batches, task.private.steps_taken))
+    assert counts[0] == counts[1]
+    assert counts[0][2] == 2
+
+
+def test_counted_parts_hold_each_record_once_and_keep_to_the_limit():
+    cut = Cut(64).counted(Poisson(batch_size=256, records=50_000), 1)
+    largest = np.random.default_rng(0).binomial(62_500, 256 / 50_000, 100_000).max()
+    assert largest <= cut.count * 64 < largest + 128
+    for size in (0, 1, 256, 1000):
+        assert len(parts := cut.parts(np.arange(size))) == cut.count
+        assert np.array_equal(np.concatenate(parts), np.arange(size))
+
+
+def test_the_stand_in_of_a_spare_part_moves_no_release(monkeypatch):
+    def under_lightning(plan, task, index, record):
+        class Neighbour(Task):
+            def training_step(self, batch, _):
+                return task.loss(self.model, *batch)
+
+            def on_train_batch_end(self, *_):
+                seen.extend([release(self.model, plan)] if self.private.updated else [])
+
+        def fitting(*args, **options):
+            model, optimizer, loader = make_private(*args, **options)
+            trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, enable_checkpointing=False, **QUIET)
+            return model, optimizer, iter(lambda: trainer.fit(Neighbour(model, optimizer), loader), None)
+
+        seen = []
+        monkeypatch.setattr(neighbours, "make_private", fitting)
+        neighbours.releases(plan, task, index, record, max_physical_batch_size=50)
+        return np.array(seen)
+
+    plan, make_private = neighbours.neighbour_plan("poisson"), neighbours.make_private
+    used, unused = neighbours.distances(plan, neighbours.TASKS["model's-token-loss"], under_lightning)
+    assert neighbours.holds(plan, used, unused)
+    assert used.min() > 0.4
+
+
+@pytest.mark.parametrize("options", [{"max_steps": 9}, {"limit_train_batches": 4}])
+def test_a_fit_that_would_stop_early_says_so(options):
+    with pytest.warns(UserWarning, match="18 physical batches"):
+        assert fit("fixed", 2, **options).private.steps_taken < 9
+
+
+def test_lightnings_own_accumulation_is_refused():
+    with pytest.raises(NoiseplanError, match="In place of accumulate_grad_batches"):
+        fit("fixed", None, accumulate_grad_batches=2)
+
+
+def test_the_example_learns(monkeypatch, capsys):
+    assert accuracy_of_example("lightning_digits.py", monkeypatch, capsys) > 60
