@@ -173,6 +173,8 @@ def _instructions(problems: list[Problem], budget: Budget, choice: Choice) -> li
     sampling, scale, found = problems[0].sampling, choice.settings.lr_scale, []
     if any(problem.sampling != sampling for problem in problems):
         found.append(f"The models differ in sampling: the certificate is only for the first's, {sampling}.")
+    if problems[0].privacy_unit == "user" and problems[0].simulate:
+        found.append("Each public record stood in for one user, so the gain may differ for larger users.")
     if budget.spent:
         found.append(
             f"It was designed for {budget}. Its certificate is for this run: compose gives the total."

@@ -158,11 +158,13 @@ def without_record(index):
     return patch.object(Sampler, "batch", lambda *args: (batch := draw(*args))[batch != index])
 
 
-def releases(plan, task, index, record, precision="float32", wrap=lambda model: model, **options):
+def releases(
+    plan, task, index, record, precision="float32", wrap=lambda model: model, dataset=None, **options
+):
     dtype, autocast = PRECISIONS[precision]
     records = [record if i == index and record else task.crowd for i in range(RECORDS)]
     inputs, targets = (torch.tensor(field) for field in zip(*records, strict=True))
-    dataset = TensorDataset(inputs.to(dtype) if inputs.is_floating_point() else inputs, targets)
+    dataset = dataset or TensorDataset(inputs.to(dtype) if inputs.is_floating_point() else inputs, targets)
     model = task.build().to(dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     model, optimizer, loader = make_private(

@@ -16,7 +16,7 @@ from transformers import TrainerCallback
 import noiseplan as npl
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._sampler import Sampler
-from noiseplan.integrations.opacus import make_private
+from noiseplan.integrations.opacus import Units, make_private
 from noiseplan.integrations.transformers import PlanTrainer
 
 from .plans import plan_of
@@ -347,3 +347,10 @@ def test_a_search_or_a_loader_of_ones_own_is_refused(tmp_path):
         trainer.train()
     with pytest.raises(NoiseplanError, match="whole budget again"):
         trainer.hyperparameter_search()
+
+
+def test_users_with_several_records(tmp_path):
+    plan = named_plan("poisson", 3, privacy_unit="user")
+    users = Units(datasets.Dataset.from_list(sentences(50)), np.arange(50) % 18, max_records=2)
+    expected = plain_loop(plan, language_model(), users, padding())
+    assert trained(trainer_for(plan, tmp_path, train_dataset=users)) == pytest.approx(expected, abs=1e-5)

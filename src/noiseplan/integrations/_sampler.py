@@ -18,8 +18,9 @@ class Sampler:
         sampling, separation = plan.sampling, plan.correlation.separation
         fewest, most, in_words = sampling.dataset_sizes()
         if not fewest <= records <= most:
+            unit = "user" if plan.privacy_unit == "user" else "record"
             raise NoiseplanError(
-                f"The dataset has {records:,} records, and the plan's {type(sampling).__name__} sampling "
+                f"The dataset has {records:,} {unit}s, and the plan's {type(sampling).__name__} sampling "
                 f"needs {in_words}. Pass the dataset that the plan was designed for, or design a plan for "
                 "this one."
             )

@@ -19,6 +19,7 @@ from noiseplan.gradients.validation import (
     starting_rate,
     trained_by,
 )
+from noiseplan.integrations._units import Units
 from noiseplan.models.advisable import input_width, why_unadvisable
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import feed_of, is_plain
@@ -63,6 +64,8 @@ class Recipe:
         clip: The bound on the norm of each record's gradient.
         sampling: How the private batches will be drawn.
         smooth_clip: Shrinks every gradient smoothly, in place of cutting the long ones.
+        privacy_unit: With "user", `sampling` counts users, the clip bounds each user's gradient, and training
+            takes `Units`. Each public record then stands in for one user.
         public_inputs: Inputs with no targets, which show a geometry its directions before the run.
 
     Raises:
@@ -89,10 +92,13 @@ class Recipe:
     public_inputs: Any = None
     scheduler_interval: Literal["step", "epoch"] = "step"
     collate_fn: Callable[[list[Any]], Any] | None = None
+    privacy_unit: Literal["record", "user"] = "record"
     _length: Length | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         check_sampling(self.sampling)
+        if self.privacy_unit not in ("record", "user"):
+            raise NoiseplanError(f'privacy_unit must be "record" or "user", not {self.privacy_unit!r}.')
         length = length_of(self.steps, self.epochs, self.sampling, self._length)
         checked = {**length._asdict(), "_length": length, "clip": checks.positive("clip", self.clip)}
         for name, value in checked.items():
@@ -108,6 +114,7 @@ class Recipe:
             resized=self._problem,
             sampling=run.sampling,
             clip=self.clip,
+            privacy_unit=self.privacy_unit,
             smooth_clip=bool(self.smooth_clip),
             training_refusal=partial(training_refusal, self),
             shapeable=partial(shapeable_layers, self),
@@ -184,6 +191,11 @@ def _checked_parts(recipe: Recipe) -> Parts:
         )
     if not (recipe.collate_fn is None or callable(recipe.collate_fn)):
         raise NoiseplanError("collate_fn must be a function from a list of records to a batch, or None.")
+    if isinstance(recipe.public_data, Units):
+        raise NoiseplanError(
+            "A design simulates one record for each unit. Pass the plain records as public_data, and Units "
+            "to make_private."
+        )
     if parts.is_simulated:
         check_dataset(recipe.public_data)
         if is_plain(recipe):

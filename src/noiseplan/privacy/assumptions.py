@@ -9,7 +9,7 @@ from noiseplan.privacy.runs import Run
 
 def assumptions(runs: Sequence[Run], adjacency: str, selection_rho: float) -> tuple[str, ...]:
     unit = runs[0].privacy_unit
-    batch, step = ("batch", "step") if unit == "record" else ("cohort", "round")
+    batch, step = ("cohort", "round") if unit == "client" else ("batch", "step")
     draws = [run.sampling.assumption(run.bands, unit, batch, step) for run in runs]
     selection = f"No {'other' if runs[1:] else 'earlier'} choice, such as tuning, read the private data."
     if selection_rho:
@@ -56,6 +56,11 @@ def _of_several(runs: Sequence[Run], draws: list[str], adjacency: str) -> list[s
 _CONTRIBUTIONS = {
     "record": (
         "A record's gradient depends on no other record of its batch, and is clipped before it is summed.",
+    ),
+    "user": (
+        "The unit of privacy is a user with all of their records. Each user has one id.",
+        "A user's gradient, and which of their records it reads, depend on no other user. It is clipped as "
+        "one before it is summed.",
     ),
     "client": (
         "The unit of privacy is a client with all of its records. Each client has one identity.",

@@ -102,7 +102,7 @@ def certify(
         delta: The delta at which to state epsilon. Only `Poisson` needs one.
         bands: The bands of correlated noise, which is the separation that the sampling must keep.
         selection_rho: The zCDP charge of earlier choices that read the private data.
-        privacy_unit: With "client", a step is a federated round, and `sampling` counts clients.
+        privacy_unit: What `sampling` counts: "record", "user", or "client", for which a step is a round.
 
     Raises:
         NoiseplanError: If an argument is out of range, or the sampling cannot separate the bands.

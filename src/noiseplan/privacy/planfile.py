@@ -125,7 +125,7 @@ def write(path: str | os.PathLike[str], certificate: Certificate, **plan: Any) -
         correlation={"kind": kind, "bands": bands, "values": plan["correlation"].values.tolist()},
     )
     unused = {name for name in ADDED_IN_2 if plan[name] is None}
-    version = 1 if unused == set(ADDED_IN_2) else VERSION
+    version = _version(set(ADDED_IN_2) - unused, plan["privacy_unit"])
     plan.update(format=FORMAT, version=version, certificate=asdict(certificate))
     content = Document(**plan).model_dump(mode="json", exclude=unused)
     content["checksum"] = checksum(content)
@@ -145,7 +145,7 @@ def read(path: str | os.PathLike[str]) -> Document:
             f"It has format version {version}, newer than the {VERSION} that this release reads. "
             "Upgrade noiseplan."
         )
-    needed = 2 if any(name in content for name in ADDED_IN_2) else 1
+    needed = _version(set(content), content.get("privacy_unit"))
     if version != needed or content.pop("checksum", None) != checksum(content):
         raise NoiseplanError(
             f"It was edited or damaged after it was saved: its checksum does not match. {_RESTORE}"
@@ -194,6 +194,11 @@ def _whole_numbers(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _whole_numbers(item) for key, item in value.items()}
     return list(map(_whole_numbers, value)) if isinstance(value, list) else value
+
+
+def _version(keys: set[str], privacy_unit: object) -> int:
+    """The oldest format that can hold the plan. Format 1 knows no users."""
+    return 2 if keys & set(ADDED_IN_2) or privacy_unit == "user" else 1
 
 
 def _describe(correlation: Strategy) -> tuple[str, int]:

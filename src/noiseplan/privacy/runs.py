@@ -15,7 +15,7 @@ from noiseplan.privacy.accounting.cost import Cost
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.sampling import Sampling, check_sampling
 
-PrivacyUnit = Literal["record", "client"]
+PrivacyUnit = Literal["record", "user", "client"]
 
 # A run under the first adjacency is certified under the second at this many times its charge.
 _CONVERSIONS = {
@@ -55,7 +55,7 @@ def checked_run(
     privacy_unit: PrivacyUnit,
 ) -> Run:
     if privacy_unit not in get_args(PrivacyUnit):
-        raise NoiseplanError(f'privacy_unit must be "record" or "client", not {privacy_unit!r}.')
+        raise NoiseplanError(f'privacy_unit must be "record", "user" or "client", not {privacy_unit!r}.')
     sigmas = checks.multipliers(noise_multipliers)
     check_sampling(sampling)
     sampling.period(bands)
@@ -70,9 +70,10 @@ def by_group(per_step: Floats, period: int) -> Floats:
 
 def shared_adjacency(runs: Sequence[Run]) -> str:
     """The adjacency under which all of these runs can be certified, if they protect the same unit."""
-    if len({run.privacy_unit for run in runs}) > 1:
+    units = [unit for unit in get_args(PrivacyUnit) if any(run.privacy_unit == unit for run in runs)]
+    if units[1:]:
         raise NoiseplanError(
-            "Some of these runs protect a record and some a client, and neither guarantee gives the other. "
+            f"Some of these runs protect a {' and some a '.join(units)}, and a certificate has one unit. "
             "Compose each kind on its own."
         )
     found = {run.sampling.adjacency for run in runs}

@@ -84,7 +84,8 @@ class Trial:
             if value.numel() != 1:
                 raise NoiseplanError("score must give one number for a batch of one record. Take its mean.")
             centred = value.to(tally.weight).nan_to_num(0).clamp(0, 1).view(1, 1) - SCORE_CLIP
-            private(centred).mean().backward()
+            ticket = private.recorder.ticket  # A unit of several rows has one score, and each row carries it.
+            private(centred.expand(max(1, ticket.rows if ticket else 1), 1)).mean().backward()
             optimizer.step()
         return float(tally.weight.grad) + SCORE_CLIP  # type: ignore[arg-type]
 

@@ -12,8 +12,10 @@ from noiseplan.gradients.clipping import guarded_sums
 from noiseplan.gradients.factors import Dense, Gradients, Outer, combine, written_out
 from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.gradients.input_scale import VOTES, InputScale
+from noiseplan.gradients.units import by_unit
 from noiseplan.integrations._noise import working_dtype
 from noiseplan.integrations.opacus._calls import Call
+from noiseplan.integrations.opacus._cursor import Ticket
 from noiseplan.integrations.opacus._layers import gradients_of
 from noiseplan.integrations.opacus._masks import Masks
 from noiseplan.privacy.plan import Plan
@@ -40,18 +42,18 @@ class Clipper:
         shaped = {index for block in blocks for index in (block.weight, block.bias)}
         self._factored = set(range(len(parameters))) if mode == "ghost" else shaped
 
-    def clipped_sum(self, calls: list[Call], rows: int, loss_scale: float, step: int) -> Tensor:
-        """One vector, to which each record adds at most one clip: the parameters' sums, then any moments,
+    def clipped_sum(self, calls: list[Call], ticket: Ticket, loss_scale: float) -> Tensor:
+        """One vector, to which each unit adds at most one clip: the parameters' sums, then any moments,
         then any votes on the inputs' size."""
-        plan, shaper, size = self._plan, self.shaper, sum(self.sizes)
+        plan, shaper, size, step = self._plan, self.shaper, sum(self.sizes), ticket.step
         extra = shaper.geometry.entries if shaper and shaper.geometry.share(step) else 0
         voting = self.voting(step)
         whole = self.parameters[0].new_zeros(size + extra + (VOTES if voting else 0), dtype=self._dtype)
         total = whole[: size + extra]
         self.masks.refresh(self.parameters)
-        if not rows:
+        if not ticket.rows:
             return whole
-        gradients = self._gradients(calls, rows, loss_scale)
+        gradients = self._gradients(calls, ticket, loss_scale)
         if voting:
             whole[-VOTES:] = voting.votes(gradients, plan.clip) * (plan.clip * voting.share**0.5)
         elif self.input_scale:
@@ -77,13 +79,15 @@ class Clipper:
         """The input scale, if this step measures it."""
         return self.input_scale if step == 0 else None
 
-    def _gradients(self, calls: list[Call], rows: int, loss_scale: float) -> dict[int, Gradients]:
-        """By the parameter's position. One that the batch did not use has none."""
+    def _gradients(self, calls: list[Call], ticket: Ticket, loss_scale: float) -> dict[int, Gradients]:
+        """Each unit's, by the parameter's position. One that the batch did not use has none."""
         uses: dict[int, list[Gradients]] = defaultdict(list)
         for call in calls:
             # Scaled before any norm is taken, so that the batch's size cannot decide whose overflows.
             own = {i: g.to(self._dtype) * (call.scale / loss_scale) for i, g in call.backprops.items()}
-            for parameter, use in gradients_of(replace(call, backprops=own), rows, self._dtype).items():
+            by_row = gradients_of(replace(call, backprops=own), ticket.rows, self._dtype)
+            for parameter, rows in by_row.items():
+                use = by_unit(rows, ticket.unit_sizes)
                 if (kept := self.masks.kept.get(parameter)) is not None:
                     use = Dense(use.dense().masked_fill(~kept.flatten(), 0))
                 uses[index := self._position[parameter]].append(use)

@@ -16,6 +16,8 @@ class Ticket:
     rows: int
     restores: int
     """How often the sampler, or the size of its parts, had been replaced when it was drawn."""
+    unit_sizes: tuple[int, ...] = ()
+    """How many consecutive rows each unit of privacy has, if the dataset is `Units`."""
 
 
 @dataclass

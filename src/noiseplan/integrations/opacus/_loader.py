@@ -170,7 +170,8 @@ class PlanLoader:
         for step in range(start.step, end):
             parts = cut.parts(self._ranks.share(start.sampler.batch(step), self._plan.sampling))
             for part in range(start.part if step == start.step else 0, len(parts)):
-                ticket = Ticket(step, part, part == len(parts) - 1, len(parts[part]), start.restores)
+                rows, unit_sizes = self._reader.rows_of(parts[part], step)
+                ticket = Ticket(step, part, part == len(parts) - 1, len(rows), start.restores, unit_sizes)
                 seed = self._recorder.scope.seed("records", ticket)
                 stand_in = np.array([seed % start.sampler.records])
-                yield Request(ticket, seed, parts[part] if ticket.rows else stand_in)
+                yield Request(ticket, seed, rows if ticket.rows else stand_in)

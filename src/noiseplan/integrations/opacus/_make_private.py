@@ -15,6 +15,7 @@ from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._rates import ScaleLr, is_advised, rate_factor
 from noiseplan.integrations._sampler import Sampler
+from noiseplan.integrations._units import Units, unit_of
 from noiseplan.integrations.opacus._clipping import Clipper, Clipping
 from noiseplan.integrations.opacus._cursor import Cursor
 from noiseplan.integrations.opacus._loader import PlanLoader
@@ -35,7 +36,7 @@ def make_private(
     plan: Plan,
     model: nn.Module,
     optimizer: Optimizer,
-    dataset: Dataset[Any],
+    dataset: Dataset[Any] | Units,
     *,
     scale_lr: ScaleLr = False,
     clipping: Clipping = "flat",
@@ -61,7 +62,7 @@ def make_private(
         plan: From `design` or `Plan.load`.
         model: Trained in place. For several processes, wrap it in DistributedDataParallel first.
         optimizer: A torch optimizer over all the model's trainable parameters.
-        dataset: The private records, with a length and indices. Every process passes all of them.
+        dataset: The private records, with a length and indices, or `Units` of them. Every process passes all.
         scale_lr: Multiplies the learning rate by `plan.lr_scale` inside each update, whatever scheduler sets
             it. Give the optimizer the rate that suits uniform noise. With "advised", the run is at
             `plan.learning_rate`, whatever rate the optimizer has.
@@ -92,14 +93,17 @@ def make_private(
     3
     """
     check_plan(plan)
-    check_unit(plan, "record")
+    unit, unit_rows = unit_of(dataset)
+    check_unit(plan, unit)
+    part_units = None  # A unit is clipped whole, so it is never split between physical batches.
     if max_physical_batch_size is not None:
-        checks.count("max_physical_batch_size", max_physical_batch_size)
+        part_units = max(1, checks.count("max_physical_batch_size", max_physical_batch_size) // unit_rows)
     randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
     records = dataset_length(dataset)
     reader = Reader(
         dataset,
         collate_fn,
+        randomness,
         num_workers=num_workers,
         pin_memory=pin_memory,
         persistent_workers=persistent_workers,
@@ -120,7 +124,7 @@ def make_private(
     if is_advised(plan, optimizer, factor):
         clipper.input_scale = input_scale_for(plan, model, parameters)
     noise = NoiseStream(plan, parameters, randomness, noise_memory)
-    usual_rows = min(-(-plan.sampling.batch_size // ranks.count), max_physical_batch_size or sys.maxsize)
+    usual_rows = unit_rows * min(-(-plan.sampling.batch_size // ranks.count), part_units or sys.maxsize)
     scope = Scope(plan, randomness, ranks.rank, int(usual_rows), parameters)
     # Only now, when nothing is left to refuse, is the user's model changed.
     module = PlanModule(model, plan.loss_reduction, scope)
@@ -137,5 +141,5 @@ def make_private(
             signature,
             factor,
         ),
-        PlanLoader(reader, plan, cursor, module.recorder, ranks, max_physical_batch_size),
+        PlanLoader(reader, plan, cursor, module.recorder, ranks, part_units),
     )

@@ -147,7 +147,7 @@ class PlanOptimizer(DPOptimizer):
         calls = self._recorder.calls_for(ticket)
         device_type = self._clipper.parameters[0].device.type
         with torch.no_grad(), torch.autocast(device_type, enabled=False), self._recorder.paused():
-            total = self._clipper.clipped_sum(calls, ticket.rows, self._loss_scale(), ticket.step)
+            total = self._clipper.clipped_sum(calls, ticket, self._loss_scale())
             if self._partial_sum is not None:
                 total += self._partial_sum
             if ticket.is_last:

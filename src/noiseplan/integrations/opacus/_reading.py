@@ -8,6 +8,8 @@ import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._randomness import Randomness
+from noiseplan.integrations._units import Units, records_in
 from noiseplan.integrations.opacus._cursor import Ticket
 from noiseplan.integrations.opacus._draws import drawing_from
 from noiseplan.privacy import checks
@@ -26,18 +28,26 @@ class Request:
 class Reader:
     """`options` are DataLoader's. A ticket travels with its batch, so no prefetching can part the two."""
 
-    def __init__(self, dataset: Dataset[Any], collate_fn: Collate | None, **options: Any) -> None:
+    def __init__(
+        self, dataset: Any, collate_fn: Collate | None, randomness: Randomness, **options: Any
+    ) -> None:
         checks.count("num_workers", options["num_workers"], least=0)
         if options["prefetch_factor"] is not None:
             checks.count("prefetch_factor", options["prefetch_factor"])
         if options["timeout"] and not options["num_workers"]:
             raise NoiseplanError("timeout is a limit on workers. Pass num_workers too, or leave it out.")
-        is_plain = type(dataset) is TensorDataset and collate_fn is None
-        self.dataset, self._requests = dataset, _Requests()
-        self._batches = _Slices(dataset) if is_plain else _Batches(dataset, collate_fn or default_collate)
+        self.dataset, self._randomness, self._requests = dataset, randomness, _Requests()
+        records = records_in(dataset)
+        is_plain = type(records) is TensorDataset and collate_fn is None
+        self._batches = _Slices(records) if is_plain else _Batches(records, collate_fn or default_collate)
         self._loader = self._data_loader(**options)
         if is_plain:  # Indexing it takes less time than handing a batch between processes.
             self._loader = self._data_loader(pin_memory=options["pin_memory"])
+
+    def rows_of(self, drawn: Indices, step: int) -> tuple[Indices, tuple[int, ...]]:
+        """The records to read for what the sampler drew, and each unit's count of them."""
+        is_grouped = isinstance(self.dataset, Units)
+        return self.dataset._rows(drawn, self._randomness, step) if is_grouped else (drawn, ())
 
     def read(self, requests: Iterator[Request], seed: int) -> Iterator[tuple[Ticket, Any]]:
         """`seed` is for the workers: some datasets seed generators of their own from a worker's."""

@@ -57,7 +57,8 @@ class Watch:
 
     def _is_mean(self, losses: list[Any]) -> bool:
         lineage = self.divisors.lineages.of(losses[0]) if len(losses) == 1 else None
-        if lineage and lineage.reduction and self._plan.sampling.size_is_secret:
+        are_rows_secret = self._plan.sampling.size_is_secret or self._plan.privacy_unit == "user"
+        if lineage and lineage.reduction and are_rows_secret:
             # The plan's word for the loss may be a guess, and a wrong one would scale by the private size.
             return lineage.reduction == "mean"
         return self._plan.loss_reduction == "mean"

@@ -19,6 +19,8 @@ from transformers.trainer_utils import TrainOutput
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._arguments import NOISE_MEMORY, check_plan
 from noiseplan.integrations._checkpoints import damaged
+from noiseplan.integrations._rates import ScaleLr
+from noiseplan.integrations._units import records_in
 from noiseplan.integrations.opacus import make_private
 from noiseplan.integrations.opacus._clipping import Clipping
 from noiseplan.integrations.opacus._divisors import HALF
@@ -80,7 +82,7 @@ class PlanTrainer(Trainer):
         *,
         plan: Plan,
         train_dataset: Any,
-        scale_lr: bool = False,
+        scale_lr: ScaleLr = False,
         clipping: Clipping = "flat",
         noise_memory: int = NOISE_MEMORY,
         secure: bool = False,
@@ -213,7 +215,7 @@ class PlanTrainer(Trainer):
                 raise damaged("its optimizer and its trainer_state.json are at different steps")
             is_half = self.accelerator.native_amp or any(p.dtype in HALF for p in self.model.parameters())
             self.model.eval()
-            check_padding(self.train_dataset, collate, self._loss, is_half)
+            check_padding(records_in(self.train_dataset), collate, self._loss, is_half)
         self._batches = iter(loader)
         return self.model, train_dataloader
 
