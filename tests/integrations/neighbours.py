@@ -98,6 +98,17 @@ TASKS = {
 }
 
 
+def on_sentences(build):
+    """For a model from architectures.py. The odd record is the only long one."""
+
+    def seeded():
+        torch.manual_seed(0)
+        return build()
+
+    records = ([1, 2, 0, 0], 0), ([6, 5, 4, 3], 1), ([6, 5, 4, 3], 2), ([1, 2, 0, 0], -100)
+    return Task(seeded, lambda model, x, y: cross_entropy(model(x), y), *records)
+
+
 def padded_to_the_longest(records):
     tokens, signs = default_collate(records)
     length = max(1, int((tokens != 0).sum(1).max()))

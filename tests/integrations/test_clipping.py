@@ -179,7 +179,8 @@ def padding_entries(model):
     held = {p: torch.zeros_like(p, dtype=torch.bool) for p in model.parameters() if p.requires_grad}
     readers = [p for _, p in model.named_parameters(remove_duplicate=False)]
     for table in model.modules():
-        if getattr(table, "padding_idx", None) is not None and sum(p is table.weight for p in readers) == 1:
+        is_padded = isinstance(table, nn.Embedding | nn.EmbeddingBag) and table.padding_idx is not None
+        if is_padded and sum(p is table.weight for p in readers) == 1:
             held[table.weight][table.padding_idx] = True
     return torch.cat([entries.flatten() for entries in held.values()]).numpy()
 

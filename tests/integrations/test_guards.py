@@ -182,12 +182,12 @@ def remembering(model, x):
 UNSOUND = {
     "time-major": (lambda m, x: m.layer(x.transpose(0, 1)).mean(0), "first dimension"),
     "merged-batch": (lambda m, x: m.layer(x.flatten(0, 1)).view(len(x), -1), "first dimension"),
-    "flat-positions": (lambda m, x: (x + m.places(torch.arange(x.shape[1]))).mean(1), "first dimension"),
-    "picked-positions": (
-        lambda m, x: (x + m.places(torch.arange(x.shape[1])[None])[0]).mean(1),
-        "other records",
+    "one-record-for-all": (lambda m, x: (x + m.layer(x[0])).mean(1), "first dimension|other records"),
+    "pooled-input": (lambda m, x: x.mean(1) + m.layer(x.amax((0, 1))[None]), "first dimension"),
+    "looked-up-shared-rows": (
+        lambda m, x: m.places(torch.arange(6))[x.argmax(2)].mean(1),
+        "first dimension",
     ),
-    "shared-input": (lambda m, x: x.mean(1) + m.layer(torch.ones(1, 5)), "first dimension"),
     "batch-statistics": (lambda m, x: ((h := m.layer(x)) - h.mean(0)).mean(1), "other records"),
     "bypassed-layer": (lambda m, x: linear(m.layer(x), m.layer.weight).mean(1), "outside the layer"),
     "changing-buffer": (remembering, "buffer 'mean'"),
@@ -243,8 +243,8 @@ def test_reentrant_checkpointing():
     ("layer", "match"),
     [
         (nn.BatchNorm1d(5), "'1' .*BatchNorm"),
-        (nn.BatchNorm1d(5).requires_grad_(False).eval(), "BatchNorm"),
-        (nn.BatchNorm1d(5, affine=False, track_running_stats=False), "BatchNorm"),
+        (nn.BatchNorm1d(5).requires_grad_(False), "call eval"),
+        (nn.BatchNorm1d(5, affine=False, track_running_stats=False).eval(), "either mode"),
         (nn.InstanceNorm1d(5, track_running_stats=True), "track_running_stats"),
         (nn.Embedding(5, 5, max_norm=1).requires_grad_(False), "max_norm"),
         (nn.Embedding(5, 5, scale_grad_by_freq=True), "scale_grad_by_freq"),

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from torch.nn.utils.parametrizations import spectral_norm
 
 from noiseplan.gradients.geometry import moments
 from noiseplan.integrations import optax
@@ -17,6 +18,7 @@ from noiseplan.integrations.opacus import _divisors, _watch
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.sampling import Poisson
 
+from .architectures import ARCHITECTURES, seq2seq, spectral
 from .neighbours import (
     CLIPS_ALLOWED,
     PRECISIONS,
@@ -28,6 +30,7 @@ from .neighbours import (
     distances,
     holds,
     neighbour_plan,
+    on_sentences,
     releases,
     shaped_plan,
     shaped_releases,
@@ -64,6 +67,23 @@ def test_the_bound_is_reached(sampling):
     plan = neighbour_plan(sampling)
     used, _ = distances(plan, TASKS["ignored-labels"])
     assert used == pytest.approx(CLIPS_ALLOWED[plan.sampling.adjacency], abs=1e-4)
+
+
+BUILDS = ARCHITECTURES | {
+    "spectral-norm": lambda: spectral(spectral_norm),
+    "T5": lambda: seq2seq("T5"),
+    "BART": lambda: seq2seq("Bart"),
+}
+
+
+@pytest.mark.parametrize("name", BUILDS)
+def test_architectures(name, monkeypatch):
+    """The record makes a second physical batch necessary, which must not change the other records' part."""
+    monkeypatch.setattr("noiseplan.integrations._sampler.Sampler.batch", lambda *_: np.arange(33))
+    plan = plan_of(Poisson(batch_size=32, records=RECORDS), 1, clip=0.01)
+    task, mode = on_sentences(BUILDS[name]), MODES[list(BUILDS).index(name) % 2]
+    used, _ = distances(plan, task, clipping=mode, max_physical_batch_size=32)
+    assert used == pytest.approx(1, abs=2e-3)
 
 
 def test_a_mean_that_the_plan_took_for_a_sum():

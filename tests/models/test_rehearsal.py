@@ -57,6 +57,7 @@ SOUND = {
     "bare-parameter": lambda: Wired(lambda m, x: x * m.a, a=nn.Parameter(torch.ones(WIDTH))),
     "attention": lambda: attending(True),
     "positions": lambda: with_places(torch.arange(LENGTH)[None]),
+    "bare-positions": lambda: with_places(torch.arange(LENGTH)),
     "frozen-lstm": lambda: Wired(
         lambda m, x: m.a(x)[0], a=nn.LSTM(WIDTH, WIDTH, batch_first=True).requires_grad_(False)
     ),
@@ -70,7 +71,6 @@ BY_STRUCTURE = {
 BY_RUNNING = {
     "time-first": lambda: Wired(lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), a=square()),
     "merged-rows": lambda: Wired(lambda m, x: m.a(x.flatten(0, 1)).view_as(x), a=square()),
-    "bare-positions": lambda: with_places(torch.arange(LENGTH)),
     "borrowed-weight": lambda: Wired(lambda m, x: linear(m.a(x), m.a.weight), a=square()),
     "changing-buffer": with_counter,
 }

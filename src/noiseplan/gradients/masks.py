@@ -15,9 +15,9 @@ class BypassHook:
     def __init__(self, report: Callable[[], None]) -> None:
         self._report = report
 
-    def __call__(self, gradient: Tensor) -> Tensor:
+    def __call__(self, gradient: Tensor | None) -> Tensor | None:
         self._report()
-        return torch.zeros_like(gradient)
+        return None if gradient is None else torch.zeros_like(gradient)
 
 
 def users_hooks(parameter: Tensor) -> tuple[Hook, ...]:

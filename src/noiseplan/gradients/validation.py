@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor, nn, optim
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import Tensor, jit, nn, optim
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
 from noiseplan.errors import NoiseplanError
 
@@ -12,19 +12,42 @@ Objection = Callable[[nn.Module], str | None]
 """From a layer to the rest of a sentence about it, or None if it is fine."""
 
 
+def has_frozen_statistics(layer: nn.Module) -> bool:
+    """Whether it is a BatchNorm or InstanceNorm that only applies the statistics that it came with."""
+    return isinstance(layer, _NormBase) and not layer.training and layer.running_mean is not None
+
+
 def mixes_records(layer: nn.Module) -> str | None:
-    if not isinstance(layer, _BatchNorm):
+    if not isinstance(layer, _BatchNorm) or has_frozen_statistics(layer):
         return None
+    if layer.running_mean is None:
+        return (
+            "is a BatchNorm without running statistics, which mixes records in either mode, so clipping "
+            "cannot bound one record's influence. Use GroupNorm or LayerNorm."
+        )
     return (
-        "is a BatchNorm, which mixes records, so clipping cannot bound one record's influence. Use GroupNorm "
-        "or LayerNorm; opacus.validators.ModuleValidator.fix(model) converts a model."
+        "is a BatchNorm in training mode, which mixes records, so clipping cannot bound one record's "
+        "influence. To keep pretrained statistics, call eval() on each BatchNorm layer, and again after any "
+        "model.train(). To train from scratch, use GroupNorm or LayerNorm."
     )
 
 
 def keeps_statistics(layer: nn.Module) -> str | None:
-    if not getattr(layer, "track_running_stats", False):
+    if not getattr(layer, "track_running_stats", False) or has_frozen_statistics(layer):
         return None
-    return "keeps running statistics of the records without noise. Build it with track_running_stats=False."
+    return (
+        "keeps running statistics of the records without noise. Build it with track_running_stats=False, or "
+        "keep it in eval mode."
+    )
+
+
+def is_scripted(layer: nn.Module) -> str | None:
+    if not isinstance(layer, jit.ScriptModule) or not any(p.requires_grad for p in layer.parameters()):
+        return None
+    return (
+        "is compiled by TorchScript, which hides its layers' inputs, so its gradients cannot be split by "
+        "record. Train the nn.Module that it was made from, and script or trace that afterwards."
+    )
 
 
 def cannot_be_recorded(layer: nn.Module) -> str | None:
@@ -42,9 +65,10 @@ def cannot_be_recorded(layer: nn.Module) -> str | None:
     return None
 
 
-def check_layers(
-    model: nn.Module, objections: Iterable[Objection] = (mixes_records, keeps_statistics, cannot_be_recorded)
-) -> None:
+OBJECTIONS = (mixes_records, keeps_statistics, is_scripted, cannot_be_recorded)
+
+
+def check_layers(model: nn.Module, objections: Iterable[Objection] = OBJECTIONS) -> None:
     for name, layer in model.named_modules():
         for objection in objections:
             if reason := objection(layer):

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.validation import check_layers, keeps_statistics, trained_by
+from noiseplan.gradients.validation import check_layers, is_scripted, keeps_statistics, trained_by
 from noiseplan.models.length import MAX_STEPS
 from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Extent, Problem
@@ -183,7 +183,7 @@ def _checked_parts(federated: Federated) -> Parts:
     parts = Parts(
         federated.model, federated.loss, optimizer, federated.scheduler, clients is not None, federated.rounds
     )
-    check_layers(federated.model, [keeps_statistics])
+    check_layers(federated.model, [keeps_statistics, is_scripted])
     if reason := why_unmodelled(optimizer) or why_unmodelled(federated.local_optimizer):
         raise NoiseplanError(f"In federated rounds, {reason}. Use one of those.")
     if set(trained_by(optimizer)) != set(trained_by(federated.local_optimizer)):

@@ -14,6 +14,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.geometry.blocks import blocks_of
 from noiseplan.gradients.validation import (
     check_layers,
+    is_scripted,
     keeps_statistics,
     mixes_records,
     starting_rate,
@@ -182,7 +183,7 @@ def _checked_parts(recipe: Recipe) -> Parts:
     loss, is_simulated = own_loss if recipe.loss is None else recipe.loss, recipe.public_data is not None
     period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
     parts = Parts(recipe.model, loss, recipe.optimizer, recipe.scheduler, is_simulated, recipe.steps, period)
-    check_layers(recipe.model, [mixes_records, keeps_statistics])
+    check_layers(recipe.model, [mixes_records, keeps_statistics, is_scripted])
     divides_by_weights = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
     if divides_by_weights and loss.reduction == "mean":  # type: ignore[union-attr]
         raise NoiseplanError(

@@ -5,7 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_unflatten
+from torch.utils._pytree import tree_unflatten
+
+from noiseplan.integrations.opacus._packing import Packing
+
+ROWS_REMEDY = (
+    "give every trained layer one row for each record: use batch_first, and do not merge the batch with "
+    "another dimension. Graphs merged into one have a row for each node, so pad them to (graphs, nodes, "
+    "features) and use dense layers, such as PyTorch Geometric's to_dense_batch and DenseGCNConv."
+)
 
 
 @dataclass(eq=False)
@@ -20,6 +28,10 @@ class Layer:
     """Of the forward hook that records it."""
     shared: set[tuple[int, torch.Size]] = field(default_factory=set)
     """Inputs, by place and shape, that were seen not to follow the batch's size."""
+    shared_outputs: set[int] = field(default_factory=set)
+    """Outputs, by place, that a whole batch was seen to share."""
+    is_rule_checked: bool = False
+    """Of a user's rule: whether it has been compared with autograd."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"shared": set()}  # a mask's shape can be the length of a record
@@ -28,6 +40,10 @@ class Layer:
     def device(self) -> torch.device:
         return next(iter(self.parameters.values())).device
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.parameters.values())).dtype
+
 
 @dataclass
 class Call:
@@ -35,12 +51,16 @@ class Call:
 
     layer: Layer
     inputs: list[Any]  # the leaves of (args, kwargs)
-    structure: TreeSpec
+    structure: Any  # their TreeSpec
     backprops: dict[int, Tensor]  # by position among the leaves of the output
     copied: bool = False
     """Each record ran on its own copy of the parameters, and `backprops` are those copies' gradients."""
     scale: float = 1.0
     """What turns `backprops` into those of the records' own losses."""
+    is_shared: bool = False
+    """The inputs belong to no record, and each record has the backprop of its own copy of the output."""
+    packing: Packing | None = None
+    """Of a time step in a packed sequence."""
 
     def has_rows(self, rows: int) -> bool:
         if rows == 1 and not self.layer.has_rule:  # all of it is that record's, even after squeeze()
@@ -53,6 +73,8 @@ class Call:
 
     def batched(self, rows: int) -> dict[int, Tensor]:
         """The inputs with a row for each record, and not those that are as long as the batch by chance."""
+        if self.is_shared:
+            return {}
         mask = None
         if isinstance(self.layer.module, nn.MultiheadAttention):
             mask = tree_unflatten(self.inputs, self.structure)[1].get("attn_mask")

@@ -61,7 +61,7 @@ class Divisors:
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], found: Traced) -> Any:
         """`found` holds the arguments that are `traced`."""
-        name = _name(func)
+        name = operation_name(func)
         if name.startswith("new_") or (name in ("to", "type_as") and found[0][0] is not args[0]):
             result = func(*args, **kwargs)  # It takes only a type and a device from the batch.
             self.lineages.mark_batch([result] if name.startswith("new_") else [])
@@ -312,7 +312,7 @@ class Divisors:
         return divisor not in self._constants and any(n > 1 and n % self.lineages.rows for n in matches)
 
 
-def _name(func: Any) -> str:
+def operation_name(func: Any) -> str:
     """An operation's name, the same for its in-place form. A property has its own."""
     name: str = getattr(func, "__name__", "")
     if name == "__get__":

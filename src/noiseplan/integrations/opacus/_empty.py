@@ -35,7 +35,7 @@ class StandIn:
         self._taken = []
         with suppress(Exception):  # A container may refuse to be rebuilt, or to be empty.
             if any(map(_is_array, _leaves(batch))):
-                return _mapped(self._take, batch)
+                return mapped(self._take, batch)
         return batch
 
     def note(self, inputs: list[Tensor]) -> None:
@@ -66,7 +66,7 @@ class StandIn:
         was_in_model, self._is_in_model = self._is_in_model, False
         with suppress(TypeError):  # A mapping may refuse to be rebuilt.
             if was_in_model:
-                return _mapped(lambda x: x[:0] if has_rows(x, 1) else x, output)
+                return mapped(lambda x: x[:0] if has_rows(x, 1) else x, output)
         return output
 
     def _take(self, field: Any) -> Any:
@@ -85,10 +85,10 @@ class StandIn:
 
         A tensor that the loop computed or moved is no longer known as the record's, so its row is a guess.
         """
-        yield _mapped(lambda x: _blank(x, 0) if has_rows(x, 0) else self._filled([], 0, x), inputs)
+        yield mapped(lambda x: _blank(x, 0) if has_rows(x, 0) else self._filled([], 0, x), inputs)
         record = [held for _, held in self._taken if isinstance(held, Tensor)]
         for rows, blank in (([], 0), (record, 1), (list(self._accepted), 1), ([], 1)):
-            yield _mapped(partial(self._filled, rows, blank), inputs)
+            yield mapped(partial(self._filled, rows, blank), inputs)
 
     def _filled(self, rows: list[Tensor], blank: int, field: Any) -> Any:
         if held := self._held(field):
@@ -119,16 +119,16 @@ def _is_column(field: Any) -> bool:
     return all(isinstance(entry, str | bytes | int | float) for entry in entries)
 
 
-def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+def mapped(change: Callable[[Any], Any], tree: Any) -> Any:
     """tree_map, through any dataclass and mapping too."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, Mapping):
-            return type(node)({key: _mapped(change, value) for key, value in node.items()})  # type: ignore[call-arg]
+            return type(node)({key: mapped(change, value) for key, value in node.items()})  # type: ignore[call-arg]
         if is_dataclass(node) and not isinstance(node, type):
             node = copy(node)
             for field in fields(node):
-                object.__setattr__(node, field.name, _mapped(change, getattr(node, field.name, None)))
+                object.__setattr__(node, field.name, mapped(change, getattr(node, field.name, None)))
             return node
         return change(node)
 

@@ -50,8 +50,9 @@ class PlanModule(GradSampleModule):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Takes this wrapper's state, or the plain model's."""
-        is_own = any(key.startswith(PREFIX) for key in state_dict)
-        return (super() if is_own else self._module).load_state_dict(state_dict, *args, **kwargs)
+        if any(key.startswith(PREFIX) for key in state_dict):
+            return super().load_state_dict(state_dict, *args, **kwargs)
+        return self._module.load_state_dict(state_dict, *args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """The same, when a module that holds this one is loaded."""

@@ -1,6 +1,6 @@
 """Tries the model on its first batches, for leaks that its structure does not show."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ class Probe:
     def __init__(self, layers: list[Layer]) -> None:
         self._trials_left = dict.fromkeys(layers, TRIALS)
         self._due: set[Layer] = set()
+        self._courses: set[frozenset[Hashable]] = set()
 
     @property
     def is_due(self) -> bool:
@@ -29,6 +30,12 @@ class Probe:
         if self._trials_left[layer]:
             self._due.add(layer)
         return self.is_due
+
+    def is_new(self, course: Iterable[Hashable]) -> bool:
+        """Whether no pass has taken this course. Shapes that are equal by chance can change it."""
+        known = len(self._courses)
+        self._courses.add(frozenset(course))
+        return len(self._courses) > known
 
     def check_rows(
         self,
@@ -58,7 +65,7 @@ class Probe:
                         raise NoiseplanError(
                             f"{call.layer.title} affects other records' outputs, so clipping cannot bound a "
                             "record. Keep the batch in the first dimension of every trained layer, and "
-                            "remove statistics or attention across the batch."
+                            "remove any sorting, statistics or attention across the batch."
                         )
                     if touched.any():
                         reached.add(call.layer)

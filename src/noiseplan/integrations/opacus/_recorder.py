@@ -13,28 +13,35 @@ from functools import partial
 from typing import Any
 
 import torch
+from opacus.layers.dp_rnn import DPRNNBase
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.masks import BypassHook
+from noiseplan.gradients.validation import describe, has_frozen_statistics, keeps_statistics, mixes_records
 from noiseplan.integrations.opacus._buffers import Buffers
-from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
+from noiseplan.integrations.opacus._calls import ROWS_REMEDY, Call, Layer, has_rows
 from noiseplan.integrations.opacus._cursor import Ticket
-from noiseplan.integrations.opacus._empty import StandIn
+from noiseplan.integrations.opacus._empty import StandIn, mapped
 from noiseplan.integrations.opacus._layers import check_rule_holds, find_layers
 from noiseplan.integrations.opacus._origins import Origins, tensors_in
+from noiseplan.integrations.opacus._outputs import Outputs
+from noiseplan.integrations.opacus._packing import Packing
 from noiseplan.integrations.opacus._probe import Probe
-from noiseplan.integrations.opacus._replay import (
-    check_reads_parameters,
-    check_replay,
-    random_state,
-    run_with_copies,
-)
+from noiseplan.integrations.opacus._replay import random_state
 from noiseplan.integrations.opacus._scope import Scope
+from noiseplan.integrations.opacus._shared import Audience
+from noiseplan.integrations.opacus._spectral import PowerIterations
 from noiseplan.integrations.opacus._tap import Tap
 from noiseplan.integrations.opacus._watch import unwatched
+
+PENALTY = (
+    "The loss is built on a gradient (create_graph=True), as a gradient penalty is. That reaches the weights "
+    "through the backward pass, which is not split by record. Penalise a finite difference between two "
+    "forward passes instead, or bound the slope with spectral norm."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,9 @@ class Pass:
     ticket: Ticket | None = None
     fits: bool | None = None
     """Whether the inputs could be the ticket's batch; None if no input tensor was seen."""
+    audience: Audience | None = None
+    is_merged: bool = False
+    """The inputs look like the batch's, though none has a row for each record."""
 
 
 class Recorder:
@@ -58,6 +68,11 @@ class Recorder:
         self._layers = list({layer.module: layer for layer in find_layers(model)}.values())
         self._probe, self._origins = Probe(self._layers), Origins()
         self._pass, self.stand_in = Pass(), StandIn()
+        self._power_iterations = PowerIterations(model)
+        self._batch_shapes: set[torch.Size] = set()
+        self._packing: Packing | None = None
+        self._needs_trial = self._built_on_gradients = False
+        self._has_last_offset = any(getattr(m, "include_last_offset", False) for _, m in self._modules)
         self._calls: list[tuple[Pass, Call]] = []
         self._problem: str | None = None
         self._buffers: Buffers | None = None
@@ -88,6 +103,15 @@ class Recorder:
             self._model.register_forward_pre_hook(self._enter_model, with_kwargs=True, prepend=True),
             self._model.register_forward_hook(self._after_model, always_call=True),
         ]
+        for name, module in self._modules:
+            if has_frozen_statistics(module):
+                handles.append(module.register_forward_pre_hook(partial(self._check_still_frozen, name)))
+            if isinstance(module, DPRNNBase):
+                handles += [
+                    module.register_forward_pre_hook(self._enter_recurrent, with_kwargs=True),
+                    module.register_forward_hook(self._leave_recurrent, always_call=True),
+                ]
+        handles += self._power_iterations.attach()
         trained = ((name, p) for name, p in self._model.named_parameters() if p.requires_grad)
         return handles + [p.register_hook(BypassHook(partial(self._bypassed, name))) for name, p in trained]
 
@@ -97,16 +121,18 @@ class Recorder:
         return self._pass.ticket
 
     def expect(self, ticket: Ticket | None, batch: Any = None) -> None:
-        self._pass = Pass(ticket)
+        self._pass, self._built_on_gradients = Pass(ticket), False
         self.scope.finish()
         if ticket:
+            self._power_iterations.advance_to(ticket.step)
             tensors = list(tensors_in(batch))
+            self._batch_shapes = {tensor.shape for tensor in tensors}
             self._origins.assign(tensors, ticket)
             self._feed_scaler_if_empty()
             self.scope.open(ticket, tensors, self._anchor, self._report)
 
     def clear(self) -> None:
-        self._calls, self._last_output, self._problem = [], [], None
+        self._calls, self._last_output, self._problem, self._packing = [], [], None, None
         self.thaw()
 
     def zero_grad(self, zero: Callable[[], None]) -> None:
@@ -135,12 +161,17 @@ class Recorder:
     def calls_for(self, ticket: Ticket) -> list[Call]:
         """The calls since the last `clear`, if they are what the ticket's batch would give."""
         if self._problem:
-            raise NoiseplanError(self._problem)
+            raise NoiseplanError(PENALTY if self._built_on_gradients else self._problem)
         if not ticket.rows:
             return []
         if not self._calls:
             raise NoiseplanError("This batch has no gradients. Call backward() on its loss before step().")
         for seen, call in self._calls:
+            if seen.ticket == ticket and seen.is_merged:
+                raise NoiseplanError(
+                    f"No input of the model has the batch's {ticket.rows} records as its first dimension, "
+                    f"so the gradients cannot be split by record. In collate_fn and the model, {ROWS_REMEDY}"
+                )
             if seen.ticket != ticket or seen.fits is False:
                 raise NoiseplanError(
                     "The gradients are not from the loader's latest batch. Give the model that batch, whole "
@@ -151,9 +182,7 @@ class Recorder:
                 shapes = ", ".join(str(tuple(backprop.shape)) for backprop in call.backprops.values())
                 raise NoiseplanError(
                     f"{call.layer.title} returned shape {shapes} for the loader's batch of {ticket.rows} "
-                    "records. Every trained layer needs the batch as its first dimension: use batch_first, "
-                    "do not merge the batch with another dimension, and give position ids the shape "
-                    "(1, length)."
+                    f"records, which must be its first dimension. In the model, {ROWS_REMEDY}"
                 )
         return [call for _, call in self._calls]
 
@@ -172,7 +201,7 @@ class Recorder:
             return None
         with unwatched():
             inputs = list(tensors_in((args, kwargs)))
-            records = [x for x in inputs if has_rows(x, ticket.rows)]
+            records = self._records(inputs, ticket)
             if records or not inputs or not ticket.rows:  # An empty batch's stand-in is a record too.
                 self._buffers = Buffers(self._modules)
                 self.scope.enter_model(records)
@@ -187,9 +216,17 @@ class Recorder:
             return
         with unwatched():
             inputs = list(tensors_in((args, kwargs)))
-            records = [x for x in inputs if has_rows(x, ticket.rows)]
-            self._pass = Pass(ticket, self._origins.claim(records, ticket) if inputs else None)
+            records, watch = self._records(inputs, ticket), self.scope.watch
+            fits = self._origins.claim(records, ticket) if inputs else None
+            audience = Audience(watch.divisors.lineages) if fits and watch else None
+            is_merged = fits is False and not records and all(x.shape in self._batch_shapes for x in inputs)
+            self._pass = Pass(ticket, fits, audience, is_merged)
             self._probe.start_pass()
+
+    def _records(self, inputs: list[Tensor], ticket: Ticket) -> list[Tensor]:
+        """Those with a row for each record. An EmbeddingBag's offsets may have one more."""
+        found = [x for x in inputs if has_rows(x, ticket.rows)]
+        return found or [x for x in inputs if self._has_last_offset and x.shape == (ticket.rows + 1,)]
 
     def _after_model(self, model: nn.Module, _: Any, output: Any) -> Any:
         if self.is_copy or not self.enabled:
@@ -200,18 +237,43 @@ class Recorder:
             if buffers:
                 self.scope.leave_model()
                 buffers.check()
+            if self._active and self.ticket and any(isinstance(x, nn.Parameter) for x in tensors_in(output)):
+                output = mapped(self._returned, output)
             if self.ticket and not self.ticket.rows:
                 return self.stand_in.leave(output)
             if not self._active or self._rows is None or output is None:
-                return None
-            if self._probe.is_due:
+                return output
+            needs_trial, self._needs_trial = self._needs_trial, False
+            if self._rows > 1 and (audience := self._pass.audience):
+                needs_trial |= self._probe.is_new(audience.broadcasts)
+            if self._probe.is_due or needs_trial:
                 self._probe.check_rows(self._rows, list(tensors_in(output)), last_output, self._pull_back)
-        return None
+        return output
+
+    def _returned(self, output: Any) -> Any:
+        """Taps an output of the model that is a trained parameter."""
+        for layer in self._layers:
+            for name, parameter in layer.parameters.items():
+                if parameter is output:
+                    return self._outputs().parameter(layer, name)
+        return output
+
+    def _enter_recurrent(self, _: nn.Module, args: Any, kwargs: Any) -> None:
+        if self._active and self._running is None:
+            with unwatched():
+                self._packing = Packing.of(args[0] if args else kwargs.get("input"))
+            # A model that sorts its own batch passes a trial whenever the batch comes sorted.
+            self._needs_trial |= bool(self._packing and self._packing.was_sorted_by_user)
+
+    def _leave_recurrent(self, *_: Any) -> None:
+        self._packing = None
 
     def _pull_back(self, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Call]:
         kept, problem, self._calls = self._calls, self._problem, []
         try:
-            torch.autograd.grad(outputs, self._anchor, cotangents, retain_graph=True, allow_unused=True)
+            plain = [output.view_as(output) for output in outputs]
+            with torch._C._EnableTorchFunction():  # A checkpointed block must spread shared tensors again.
+                torch.autograd.grad(plain, self._anchor, cotangents, retain_graph=True, allow_unused=True)
             return [call for _, call in self._calls]
         except RuntimeError as error:
             raise NoiseplanError(
@@ -220,6 +282,11 @@ class Recorder:
             ) from error
         finally:
             self._calls, self._problem = kept, problem
+
+    def _check_still_frozen(self, name: str, module: nn.Module, _: Any) -> None:
+        """At every call, since a pass without gradients would also write records into the statistics."""
+        if not self.is_copy and (reason := mixes_records(module) or keeps_statistics(module)):
+            raise NoiseplanError(f"{describe(name, module)} {reason}")
 
     def _freeze(self, layer: Layer, *_: Any) -> None:
         if not self._active or self._running is not None:
@@ -244,62 +311,40 @@ class Recorder:
             return self._tap_outputs(layer, args, kwargs, output)
 
     def _tap_outputs(self, layer: Layer, args: Any, kwargs: Any, output: Any) -> Any:
-        module = layer.module
-        inputs, structure = _flatten_call(args, kwargs)
-        if type(module) is nn.Embedding and (self._rows or 0) > 1 and inputs[0].shape[:-1] == (1,):
-            # Position ids shared by the batch: broadcast here, before autograd sums over the records.
-            inputs, output = [inputs[0].expand(self._rows, -1)], output.repeat(self._rows, 1, 1)
         leaves, form = tree_flatten(output)
-        places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.is_floating_point()]
-        if not places:
+        outputs = {i: x for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()}
+        if not outputs:
             raise NoiseplanError(f"{layer.title} must return its tensors alone, or in tuples or dicts.")
-        call, is_trial = Call(layer, inputs, structure, {}), self._probe.note(layer)
-        untapped = leaves
-        if (again := None if layer.has_rule else self._replay(call, leaves, is_trial)) is not None:
-            leaves = again
-        else:
-            tapped = self._tapped(call, {i: leaves[i] for i in places})
-            leaves = [tapped.get(i, leaf) for i, leaf in enumerate(leaves)]
+        call = Call(layer, *_flatten_call(args, kwargs), {}, packing=self._packing)
+        random = not layer.has_rule and not torch.equal(self._random_state, random_state(layer))
+        tapped = self._outputs().tapped(call, outputs, is_trial=self._probe.note(layer), random=random)
         if watch := self.scope.watch:
-            for i in places:
-                watch.divisors.carry(untapped[i], leaves[i])
-        if is_trial:
-            self._last_output = [leaves[i] for i in places]
-        return tree_unflatten(leaves, form)
+            for i, untapped in outputs.items():
+                watch.divisors.carry(untapped, tapped[i])
+        if self._buffers:  # inside the model's pass, whose end lets go of them
+            self._last_output = list(tapped.values())
+        return tree_unflatten([tapped.get(i, leaf) for i, leaf in enumerate(leaves)], form)
 
-    def _tapped(self, call: Call, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
-        record = partial(self._record, self._pass, replace(call, inputs=[]), list(tensors))
+    def _outputs(self) -> Outputs:
+        seen = self._pass
+        rows = seen.ticket.rows if seen.ticket and seen.fits is not False else 0
+        return Outputs(rows, seen.audience, partial(self._tapped, seen), self._refusing, self.paused)
+
+    def _tapped(self, seen: Pass, call: Call, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+        record = partial(self._record, seen, replace(call, inputs=[]), list(tensors))
         tapped = Tap.apply(record, call.inputs, self._anchor.clone(), *tensors.values())
         return dict(zip(tensors, tapped, strict=True))
 
-    def _replay(self, call: Call, outputs: list[Any], is_trial: bool) -> list[Any] | None:
-        """Checks a layer that has no rule. If it drew random numbers, returns outputs to use in their place.
+    def _refusing(self, tensor: Tensor, problem: str) -> Tensor:
+        def refuse(_: Any, backprops: Any) -> None:
+            if backprops[0] is not None:
+                self._report(problem)
 
-        Those draws cannot be repeated at step(), so the per-record gradients come from this very pass.
-        """
-        rows = self.ticket.rows if self.ticket and self._pass.fits is not False else 0
-        by_record = [rows == 1 or has_rows(output, rows) for output in outputs if isinstance(output, Tensor)]
-        if not rows or not any(by_record):
-            return None
-        random = not torch.equal(self._random_state, random_state(call.layer))
-        if self._pass.fits or rows > 1:
-            call.note_shared(rows)
-        if is_trial:
-            with self.paused():
-                if rows > 1:
-                    check_replay(call, outputs, rows, random=random)
-                check_reads_parameters(call)
-        if not random or not all(by_record):
-            return None
-        parameters = call.layer.parameters
-        copies = {i: p.detach().expand(rows, *p.shape) for i, p in enumerate(parameters.values())}
-        copies = self._tapped(replace(call, inputs=[], copied=True), copies)
-        with self.paused():
-            return run_with_copies(call, dict(zip(parameters, copies.values(), strict=True)), outputs, rows)
+        return Tap.apply(refuse, [], self._anchor.clone(), tensor.detach())[0].clone()
 
     def _record(self, seen: Pass, call: Call, places: list[int], inputs: list[Any], backprops: Any) -> None:
         if torch.is_grad_enabled():
-            self._problem = "A loss built on gradients (create_graph=True) has no per-record gradients here."
+            self._problem, self._built_on_gradients = PENALTY, True
         found = {i: g.detach() for i, g in zip(places, backprops, strict=True) if g is not None}
         if found and self.is_finished:
             warnings.warn(
@@ -308,6 +353,8 @@ class Recorder:
                 stacklevel=1,
             )
         elif found:
+            if packing := call.packing:
+                inputs, found = [packing.unpacked(inputs[0])], {0: packing.unpacked(found[0])}
             scale = self.scope.watch.backprop_scale if self.scope.watch else 1
             self._calls.append((seen, replace(call, inputs=inputs, backprops=found, scale=scale)))
         _feed_scaler(call.layer)
@@ -324,7 +371,8 @@ class Recorder:
         self._problem = (
             f"Parameter '{name}' is used outside the layer that holds it, where its gradient cannot be split "
             "by record. Tie weights by assignment (head.weight = embedding.weight), call layers as "
-            "layer(x), and use the optimizer's weight_decay in place of a penalty in the loss."
+            "layer(x), and use the optimizer's weight_decay in place of a penalty in the loss. If the loss "
+            "needs the parameter, return it from the model's forward."
         )
 
 

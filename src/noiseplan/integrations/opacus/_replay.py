@@ -18,47 +18,62 @@ def replayed_gradients(call: Call, rows: int) -> dict[Tensor, Tensor]:
     values = {name: p.detach() for name, p in call.layer.parameters.items()}
 
     def pairing(values: dict[str, Tensor], record: dict[int, Tensor], backprops: dict[int, Tensor]) -> Tensor:
-        outputs = _run(call, values, {i: x[None] for i, x in record.items()})
+        outputs = run_layer(call, values, {i: x[None] for i, x in record.items()})
         return torch.stack(
             [(outputs[i].flatten() * backprop).sum() for i, backprop in backprops.items()]
         ).sum()
 
     backprops = {i: backprop.reshape(rows, -1) for i, backprop in call.backprops.items()}
-    with _blaming(call.layer):
-        samples = vmap(grad(pairing), in_dims=(None, 0, 0))(values, call.batched(rows), backprops)
+    # A layer may draw random numbers for its other outputs. A shared one was seen not to depend on them.
+    each = vmap(grad(pairing), in_dims=(None, 0, 0), randomness="same" if call.is_shared else "error")
+    with _blaming(call.layer), _same_draws(call.layer):
+        samples = each(values, call.batched(rows), backprops)
     return {call.layer.parameters[name]: sample for name, sample in samples.items()}
 
 
-def run_with_copies(call: Call, copies: dict[str, Tensor], outputs: list[Any], rows: int) -> list[Any]:
+def run_with_copies(
+    call: Call, copies: dict[str, Tensor], outputs: dict[int, Tensor], rows: int
+) -> dict[int, Tensor]:
     """The outputs again, with each record's own random draws and its own row of the parameters' copies."""
-    places = [i for i, output in enumerate(outputs) if isinstance(output, Tensor)]
 
     def alone(values: dict[str, Tensor], record: dict[int, Tensor]) -> dict[int, Tensor]:
-        found = _run(call, values, {i: x[None] for i, x in record.items()})
-        return {i: found[i] for i in places}
+        found = run_layer(call, values, {i: x[None] for i, x in record.items()})
+        return {i: found[i] for i in outputs}
 
     with _blaming(call.layer):
         again = vmap(alone, randomness="different")(copies, call.batched(rows))
-        return [
-            again[i].reshape(old.shape).to(old.dtype) if i in again else old for i, old in enumerate(outputs)
-        ]
+        # An output that each record gets whole is as long as the batch by chance.
+        by_record = {i: old for i, old in outputs.items() if rows == 1 or again[i].shape[1:] != old.shape}
+        return {i: again[i].reshape(old.shape).to(old.dtype) for i, old in by_record.items()}
 
 
 @torch.no_grad()
-def check_replay(call: Call, outputs: list[Any], rows: int, *, random: bool) -> None:
-    """A record must get the same output without the other records."""
+def repeatable_places(call: Call, outputs: dict[int, Tensor]) -> set[int]:
+    """The outputs that other random draws leave as they are."""
+    with _blaming(call.layer), _same_draws(call.layer):
+        again = run_layer(call, {}, {})
+    return {i for i, output in outputs.items() if torch.equal(output, again[i])}
+
+
+@torch.no_grad()
+def check_replay(
+    call: Call, outputs: dict[int, Tensor], rows: int, *, random: bool, unsure: set[int]
+) -> None:
+    """A record must get the same output without the other records. It may get an `unsure` one whole."""
     batched = call.batched(rows)
     with _blaming(call.layer):
         if random:
             with _same_draws(call.layer):
-                outputs = _run(call, {}, {})
+                outputs = {i: x for i, x in enumerate(run_layer(call, {}, {})) if i in outputs}
         for row in (0, rows - 1):
             # The same random draws need a batch of the same size, so there the record is repeated.
             picked = [row] * (rows if random else 1)
             with _same_draws(call.layer):
-                again = _run(call, {}, {i: x[picked] for i, x in batched.items()})
-            for whole, alone in zip(outputs, again, strict=True):
-                if has_rows(whole, rows) and not _agree(whole[row], alone[row] if random else alone):
+                again = run_layer(call, {}, {i: x[picked] for i, x in batched.items()})
+            for i, whole in outputs.items():
+                if not has_rows(whole, rows) or (i in unsure and agree(whole, again[i])):
+                    continue
+                if not agree(whole[row], again[i][row] if random else again[i]):
                     raise ValueError("its output is random, or depends on the other records")
 
 
@@ -67,7 +82,7 @@ def check_reads_parameters(call: Call) -> None:
     values = {name: p.detach() for name, p in call.layer.parameters.items()}
     detached = {i: x.detach() for i, x in enumerate(call.inputs) if isinstance(x, Tensor)}
     with _blaming(call.layer), _same_draws(call.layer):
-        outputs = [x for x in _run(call, values, detached) if isinstance(x, Tensor)]
+        outputs = [x for x in run_layer(call, values, detached) if isinstance(x, Tensor)]
     reached = {id(getattr(node, "variable", None)) for node in graph_of(outputs)}
     for name, parameter in call.layer.parameters.items():
         if id(parameter) in reached:
@@ -90,12 +105,12 @@ def _same_draws(layer: Layer) -> AbstractContextManager[None]:
     return torch.random.fork_rng([device], device_type=device.type)
 
 
-def _run(call: Call, values: dict[str, Tensor], replaced: dict[int, Tensor]) -> list[Any]:
+def run_layer(call: Call, values: dict[str, Tensor], replaced: dict[int, Tensor]) -> list[Any]:
     leaves = [replaced.get(i, leaf) for i, leaf in enumerate(call.inputs)]
     return tree_leaves(functional_call(call.layer.module, values, *tree_unflatten(leaves, call.structure)))
 
 
-def _agree(expected: Tensor, found: Tensor) -> bool:
+def agree(expected: Tensor, found: Tensor) -> bool:
     # Loose enough for half precision: mixing changes an output by about its own size.
     expected, found = (tensor.flatten().float().nan_to_num(0, 0, 0) for tensor in (expected, found))
     return expected.shape == found.shape and bool((expected - found).norm() <= 0.05 * expected.norm() + 1e-4)

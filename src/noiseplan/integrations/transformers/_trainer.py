@@ -17,6 +17,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.validation import has_frozen_statistics
 from noiseplan.integrations._arguments import NOISE_MEMORY, check_plan
 from noiseplan.integrations._checkpoints import damaged
 from noiseplan.integrations._rates import ScaleLr
@@ -124,6 +125,7 @@ class PlanTrainer(Trainer):
                 "checkpoint of its latest step, or design another plan and `compose` the two."
             )
         self.args = held_to(self._plan, self.args, self._epoch_steps)  # They may have been edited since.
+        self._frozen_norms = [layer for layer in self.model.modules() if has_frozen_statistics(layer)]
         try:
             return super().train(folder, *args, **kwargs)._replace(training_loss=math.nan)
         finally:
@@ -139,7 +141,7 @@ class PlanTrainer(Trainer):
                 "PlanTrainer draws the batches itself, in train(). To change how records become a batch or "
                 "a loss, pass a data_collator or override compute_loss."
             )
-        model.train()
+        self._start_training()
         for batch in self._batches:
             self.optimizer.zero_grad()
             ticket = self._private_model.recorder.ticket
@@ -199,6 +201,7 @@ class PlanTrainer(Trainer):
         model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)
         trained_parameters(self.model, self.optimizer.optimizer)  # Accelerate's wrapper hides its kind.
         collate = self._get_collator_with_removed_columns(self.data_collator, description="training")
+        self._start_training()
         self._private_model, self.optimizer, loader = make_private(
             self._plan,
             model,
@@ -222,6 +225,12 @@ class PlanTrainer(Trainer):
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self._plan.steps:  # Trainer checks that only after a step.
             super()._run_epoch(*args, **kwargs)
+
+    def _start_training(self) -> None:
+        """A BatchNorm that came in eval mode keeps its pretrained statistics."""
+        self.model.train()
+        for layer in self._frozen_norms:
+            layer.eval()
 
     def _loss(self, batch: Any) -> Any:
         # With no num_items_in_batch a model takes the mean over tokens, which becomes each record's own.
