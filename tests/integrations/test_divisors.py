@@ -147,6 +147,7 @@ SOUND = {
 
 REFUSED = {
     "plain-number": lambda logits, y: each(logits, y).sum() / (y >= 0).sum().item(),
+    "all-but-padding": lambda logits, y: each(logits, y).sum() / (y.numel() - (y < 0).sum()),
     "picked-length": lambda logits, y: (picked := each(logits, y)[y >= 0]).sum() / len(picked),
     "sum-of-weights": lambda logits, y: (each(logits, y) * (w := WEIGHTS[y.clamp(min=0)])).sum() / w.sum(),
     "root": lambda logits, y: each(logits, y).mean().sqrt(),

@@ -291,7 +291,7 @@ class Divisors:
             if lineage.shares and name in _SCALING and len(args) > 1 and self._is_count(args[1], name):
                 return POOLED
         keeps_shares = name in _CASTING or name in _SCALING
-        keeps_shares |= lineage.kind is Kind.POOLED and (name in _FLOORING or name in _ADDING)
+        keeps_shares |= lineage.kind is Kind.POOLED and (name in _FLOORING or _adds_a_guard(name, args))
         if lineage.shares is None or not keeps_shares or args[0] is not total or (others and is_arithmetic):
             return Lineage(lineage.kind)
 
@@ -318,3 +318,8 @@ def operation_name(func: Any) -> str:
     if name == "__get__":
         return str(func.__self__.__name__)
     return name if name.endswith("__") else name.removesuffix("_")
+
+
+def _adds_a_guard(name: str, args: Any) -> bool:
+    """As in `count + 1e-8`. A larger term may be of the whole batch, as in `mask.numel() - count`."""
+    return name in _ADDING and len(args) == 2 and bool((torch.as_tensor(args[1]).abs() <= 1).all())
