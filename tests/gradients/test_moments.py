@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import pad
 
 from noiseplan.gradients.factors import Dense, Outer
-from noiseplan.gradients.geometry.moments import FAINTEST_GRADIENT, summed_moments
+from noiseplan.gradients.geometry.moments import FAINTEST_GRADIENT, least_norms, summed_moments
 
 OUTPUTS, WIDTH = 5, 7
 
@@ -21,6 +21,10 @@ def forms(backprops, inputs):
 def by_definition(backprops, inputs, clip):
     gradients = [d.double().T @ a.double() for d, a in zip(backprops[0], inputs[0], strict=True)]
     return sum(g.T @ g / max(g.norm(), FAINTEST_GRADIENT * clip) ** 2 for g in gradients).float()
+
+
+def moments_of(gradients, probes, clip):
+    return summed_moments(gradients, WIDTH, probes, least_norms([gradients], clip))
 
 
 def factors(positions, records=3):
@@ -40,7 +44,7 @@ def test_every_form_gives_the_definition_at_every_size(positions, exponents, col
     probes = columns and torch.linalg.qr(torch.randn(1, WIDTH, columns)).Q
     expected = by_definition(backprops, inputs, clip := 10.0 ** exponents[2])
     for form in forms(backprops, inputs):
-        found = summed_moments(form, WIDTH, probes, clip)[0]
+        found = moments_of(form, probes, clip)[0]
         torch.testing.assert_close(found, expected @ probes[0] if columns else expected, atol=1e-5, rtol=0)
 
 
@@ -50,10 +54,10 @@ def test_positions_that_cancel_leave_the_moment_of_what_is_left(left):
     backprop, activation = factors(1)
     backprops = torch.cat([backprop, -backprop], 2)
     inputs = torch.cat([activation, activation + left * torch.randn_like(activation)], 2)
-    expected = by_definition(backprops, inputs, 10.0)
+    expected = by_definition(backprops, inputs, 0.1)
     assert expected.trace() == pytest.approx(3 if left else 0, abs=1e-5)
     for form in forms(backprops, inputs):
-        torch.testing.assert_close(summed_moments(form, WIDTH, None, 10.0)[0], expected, atol=1e-3, rtol=0)
+        torch.testing.assert_close(moments_of(form, None, 0.1)[0], expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("positions", [1, 4])
@@ -65,11 +69,11 @@ def test_a_record_that_is_not_finite_or_overflows_gives_nothing(factor, broken, 
     both[factor][0, 0, -1, 0] = broken
     expected = by_definition(*(x[:, 1:] for x in both), 1.0)
     for form in forms(*both):
-        torch.testing.assert_close(summed_moments(form, WIDTH, None, 1.0)[0], expected)
+        torch.testing.assert_close(moments_of(form, None, 1.0)[0], expected)
 
 
 def test_no_probes_can_give_a_record_more_than_one_moment():
     torch.manual_seed(0)
     record = Outer(*factors(1, records=1))
     along_input = record.activations[0, 0].mT.expand(1, WIDTH, 3)
-    assert summed_moments(record, WIDTH, 50 * along_input, 1.0).norm() == pytest.approx(1, abs=1e-6)
+    assert moments_of(record, 50 * along_input, 1.0).norm() == pytest.approx(1, abs=1e-6)

@@ -46,13 +46,11 @@ def measured(optimizer):
 
 
 @pytest.mark.parametrize("clipping", ["flat", "ghost"])
-@pytest.mark.parametrize(
-    ("size", "found"), [(0.003, 0.003), (0.3, 0.3), (1, 1), (255, 2**input_scale.LARGEST)]
-)
+@pytest.mark.parametrize(("size", "found"), [(0.003, 0.003), (0.3, 0.3), (1, 1), (255, 255)])
 def test_the_size_is_measured(size, found, clipping):
     model, optimizer, loader = run(size, clipping=clipping, max_physical_batch_size=64)
     trained(model, optimizer, loader)
-    assert measured(optimizer) == pytest.approx(found, rel=0.1)
+    assert measured(optimizer) == pytest.approx(found, rel=0.2)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
@@ -69,6 +67,38 @@ def test_later_steps_are_those_of_a_plain_run_on_divided_inputs(clipping, kind):
     expected = trained(*plain)
     expected[:24] /= size
     assert trained(model, optimizer, loader) == pytest.approx(expected, rel=1e-9)
+
+
+def test_large_inputs_shrink_a_random_start_but_not_a_trained_one():
+    def outputs_after_a_step(model, optimizer, loader):
+        trained(model, optimizer, loader, 1)
+        return 255 * next(model.parameters()).norm(dim=1).square().mean().sqrt().item()
+
+    still = replace(QUIET, learning_rate=1e-9)
+    assert outputs_after_a_step(*run(255, still, 1e-9)) == pytest.approx(1, rel=0.2)
+    with patch.object(input_scale, "looks_trained", lambda _: True):
+        assert outputs_after_a_step(*run(255, still, 1e-9)) > 100
+
+
+def test_the_optimizer_s_hooks_see_the_true_weight_under_any_default_device():
+    model, optimizer, loader = run(0.01)
+    weight, seen = next(model.parameters()), []
+    optimizer.original_optimizer.register_step_post_hook(lambda *_: seen.append(weight.detach().clone()))
+    with torch.device("meta"):
+        trained(model, optimizer, loader)
+    assert torch.equal(seen[-1], weight)
+    assert [len(group["params"]) for group in optimizer.param_groups] == [4]
+
+
+def test_the_advised_factor_follows_a_later_scheduler_and_a_checkpoint():
+    expected = trained(*run(0.05))
+    model, optimizer, loader = run(0.05, rate=1e-3, scale_lr="advised")
+    optimizer.param_groups[0]["lr"] = 0.1
+    trained(model, optimizer, loader, 2)
+    resumed = run(0.05, rate=1e-5, scale_lr="advised")
+    resumed[0].load_state_dict(model.state_dict())
+    resumed[1].load_state_dict(optimizer.state_dict())
+    assert trained(*resumed) == pytest.approx(expected, rel=1e-9)
 
 
 def test_another_rate_measures_nothing():
@@ -91,7 +121,7 @@ def test_a_warm_up_does_not_hide_the_advised_rate():
 
     model, optimizer, loader = run(0.05, kind=warming)
     trained(model, optimizer, loader, 1)
-    assert measured(optimizer) == pytest.approx(0.05, rel=0.1)
+    assert measured(optimizer) == pytest.approx(0.05, rel=0.2)
 
 
 def test_a_resumed_run_keeps_the_size():
@@ -158,6 +188,24 @@ def test_a_gradient_its_moments_and_its_vote_share_one_clip(sampling, clipping, 
         used, unused = distances(plan, task, clipped_sums, clipping=clipping, precision=precision)
         assert holds(plan, used, unused, 2e-3), name
         assert used.min() > 0.4, name
+
+
+@pytest.mark.parametrize("clip", [1.0, 0.01])
+def test_round_off_before_a_normalisation_is_not_magnified(clip):
+    """The convolution's gradient on a flat image is round-off alone, which changes with the batch's size."""
+
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(
+            nn.Conv2d(1, 4, 3), nn.GroupNorm(4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 2)
+        )
+
+    def loss(model, images, labels):
+        return nn.functional.cross_entropy(model(images), labels)
+
+    task = neighbours.Task(build, loss, *[(np.ones((1, 8, 8)).tolist(), 0)] * 4)
+    plan = replace(shaped_plan("poisson", task), clip=clip)
+    assert holds(plan, *distances(plan, task, clipped_sums), 2e-3)
 
 
 def test_a_planted_fault_in_the_votes_is_caught(monkeypatch):

@@ -125,8 +125,9 @@ def one_by_one(plan, model, inputs, targets, optimizer, mode):
             parts = [joined([found[p].detach() for p in group]) for group in groups]
             if not all(part.isfinite().all() for part in parts):
                 continue
+            whole = torch.stack([part.norm() for part in parts]).norm()
             for i, g in enumerate(parts[: len(layers)]):
-                length = max(g.norm(), FAINTEST_GRADIENT * plan.clip)
+                length = max(g.norm(), FAINTEST_GRADIENT * max(plan.clip, whole))
                 moments[i] += (share / max(measured, 1)) ** 0.5 * g.T @ g @ probes[i] / length**2
                 parts[i] = g @ before[i]
             sums = [x + (1 - share) ** 0.5 * g for x, g in zip(sums, clipped(parts, plan, mode), strict=True)]

@@ -13,6 +13,7 @@ from torch.utils.data import TensorDataset
 import noiseplan as npl
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.tuning import plans as tuning_plans
+from noiseplan.tuning.journal import Journal
 from noiseplan.tuning.trials import Trial, default_score
 
 RECORDS, BUDGET = 400, npl.Budget(rho=20)
@@ -113,12 +114,12 @@ def test_no_two_releases_share_their_noise_under_a_seed(tmp_path):
         return normal(randomness, step, size, dtype, purpose)
 
     with patch.object(Randomness, "normal", drawing):
-        npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2, insecure_seed=0)
+        npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2, insecure_seed=np.int64(0))
     assert len(set(streams)) == len(streams) >= 2 * 9
 
 
 def scored(plans, score, seed, data=DATA):
-    return Trial(recipe(), plans.trial, data, {"insecure_seed": seed})._noisy_mean(plans.score, score)
+    return Trial(recipe(), plans.trial, data, score, {"insecure_seed": seed})._noisy_mean(plans.score)
 
 
 @pytest.fixture
@@ -136,7 +137,7 @@ def test_a_score_has_the_certified_noise(few_records):
 
 @pytest.mark.parametrize(("wild", "counted"), [(1e9, 1), (-7, 0), (np.nan, 0), (np.inf, 1), (0.25, 0.25)])
 def test_one_record_moves_a_score_by_its_bounded_value(few_records, wild, counted):
-    values = iter([wild, 0.5, 0.5, 0.5])
+    values = iter([0, wild, 0.5, 0, 0.5, 0.5])  # each tuning rehearses once
     odd, plain = (scored(few_records, lambda *_: next(values), 0) for _ in range(2))
     assert 2 * (odd - plain) == pytest.approx(counted - 0.5, abs=1e-5)
 
@@ -169,6 +170,37 @@ def test_bad_input_spends_nothing(arguments, words, tmp_path):
     with pytest.raises(npl.NoiseplanError, match=words):
         npl.tune(**given)
     assert not list(tmp_path.glob("*.started"))
+
+
+def closing_over_the_model():
+    described = recipe()
+    return replace(described, loss=lambda outputs, _: (outputs @ described.model.weight).mean())
+
+
+@pytest.mark.parametrize(
+    ("described", "data", "score", "words"),
+    [
+        (recipe(), DATA, lambda outputs: 1, "Scoring fails"),
+        (recipe(), DATA, lambda outputs, targets: outputs, "Scoring fails"),
+        (recipe(), TensorDataset(INPUTS[:, :3], DATA.tensors[1]), None, "first record"),
+        (closing_over_the_model(), DATA, None, "trains a copy"),
+    ],
+)
+def test_a_mistake_that_needs_a_record_spends_nothing(described, data, score, words, tmp_path):
+    with pytest.raises(npl.NoiseplanError, match=words):
+        npl.tune(described, BUDGET, data, folder=tmp_path, score=score)
+    assert not list(tmp_path.glob("*.started"))
+
+
+def test_trials_have_the_reduction_that_public_data_showed():
+    summing = recipe(loss=lambda outputs, _: outputs.square().sum())
+    plans = tuning_plans.designed(replace(summing, public_data=DATA), BUDGET, 2, 0.2, npl.Options(paths=2))
+    assert plans.trial.loss_reduction == plans.final.loss_reduction == "sum"
+
+
+def test_two_tunings_cannot_share_a_folder_at_once(tmp_path):
+    with Journal(tmp_path).locked(), pytest.raises(npl.NoiseplanError, match="Another tuning"):
+        npl.tune(recipe(), BUDGET, Unreadable(), folder=tmp_path)
 
 
 @pytest.fixture

@@ -1,15 +1,14 @@
 """Measures how large a model's inputs are, so that one learning rate suits inputs of any size.
 
-The first layer's weight gradient is its bias gradient times its input, so their ratio shows the input's size.
-In the first step each record votes for that size, with a vector of norm at most 1. The layer is then trained
-as if its inputs had been divided by the winner, and its weight multiplied by it.
+In the first step each record votes for the size of what the first trained layer reads, with a vector of norm
+at most 1. The layer is then trained as if its inputs had been divided by the winner. docs/certificate.md has
+the proof.
 
-Like a geometry's moments, a vote must be a function of the record's gradient alone. See docs/certificate.md.
+A record's positions count by their backprops, so those that only pad it count for nothing. All the sums are
+of squares, so that rounding, which can depend on the batch's size, is never magnified.
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -20,15 +19,25 @@ from noiseplan.gradients.factors import Dense, Gradients, Outer
 from noiseplan.gradients.geometry.blocks import Block
 from noiseplan.gradients.geometry.moments import FAINTEST_GRADIENT
 
-SMALLEST, LARGEST = -14, 2
-"""The sizes that can be voted for, as powers of 2. Larger inputs count as the largest: they magnify the
-weight's random start, which a slower rate could no longer erase."""
-VOTES = LARGEST - SMALLEST + 1
+LARGEST = 14
+"""The sizes that can be voted for are the powers of 2 from -LARGEST to LARGEST."""
+VOTES = 2 * LARGEST + 1
 CLARITY = 16.0
 """The votes get the share of the step at which a batch's stand this many deviations above their noise."""
 MOST_SHARE = 0.9
 CONVINCING = 4.0
 """In deviations of the noise. A size with fewer votes could be the noise's choice."""
+OVERSIZED = 4.0
+"""Larger inputs magnify a random start so much that training could not erase it."""
+TRAINED_SPECTRUM = 1.5
+"""A weight whose strongest direction is this many times a random matrix's has been trained."""
+POWER_ITERATIONS = 20
+
+
+def energies(rows: Outer) -> Dense:
+    """For each row, the sums over its positions of |backprop|^2 |input|^2 / width, and of |backprop|^2."""
+    backprops, inputs = rows.backprops.square().sum(3), rows.activations.square().mean(3)
+    return Dense(torch.stack([(backprops * inputs).sum(2), backprops.sum(2)], 2))
 
 
 @dataclass
@@ -45,17 +54,14 @@ class InputScale:
         """`deviation` is the first step's noise multiplier over the batch size."""
         return cls(block, weight, min(MOST_SHARE, (CLARITY * deviation) ** 2))
 
-    def votes(self, gradients: dict[int, Gradients], clip: float) -> Tensor:
-        """Summed over the records. Each splits at most one vote between the two sizes nearest its own."""
-        if self.block.weight not in gradients or self.block.bias not in gradients:
-            return torch.zeros(VOTES)
-        weight, bias = (_squared_norms(gradients[index]) for index in (self.block.weight, self.block.bias))
-        places = ((weight.log2() - bias.log2() - math.log2(self.block.width - 1)) / 2).clamp(
-            SMALLEST, LARGEST
-        )
-        nearness = (1 - (places[:, None] - torch.arange(SMALLEST, LARGEST + 1)).abs()).clamp(min=0)
-        # A gradient so faint that rounding decides its ratio counts for next to nothing.
-        strengths = ((weight + bias) / (FAINTEST_GRADIENT * clip) ** 2).clamp(max=1)
+    def votes(self, found: Dense, clip: float) -> Tensor:
+        """From each record's `energies`. It splits at most one vote between the two sizes nearest its own."""
+        inputs, backprops = found.values[0].unbind(1)
+        places = ((inputs.log2() - backprops.log2()) / 2).clamp(-LARGEST, LARGEST)
+        sizes = torch.arange(-LARGEST, LARGEST + 1, device=places.device)
+        nearness = (1 - (places[:, None] - sizes).abs()).clamp(min=0)
+        # A backprop so faint that it may be round-off counts for next to nothing.
+        strengths = ((inputs * self.block.width + backprops) / (FAINTEST_GRADIENT * clip) ** 2).clamp(max=1)
         return (nearness * strengths[:, None]).nan_to_num(0).sum(0)
 
     def learn(self, votes: Tensor, deviation: float) -> None:
@@ -66,7 +72,10 @@ class InputScale:
             self.size = 1.0
             return
         below, at, above = windows[best].clamp(min=0).tolist()
-        self.size = 2 ** (SMALLEST + best + (above - below) / (below + at + above))
+        self.size = size = 2 ** (best - LARGEST + (above - below) / (below + at + above))
+        if size > OVERSIZED and not looks_trained(self.weight):
+            outputs = size * float(self.weight.detach().float().flatten(1).norm(dim=1).square().mean().sqrt())
+            self.weight.detach().div_(max(1.0, outputs))
 
     def rescale(self, gradients: dict[int, Gradients]) -> None:
         """Gives the weight the gradients that it would have on inputs of size 1."""
@@ -76,18 +85,15 @@ class InputScale:
         elif self.size and found:
             gradients[self.block.weight] = Dense(found.dense() / self.size)
 
-    @contextmanager
-    def rescaled_weight(self) -> Iterator[None]:
-        """For one update, the weight that would give the same outputs on inputs of size 1."""
-        size = self.size or 1.0
-        self.weight.detach().mul_(size)
-        try:
-            yield
-        finally:
-            self.weight.detach().div_(size)
 
-
-def _squared_norms(gradients: Gradients) -> Tensor:
-    """Of gradients written out, unless they have one position, so that padding changes nothing."""
-    is_exact = isinstance(gradients, Outer) and gradients.backprops.shape[2] == 1
-    return (gradients if is_exact else Dense(gradients.dense())).squared_bounds()[0].cpu()
+def looks_trained(weight: Tensor) -> bool:
+    """Independent entries of deviation s have no singular value much over s (sqrt(rows) + sqrt(columns))."""
+    if weight.is_meta:
+        return False
+    matrix = weight.detach().flatten(1).to("cpu", torch.float32)
+    matrix = matrix - matrix.mean()
+    direction = matrix[matrix.norm(dim=1).argmax()]
+    for _ in range(POWER_ITERATIONS):
+        direction = functional.normalize(matrix @ direction @ matrix, dim=0)
+    edge = matrix.square().mean().sqrt() * sum(size**0.5 for size in matrix.shape)
+    return bool((matrix @ direction).norm() > TRAINED_SPECTRUM * edge)

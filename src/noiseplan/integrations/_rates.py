@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from torch.optim import Optimizer
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import starting_rate
@@ -36,7 +37,12 @@ def rate_factor(plan: Plan, optimizer: Optimizer, scale_lr: ScaleLr) -> float:
 
 
 def is_advised(plan: Plan, optimizer: Optimizer, factor: float) -> bool:
-    """Whether the run is at `plan.learning_rate`, allowing for a copy in single precision."""
+    """Whether the run is at `plan.learning_rate`, allowing for a copy in single precision.
+
+    Other optimizers get no advice, and `divided_rate` may not suit them.
+    """
+    if not isinstance(optimizer, SGD | Adam | AdamW | RMSprop):
+        return False
     rate = factor * starting_rate(optimizer.param_groups[0])
     return plan.learning_rate is not None and math.isclose(rate, plan.learning_rate, rel_tol=1e-6)
 
@@ -52,3 +58,20 @@ def scaled_rates(optimizer: Optimizer, factor: float) -> Iterator[None]:
     finally:
         for group, rate in rates:
             group["lr"] = rate
+
+
+@contextmanager
+def divided_rate(optimizer: Optimizer, weight: Tensor, size: float) -> Iterator[None]:
+    """For one update, `weight` moves as `weight * size` would under its group's settings, over `size`."""
+    group = next(group for group in optimizer.param_groups if any(p is weight for p in group["params"]))
+    members, settings = (
+        group["params"],
+        {"lr": group["lr"] / size, "weight_decay": group["weight_decay"] * size},
+    )
+    group["params"] = [parameter for parameter in members if parameter is not weight]
+    optimizer.param_groups.append(group | settings | {"params": [weight]})
+    try:
+        yield
+    finally:
+        optimizer.param_groups.pop()
+        group["params"] = members

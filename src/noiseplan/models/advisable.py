@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from noiseplan.gradients.geometry.blocks import blocks_of
+from noiseplan.gradients.input_scale import looks_trained
 from noiseplan.gradients.validation import starting_rate, trained_by
 from noiseplan.optimizer.drift import USUAL_WIDTH
 
@@ -13,9 +13,6 @@ if TYPE_CHECKING:
     from noiseplan.models.recipe import Recipe
 
 MOST_LAYERS = 6
-TRAINED_SPECTRUM = 1.5
-"""A weight whose strongest direction is this many times a random matrix's has been trained."""
-POWER_ITERATIONS = 20
 _NORMS = nn.GroupNorm | nn.LayerNorm | nn.RMSNorm | nn.modules.instancenorm._InstanceNorm
 _REGRESSIONS = nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss | nn.PoissonNLLLoss
 
@@ -36,7 +33,7 @@ def why_unadvisable(recipe: "Recipe") -> str | None:
             )
     if not 0 < len(blocks) <= MOST_LAYERS:
         return f"the rule was measured on shallow networks, and this one trains {len(blocks):,} layers"
-    if any(_looks_trained(trained[block.weight]) for block in blocks):
+    if any(looks_trained(trained[block.weight]) for block in blocks):
         return "the weights look pretrained, and how far they may move depends on how good they are"
     if isinstance(recipe.loss, _REGRESSIONS):
         return "the best rate for a regression depends on the size of its targets"
@@ -49,16 +46,3 @@ def input_width(recipe: "Recipe") -> int:
     """The inputs to one unit of the first trained layer."""
     blocks = blocks_of(recipe.model, trained_by(recipe.optimizer))
     return blocks[0].width - (blocks[0].bias is not None) if blocks else USUAL_WIDTH
-
-
-def _looks_trained(weight: Tensor) -> bool:
-    """Independent entries of deviation s have no singular value much over s (sqrt(rows) + sqrt(columns))."""
-    if weight.is_meta:
-        return False
-    matrix = weight.detach().flatten(1).to("cpu", torch.float32)
-    matrix = matrix - matrix.mean()
-    direction = matrix[matrix.norm(dim=1).argmax()]
-    for _ in range(POWER_ITERATIONS):
-        direction = nn.functional.normalize(matrix @ direction @ matrix, dim=0)
-    edge = matrix.square().mean().sqrt() * sum(size**0.5 for size in matrix.shape)
-    return bool((matrix @ direction).norm() > TRAINED_SPECTRUM * edge)

@@ -7,6 +7,7 @@ from noiseplan.models.problem import Problem
 
 FAR_FROM_ADVICE = 8.0
 MOST_ADVISED_CLIP = 2.0
+UNMODELLED = "the rule was not measured on this optimizer"
 
 
 class RateAdvice(NamedTuple):
@@ -23,9 +24,10 @@ def fitted_rate(problem: Problem, noise: Noise) -> float | None:
 
 def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateAdvice:
     """For several models, the lowest of their rates, since too high a rate costs more than too low."""
-    if not any(problem.drift for problem in problems):  # A Linear has no optimizer.
+    if not any(problem.drift or problem.why_unmodelled for problem in problems):  # A Linear has no optimizer.
         return RateAdvice(None, [])
-    reason = next(filter(None, (problem.why_unadvisable() for problem in problems)), None)
+    reasons = (UNMODELLED if each.why_unmodelled else each.why_unadvisable() for each in problems)
+    reason = next(filter(None, reasons), None)
     rates = [] if reason else [fitted_rate(problem, noise) or 0 for problem in problems]
     if not min(rates, default=0):
         reason = reason or "the optimizer's steps have no finite size"

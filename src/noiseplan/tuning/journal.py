@@ -1,11 +1,13 @@
 """A tuning's folder, which lets a killed tuning resume without spending twice. See docs/tuning.md."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from noiseplan.errors import NoiseplanError
@@ -35,6 +37,22 @@ class Journal:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder = Path(folder)
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Two tunings at once could each count the other's trials at its own price."""
+        lock = FileLock(self.folder / ".lock")
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise NoiseplanError(f"Another tuning is running in {self.folder}. Wait for it to end.") from None
+        except OSError as error:
+            raise self._unwritable(error) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
     def plans(self, request: dict[str, Any], design: Callable[[], Plans]) -> Plans:
         """The saved plans, if this tuning has begun, since designing again can give others."""
         setup, paths = (
@@ -42,7 +60,7 @@ class Journal:
             [self.folder / f"{each.name}.json" for each in fields(Plans)],
         )
         if not setup.exists():
-            self._prepare()
+            self._check_unused()
             plans = design()
             for plan, path in zip(vars(plans).values(), paths, strict=True):
                 plan.save(path)
@@ -65,25 +83,17 @@ class Journal:
         path = self.folder / f"trial-{number}.json"
         return _read(Result, path) if path.exists() else None
 
-    def claim(self, number: int) -> bool:
-        """Marks a trial as spent before it reads any record. False if it already was, by any process."""
-        try:
-            with open(self.folder / f"trial-{number}.started", "x") as mark:
-                os.fsync(mark.fileno())
-        except FileExistsError:
-            return False
-        except OSError as error:
-            raise self._unwritable(error) from error
-        return True
+    def is_started(self, number: int) -> bool:
+        return any(self.folder.glob(f"trial-{number}.*"))
+
+    def start(self, number: int) -> None:
+        """Marks a trial as spent, before it trains."""
+        write_text(self.folder / f"trial-{number}.started", "")
 
     def finish(self, number: int, result: Result) -> None:
         write_text(self.folder / f"trial-{number}.json", result.model_dump_json())
 
-    def _prepare(self) -> None:
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise self._unwritable(error) from error
+    def _check_unused(self) -> None:
         own = {f"{each.name}.json" for each in fields(Plans)}
         if others := sorted(p.name for p in self.folder.glob("[!.]*") if p.name not in own):
             raise NoiseplanError(

@@ -52,7 +52,7 @@ def designed(recipe: Recipe, budget: Budget, trials: int, share: float, options:
     start = final.learning_rate or problem_of(recipe).starting_rate * final.lr_scale
     final_rule, trial_rule = _by_the_rule(recipe, final), _by_the_rule(cheaper, trial)
     return Plans(
-        replace(trial, learning_rate=start * trial_rule / final_rule),
+        replace(trial, learning_rate=start * trial_rule / final_rule, loss_reduction=final.loss_reduction),
         score,
         replace(final, learning_rate=start),
     )

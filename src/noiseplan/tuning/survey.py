@@ -84,6 +84,8 @@ def survey(model: Recipe | int, budget: Budget, *, max_epochs: int) -> Survey:
         problem_of(recipe),
         _halvings(checks.count("max_epochs", max_epochs), EPOCH_COUNTS),
     )
+    if problem.why_unmodelled:
+        raise NoiseplanError(f"A survey needs SGD, Adam, AdamW or RMSprop. {problem.why_unmodelled}")
     largest = min(max(LARGEST_BATCH, sampling.records // 64), max(1, sampling.records // 2))
     estimator, reason = _Estimator(problem, sampling, budget), problem.why_unadvisable()
     rows = [

@@ -3,7 +3,9 @@
 import hashlib
 import inspect
 import os
+import warnings
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from noiseplan.errors import NoiseplanError
@@ -16,11 +18,13 @@ from noiseplan.privacy.budget import ROUND_OFF_OF_A_SUM, Budget, budget_json, ch
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.ledger import all_runs, compose
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.runs import Run
 from noiseplan.progress import meter
 from noiseplan.tuning import search
 from noiseplan.tuning.journal import Journal, Result
 from noiseplan.tuning.plans import designed
-from noiseplan.tuning.trials import Score, Trial, default_score
+from noiseplan.tuning.rehearsal import Score
+from noiseplan.tuning.trials import Trial, default_score
 
 MAX_TRIALS = 20
 
@@ -73,7 +77,7 @@ def tune(
     _check(recipe, budget, folder, trials, share, score, training)
     journal = Journal(folder)
     scores: dict[float, float] = {}
-    with meter(progress) as bar:
+    with journal.locked(), meter(progress) as bar:
         bar.stage("designing")
         plans = journal.plans(
             _request(recipe, budget, trials, share),
@@ -86,18 +90,22 @@ def tune(
             raise NoiseplanError(f"The plans in {folder} spend more than {budget}. Restore what tune wrote.")
         for number in range(1, trials + 1):
             bar.stage(f"trial {number} of {trials}", trials)
-            if (result := journal.result(number)) is None:
+            if not journal.is_started(number):  # One that was started and not finished stays spent.
                 power = search.next_power(scores, plans.score_deviation)
                 plan = replace(plans.trial, learning_rate=_rate(plans.trial, power))
-                trial = Trial(recipe, plan, dataset, _seeded(training, number))
-                if journal.claim(number):  # One that was started and not finished stays spent.
-                    result = Result(
-                        power=power, score=trial.run(plans.score, score or default_score(recipe.loss))
-                    )
-                    journal.finish(number, result)
-            if result:
+                trial = Trial(
+                    recipe, plan, dataset, score or default_score(recipe.loss), _seeded(training, number)
+                )
+                journal.start(number)
+                journal.finish(number, Result(power=power, score=trial.run(plans.score)))
+            if result := journal.result(number):
                 scores[result.power] = result.score
             bar.advance(1)
+    if len(scores) < 2:
+        warnings.warn(
+            f"Only {len(scores)} of the {trials} trials finished, so the rate is the untuned one.",
+            stacklevel=2,
+        )
     rate = _rate(plans.final, search.best_power(scores, plans.score_deviation))
     outcome = (
         f"Its learning rate, {rate:g}, was tuned on private data: {len(scores)} of {trials} trials finished."
@@ -116,7 +124,7 @@ def _rate(plan: Plan, power: float) -> float:
 def _seeded(training: dict[str, Any], number: int) -> dict[str, Any]:
     """Trials that shared their noise would give it away."""
     seed = training.get("insecure_seed")
-    if not isinstance(seed, int):
+    if isinstance(seed, bool) or not isinstance(seed, Integral):  # make_private refuses all but None.
         return training
     return training | {"insecure_seed": int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest())}
 
@@ -125,7 +133,8 @@ def _request(recipe: Recipe, budget: Budget, trials: int, share: float) -> dict[
     """What a resumed tuning must agree on, by the name that an error gives it."""
     return {
         "budget": budget_json(budget),
-        "number of earlier runs": len(all_runs(budget.spent)),
+        "number of earlier runs": len(earlier := all_runs(budget.spent)),
+        "list of earlier runs": sorted(map(_identity, earlier)) or None,
         "number of trials": trials,
         "share": share,
         "number of steps": recipe.steps,
@@ -134,6 +143,11 @@ def _request(recipe: Recipe, budget: Budget, trials: int, share: float) -> dict[
         "optimizer": type(recipe.optimizer).__name__,
         "model": [parameter.numel() for parameter in trained_by(recipe.optimizer)],
     }
+
+
+def _identity(run: Run) -> str:
+    facts = f"{run.sampling} {run.bands} {run.selection_rho} {run.sigmas.tolist()}"
+    return hashlib.sha256(facts.encode()).hexdigest()
 
 
 def _check(

@@ -3,25 +3,36 @@
 A record whose gradient is the matrix g gives g^T g / |g|^2. Its trace is 1, so its Frobenius norm is at most
 1, and still so after multiplying by probes that stretch nothing. For one input a, it is a a^T / |a|^2.
 
-It must be a function of g alone. The batch's longest record decides how far the others are padded, and so
-whether their gradients come as factors or written out. Both forms therefore go through one normalisation.
+It must be a function of the record's gradient alone. The batch's longest record decides how far the others
+are padded, and so whether their gradients come as factors or written out. Both forms therefore go through one
+normalisation.
 """
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from noiseplan.gradients.factors import Dense, Outer
+from noiseplan.gradients.factors import Dense, Gradients, Outer
 
-FAINTEST_GRADIENT = 1e-4
-"""In clips. A smaller one is divided by this in place of its norm, or its rounding would be magnified."""
+FAINTEST_GRADIENT = 1e-2
+"""Of the clip, or of the record's whole gradient if that is longer. A layer's smaller gradient is divided by
+this in place of its norm. It may be round-off, as before a normalisation, and that depends on the batch."""
 
 
-def summed_moments(gradients: Dense | Outer, width: int, probes: Tensor | None, clip: float) -> Tensor:
+def least_norms(gradients: Sequence[Gradients], clip: float) -> Tensor:
+    """For each record, from all its parameters' gradients: (paths, records, 1)."""
+    first, *rest = (part.squared_norms() for part in gradients)
+    squares = sum((each.to(first.device) for each in rest), first)
+    return FAINTEST_GRADIENT * squares.clamp(min=clip**2).sqrt().unsqueeze(2)
+
+
+def summed_moments(gradients: Dense | Outer, width: int, probes: Tensor | None, least: Tensor) -> Tensor:
     """Over the records, times `probes` if there are any: (paths, width, probes)."""
     flat = Dense(gradients.values if isinstance(gradients, Dense) else _square_roots(gradients).flatten(2))
-    squares = flat.squared_bounds().unsqueeze(2)
-    scaled = flat.values / squares.sqrt().clamp(min=FAINTEST_GRADIENT * clip)
-    if not (is_finite := squares.isfinite()).all():
+    norms = flat.squared_bounds().unsqueeze(2).sqrt().maximum(least.to(flat.values.device))
+    scaled = flat.values / norms
+    if not (is_finite := norms.isfinite()).all():
         scaled = scaled.where(is_finite, 0)
     rows = scaled.unflatten(2, (-1, width)).flatten(1, 2)
     return rows.mT @ (rows if probes is None else rows @ _contraction(probes))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from noiseplan.gradients.factors import Dense, Gradients, Outer
 from noiseplan.gradients.geometry.blocks import Block
-from noiseplan.gradients.geometry.moments import summed_moments
+from noiseplan.gradients.geometry.moments import least_norms, summed_moments
 from noiseplan.gradients.geometry.whitener import Whitener
 from noiseplan.privacy.geometry import Geometry
 
@@ -36,6 +37,7 @@ class Shaper:
         self, gradients: dict[int, Gradients], step: int, clip: float
     ) -> tuple[dict[int, Gradients], list[Tensor]]:
         """The gradients to clip, a shaped layer's under its weight's key, and the step's flat moments."""
+        least = cache(partial(least_norms, list(gradients.values()), clip))
         gradients, moments = dict(gradients), []
         for block, whitener in zip(self.blocks, self.whiteners, strict=True):
             is_measured = bool(self.geometry.share(step) and whitener.total.numel())
@@ -52,7 +54,7 @@ class Shaper:
                 whitener = _beside(rows := joined.values.unflatten(2, (block.outputs, -1)), whitener)
                 gradients[block.weight] = Dense(whitener.whitened(rows).flatten(2))
             if is_measured:
-                moment = summed_moments(joined, block.width, whitener.probes, clip)
+                moment = summed_moments(joined, block.width, whitener.probes, least())
                 moments[-1] += moment.flatten(1).to(moments[-1].device)
         return gradients, moments
 

@@ -23,3 +23,5 @@ class Checkpoint(SavedRun):
     """What each shaped layer has learned. It comes from releases alone."""
     input_size: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """What the first step measured, in a run at the advised rate."""
+    advised_factor: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """What `scale_lr="advised"` multiplies the saved rates by."""

@@ -11,7 +11,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.clipping import guarded_sums
 from noiseplan.gradients.factors import Dense, Gradients, Outer, combine, written_out
 from noiseplan.gradients.geometry.shaper import Shaper
-from noiseplan.gradients.input_scale import VOTES, InputScale
+from noiseplan.gradients.input_scale import VOTES, InputScale, energies
 from noiseplan.gradients.units import by_unit
 from noiseplan.integrations._noise import working_dtype
 from noiseplan.integrations.opacus._calls import Call
@@ -53,10 +53,10 @@ class Clipper:
         self.masks.refresh(self.parameters)
         if not ticket.rows:
             return whole
-        gradients = self._gradients(calls, ticket, loss_scale)
-        if voting:
-            whole[-VOTES:] = voting.votes(gradients, plan.clip) * (plan.clip * voting.share**0.5)
-        elif self.input_scale:
+        gradients, measured = self._gradients(calls, ticket, loss_scale)
+        if voting and measured:
+            whole[-VOTES:] = voting.votes(written_out(measured), plan.clip) * (plan.clip * voting.share**0.5)
+        if self.input_scale and not voting:
             self.input_scale.rescale(gradients)
         if shaper:
             gradients, moments = shaper.whiten(gradients, step, plan.clip)
@@ -79,14 +79,19 @@ class Clipper:
         """The input scale, if this step measures it."""
         return self.input_scale if step == 0 else None
 
-    def _gradients(self, calls: list[Call], ticket: Ticket, loss_scale: float) -> dict[int, Gradients]:
-        """Each unit's, by the parameter's position. One that the batch did not use has none."""
+    def _gradients(
+        self, calls: list[Call], ticket: Ticket, loss_scale: float
+    ) -> tuple[dict[int, Gradients], list[Gradients]]:
+        """Each unit's, by the position of each parameter that the batch used, and any `energies`."""
+        voting, measured = self.voting(ticket.step), []
         uses: dict[int, list[Gradients]] = defaultdict(list)
         for call in calls:
             # Scaled before any norm is taken, so that the batch's size cannot decide whose overflows.
             own = {i: g.to(self._dtype) * (call.scale / loss_scale) for i, g in call.backprops.items()}
             by_row = gradients_of(replace(call, backprops=own), ticket.rows, self._dtype)
             for parameter, rows in by_row.items():
+                if voting and parameter is voting.weight and isinstance(rows, Outer):
+                    measured.append(by_unit(energies(rows), ticket.unit_sizes))
                 use = by_unit(rows, ticket.unit_sizes)
                 if (kept := self.masks.kept.get(parameter)) is not None:
                     use = Dense(use.dense().masked_fill(~kept.flatten(), 0))
@@ -101,7 +106,7 @@ class Clipper:
             ):
                 # Joined to the weight's factors, the bias would lose its mask.
                 uses[block.weight] = [written_out(uses[block.weight])]
-        return {index: combine(found) for index, found in uses.items()}
+        return {index: combine(found) for index, found in uses.items()}, measured
 
 
 def _exactly_normed(gradients: Gradients) -> Gradients:

@@ -139,7 +139,7 @@ def make_private(
             noise,
             ranks,
             signature,
-            factor,
+            None if scale_lr == "advised" else factor,
         ),
         PlanLoader(reader, plan, cursor, module.recorder, ranks, part_units),
     )

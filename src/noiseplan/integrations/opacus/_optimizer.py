@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn
 
@@ -18,7 +18,7 @@ from noiseplan.gradients.validation import trained_by
 from noiseplan.integrations._arguments import check_unspent
 from noiseplan.integrations._checkpoints import check_position, damaged
 from noiseplan.integrations._noise import NoiseStream
-from noiseplan.integrations._rates import scaled_rates
+from noiseplan.integrations._rates import divided_rate, rate_factor, scaled_rates
 from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus._checkpoint import KEY, VERSION, Checkpoint
 from noiseplan.integrations.opacus._clipping import Clipper
@@ -73,9 +73,11 @@ class PlanOptimizer(DPOptimizer):
         noise: NoiseStream,
         ranks: Ranks,
         signature: Callable[[], Signature],
-        lr_scale: float,
+        lr_scale: float | None,
     ) -> None:
+        """With an `lr_scale` of None, the run is at the advised rate."""
         self._signature, self._lr_scale = signature, lr_scale
+        self._advised_factor: float | None = None
         self._plan, self._recorder, self._cursor = plan, recorder, cursor
         self._clipper, self._noise, self._ranks = clipper, noise, ranks
         self._partial_sum: Tensor | None = None
@@ -126,8 +128,10 @@ class PlanOptimizer(DPOptimizer):
         try:
             if self.pre_step():
                 scale = self._clipper.input_scale
-                rescaled = scale.rescaled_weight() if scale else nullcontext()
-                with scaled_rates(self.original_optimizer, self._lr_scale), rescaled:
+                with ExitStack() as stack:
+                    stack.enter_context(scaled_rates(self.original_optimizer, self._rate_factor()))
+                    if scale and scale.size:
+                        stack.enter_context(divided_rate(self.original_optimizer, scale.weight, scale.size))
                     self.original_optimizer.step()
         except BaseException:
             # GradScaler would leave these behind, and multiply the next step's scale by this one.
@@ -195,6 +199,15 @@ class PlanOptimizer(DPOptimizer):
         for parameter, part in zip(self._clipper.parameters, release.split(self._clipper.sizes), strict=True):
             self._clipper.masks.set_gradient(parameter, part)
 
+    def _rate_factor(self) -> float:
+        """The advised one is fixed at the first update, when any scheduler has been built."""
+        if self._lr_scale is not None:
+            return self._lr_scale
+        self._advised_factor = self._advised_factor or rate_factor(
+            self._plan, self.original_optimizer, "advised"
+        )
+        return self._advised_factor
+
     def _check_parameters(self) -> None:
         if list(map(id, trained_by(self))) != list(map(id, self._clipper.parameters)):
             raise NoiseplanError(
@@ -244,6 +257,7 @@ class PlanOptimizer(DPOptimizer):
             noise_history=self._noise.history.to("cpu", copy=True),
             signature=self._signature(),
             geometry=saved_whiteners(self._clipper.shaper),
+            advised_factor=self._advised_factor,
             input_size=self._clipper.input_scale.size if self._clipper.input_scale else None,
         )
         return {**self.original_optimizer.state_dict(), KEY: checkpoint.model_dump()}
@@ -268,6 +282,7 @@ class PlanOptimizer(DPOptimizer):
         self._noise.history.copy_(saved.noise_history)
         if self._clipper.shaper:
             self._clipper.shaper.whiteners = whiteners
+        self._advised_factor = saved.advised_factor  # It belongs with the saved rates.
         if self._clipper.input_scale:
             self._clipper.input_scale.size = saved.input_size
         self._cursor.restore(sampler, saved.steps_taken)

@@ -29,7 +29,7 @@ def shaper_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> Shaper
 
 
 def input_scale_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> InputScale | None:
-    """For the first trained Linear or convolution layer, if it has a bias to measure its inputs against."""
+    """For the first trained Linear or convolution layer. Without a bias, its padding could have backprops."""
     blocks = blocks_of(model, parameters)
     if not blocks or blocks[0].bias is None:
         return None
