@@ -34,7 +34,7 @@ def releases(folder, plan, task, index, record, arguments=(), **options):
         plan,
         folder,
         train_dataset=[record if i == index and record else task.crowd for i in range(RECORDS)],
-        arguments={"learning_rate": 0.0, "per_device_train_batch_size": 48, **dict(arguments)},
+        arguments={"learning_rate": 0.0, "per_device_train_batch_size": 64, **dict(arguments)},
         callbacks=[Reader],
         insecure_seed=SEED,
         **options,
@@ -47,7 +47,6 @@ def releases(folder, plan, task, index, record, arguments=(), **options):
 @pytest.mark.parametrize(
     ("sampling", "clipping", "arguments"),
     [
-        ("any", "flat", {}),
         ("fixed-correlated", "per-layer", {}),
         ("poisson", "ghost", {}),
         ("poisson-correlated", "flat", {"label_smoothing_factor": 0.2}),

@@ -316,7 +316,7 @@ def test_the_plan_overrules_other_arguments_and_leaves_the_users_own_alone(tmp_p
     [
         (padding(padding_side="left"), "Pad on the right"),
         (transformers.DataCollatorForSeq2Seq(tokenizer(), label_pad_token_id=0), "labels of -100"),
-        (transformers.DataCollatorWithFlattening(), "records in the first dimension"),
+        (transformers.DataCollatorWithFlattening(), "packs several records"),
         (list, "return a dict"),
     ],
 )

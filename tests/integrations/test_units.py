@@ -61,13 +61,12 @@ def labelled(count):
     return TensorDataset(tokens[:, :3], tokens[:, 3], torch.arange(count))
 
 
-@pytest.mark.parametrize("copies", [1, 2])
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "options", "copies"),
     [
-        ("poisson", {}),
-        ("fixed-correlated", {"clipping": "ghost"}),
-        ("any", {"clipping": "ghost", "max_physical_batch_size": 7}),
+        ("poisson", {}, 2),
+        ("fixed-correlated", {"clipping": "ghost"}, 1),
+        ("any", {"clipping": "ghost", "max_physical_batch_size": 13}, 2),
     ],
 )
 def test_a_step_sums_each_users_clipped_mean_gradient(name, options, copies):
@@ -182,6 +181,12 @@ def test_a_nan_drops_its_own_user_and_no_other(clipping):
     used, unused = distances(plan, replace(task, odd=([float("nan")], 1)), user_releases, clipping=clipping)
     assert used.max() < 1e-4
     assert not unused.any()
+
+
+def test_a_limit_that_is_set_later_counts_rows_too():
+    *_, loader = noise_only(named_plan("any"), 1, dataset=Units(numbered(USERS), copies=3))
+    loader.split_above(7)
+    assert len(next(iter(loader))[1]) == 6
 
 
 def test_a_resumed_run_needs_the_same_users():

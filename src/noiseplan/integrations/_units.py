@@ -92,6 +92,11 @@ def unit_of(dataset: Any) -> tuple[str, int]:
     return (dataset._privacy_unit, dataset._most_rows) if isinstance(dataset, Units) else ("record", 1)
 
 
+def units_within(max_rows: int, dataset: Any) -> int:
+    """For one physical batch. A unit is clipped whole, so it is never split."""
+    return max(1, max_rows // unit_of(dataset)[1])
+
+
 def _numbered(ids: Iterable[Any], records: int) -> Indices:
     """Each record's user, numbered in the order of the ids."""
     if not isinstance(ids := _plain(ids), Iterable) or isinstance(ids, str | bytes | Mapping | Set):

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._units import units_within
 from noiseplan.integrations.opacus._cursor import Cursor, Ticket
 from noiseplan.integrations.opacus._lightning import Fit
 from noiseplan.integrations.opacus._parts import Cut
@@ -88,8 +89,8 @@ class PlanLoader:
 
     def split_above(self, max_rows: int) -> None:
         """Sets max_physical_batch_size."""
-        if max_rows != self._cut.max_rows:
-            self._recut(Cut(max_rows))
+        if (units := units_within(max_rows, self.dataset)) != self._cut.max_rows:
+            self._recut(Cut(units))
 
     @property
     def batch_sampler(self) -> NoReturn:

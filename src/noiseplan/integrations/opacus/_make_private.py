@@ -15,7 +15,7 @@ from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._rates import ScaleLr, is_advised, rate_factor
 from noiseplan.integrations._sampler import Sampler
-from noiseplan.integrations._units import Units, unit_of
+from noiseplan.integrations._units import Units, unit_of, units_within
 from noiseplan.integrations.opacus._clipping import Clipper, Clipping
 from noiseplan.integrations.opacus._cursor import Cursor
 from noiseplan.integrations.opacus._loader import PlanLoader
@@ -95,9 +95,9 @@ def make_private(
     check_plan(plan)
     unit, unit_rows = unit_of(dataset)
     check_unit(plan, unit)
-    part_units = None  # A unit is clipped whole, so it is never split between physical batches.
+    part_units = None
     if max_physical_batch_size is not None:
-        part_units = max(1, checks.count("max_physical_batch_size", max_physical_batch_size) // unit_rows)
+        part_units = units_within(checks.count("max_physical_batch_size", max_physical_batch_size), dataset)
     randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
     records = dataset_length(dataset)
     reader = Reader(

@@ -42,9 +42,14 @@ def check_padding(dataset: Any, collate: Callable[[list[Any]], Any], loss: Any, 
     if short == long:
         return
     pair = _collated(collate, [records[short], records[long]], 0)
-    has_rows = all(values.shape[:1] == (2,) for values in pair.values() if isinstance(values, Tensor))
-    if not has_rows or _draws(collate, [records[short], records[long]]):
-        return  # Packed rows are refused at the first step, and two random maskings cannot be compared.
+    have_rows = [values.shape[:1] == (2,) for values in pair.values() if isinstance(values, Tensor)]
+    if not any(have_rows):
+        raise NoiseplanError(
+            "data_collator packs several records into a row, where they cannot be clipped apart. Use one "
+            "that pads each record to a row of its own, such as DataCollatorForSeq2Seq."
+        )
+    if not all(have_rows) or _draws(collate, [records[short], records[long]]):
+        return  # The short record cannot be cut out, or its two maskings cannot be compared.
     with torch.no_grad():
         alone, padded = loss(batches[short]), loss(tree_map_only(Tensor, lambda values: values[:1], pair))
     tolerance = HALF_PRECISION_TOLERANCE if is_half else TOLERANCE
