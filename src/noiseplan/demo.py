@@ -22,6 +22,7 @@ from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.progress import meter
+from noiseplan.threads import one_thread
 
 RECORDS = {"public": 0, "private": 1_200, "validation": 200, "test": 397}
 SAMPLING = Poisson(batch_size=200, records=RECORDS["private"])
@@ -50,6 +51,7 @@ class DemoResult:
     """In accuracy. Its interval covers the luck of the runs and of the test records."""
 
 
+@one_thread()
 def run(progress: bool) -> DemoResult:
     data = split_digits()
     model, optimizer = classifier(RATES[len(RATES) // 2])

@@ -24,6 +24,7 @@ from noiseplan.privacy.notes import DesignNotes
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter, meter
 from noiseplan.request import Request, agreed, problems_of
+from noiseplan.threads import one_thread
 
 if TYPE_CHECKING:
     from noiseplan.models.federated import Federated
@@ -72,8 +73,9 @@ def design(
         NoiseplanError: An argument is wrong, the budget cannot pay for the floor, or the run diverges.
     """
     request = Request(budget, method, objective, floor, seed, Options() if options is None else options)
-    with meter(progress) as bar, ExitStack() as stack:
+    with meter(progress) as bar, ExitStack() as stack, ExitStack() as preparing:
         problems = problems_of(model)
+        preparing.enter_context(one_thread(all(problem.is_small for problem in problems)))
         request, kept = request.for_optimizers(problems)
         # Before any long work, the cheaper first.
         warned = _warned([cautions.collapsed_rate(problem) for problem in problems])
@@ -94,6 +96,9 @@ def design(
         designer = (RobustDesigner if problems[1:] else Designer)(
             responses, spending, *asked, bar.stage, advise, shapeable
         )
+        is_small = all(each.resources.is_small for each in simulations.values())
+        preparing.close()
+        stack.enter_context(one_thread(is_small and all(each.evidence != "exact" for each in responses)))
         choice = _choose(designer, simulations, bar)
     warned += _warned([cautions.drowned_signal(problem, choice.noise) for problem in problems])
     advice = advise_rate(problems, choice.noise, choice.settings.lr_scale)

@@ -9,7 +9,7 @@ from noiseplan.allocate.selection.advice import Advice
 from noiseplan.allocate.selection.choosing import choose_by_simulation
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.rates import best_rate
-from noiseplan.allocate.selection.verdicts import is_clear, paired_gain
+from noiseplan.allocate.selection.verdicts import decided_gain, is_clear, paired_gain
 from noiseplan.privacy.strategy import Strategy
 
 UNIFORM = Noise(np.ones(4))
@@ -157,3 +157,30 @@ def test_the_rate_search_backs_away_from_runs_that_diverge(edge, found):
     scorer = Scripted(lambda noise, rate, selecting: 1 / rate if rate < edge else np.inf)
     first = np.array([0.5, 1, 2])
     assert best_rate(scorer, Candidate(UNIFORM), Paths(0, 2), first, (0.01, 64), halfway=True) == found
+
+
+@pytest.mark.parametrize(("gain", "scatter", "draws"), [(0.2, 1, [2]), (-0.2, 1, [2]), (0.01, 300, [2, 4])])
+def test_a_comparison_stops_once_it_is_decided(gain, scatter, draws):
+    asked = []
+
+    def errors(candidates, paths, selecting):
+        asked.append(paths.draws)
+        theirs = np.ones((paths.draws, 2, 10))
+        return theirs, theirs - gain + scatter * 1e-3 * np.linspace(-1, 1, 10)
+
+    scorer = SimpleNamespace(measure="loss", errors=errors)
+    found = decided_gain(scorer, Candidate(UNIFORM), TIMED, Paths(0, 2, 4))
+    assert (asked, found.estimate) == (draws, pytest.approx(gain))
+
+
+def test_stopping_early_claims_few_false_gains():
+    rng, claimed = np.random.default_rng(0), 0
+    for _ in range(300):
+        change = (rng.normal(size=(4, 1, 1)) + 2 * rng.normal(size=10) + rng.normal(size=(4, 2, 10))) / 50
+
+        def errors(candidates, paths, selecting, change=change):
+            return np.ones((paths.draws, 2, 10)), 1 + change[: paths.draws]
+
+        scorer = SimpleNamespace(measure="loss", errors=errors)
+        claimed += is_clear(decided_gain(scorer, Candidate(UNIFORM), TIMED, Paths(0, 2, 4)))
+    assert claimed / 300 < 0.04

@@ -17,6 +17,9 @@ from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import check_optimizer, read_groups, why_unmodelled
 from noiseplan.optimizer.unmodelled import Unmodelled
 
+SMALL_MODEL = 1_000_000
+"""Parameters, frozen ones included."""
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -64,6 +67,7 @@ class Parts:
             unsimulated=Unmodelled(reason, steps) if reason else OptimizerAlone(groups),
             simulate=partial(simulate, groups) if self.is_simulated and groups else None,
             trained_bytes=sum(max(4, tensor.element_size()) * tensor.numel() for tensor in trained),
+            is_small=sum(each.numel() for each in self.model.parameters()) <= SMALL_MODEL,
             loss_reduction=lambda: "mean" if (is_mean() if self.is_simulated else declares_mean) else "sum",
             **settings,
         )

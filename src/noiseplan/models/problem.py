@@ -46,6 +46,8 @@ class Problem:
     privacy_unit: PrivacyUnit = "record"
     trained_bytes: int = 0
     """The size of one remembered noise vector."""
+    is_small: bool = False
+    """Whether a few records pass through the model too quickly for threads to help."""
     loss_reduction: Callable[[], Literal["mean", "sum"]] = lambda: "mean"
     training_refusal: Callable[[], str | None] = lambda: None
     shapeable: Callable[[int, Options], list[Shapeable]] = lambda seed, options: []

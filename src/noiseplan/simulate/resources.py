@@ -52,6 +52,11 @@ class Resources:
         return max(1, (self.memory // (2 * WORKING_COPIES) - self._update_bytes) // self.record_bytes)
 
     @property
+    def is_small(self) -> bool:
+        """Whether a step's operations are too short to share among threads."""
+        return self._step_bytes <= CACHE_BYTES
+
+    @property
     def cheap_paths(self) -> int:
         return min(max(OVERHEAD_BYTES // self._step_bytes, 1), 16) if self.maps_paths else 1
 

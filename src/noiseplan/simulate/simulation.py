@@ -39,6 +39,8 @@ class Simulation:
     on_step: Callable[[float], None]
     evidence: Literal["public-data"] = "public-data"
     _noiseless: dict[int, Tensor] = field(default_factory=dict)
+    _scores: dict[object, tuple[Noise, Array]] = field(default_factory=dict, init=False)
+    """Of each candidate and path run so far. Holding the noise keeps its id from being used again."""
 
     @property
     def steps(self) -> int:
@@ -127,8 +129,18 @@ class Simulation:
         def measure(run: Run, objective: Objective, chunk: Sequence[Path]) -> Any:
             return _numbers(objective.scores(run.final()))
 
-        values = np.stack(self._map(measure, candidates, self._mirrored(paths), selecting=selecting))
-        values = values.reshape(paths.draws, len(candidates), paths.count, -1).swapaxes(0, 1)
+        def key(candidate: Candidate, path: Path) -> object:
+            return id(candidate.noise), candidate.settings, path, selecting
+
+        listed, known = self._mirrored(paths), self._scores
+        fresh = [each for each in candidates if any(key(each, path) not in known for path in listed)]
+        unrun = [path for path in listed if any(key(each, path) not in known for each in fresh)]
+        if fresh:
+            found = self._map(measure, fresh, unrun, selecting=selecting)
+            for (arm, path), scores in zip(_jobs(len(fresh), unrun), found, strict=True):
+                known[key(fresh[arm], path)] = fresh[arm].noise, scores
+        values = np.array([[known[key(each, path)][1] for path in listed] for each in candidates])
+        values = values.reshape(len(candidates), paths.draws, paths.count, -1)
         return np.where(np.isfinite(values), values, np.inf)
 
     def evaluate(self, candidates: Sequence[Candidate], paths: Paths, records: Batch) -> dict[str, Array]:
@@ -179,8 +191,6 @@ class Simulation:
         if sweeping:
             self.resources.check_sweep()
         most = self.resources.paths_at_once(sweeping, max(each.noise.bands for each in candidates))
-        draws = [list(members) for _, members in itertools.groupby(paths, lambda path: path.draw)]
-        jobs = [(arm, path) for members in draws for arm in range(len(candidates)) for path in members]
 
         def company(job: tuple[int, Path]) -> tuple[int, int | None]:
             """Equal for jobs that can run together. A geometry serves one candidate's paths alone."""
@@ -197,7 +207,7 @@ class Simulation:
                     results.extend(measure(run, objective, [path for _, path in chunk]))
             return results
 
-        return self.team.share(jobs, work)
+        return self.team.share(_jobs(len(candidates), paths), work)
 
     def _run(self, candidates: Sequence[Candidate], jobs: Sequence[tuple[int, Path]]) -> Run:
         arms = itertools.groupby(jobs, lambda job: job[0])
@@ -249,6 +259,11 @@ class Simulation:
     @cached_property
     def _like(self) -> Tensor:
         return self.training.gradients.network.start()
+
+
+def _jobs(arms: int, paths: list[Path]) -> list[tuple[int, Path]]:
+    draws = [list(members) for _, members in itertools.groupby(paths, lambda path: path.draw)]
+    return [(arm, path) for members in draws for arm in range(arms) for path in members]
 
 
 def _draw(paths: Paths, index: int) -> int:

@@ -13,9 +13,9 @@ from noiseplan.allocate.selection.verdicts import (
     CLEAR_GAIN,
     NOT_SIMULATED,
     Choice,
+    decided_gain,
     describe,
     is_clear,
-    paired_gain,
 )
 from noiseplan.privacy.geometry import Geometry
 
@@ -82,11 +82,11 @@ def choose_by_simulation(
     """
     best, baseline = _screen(scorer, Candidate(uniform), proposals, screening, advise)
     best = _screen_geometries(scorer, best, baseline, screening, shape)
-    gain = paired_gain(scorer, baseline, best, confirming)
+    gain = decided_gain(scorer, baseline, best, confirming)
     if gain is not None and gain.estimate >= PROMISING_GAIN and not is_clear(gain):
         # The first draws are left out: they were picked for looking good.
         fresh = Paths(confirming.seed + confirming.draws, confirming.count, RETEST_FACTOR * confirming.draws)
-        gain = paired_gain(scorer, baseline, best, fresh)
+        gain = decided_gain(scorer, baseline, best, fresh)
     rate = f" at {best.settings.lr_scale:g} times the learning rate" * (best.settings.lr_scale != 1)
     finding = f"In held-out public runs with {best.name}{rate}, {describe(gain)}."
     if baseline.settings.lr_scale != 1:

@@ -1,7 +1,7 @@
 """Measures plans under one description. Every measurement is a cell of the cache."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ from noiseplan.study.measuring.identity import digest, identify
 from noiseplan.study.measuring.pretraining import best_fit
 from noiseplan.study.measuring.variants import Variant
 from noiseplan.study.rows import Arm
+from noiseplan.threads import one_thread
 
 CHECKED_PATHS = 8
 RATE_LIMITS, USUAL_RATE_TRIALS = (1 / 64, 64), 6
@@ -174,9 +175,12 @@ def opened(
 ) -> Iterator[Measurer]:
     problem = problem_of(variant)
     asked = request.objective, request.seed, request.options, bar.advance if bar else lambda runs: None
-    with problem.simulate(*asked) if problem.simulate else nullcontext() as simulation:
+    with ExitStack() as stack:
+        with one_thread(problem.is_small):
+            simulation = stack.enter_context(problem.simulate(*asked)) if problem.simulate else None
         if simulation:
             simulation.resources.check_sweep()
+            stack.enter_context(one_thread(simulation.resources.is_small))
         run = problem.sampling, problem.steps, problem.clip, problem.smooth_clip
         identity = cache.team.broadcast(digest(run, identify(variant.description, simulation, request.seed)))
         extent = Extent(problem.steps, problem.sampling)
