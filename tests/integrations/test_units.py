@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 import noiseplan as npl
 from noiseplan.errors import NoiseplanError
@@ -277,3 +277,43 @@ def test_ids_of_any_usual_kind(ids):
 def test_bad_units(options, message):
     with pytest.raises(NoiseplanError, match=message):
         Units(**{"dataset": [0, 1, 2], "ids": [1, 1, 2], "max_records": 2} | options)
+
+
+def sorted_in_the_collator(records):
+    return default_collate(sorted(records, key=lambda record: -record[0].abs().sum()))
+
+
+def sorted_in_the_loop(model, x, y):
+    order = x.abs().sum(1).argsort(descending=True, stable=True)
+    return cross_entropy(model(x[order]), y[order])
+
+
+def with_fields_of_no_record(records):
+    rows = len(records)
+    x, y = default_collate(records)
+    return x, y, torch.arange(rows), torch.eye(rows), torch.randint(2, (rows,))
+
+
+def pairs_of_rows(collate=None, loss=lambda model, x, y: cross_entropy(model(x), y)):
+    """Each user has two."""
+    x = torch.arange(36.0, 0, -1).div(1000).add(30)[:, None].repeat(1, 2)
+    x[1] = 1
+    users = Units(TensorDataset(x, torch.arange(36) % 2), torch.arange(36) // 2, max_records=2)
+    plan, model = named_plan("fixed", privacy_unit="user"), nn.Linear(2, 2)
+    model, optimizer, loader = make_private(
+        plan, model, torch.optim.SGD(model.parameters(), 0.0), users, collate_fn=collate, insecure_seed=0
+    )
+    for x, y, *_ in loader:
+        loss(model, x, y).backward()
+        optimizer.step()
+    return optimizer.steps_taken
+
+
+@pytest.mark.parametrize("options", [{"collate": sorted_in_the_collator}, {"loss": sorted_in_the_loop}])
+def test_rows_that_leave_their_users_places_are_refused(options):
+    with pytest.raises(NoiseplanError, match="order"):
+        pairs_of_rows(**options)
+
+
+def test_other_fields_and_preprocessing_are_not_taken_for_another_order():
+    assert pairs_of_rows(with_fields_of_no_record, lambda model, x, y: cross_entropy(model(-x), y)) == 9

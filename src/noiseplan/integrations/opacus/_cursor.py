@@ -19,6 +19,11 @@ class Ticket:
     unit_sizes: tuple[int, ...] = ()
     """How many consecutive rows each unit of privacy has, if the dataset is `Units`."""
 
+    @property
+    def is_grouped(self) -> bool:
+        """Whether the places of the rows decide which are clipped as one."""
+        return 1 < len(self.unit_sizes) < self.rows
+
 
 @dataclass
 class Cursor:

@@ -12,6 +12,7 @@ from noiseplan.integrations._randomness import Randomness
 from noiseplan.integrations._units import Units, records_in
 from noiseplan.integrations.opacus._cursor import Ticket
 from noiseplan.integrations.opacus._draws import drawing_from
+from noiseplan.integrations.opacus._order import collated_in_order
 from noiseplan.privacy import checks
 from noiseplan.privacy.sampling.base import Indices
 
@@ -94,6 +95,8 @@ class _Batches(Dataset[Any]):
         indices, read_many = request.indices.tolist(), getattr(self.dataset, "__getitems__", None)
         with drawing_from(request.seed):
             records = read_many(indices) if read_many else [self.dataset[i] for i in indices]
+            if request.ticket.is_grouped and self.collate is not default_collate:
+                return request.ticket, collated_in_order(self.collate, records)
             return request.ticket, self.collate(records)
 
 

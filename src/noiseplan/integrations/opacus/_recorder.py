@@ -26,6 +26,7 @@ from noiseplan.integrations.opacus._calls import ROWS_REMEDY, Call, Layer, has_r
 from noiseplan.integrations.opacus._cursor import Ticket
 from noiseplan.integrations.opacus._empty import StandIn, mapped
 from noiseplan.integrations.opacus._layers import check_rule_holds, find_layers
+from noiseplan.integrations.opacus._order import check_inputs
 from noiseplan.integrations.opacus._origins import Origins, tensors_in
 from noiseplan.integrations.opacus._outputs import Outputs
 from noiseplan.integrations.opacus._packing import Packing
@@ -70,6 +71,7 @@ class Recorder:
         self._pass, self.stand_in = Pass(), StandIn()
         self._power_iterations = PowerIterations(model)
         self._batch_shapes: set[torch.Size] = set()
+        self._grouped_batch: list[Tensor] = []
         self._packing: Packing | None = None
         self._needs_trial = self._built_on_gradients = False
         self._has_last_offset = any(getattr(m, "include_last_offset", False) for _, m in self._modules)
@@ -127,6 +129,7 @@ class Recorder:
             self._power_iterations.advance_to(ticket.step)
             tensors = list(tensors_in(batch))
             self._batch_shapes = {tensor.shape for tensor in tensors}
+            self._grouped_batch = tensors if ticket.is_grouped else []
             self._origins.assign(tensors, ticket)
             self._feed_scaler_if_empty()
             self.scope.open(ticket, tensors, self._anchor, self._report)
@@ -217,6 +220,7 @@ class Recorder:
         with unwatched():
             inputs = list(tensors_in((args, kwargs)))
             records, watch = self._records(inputs, ticket), self.scope.watch
+            check_inputs(records, self._grouped_batch)
             fits = self._origins.claim(records, ticket) if inputs else None
             audience = Audience(watch.divisors.lineages) if fits and watch else None
             is_merged = fits is False and not records and all(x.shape in self._batch_shapes for x in inputs)
