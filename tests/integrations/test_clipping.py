@@ -367,7 +367,8 @@ def test_ghost_norms_keep_the_bound_when_large_terms_cancel():
     for _ in range(10):
         large = 1e4 * torch.randn(50)
         record = torch.stack([large, 0.5 * torch.randn(50) - large])
-        assert contribution(nn.Linear(50, 40, bias=False), record, torch.sum, 1.0, "ghost") <= 1
+        share = contribution(nn.Linear(50, 40, bias=False), record, torch.sum, 1.0, "ghost")
+        assert share == pytest.approx(1, abs=1e-6)
 
 
 def test_the_norm_of_millions_of_entries_keeps_the_bound():

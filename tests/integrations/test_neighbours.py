@@ -86,6 +86,12 @@ def test_architectures(name, monkeypatch):
     assert used == pytest.approx(1, abs=2e-3)
 
 
+@pytest.mark.parametrize("size", [1.0, 50.0, 3000.0])
+def test_ghost_clipping_where_positions_cancel_and_the_record_pads_the_others(size):
+    used, _ = distances(neighbour_plan("poisson"), uneven([1, 2], [size, -size]), clipping="ghost")
+    assert used == pytest.approx(1, abs=1e-3)
+
+
 def test_a_mean_that_the_plan_took_for_a_sum():
     plan = neighbour_plan("poisson", loss_reduction="sum")
     assert holds(plan, *distances(plan, TASKS["ignored-labels"]))

@@ -19,6 +19,8 @@ NORM_BLOCK = 2**14
 """torch adds a row's squares one after another, which loses digits over many more entries than this."""
 LARGE_GRADIENT = 2**16
 """Past this many entries for each record, saving memory matters more than saving work."""
+LOOSEST_BOUND = 2**-12
+"""The largest share of a squared bound that may be its allowance for rounding."""
 
 
 @dataclass
@@ -123,6 +125,22 @@ def written_out(uses: Sequence[Gradients]) -> Dense:
     return Dense(sum((use.dense() for use in uses[1:]), uses[0].dense()))
 
 
+def loosely_bounded(gradients: Gradients, bounds: Tensor) -> list[int]:
+    """In training: the records whose positions cancel so nearly that their factors give a poor bound."""
+    if isinstance(gradients, Dense) or gradients.backprops.shape[2] == 1:
+        return []
+    terms = torch.linalg.vector_norm(gradients.backprops, dim=3)
+    if isinstance(gradients, Outer):
+        terms = terms * torch.linalg.vector_norm(gradients.activations, dim=3)
+    is_tight = bounds.isfinite() & (_rounding(terms) <= LOOSEST_BOUND * bounds)
+    return (~is_tight[0]).nonzero().flatten().tolist()
+
+
+def one_record(gradients: Gradients, record: int) -> Dense:
+    tensors = {name: value[:, record : record + 1] for name, value in _tensors(gradients).items()}
+    return Dense(replace(gradients, **tensors).dense())  # type: ignore[arg-type]
+
+
 def without(gradients: Gradients, dropped: Tensor) -> Gradients:
     """Zeroes the records that `dropped` marks, since a zero weight would not cancel their NaNs."""
     tensors = {name: value.clone() for name, value in _tensors(gradients).items()}
@@ -154,5 +172,9 @@ def _floored_gram(factor: Tensor) -> Tensor:
 
 def _gram_bound(products: Tensor) -> Tensor:
     """The squared norm of a sum, from its terms' inner products, raised by what cancellation could hide."""
-    rounding = 4 * torch.finfo(products.dtype).eps * products.diagonal(dim1=2, dim2=3).sqrt().sum(2).square()
-    return products.sum((2, 3)).clamp(min=0) + rounding
+    return products.sum((2, 3)).clamp(min=0) + _rounding(products.diagonal(dim1=2, dim2=3).sqrt())
+
+
+def _rounding(norms: Tensor) -> Tensor:
+    """In the squared norm of a sum of terms that have these norms."""
+    return 4 * torch.finfo(norms.dtype).eps * norms.sum(2).square()
