@@ -9,12 +9,12 @@ from opacus import GradSampleModule
 from opacus.layers import DPGRU
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import noiseplan as npl
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._sampler import Sampler
-from noiseplan.integrations.opacus import make_private
+from noiseplan.integrations.opacus import Units, make_private
 from noiseplan.privacy.sampling import AnyBatches, Poisson
 
 from .architectures import (
@@ -32,7 +32,7 @@ from .architectures import (
     spectral,
 )
 from .plans import plan_of
-from .support import Composed, flat, noise_only, observe, train_step
+from .support import Composed, flat, noise_only, observe, release, train_step
 from .test_clipping import RECORDS, compare
 from .test_edited_models import private, train
 
@@ -71,7 +71,7 @@ def test_architectures(name, check):
 @pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 @pytest.mark.parametrize(
     ("family", "attention", "variant"),
-    [("T5", "eager", "one-token"), ("T5", "sdpa", "checkpointed"), ("Bart", "sdpa", "plain")],
+    [("T5", "eager", "one-token"), ("T5", "sdpa", "checkpointed"), ("Bart", "sdpa", "checkpointed")],
 )
 def test_stock_encoder_decoders(family, attention, variant, check):
     model = seq2seq(family, attn_implementation=attention)
@@ -191,7 +191,7 @@ def test_a_returned_parameter_that_meets_the_records_after_their_sum(size):
     model, optimizer, loader = private(with_scale(holding(lambda m: m.scale), size), sentences(18))
     logits, scale = model(next(iter(loader))[0])
     assert f"{scale.sum():.3f}" == f"{model.scale.sum().item():.3f}"
-    (logits.mean() + scale.sum()).backward()
+    (torch.stack([logits.mean()] * 4) + scale).sum().backward()
     with pytest.raises(NoiseplanError, match=r"parameter 'scale'.*before any sum"):
         optimizer.step()
 
@@ -261,6 +261,44 @@ def test_a_model_that_sorts_its_batch_for_packing_is_refused_whenever_that_shows
     check(reading(features, rnn=DPGRU(WIDTH, WIDTH)), sizes=(4, 4, 4), inputs=inputs)
     with pytest.raises(NoiseplanError, match="sorting"):
         check(reading(features, rnn=DPGRU(WIDTH, WIDTH)), sizes=(4, 4, 4, 7), inputs=inputs)
+
+
+def packed_by_length(records):
+    records = sorted(records, key=lambda record: -len(record[0]))
+    return (pack_sequence([x[:, None].float() for x, _ in records]),), torch.tensor([y for _, y in records])
+
+
+def with_last_offset(records):
+    ends = torch.tensor([0] + [len(x) for x, _ in records]).cumsum(0)
+    return (torch.cat([x for x, _ in records]), ends), torch.tensor([y for _, y in records])
+
+
+@pytest.mark.parametrize("collate", [packed_by_length, with_last_offset])
+def test_a_batch_in_which_no_input_has_a_row_for_each_record(collate):
+    model = nn.EmbeddingBag(WORDS, 3, include_last_offset=True)
+    if collate is packed_by_length:
+        model = Composed(lambda m, x: m.rnn(x)[1][0], rnn=DPGRU(1, 3))
+    data, expected = [(torch.arange(length), length % 3) for length in (2, 5, 3)], 0
+    for inputs, target in (collate([record]) for record in data):
+        gradients = torch.autograd.grad(cross_entropy(model(*inputs), target), list(model.parameters()))
+        expected += 0.01 * nn.functional.normalize(nn.utils.parameters_to_vector(gradients), dim=0).numpy()
+    plan, optimizer = plan_of(AnyBatches(batch_size=3), 1, clip=0.01), torch.optim.SGD(model.parameters())
+    [noise], _ = observe(plan, *noise_only(plan, len(flat(model)), 3, insecure_seed=0))
+    model, optimizer, loader = make_private(plan, model, optimizer, data, collate_fn=collate, insecure_seed=0)
+    for inputs, targets in loader:
+        cross_entropy(model(*inputs), targets).backward()
+        optimizer.step()
+    assert release(model, plan) - noise == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_sorted_packed_batch_is_refused_where_units_have_several_rows():
+    model = Composed(lambda m, x: m.rnn(x)[1][0], rnn=DPGRU(1, 3))
+    users = Units([(torch.arange(length), 0) for length in (2, 5, 3, 4)], [0, 0, 1, 1], max_records=2)
+    plan = plan_of(AnyBatches(batch_size=2), 1, privacy_unit="user")
+    optimizer = torch.optim.SGD(model.parameters())
+    model, _, loader = make_private(plan, model, optimizer, users, collate_fn=packed_by_length)
+    with pytest.raises(NoiseplanError, match="Sorting by length"):
+        model(*next(iter(loader))[0])
 
 
 def register(monkeypatch, change):

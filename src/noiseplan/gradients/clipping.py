@@ -38,7 +38,9 @@ def guarded_sums(
     weights = _weights(squares * shares if shares else whole, smooth)
     if (broken := ~whole.isfinite()).any():
         gradients, weights = [without(part, broken) for part in gradients], weights.masked_fill(broken, 0)
-    for part, weight, bound, records in zip(gradients, weights.expand_as(squares), bounds, loose, strict=True):
+    for part, weight, bound, records in zip(
+        gradients, weights.expand_as(squares), bounds, loose, strict=True
+    ):
         yield _weighted_sum(part, weight.to(bound.device), records)[0]
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from opacus.layers.dp_rnn import DPRNNBase
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from torch.utils.hooks import RemovableHandle
 
@@ -26,7 +27,7 @@ from noiseplan.integrations.opacus._calls import ROWS_REMEDY, Call, Layer, has_r
 from noiseplan.integrations.opacus._cursor import Ticket
 from noiseplan.integrations.opacus._empty import StandIn, mapped
 from noiseplan.integrations.opacus._layers import check_rule_holds, find_layers
-from noiseplan.integrations.opacus._order import check_inputs
+from noiseplan.integrations.opacus._order import REORDERED, check_inputs
 from noiseplan.integrations.opacus._origins import Origins, tensors_in
 from noiseplan.integrations.opacus._outputs import Outputs
 from noiseplan.integrations.opacus._packing import Packing
@@ -204,7 +205,7 @@ class Recorder:
             return None
         with unwatched():
             inputs = list(tensors_in((args, kwargs)))
-            records = self._records(inputs, ticket)
+            records = self._records((*args, *kwargs.values()), ticket)
             if records or not inputs or not ticket.rows:  # An empty batch's stand-in is a record too.
                 self._buffers = Buffers(self._modules)
                 self.scope.enter_model(records)
@@ -219,7 +220,7 @@ class Recorder:
             return
         with unwatched():
             inputs = list(tensors_in((args, kwargs)))
-            records, watch = self._records(inputs, ticket), self.scope.watch
+            records, watch = self._records((*args, *kwargs.values()), ticket), self.scope.watch
             check_inputs(records, self._grouped_batch)
             fits = self._origins.claim(records, ticket) if inputs else None
             audience = Audience(watch.divisors.lineages) if fits and watch else None
@@ -227,10 +228,16 @@ class Recorder:
             self._pass = Pass(ticket, fits, audience, is_merged)
             self._probe.start_pass()
 
-    def _records(self, inputs: list[Tensor], ticket: Ticket) -> list[Tensor]:
-        """Those with a row for each record. An EmbeddingBag's offsets may have one more."""
-        found = [x for x in inputs if has_rows(x, ticket.rows)]
-        return found or [x for x in inputs if self._has_last_offset and x.shape == (ticket.rows + 1,)]
+    def _records(self, arguments: tuple[Any, ...], ticket: Ticket) -> list[Tensor]:
+        """The tensors with a row for each record, or else those that say where each record lies."""
+        inputs, rows = list(tensors_in(arguments)), ticket.rows
+        return (
+            [x for x in inputs if has_rows(x, rows)]
+            or [x for x in inputs if self._has_last_offset and x.shape == (rows + 1,)]
+            or [
+                x.data for x in arguments if isinstance(x, PackedSequence) and x.batch_sizes[:1].sum() == rows
+            ]
+        )
 
     def _after_model(self, model: nn.Module, _: Any, output: Any) -> Any:
         if self.is_copy or not self.enabled:
@@ -266,8 +273,11 @@ class Recorder:
         if self._active and self._running is None:
             with unwatched():
                 self._packing = Packing.of(args[0] if args else kwargs.get("input"))
-            # A model that sorts its own batch passes a trial whenever the batch comes sorted.
-            self._needs_trial |= bool(self._packing and self._packing.was_sorted_by_user)
+            if self._packing and self._packing.was_sorted_by_user:
+                if self._grouped_batch:
+                    raise NoiseplanError(REORDERED.format("Sorting by length"))
+                # A model that sorts its own batch passes a trial whenever the batch comes sorted.
+                self._needs_trial = True
 
     def _leave_recurrent(self, *_: Any) -> None:
         self._packing = None

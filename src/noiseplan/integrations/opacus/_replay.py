@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
 from noiseplan.errors import NoiseplanError
@@ -18,7 +19,8 @@ def replayed_gradients(call: Call, rows: int) -> dict[Tensor, Tensor]:
     values = {name: p.detach() for name, p in call.layer.parameters.items()}
 
     def pairing(values: dict[str, Tensor], record: dict[int, Tensor], backprops: dict[int, Tensor]) -> Tensor:
-        outputs = run_layer(call, values, {i: x[None] for i, x in record.items()})
+        with _TrackedAlready():
+            outputs = run_layer(call, values, {i: x[None] for i, x in record.items()})
         return torch.stack(
             [(outputs[i].flatten() * backprop).sum() for i, backprop in backprops.items()]
         ).sum()
@@ -97,6 +99,15 @@ def random_state(layer: Layer) -> Tensor:
     if (device := layer.device).type == "cpu":
         return torch.get_rng_state()
     return torch.cat([torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)])
+
+
+class _TrackedAlready(TorchFunctionMode):
+    """torch.func forbids `requires_grad_()`, which transformers calls on embeddings to checkpoint them."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_tracking = func is Tensor.requires_grad_ and all((*args[1:], *kwargs.values()))
+        return args[0] if is_tracking else func(*args, **kwargs)
 
 
 def _same_draws(layer: Layer) -> AbstractContextManager[None]:

@@ -17,7 +17,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflat
 
 from noiseplan.integrations.opacus._calls import has_rows
 from noiseplan.integrations.opacus._divisors import operation_name
-from noiseplan.integrations.opacus._lineage import Lineages
+from noiseplan.integrations.opacus._lineage import Kind, Lineages
 from noiseplan.integrations.opacus._watch import unwatched
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow")
@@ -101,9 +101,11 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if not sources or not torch.is_grad_enabled():
         return func(*args, **kwargs)
     audience = leaves[min(sources)].audience
-    is_private = any(
-        leaves[i].requires_grad or audience.lineages.of(leaves[i]) for i in read if i not in sources
-    )
+    others = [leaves[i] for i in read if i not in sources]
+    kinds = {lineage.kind for x in others if (lineage := audience.lineages.of(x))}
+    if kinds & {Kind.LOSS, Kind.POOLED}:  # Sums over the batch, though there may be as many as records.
+        return func(*args, **kwargs)
+    is_private = bool(kinds) or any(x.requires_grad for x in others)
     is_in_place = func.__name__ == f"{name}_" or name in {f"__i{each}__" for each in _ARITHMETIC}
     given = list(leaves)
     for i in sources:
