@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from tempfile import mkdtemp
 
 import numpy as np
 import pytest
@@ -32,7 +33,7 @@ def releases(folder, plan, task, index, record, arguments=(), **options):
 
     trainer = trainer_for(
         plan,
-        folder,
+        mkdtemp(dir=folder),
         train_dataset=[record if i == index and record else task.crowd for i in range(RECORDS)],
         arguments={"learning_rate": 0.0, "per_device_train_batch_size": 64, **dict(arguments)},
         callbacks=[Reader],

@@ -20,7 +20,7 @@ from noiseplan.integrations.opacus import Units, make_private
 from noiseplan.integrations.transformers import PlanTrainer
 
 from .plans import plan_of
-from .support import flat, named_plan
+from .support import Composed, flat, named_plan
 from .trainers import (
     WORDS,
     language_model,
@@ -192,7 +192,8 @@ def test_the_true_number_of_records_is_not_shown(tmp_path, caplog, monkeypatch):
 
 
 def test_the_seed_of_the_arguments_does_not_repeat_the_noise(tmp_path):
-    one, other = (trained(trainer_for(named_plan("any", 2), tmp_path, insecure_seed=None)) for _ in range(2))
+    plan = named_plan("any", 2)
+    one, other = (trained(trainer_for(plan, tmp_path / name, insecure_seed=None)) for name in "ab")
     assert np.abs(one - other).max() > 1e-3
 
 
@@ -211,9 +212,47 @@ def test_resuming(name, lora, stop, tmp_path):
         first.train()
     for trainer in (trainer_for(plan, tmp_path, model=language_model(lora)), first):
         assert trained(trainer, True) == pytest.approx(expected, abs=1e-5)
+        (tmp_path / "plan_progress.txt").unlink()
     with pytest.raises(NoiseplanError, match="has taken 9 of"):
         first.train(True)
     assert flat(first.model) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_run_that_kept_only_its_best_checkpoint_is_not_taken_again(tmp_path):
+    plan = named_plan("poisson", 4)
+    arguments = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
+    arguments |= {"load_best_model_at_end": True, "save_total_limit": 1, "learning_rate": 0.0}
+    options = {"arguments": arguments, "eval_dataset": sentences(1, 1)}
+    trainer_for(plan, tmp_path, callbacks=[transformers.EarlyStoppingCallback(1)], **options).train()
+    assert [folder.name for folder in tmp_path.glob("checkpoint-*")] == ["checkpoint-1"]
+    for output_dir, checkpoint in [(tmp_path, True), (tmp_path / "other", tmp_path / "checkpoint-1")]:
+        with pytest.raises(NoiseplanError, match="reached step 2 of 4"):
+            trainer_for(plan, output_dir).train(checkpoint)
+    with pytest.warns(UserWarning, match="spends the budget again"):
+        trainer_for(plan, tmp_path).train()
+
+
+def test_the_advised_rate_rescales_the_first_layer_as_in_the_plain_loop(tmp_path):
+    def network():
+        torch.manual_seed(0)
+        return Composed(
+            lambda m, input_ids: {"loss": m.head(input_ids).square().mean()}, head=torch.nn.Linear(2, 1)
+        )
+
+    plan = plan_of(
+        npl.FixedOrder(batch_size=64, records=64),
+        3,
+        sigma=0.05,
+        learning_rate=0.01,
+        budget=npl.Budget(rho=1e4),
+    )
+    records = [{"input_ids": x} for x in 100 * torch.randn(64, 2)]
+    arguments = {"remove_unused_columns": False, "per_device_train_batch_size": 64}
+    options = {"train_dataset": records, "data_collator": None, "arguments": arguments}
+    expected = plain_loop(plan, network(), records, None, lambda model, batch: model(**batch)["loss"])
+    assert trained(trainer_for(plan, tmp_path, model=network(), **options)) == pytest.approx(
+        expected, abs=1e-5
+    )
 
 
 def test_checkpoints_that_cannot_be_resumed(tmp_path):
@@ -226,6 +265,7 @@ def test_checkpoints_that_cannot_be_resumed(tmp_path):
     with pytest.raises(NoiseplanError, match="other records"):
         trainer_for(plan, tmp_path, train_dataset=sentences(seed=1)).train(folder)
     state = json.loads((folder / "trainer_state.json").read_text())
+    (tmp_path / "plan_progress.txt").unlink()
     for step in (0, 2, plan.steps):
         (folder / "trainer_state.json").write_text(json.dumps(state | {"global_step": step}))
         with pytest.raises(NoiseplanError, match="different steps"):
@@ -272,6 +312,7 @@ def test_the_model_is_an_ordinary_one_after_a_failure(tmp_path, monkeypatch):
     ("arguments", "message"),
     [
         ({"max_steps": 3}, "plan has 9 steps"),
+        ({"debug": "underflow_overflow"}, "activations"),
         ({"fp16": True}, "bf16=True"),
         ({"neftune_noise_alpha": 5}, "longest record"),
         ({"auto_find_batch_size": True}, "spends the budget again"),
@@ -327,6 +368,22 @@ def test_collators_that_let_records_affect_each_other(collator, message, tmp_pat
     assert np.array_equal(flat(trainer.model), flat(language_model()))
 
 
+def test_left_padding_is_found_under_a_new_head_in_bfloat16_and_in_sorted_records(tmp_path):
+    sizes = {"vocab_size": WORDS, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    model = transformers.GPT2ForSequenceClassification(transformers.GPT2Config(**sizes, pad_token_id=0))
+    torch.nn.init.zeros_(model.score.weight)  # The loss is log(2), however the record is padded.
+    trainer = trainer_for(
+        plan_of(npl.Poisson(batch_size=4, records=80), 1),
+        tmp_path,
+        model=model,
+        train_dataset=[{"input_ids": [1] * (2 + i // 40), "labels": 1} for i in range(80)],
+        data_collator=transformers.DataCollatorWithPadding(tokenizer(padding_side="left")),
+        arguments={"bf16": True},
+    )
+    with pytest.raises(NoiseplanError, match="Pad on the right"):
+        trainer.train()
+
+
 def test_collators_that_pad_to_one_length_or_mask_at_random_are_taken(tmp_path):
     fixed = transformers.DataCollatorForSeq2Seq(
         tokenizer(padding_side="left"), padding="max_length", max_length=9
@@ -334,7 +391,8 @@ def test_collators_that_pad_to_one_length_or_mask_at_random_are_taken(tmp_path):
     masking = transformers.DataCollatorForLanguageModeling(tokenizer(mask_token="1"), mlm_probability=0.5)
     unlabelled = [{"input_ids": record["input_ids"]} for record in sentences()]
     for collator, records in [(fixed, sentences()), (masking, unlabelled)]:
-        trainer = trainer_for(named_plan("any", 1), tmp_path, data_collator=collator, train_dataset=records)
+        folder = tmp_path / type(collator).__name__
+        trainer = trainer_for(named_plan("any", 1), folder, data_collator=collator, train_dataset=records)
         assert trainer.train().global_step == 1
 
 

@@ -41,7 +41,8 @@ def is_advised(plan: Plan, optimizer: Optimizer, factor: float) -> bool:
 
     Other optimizers get no advice, and `divided_rate` may not suit them.
     """
-    if not isinstance(optimizer, SGD | Adam | AdamW | RMSprop):
+    inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper hides its kind.
+    if not isinstance(inner, SGD | Adam | AdamW | RMSprop):
         return False
     rate = factor * starting_rate(optimizer.param_groups[0])
     return plan.learning_rate is not None and math.isclose(rate, plan.learning_rate, rel_tol=1e-6)

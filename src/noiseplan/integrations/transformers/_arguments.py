@@ -20,6 +20,7 @@ _REFUSED = {
     "per_device_train_batch_size to what fits",
     "neftune_noise_alpha": "scales its noise by the length of the batch's longest record, so one record "
     "would change the others' gradients. Remove it",
+    "debug": "prints the private records' activations with no noise. Debug on public records, with Trainer",
     "torch_compile": "has no effect, because a private batch runs uncompiled. Remove it",
     "use_liger_kernel": "fuses layers and losses, which hides each record's gradient. Remove it",
 }

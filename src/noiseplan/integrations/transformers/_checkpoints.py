@@ -14,6 +14,9 @@ from noiseplan.privacy.plan import Plan
 
 FINISHED_NAME = "finished_plan.txt"
 """Holds the plan's fingerprint. After the last step it takes the place of the secret state."""
+PROGRESS_NAME = "plan_progress.txt"
+"""Holds the plan's fingerprint and the latest step whose model was saved or returned. Trainer may keep no
+checkpoint of that step, as when it keeps only the best."""
 
 
 def make_room_for_secrets(folder: str) -> None:
@@ -30,6 +33,37 @@ def mark_finished(folder: str, plan: Plan) -> None:
 
 def is_finished(folder: str | Path) -> bool:
     return Path(folder, FINISHED_NAME).is_file()
+
+
+def note_progress(output_dir: str, plan: Plan, step: int) -> None:
+    Path(output_dir).mkdir(parents=True, exist_ok=True)
+    write_text(Path(output_dir, PROGRESS_NAME), f"{plan.fingerprint} {step}")
+
+
+def _progress(output_dir: str | Path, plan: Plan) -> int:
+    file = Path(output_dir, PROGRESS_NAME)
+    fingerprint, _, step = (file.read_text(errors="replace") if file.is_file() else "").strip().partition(" ")
+    return int(step) if fingerprint == plan.fingerprint and step.isdecimal() else 0
+
+
+def check_not_repeated(folder: str | None, step: int, output_dir: str, plan: Plan) -> None:
+    """A new start only gets a warning: it may be on other records."""
+    if folder is None:
+        if reached := _progress(output_dir, plan):
+            warnings.warn(
+                f"{output_dir} holds a run of this plan that reached step {reached:,}. On the same records, "
+                "a new start spends the budget again. To go on, pass resume_from_checkpoint=True.",
+                stacklevel=3,
+            )
+        return
+    for run in (Path(folder).resolve().parent, output_dir):
+        if (reached := _progress(run, plan)) > step:
+            raise NoiseplanError(
+                f"{folder} is at step {step:,}, and its run has reached step {reached:,} of {plan.steps:,}. "
+                "Taking those steps again would spend more than the certificate says. Resume from the latest "
+                "step, or load this checkpoint's model without training. If nothing of the later steps was "
+                f"seen or kept, delete {Path(run, PROGRESS_NAME)}."
+            )
 
 
 def resumable(wanted: str | os.PathLike[str] | bool, output_dir: str, plan: Plan) -> tuple[str, int]:

@@ -17,22 +17,23 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.validation import has_frozen_statistics
+from noiseplan.gradients.validation import check_layers, has_frozen_statistics
 from noiseplan.integrations._arguments import NOISE_MEMORY, check_plan
 from noiseplan.integrations._checkpoints import damaged
 from noiseplan.integrations._rates import ScaleLr
 from noiseplan.integrations._units import records_in
 from noiseplan.integrations.opacus import make_private
 from noiseplan.integrations.opacus._clipping import Clipping
-from noiseplan.integrations.opacus._divisors import HALF
 from noiseplan.integrations.opacus._module import PlanModule
 from noiseplan.integrations.opacus._optimizer import PlanOptimizer
 from noiseplan.integrations.opacus._validation import dataset_length, trained_parameters
 from noiseplan.integrations.transformers._arguments import held_to, loader_options
 from noiseplan.integrations.transformers._checkpoints import (
+    check_not_repeated,
     is_finished,
     make_room_for_secrets,
     mark_finished,
+    note_progress,
     resumable,
     warn_of_secrets,
 )
@@ -125,7 +126,7 @@ class PlanTrainer(Trainer):
                 "checkpoint of its latest step, or design another plan and `compose` the two."
             )
         self.args = held_to(self._plan, self.args, self._epoch_steps)  # They may have been edited since.
-        self._frozen_norms = [layer for layer in self.model.modules() if has_frozen_statistics(layer)]
+        check_not_repeated(folder, step, str(self.args.output_dir), self._plan)
         try:
             return super().train(folder, *args, **kwargs)._replace(training_loss=math.nan)
         finally:
@@ -165,7 +166,8 @@ class PlanTrainer(Trainer):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
-        if (self.eval_dataset[chosen] if isinstance(chosen, str) else chosen) is self.train_dataset:
+        chosen = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
+        if records_in(chosen) is records_in(self.train_dataset):
             warnings.warn(
                 "This evaluates on the private training records, with no noise, so the certificate does not "
                 "cover its metrics or any choice made from them. Evaluate on public records.",
@@ -198,10 +200,15 @@ class PlanTrainer(Trainer):
     ) -> Any:
         if isinstance(self.optimizer, PlanOptimizer):  # of an earlier train()
             self.optimizer = self.optimizer.original_optimizer
-        model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)
-        trained_parameters(self.model, self.optimizer.optimizer)  # Accelerate's wrapper hides its kind.
+        self._frozen_norms = [layer for layer in self.model.modules() if has_frozen_statistics(layer)]
         collate = self._get_collator_with_removed_columns(self.data_collator, description="training")
         self._start_training()
+        check_layers(self.model)  # before any record passes through one
+        # Before Accelerate puts the model under autocast, whose rounding would hide a small change.
+        check_padding(records_in(self.train_dataset), collate, self.model.eval(), self._loss)
+        self._start_training()
+        model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)
+        trained_parameters(self.model, self.optimizer.optimizer)  # Accelerate's wrapper hides its kind.
         self._private_model, self.optimizer, loader = make_private(
             self._plan,
             model,
@@ -216,9 +223,6 @@ class PlanTrainer(Trainer):
             self._load_optimizer_and_scheduler(resume_from_checkpoint)
             if self.optimizer.steps_taken != self.state.global_step:
                 raise damaged("its optimizer and its trainer_state.json are at different steps")
-            is_half = self.accelerator.native_amp or any(p.dtype in HALF for p in self.model.parameters())
-            self.model.eval()
-            check_padding(records_in(self.train_dataset), collate, self._loss, is_half)
         self._batches = iter(loader)
         return self.model, train_dataloader
 
@@ -236,6 +240,18 @@ class PlanTrainer(Trainer):
         # With no num_items_in_batch a model takes the mean over tokens, which becomes each record's own.
         with self.compute_loss_context_manager():
             return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=None)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._note_progress()  # before Trainer deletes checkpoints
+        return super()._finalize_training(*args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        super()._save_checkpoint(*args, **kwargs)
+        self._note_progress()
+
+    def _note_progress(self) -> None:
+        if self.args.should_save:
+            note_progress(str(self.args.output_dir), self._plan, self.state.global_step)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if self.state.global_step < self._plan.steps:
