@@ -117,6 +117,7 @@ ACCEPTED = {
     "masked": lambda logits, y: (each(logits, y) * (y >= 0)).sum() / (y >= 0).sum(),
     "floored": lambda logits, y: each(logits, y).sum() / (y >= 0).float().sum().clamp(min=1),
     "guarded": lambda logits, y: each(logits, y).sum() / ((y >= 0).sum() + 1e-9),
+    "by-entry": lambda logits, y: (logits.square() * (y >= 0)[..., None]).sum() / ((y >= 0).sum() * CLASSES),
     "in-place": in_place,
     "summed-then-divided": lambda logits, y: flattened(logits, y, reduction="sum") / (y >= 0).sum(),
     "picked-logits": lambda logits, y: F.cross_entropy(logits[y >= 0], y[y >= 0]),
@@ -148,6 +149,10 @@ SOUND = {
 REFUSED = {
     "plain-number": lambda logits, y: each(logits, y).sum() / (y >= 0).sum().item(),
     "all-but-padding": lambda logits, y: each(logits, y).sum() / (y.numel() - (y < 0).sum()),
+    "count-times-length": lambda logits, y: each(logits, y).sum() / ((y[:, 0] >= 0).sum() * y.shape[1]),
+    "count-times-rows": lambda logits, y: each(logits, y).sum() / (len(y) * (y >= 0).sum()),
+    "number-times-length": lambda logits, y: each(logits, y).sum() / ((y >= 0).sum().item() * y.shape[1]),
+    "sum-over-length": lambda logits, y: each(logits, y).sum() / y.shape[1] / (y >= 0).sum(),
     "picked-length": lambda logits, y: (picked := each(logits, y)[y >= 0]).sum() / len(picked),
     "sum-of-weights": lambda logits, y: (each(logits, y) * (w := WEIGHTS[y.clamp(min=0)])).sum() / w.sum(),
     "root": lambda logits, y: each(logits, y).mean().sqrt(),

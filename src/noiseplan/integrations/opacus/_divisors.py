@@ -58,6 +58,8 @@ class Divisors:
         """The run's: plain numbers that have divided a loss, and were no count of that batch."""
         self._counts: set[float] = set()
         """The batch's counts that were taken out of torch as plain numbers."""
+        self._sizes = {rows}
+        """With the second dimension of whatever was summed, which the longest record may have set."""
 
     def run(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any], found: Traced) -> Any:
         """`found` holds the arguments that are `traced`."""
@@ -252,6 +254,7 @@ class Divisors:
 
     def _reduced(self, name: str, values: Tensor, lineage: Lineage) -> Lineage:
         """The lineage of a sum or a mean over the whole batch."""
+        self._sizes.update(values.shape[1:2])
 
         def shares() -> Tensor | None:
             terms = values != 0 if name == "count_nonzero" else values
@@ -296,17 +299,27 @@ class Divisors:
             return Lineage(lineage.kind)
 
         def shares(before: Callable[[], Tensor | None] = lineage.shares) -> Tensor | None:
-            earlier = before()
+            earlier = None if name in _SCALING and self._is_size(args[1:2]) else before()
             return None if earlier is None else func(earlier, *args[1:], **kwargs)
 
         return Lineage(lineage.kind, shares=shares)
+
+    def _is_size(self, operands: Any) -> bool:
+        """Whether a plain factor on a sum or a count is one of the batch's sizes, or its inverse."""
+        if not operands or not isinstance(factor := operands[0], int | float) or not factor:
+            return False
+        size = max(abs(factor), 1 / abs(factor))
+        if not any(n > 1 and abs(size - n) <= 1e-5 * n for n in self._sizes):
+            self._constants.add(-size)  # Negated, since a number that was no count may still be a size.
+        return -size not in self._constants
 
     def _is_count(self, operand: Any, name: str) -> bool:
         """Whether a plain number is, or for a product inverts, a count that differs between records."""
         if not isinstance(operand, int | float) or not operand:
             return False
         divisor = operand if name in _DIVIDING else 1 / operand
-        matches = [count for count in self._counts if abs(divisor - count) <= 1e-5 * count]
+        counts = self._counts | {count * size for count in self._counts for size in self._sizes}
+        matches = [count for count in counts if abs(divisor - count) <= 1e-5 * count]
         if not matches:  # Sooner or later a count that is only logged will equal it by chance.
             self._constants.add(divisor)
         return divisor not in self._constants and any(n > 1 and n % self.lineages.rows for n in matches)
