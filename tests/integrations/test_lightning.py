@@ -18,7 +18,9 @@ from . import neighbours
 from .plans import plan_of
 from .support import accuracy_of_example, classifier, flat, named_plan, release, train_step
 
-pytestmark = pytest.mark.filterwarnings("error:Lightning may stop", "error:This loop trains nothing")
+pytestmark = pytest.mark.filterwarnings(
+    "error:Lightning may stop", "error:This loop trains nothing", "error:The last batch had"
+)
 QUIET = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
 
 
@@ -180,6 +182,18 @@ def test_the_stand_in_of_a_spare_part_moves_no_release(monkeypatch):
 def test_a_fit_that_would_stop_early_says_so(options):
     with pytest.warns(UserWarning, match="18 physical batches"):
         assert fit("fixed", 2, **options).private.steps_taken < 9
+
+
+def test_secret_checkpoints_among_the_logs_are_warned_of(tmp_path, recwarn):
+    for folder, warns in [(tmp_path / "guarded", False), (None, True)]:
+        fit("fixed", None, default_root_dir=tmp_path, callbacks=[ModelCheckpoint(folder)])
+        assert any("as secret as the data" in str(each.message) for each in recwarn) == warns
+
+
+def test_an_optimizer_that_gets_no_gradients_is_warned_of(monkeypatch):
+    monkeypatch.setattr(Task, "configure_optimizers", lambda task: torch.optim.SGD(task.parameters()))
+    with pytest.warns(UserWarning, match="trained nothing"):
+        assert fit("fixed", None).private.steps_taken == 0
 
 
 def test_lightnings_own_accumulation_is_refused():

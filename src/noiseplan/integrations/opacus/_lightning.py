@@ -7,6 +7,7 @@ it among its callers, which also works behind a wrapper. Lightning is never impo
 import inspect
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from noiseplan.errors import NoiseplanError
@@ -50,6 +51,19 @@ class Fit:
                 "length each time.",
                 stacklevel=1,
             )
+
+    def warn_of_secrets(self) -> None:
+        """By default Lightning saves the optimizer's state beside its logs, which people share."""
+        for saver in self.trainer.checkpoint_callbacks:
+            folder = Path(getattr(saver, "dirpath", None) or "")
+            is_default = folder.name == "checkpoints" and folder.is_relative_to(self.trainer.log_dir or "")
+            if is_default and not saver.save_weights_only:
+                warnings.warn(
+                    f"Lightning saves checkpoints with its logs, in {folder}. They hold the optimizer's "
+                    "state, which is as secret as the data. Give ModelCheckpoint a dirpath that you guard, "
+                    "or save_weights_only=True, or pass enable_checkpointing=False.",
+                    stacklevel=1,
+                )
 
     def reopen_epoch(self, epoch: int) -> None:
         """A fit that stopped early has counted its unfinished epoch, and would resume one epoch short."""

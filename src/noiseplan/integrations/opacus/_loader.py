@@ -18,6 +18,12 @@ from noiseplan.integrations.opacus._reading import Reader, Request
 from noiseplan.integrations.opacus._recorder import Recorder
 from noiseplan.privacy.plan import Plan
 
+UNSTEPPED = (
+    "The last batch had a backward pass but no step() of the optimizer that make_private returned, so it "
+    "trained nothing. No other optimizer gets the model's gradients. Under Lightning, return that one from "
+    "configure_optimizers."
+)
+
 
 class Absent(NoiseplanError, AttributeError):
     """Says why an attribute is missing, and lets `getattr` with a default go on."""
@@ -140,6 +146,7 @@ class PlanLoader:
         if fit:
             parts = self._counted_parts()
             fit.check(self._plan.steps * parts, len(steps) * parts)
+            fit.warn_of_secrets()
             fit.count_from((cursor.step - steps.start) * parts + cursor.part)
         seed = scope.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
         for ticket, batch in self._reader.read(self._requests(steps.stop), seed):
@@ -153,6 +160,8 @@ class PlanLoader:
                 yield batch
             finally:
                 scope.close(ticket)
+            if self._recorder.ticket is ticket and self._recorder.has_gradients:
+                warnings.warn(UNSTEPPED, stacklevel=2)
 
     def _why_finished(self) -> str:
         steps = self._plan.steps

@@ -123,6 +123,11 @@ class Recorder:
         """The loader's latest batch, until a step uses it."""
         return self._pass.ticket
 
+    @property
+    def has_gradients(self) -> bool:
+        """Whether a backward pass awaits its step."""
+        return bool(self._calls)
+
     def expect(self, ticket: Ticket | None, batch: Any = None) -> None:
         self._pass, self._built_on_gradients = Pass(ticket), False
         self.scope.finish()
