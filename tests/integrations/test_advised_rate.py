@@ -170,7 +170,7 @@ def clipped_sums(plan, *args, **options):
     with (
         patch.object(_make_private, "is_advised", lambda *_: True),
         patch.object(InputScale, "planned", lambda block, weight, _: InputScale(block, weight, 0.5)),
-        patch.object(InputScale, "learn", lambda self, *_: setattr(self, "size", 1.5)),
+        patch.object(InputScale, "learn", lambda self, *_: setattr(self, "size", 0.3)),
         patch.object(Clipper, "clipped_sum", summing),
     ):
         neighbours.releases(plan, *args, **options)

@@ -206,8 +206,8 @@ def test_tuning_scores_each_user_once(make_recipe):
     records = TensorDataset(torch.zeros(len(IDS), 5).double(), torch.zeros(len(IDS)).long())
     quiet = {"sigma": 1e-3, "budget": npl.Budget(rho=1e7), "privacy_unit": "user", "learning_rate": 0.1}
     plan = plan_of(npl.FixedOrder(batch_size=USERS, records=USERS), 1, clip=0.5, **quiet)
-    trial = Trial(recipe, plan, Units(records, IDS, max_records=5), {})
-    assert trial.run(plan, lambda outputs, _: len(outputs) / 5) == pytest.approx(sizes.mean() / 5, abs=1e-3)
+    trial = Trial(recipe, plan, Units(records, IDS, max_records=5), lambda outputs, _: len(outputs) / 5, {})
+    assert trial.run(plan) == pytest.approx(sizes.mean() / 5, abs=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:The recipe's learning rate")

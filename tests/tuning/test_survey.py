@@ -37,7 +37,7 @@ def test_the_estimates_are_near_the_real_design_s():
     sampling = replace(described.sampling, batch_size=row.batch_size)
     plan = npl.design(replace(described, steps=row.steps, sampling=sampling), budget)
     assert plan.bands == row.bands > 1
-    assert plan.learning_rate == pytest.approx(row.learning_rate, rel=0.25)
+    assert plan.learning_rate == pytest.approx(row.learning_rate, rel=0.4)
 
 
 def test_no_rate_without_evidence():

@@ -20,7 +20,6 @@ from noiseplan.models.problem import Problem, problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.drift import USUAL_WIDTH, Drift
-from noiseplan.optimizer.hyperparameters import Group
 from noiseplan.options import Options
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget, check_budget
@@ -123,13 +122,6 @@ def _halvings(most: int, count: int) -> list[int]:
     return sorted({max(1, most >> times) for times in range(count)})
 
 
-def _stretched(group: Group, steps: int) -> Group:
-    turns = np.arange(steps) * len(group.rate) // steps
-    return replace(
-        group, rate=group.rate[turns], momentum=group.momentum[turns], weight_decay=group.weight_decay[turns]
-    )
-
-
 class _Estimator:
     """Chooses as `auto` does with no data, but among Toeplitz strategies alone, which are quick to fit."""
 
@@ -139,7 +131,7 @@ class _Estimator:
 
     def row(self, batch_size: int, epochs: int, is_advised: bool) -> Row:
         spending = self._spending(batch_size, epochs)
-        groups = [_stretched(group, spending.steps) for group in self._problem.unsimulated.groups]
+        groups = [group.stretched(spending.steps) for group in self._problem.unsimulated.groups]
         drift, uniform = Drift(groups, self._problem.clip, batch_size), spending.uniform
         prior = OptimizerAlone(groups).prior(LONG_WIDTH)
         power, baseline = power_spectrum(prior), predicted_error(prior, uniform)
