@@ -71,6 +71,11 @@ class Call:
         tensors = ((i, x) for i, x in enumerate(self.inputs) if isinstance(x, Tensor))
         self.layer.shared.update((i, x.shape) for i, x in tensors if not has_rows(x, rows))
 
+    def doubtful(self, rows: int) -> dict[int, Tensor]:
+        """The `batched` inputs in whose place a shared one has come, as a table of another length."""
+        seen = {(i, len(shape)) for i, shape in self.layer.shared if shape[:1] != (1,)}
+        return {i: x for i, x in self.batched(rows).items() if (i, x.ndim) in seen}
+
     def batched(self, rows: int) -> dict[int, Tensor]:
         """The inputs with a row for each record, and not those that are as long as the batch by chance."""
         if self.is_shared:

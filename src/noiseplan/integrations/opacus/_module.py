@@ -8,6 +8,7 @@ import torch
 from opacus import GradSampleModule
 from torch import nn
 
+from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus._recorder import Recorder
 from noiseplan.integrations.opacus._scope import Scope
 
@@ -48,11 +49,18 @@ class PlanModule(GradSampleModule):
         else:
             setattr(self._module, name, value)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
         """Takes this wrapper's state, or the plain model's."""
+        if assign and not (self.recorder.is_copy or self.recorder.is_finished):
+            raise NoiseplanError(
+                "assign=True would replace the parameters that the optimizer trains, and the model would "
+                "never learn. Drop it, or load the state before make_private."
+            )
         if any(key.startswith(PREFIX) for key in state_dict):
-            return super().load_state_dict(state_dict, *args, **kwargs)
-        return self._module.load_state_dict(state_dict, *args, **kwargs)
+            return super().load_state_dict(state_dict, strict, assign)
+        return self._module.load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """The same, when a module that holds this one is loaded."""

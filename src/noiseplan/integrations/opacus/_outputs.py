@@ -117,6 +117,11 @@ class Outputs:
             return {}
         if self.audience or rows > 1:
             call.note_shared(rows)
+        if self.audience and rows > 1:
+            for i, x in call.doubtful(rows).items():
+                is_trial = True
+                if copies_of(x) or not self.audience.lineages.of(x):
+                    call.layer.shared.add((i, x.shape))
         if is_trial:
             with self.paused():
                 if rows > 1:

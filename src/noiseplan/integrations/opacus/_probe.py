@@ -1,6 +1,7 @@
 """Tries the model on its first batches, for leaks that its structure does not show."""
 
 from collections.abc import Callable, Hashable, Iterable
+from itertools import combinations
 
 import torch
 from torch import Tensor
@@ -10,6 +11,9 @@ from noiseplan.integrations.opacus._calls import Call, Layer, has_rows
 
 # Zero weights downstream leave a trial without evidence, so a layer gets a few.
 TRIALS = 3
+MOST_PASSES = 6
+
+PullBack = Callable[[list[Tensor], list[Tensor]], list[Call]]
 
 
 class Probe:
@@ -42,17 +46,29 @@ class Probe:
         rows: int,
         outputs: list[Tensor],
         last_layer_outputs: list[Tensor],
-        pull_back: Callable[[list[Tensor], list[Tensor]], list[Call]],
+        pull_back: PullBack,
     ) -> None:
         """Clipping row by row bounds a record only if no row of a layer reaches another row of the output."""
         # A model that returns only its loss is tried as far as its last trained layer.
         outputs = _by_record(outputs, rows) or _by_record(last_layer_outputs, rows)
-        if rows < 2 or not outputs:
-            return
+        if rows > 1 and outputs:
+            reached = self._reached(rows, outputs, pull_back)
+            for layer in self._due:
+                self._trials_left[layer] = 0 if layer in reached else max(0, self._trials_left[layer] - 1)
+
+    def check_parts(self, rows: int, layer_outputs: list[Tensor], pull_back: PullBack) -> None:
+        """The same between layers. Each gets every trial, since reaching its own output is no evidence."""
+        if rows > 1 and (outputs := _by_record(layer_outputs, rows)):
+            self._reached(rows, outputs, pull_back)
+            for layer in self._due:
+                self._trials_left[layer] = max(0, self._trials_left[layer] - 1)
+        self._due.clear()
+
+    @staticmethod
+    def _reached(rows: int, outputs: list[Tensor], pull_back: PullBack) -> set[Layer]:
         generator = torch.Generator("cpu").manual_seed(0)
-        half = torch.randperm(rows, generator=generator, device="cpu") < rows // 2
         reached = set()
-        for silent in (half, ~half):
+        for silent in _silences(rows, generator):
             cotangents = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in outputs]
             for cotangent in cotangents:
                 cotangent[silent] = 0
@@ -69,8 +85,20 @@ class Probe:
                         )
                     if touched.any():
                         reached.add(call.layer)
-        for layer in self._due:
-            self._trials_left[layer] = 0 if layer in reached else self._trials_left[layer] - 1
+        return reached
+
+
+def _silences(rows: int, generator: torch.Generator) -> list[Tensor]:
+    """For each backward pass, the rows that get no gradient.
+
+    A sort can map half of a small batch to itself. So there, each row is silent in its own choice of half the
+    passes, and for any two rows some pass silences the one and not the other.
+    """
+    for passes in range(2, MOST_PASSES + 1):
+        if len(choices := list(combinations(range(passes), passes // 2))) >= rows:
+            return [torch.tensor([i in own for own in choices[:rows]], device="cpu") for i in range(passes)]
+    half = torch.randperm(rows, generator=generator, device="cpu") < rows // 2
+    return [half, ~half]
 
 
 def _by_record(tensors: list[Tensor], rows: int) -> list[Tensor]:

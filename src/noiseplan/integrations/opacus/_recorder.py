@@ -37,7 +37,8 @@ from noiseplan.integrations.opacus._scope import Scope
 from noiseplan.integrations.opacus._shared import Audience
 from noiseplan.integrations.opacus._spectral import PowerIterations
 from noiseplan.integrations.opacus._tap import Tap
-from noiseplan.integrations.opacus._watch import unwatched
+from noiseplan.integrations.opacus._watch import graph_of, unwatched
+from noiseplan.integrations.opacus._writes import Writes
 
 PENALTY = (
     "The loss is built on a gradient (create_graph=True), as a gradient penalty is. That reaches the weights "
@@ -81,6 +82,9 @@ class Recorder:
         self._buffers: Buffers | None = None
         self._random_state = torch.get_rng_state()
         self._last_output: list[Tensor] = []
+        self._untried_outputs: list[Tensor] = []
+        """Of layers that ran where the model's own pass cannot try them."""
+        self._writes: Writes | None = None
         self.is_finished = False
         # Makes every tap part of the graph, though nothing before it may need a gradient.
         self._anchor = torch.zeros((), requires_grad=True, device="cpu")
@@ -130,6 +134,7 @@ class Recorder:
 
     def expect(self, ticket: Ticket | None, batch: Any = None) -> None:
         self._pass, self._built_on_gradients = Pass(ticket), False
+        self._writes, self._untried_outputs = None, []
         self.scope.finish()
         if ticket:
             self._power_iterations.advance_to(ticket.step)
@@ -139,6 +144,13 @@ class Recorder:
             self._origins.assign(tensors, ticket)
             self._feed_scaler_if_empty()
             self.scope.open(ticket, tensors, self._anchor, self._report)
+            if watch := self.scope.watch:
+                self._pass = Pass(ticket, audience=self._audience())
+                self._writes = Writes(self._modules, watch.divisors.lineages)
+                watch.before_operation, watch.before_backward = self._writes.check_operation, self._try_parts
+
+    def _audience(self) -> Audience | None:
+        return Audience(watch.divisors.lineages, self._report) if (watch := self.scope.watch) else None
 
     def clear(self) -> None:
         self._calls, self._last_output, self._problem, self._packing = [], [], None, None
@@ -169,6 +181,8 @@ class Recorder:
 
     def calls_for(self, ticket: Ticket) -> list[Call]:
         """The calls since the last `clear`, if they are what the ticket's batch would give."""
+        if self._writes:
+            self._writes.check_replaced()
         if self._problem:
             raise NoiseplanError(PENALTY if self._built_on_gradients else self._problem)
         if not ticket.rows:
@@ -225,10 +239,10 @@ class Recorder:
             return
         with unwatched():
             inputs = list(tensors_in((args, kwargs)))
-            records, watch = self._records((*args, *kwargs.values()), ticket), self.scope.watch
+            records = self._records((*args, *kwargs.values()), ticket)
             check_inputs(records, self._grouped_batch)
             fits = self._origins.claim(records, ticket) if inputs else None
-            audience = Audience(watch.divisors.lineages) if fits and watch else None
+            audience = None if fits is False else self._audience()
             is_merged = fits is False and not records and all(x.shape in self._batch_shapes for x in inputs)
             self._pass = Pass(ticket, fits, audience, is_merged)
             self._probe.start_pass()
@@ -259,12 +273,25 @@ class Recorder:
                 return self.stand_in.leave(output)
             if not self._active or self._rows is None or output is None:
                 return output
-            needs_trial, self._needs_trial = self._needs_trial, False
-            if self._rows > 1 and (audience := self._pass.audience):
-                needs_trial |= self._probe.is_new(audience.broadcasts)
-            if self._probe.is_due or needs_trial:
+            if self._is_trial_due(self._rows):
                 self._probe.check_rows(self._rows, list(tensors_in(output)), last_output, self._pull_back)
         return output
+
+    def _try_parts(self, losses: list[Any]) -> None:
+        """The trial for layers that the loop, or a method such as `model.encode`, called by themselves."""
+        outputs, self._untried_outputs = self._untried_outputs, []
+        if not outputs or not self.ticket or not self._is_trial_due(self.ticket.rows):
+            return
+        with unwatched():
+            reached = set(graph_of(list(tensors_in(losses))))  # The graph of any other may be freed.
+            outputs = [output for output in outputs if output.grad_fn in reached]
+            self._probe.check_parts(self.ticket.rows, outputs, self._pull_back)
+
+    def _is_trial_due(self, rows: int) -> bool:
+        needs_trial, self._needs_trial = self._needs_trial, False
+        if rows > 1 and (audience := self._pass.audience):
+            needs_trial |= self._probe.is_new(audience.broadcasts.items())
+        return needs_trial or self._probe.is_due
 
     def _returned(self, output: Any) -> Any:
         """Taps an output of the model that is a trained parameter."""
@@ -336,12 +363,16 @@ class Recorder:
             raise NoiseplanError(f"{layer.title} must return its tensors alone, or in tuples or dicts.")
         call = Call(layer, *_flatten_call(args, kwargs), {}, packing=self._packing)
         random = not layer.has_rule and not torch.equal(self._random_state, random_state(layer))
-        tapped = self._outputs().tapped(call, outputs, is_trial=self._probe.note(layer), random=random)
+        is_trial = self._probe.note(layer)
+        tapped = self._outputs().tapped(call, outputs, is_trial=is_trial, random=random)
         if watch := self.scope.watch:
             for i, untapped in outputs.items():
                 watch.divisors.carry(untapped, tapped[i])
         if self._buffers:  # inside the model's pass, whose end lets go of them
             self._last_output = list(tapped.values())
+        is_untried = not (self._buffers and self._pass.fits) and torch._C._current_graph_task_id() == -1
+        if is_untried and self._pass.audience and not call.packing:
+            self._untried_outputs = [*(self._untried_outputs if is_trial else []), *tapped.values()]
         return tree_unflatten([tapped.get(i, leaf) for i, leaf in enumerate(leaves)], form)
 
     def _outputs(self) -> Outputs:

@@ -22,7 +22,7 @@ def replayed_gradients(call: Call, rows: int) -> dict[Tensor, Tensor]:
         with _TrackedAlready():
             outputs = run_layer(call, values, {i: x[None] for i, x in record.items()})
         return torch.stack(
-            [(outputs[i].flatten() * backprop).sum() for i, backprop in backprops.items()]
+            [(outputs[i].reshape_as(backprop) * backprop).sum() for i, backprop in backprops.items()]
         ).sum()
 
     backprops = {i: backprop.reshape(rows, -1) for i, backprop in call.backprops.items()}

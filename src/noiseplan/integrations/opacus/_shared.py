@@ -5,6 +5,7 @@ tensor remembers how it was made. At the broadcast it is made again with a copy 
 copies stand in for it. A gradient that reaches it by any other way is refused by whoever made it.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -32,6 +33,15 @@ _PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "baddbmm"}
 _REPEATING = {"expand", "expand_as", "broadcast_to", "repeat", "tile"}
 _BORROWING = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 """These take only a type or a shape from their second argument."""
+_SCALING = {name for name in _BROADCASTING if any(part in name for part in ("mul", "div", "pow"))}
+_PAIRING = _PRODUCTS | {"mm", "mv", "addmm", "linear", "inner", "tensordot", "cdist"}
+"""Given a matrix, these pair each of its rows with every row of the other argument."""
+
+UNSPLIT = (
+    "A tensor that all records share is used where its gradient cannot be split by record. It is as long as "
+    "the batch only by chance. Expand it to the batch, or combine it with the records' tensors before any "
+    "sum over them."
+)
 
 
 @dataclass(eq=False)
@@ -39,7 +49,8 @@ class Audience:
     """The batch that shares the tensors of one forward pass."""
 
     lineages: Lineages
-    broadcasts: set[tuple[str, int, int]] = field(default_factory=set)
+    report: Callable[[str], None]
+    broadcasts: Counter[tuple[str, int, int]] = field(default_factory=Counter)
     """Each one's operation, and the shared tensor's number of dimensions before and after it."""
 
     @property
@@ -104,7 +115,8 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     others = [leaves[i] for i in read if i not in sources]
     kinds = {lineage.kind for x in others if (lineage := audience.lineages.of(x))}
     if kinds & {Kind.LOSS, Kind.POOLED}:  # Sums over the batch, though there may be as many as records.
-        return func(*args, **kwargs)
+        is_scaled = Kind.LOSS in kinds and name in _SCALING
+        return _refused(func(*args, **kwargs), audience) if is_scaled else func(*args, **kwargs)
     is_private = bool(kinds) or any(x.requires_grad for x in others)
     is_in_place = func.__name__ == f"{name}_" or name in {f"__i{each}__" for each in _ARITHMETIC}
     given = list(leaves)
@@ -112,15 +124,17 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not (is_in_place and i == 0) and (ndim := _broadcast_ndim(name, leaves, i, audience.rows)):
             with suppress(RuntimeError):  # vmap cannot repeat one of the operations that made it
                 given[i] = spread(leaves[i], ndim)
-                audience.broadcasts.add((name, leaves[i].ndim, ndim))
+                audience.broadcasts[name, leaves[i].ndim, ndim] += 1
     result = _call(func, given, form)
+    if kinds and any(given[i] is leaves[i] and _reaches_all(name, leaves, i, audience.rows) for i in sources):
+        return _refused(result, audience)
     if is_private or (result is leaves[0] and not is_in_place):
         return result
     if name in _REPEATING and has_rows(result, audience.rows) and _is_narrow(leaves[0], result.ndim):
         with suppress(RuntimeError):
             each = spread(leaves[0], result.ndim)
             result = each.repeat([size // own for size, own in zip(result.shape, each.shape, strict=True)])
-            audience.broadcasts.add((name, leaves[0].ndim, result.ndim))
+            audience.broadcasts[name, leaves[0].ndim, result.ndim] += 1
     # It stays shared until it meets the records: its first dimension may be as long as the batch by chance.
     outputs, layout = tree_flatten(result)
     for place, output in enumerate(outputs):
@@ -146,6 +160,26 @@ def _broadcast_ndim(name: str, leaves: list[Any], place: int, rows: int) -> int:
     return (
         ndim if _is_narrow(shared, ndim) and any(x.ndim == ndim and has_rows(x, rows) for x in tensors) else 0
     )
+
+
+def _reaches_all(name: str, leaves: list[Any], place: int, rows: int) -> bool:
+    """Whether any record can read any row of that argument, which then has no row for each record."""
+    shared = leaves[place]
+    if name == "einsum" and isinstance(leaves[0], str):
+        terms = leaves[0].replace(" ", "").split("->")[0].split(",")
+        return shared.ndim <= 2 and len({term[:1] for term in terms}) > 1
+    if name == "__getitem__" and len(leaves) == 2 and place == 0:
+        return bool(leaves[1].dtype != torch.bool)
+    return (name in _PAIRING and shared.ndim <= 2) or not shared.ndim or len(shared) % rows != 0
+
+
+def _refused(result: Any, audience: Audience) -> Any:
+    """Whoever made a shared tensor refuses such a use, unless its length made it pass for the records'."""
+    report = audience.report
+    for output in tree_leaves(result):
+        if audience.rows > 1 and isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(lambda _: report(UNSPLIT))
+    return result
 
 
 def _is_narrow(shared: Tensor, ndim: int) -> bool:

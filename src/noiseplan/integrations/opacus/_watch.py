@@ -3,7 +3,7 @@
 import inspect
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,8 @@ class Watch:
         self._steady_rows = 1 << usual_rows.bit_length()  # a power of two, so that dividing by it is exact
         self.backprop_scale: float = self.divisor_of([])
         """What turns the running pass's backprops into those of the records' own losses."""
+        self.before_operation: Callable[[Any, Any, dict[str, Any]], None] = lambda *_: None
+        self.before_backward: Callable[[list[Any]], None] = lambda _: None
 
     def start(self) -> None:
         """The user's loop has no block to put a `with` on, so the mode is stacked by hand."""
@@ -88,6 +90,7 @@ class _Mode(TorchFunctionMode):
             kwargs = kwargs | _dropped_weight()
         for watch in watches:
             if traced := watch.divisors.traced((*args, *kwargs.values())):
+                watch.before_operation(func, args, kwargs)
                 result = watch.divisors.run(func, args, kwargs, traced)
                 break
         else:
@@ -111,6 +114,8 @@ def _current_mode() -> _Mode | None:
 
 def _backward(watches: list[Watch], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     losses, leaves = list(args[0]) if isinstance(args[0], list | tuple) else [args[0]], []
+    for watch in watches:
+        watch.before_backward(losses)
     if any(watch.saw_half for watch in watches) and all(isinstance(loss, Tensor) for loss in losses):
         leaves = [leaf for node in graph_of(losses) if (leaf := getattr(node, "variable", None)) is not None]
     gain, hooks = math.prod(watch.gain_for(losses, leaves) for watch in watches), []
