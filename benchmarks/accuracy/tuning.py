@@ -19,9 +19,13 @@ from benchmarks.common import training
 from benchmarks.common.results import interval, print_table, saved
 from noiseplan.tuning.search import STRIDE
 
+# The survey's constant was chosen on the first two.
 SURVEYED = [
     Setting("standardised", "relu-32", "momentum", 2, 10_000, 250, 200, decays=True),
     Setting("minilm", "linear", "adam", 1, 10_000, 250, 200),
+    Setting("table", "relu-32", "adam", 3, 10_000, 250, 200, decays=True),
+    Setting("digits", "relu-100", "sgd", 4, 1_100, 110, 100),
+    Setting("fashion", "linear", "momentum", 0.5, 5_000, 250, 200, decays=True),
 ]
 MAX_EPOCHS = 16
 POORLY_ADVISED = Setting("dinov2", "linear", "momentum", 2, 10_000, 500, 200, decays=True)
@@ -39,7 +43,9 @@ def survey() -> None:
             mark = "recommended" * (row == found.recommended)
             table.append([row.epochs, row.batch_size, f"{row.noise / least:.2f}", f"{scores[-1]:.1f}", mark])
         agreement = stats.spearmanr([-row.noise for row in rows], scores).statistic
-        print(f"{setting.name}: rank correlation {agreement:.2f}, best {max(scores):.1f}")
+        print(
+            f"{setting.name}: rank correlation {agreement:.2f}, from {min(scores):.1f} to {max(scores):.1f}"
+        )
         print_table(["Epochs", "Batch", "Noise", "Accuracy", ""], table)
 
 

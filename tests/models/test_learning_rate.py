@@ -61,7 +61,7 @@ def test_a_far_rate_is_warned_of_and_a_near_one_is_not():
 
 def test_a_large_clip_gets_advice():
     small, large = (npl.design(recipe(clip=clip), BUDGET, "uniform").notes.verdict for clip in (1, 10))
-    assert "a clip of 1 or less" in large
+    assert "use a clip of 1." in large
     assert "a clip of" not in small
 
 

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 import noiseplan as npl
-from noiseplan.optimizer.drift import STRIDE_HARM
+from noiseplan.allocate.response import Noise
+from noiseplan.tuning.survey import COARSENESS
 
 BUDGET = npl.Budget(rho=0.5)
 pytestmark = pytest.mark.filterwarnings("ignore:The recipe's learning rate")
@@ -23,7 +24,7 @@ def test_rows_against_the_closed_form_of_uniform_noise():
     for row in found.rows:
         assert row.steps == row.epochs * 256 // row.batch_size
         drift = (row.epochs / (2 * 0.5)) ** 0.5 * row.steps**0.5 / row.batch_size
-        uniform = np.hypot(drift, STRIDE_HARM) / row.steps
+        uniform = np.hypot(drift, COARSENESS) / row.steps
         assert uniform / row.bands**0.5 < row.noise < uniform  # b bands save less than a factor b in variance
     near = [row for row in found.rows if row.noise <= 1.05 * min(row.noise for row in found.rows)]
     assert found.recommended in near
@@ -38,6 +39,14 @@ def test_the_estimates_are_near_the_real_design_s():
     plan = npl.design(replace(described, steps=row.steps, sampling=sampling), budget)
     assert plan.bands == row.bands > 1
     assert plan.learning_rate == pytest.approx(row.learning_rate, rel=0.4)
+
+
+def test_momentum_gets_no_credit_for_what_it_has_not_delivered():
+    """A gradient that is k steps old has had 1 - 0.9**k of its effect, and so has its noise."""
+    described = replace(recipe(momentum=0.9), steps=12)
+    effects, noise = 1 - 0.9 ** np.arange(1, 13), Noise(np.full(12, 3.0))
+    expected = 3 / 8 * np.linalg.norm(effects) / effects.sum()
+    assert described._problem().drift.surviving_noise(noise) == pytest.approx(expected)
 
 
 def test_no_rate_without_evidence():

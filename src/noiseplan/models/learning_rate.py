@@ -6,7 +6,7 @@ from noiseplan.allocate.response import Noise
 from noiseplan.models.problem import Problem
 
 FAR_FROM_ADVICE = 8.0
-MOST_ADVISED_CLIP = 2.0
+MOST_ADVISED_CLIP = 4.0
 UNMODELLED = "the rule was not measured on this optimizer"
 
 
@@ -38,7 +38,7 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
     if first.clip > MOST_ADVISED_CLIP:
         remarks.append(
             f"The advised rate assumes that most gradients are clipped, which a clip of {first.clip:g} may "
-            "not do. Unless you tuned it, use a clip of 1 or less: a smaller one costs little."
+            "not do. Unless you tuned it, use a clip of 1."
         )
     ratio = first.starting_rate * lr_scale / rate
     if 1 / FAR_FROM_ADVICE < ratio < FAR_FROM_ADVICE or first.starting_rate == rate:

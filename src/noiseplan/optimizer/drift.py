@@ -73,6 +73,13 @@ class Drift:
         tuned = TUNED_HARM * float(np.clip(input_width, *FITTED_WIDTHS) / USUAL_WIDTH) ** WIDTH_POWER
         return tuned / harm if 0 < harm < np.inf else None
 
+    def surviving_noise(self, noise: Noise) -> float:
+        """The drift over the reach, less what momentum has not yet delivered when the run ends."""
+        undecayed = self.undecayed
+        group = OptimizerAlone(undecayed.groups).main_groups()[0][1]
+        motion, delivered = undecayed.motion(noise), abs(final_response(group).sum()) / speeds(group).sum()
+        return float(motion.drift / (motion.reach * delivered))
+
     def advice(self, uniform: Noise, noise: Noise, tracking: bool = False) -> Advice:
         """First restore uniform noise's speed of learning, then raise the rate to its disturbance.
 

@@ -31,6 +31,8 @@ BATCH_SIZES, EPOCH_COUNTS = 6, 5
 """Each is half of the one before."""
 LARGEST_BATCH = 8_192
 FEWEST_STEPS, MOST_STEPS = 10, 50_000
+COARSENESS = 0.006
+"""Over the number of steps, the noise that does as much harm as taking so few. Fitted to real training."""
 NEGLIGIBLE_NOISE = 1.05
 """Less compute is recommended if it leaves no more than this many times the least noise."""
 
@@ -42,7 +44,7 @@ class Row:
     steps: int
     bands: int
     noise: float
-    """What disturbs a parameter, over the farthest that clipped gradients could move it. Lower is better."""
+    """The drift over the farthest that gradients could move a parameter, raised for a run of few steps."""
     learning_rate: float | None
 
 
@@ -145,9 +147,16 @@ class _Estimator:
         noise = uniform
         if proposals:
             noise = choose_by_closed_form(uniform, proposals, lambda n: drift.advice(uniform, n), True).noise
-        motion, factor = drift.undecayed.motion(noise), drift.tuned_factor(noise, self._problem.input_width())
+        factor = drift.tuned_factor(noise, self._problem.input_width())
         rate = rounded(factor * self._problem.starting_rate) if is_advised and factor else None
-        return Row(batch_size, epochs, spending.steps, noise.bands, motion.harm / float(motion.reach), rate)
+        return Row(
+            batch_size,
+            epochs,
+            spending.steps,
+            noise.bands,
+            math.hypot(drift.surviving_noise(noise), COARSENESS / spending.steps),
+            rate,
+        )
 
     def _multiplier(self, spending: Spending, epochs: int, bands: int) -> float:
         """Under Poisson sampling, b bands cost what batches b times as large do, which other rows share."""
