@@ -73,11 +73,11 @@ class Arm:
         run = f"{'test' if testing else 'tune'}-{rate:g}-{seed}"
         return saved(f"geometry/{self.task}-{self.epsilon}/{self.method}/{run}", train)
 
-    def advised_rate(self, uniform_rate: float) -> float:
+    def scaled_rate(self, uniform_rate: float) -> float:
         return rounded(uniform_rate * (1 if self.method == "opacus" else self.plan().lr_scale))
 
     def rate(self) -> float:
-        start = self.advised_rate(TASKS[self.task].first_rate)
+        start = self.scaled_rate(TASKS[self.task].first_rate)
         if TASKS[self.task].is_tuned:
             return start
         return best_rate(lambda rate: self.score(rate, TUNING_SEED, testing=False), start)
@@ -94,14 +94,14 @@ def report(settings: dict[tuple[str, int], tuple[str, ...]]) -> None:
         found = {method: Arm(task, epsilon, method).accuracies() for method in methods}
         stock, auto = Arm(task, epsilon, "opacus"), Arm(task, epsilon, "auto")
         gains = {method: interval(found[method] - found["opacus"], sign="+") for method in methods}
-        rates = f"{stock.rate():g}, {auto.rate():g}, {auto.advised_rate(stock.rate()):g}"
+        rates = f"{stock.rate():g}, {auto.rate():g}, {auto.scaled_rate(stock.rate()):g}"
         scores = [interval(found[method]) for method in HEADLINE]
         headline.append([task, epsilon, *scores, gains["auto"], auto.plan().bands, rates])
         if "plain" in found:
             over_plain = interval(found["auto"] - found["plain"], sign="+")
             ablation.append([task, epsilon, *(gains.get(method, "") for method in DESIGNS), over_plain])
     print_table(
-        ["Recipe", "Epsilon", "Opacus", "auto", "Gain", "Bands", "Rates: Opacus, best, advised"], headline
+        ["Recipe", "Epsilon", "Opacus", "auto", "Gain", "Bands", "Rates: Opacus, best, scaled"], headline
     )
     print_table(["Recipe", "Epsilon", *DESIGNS, "auto over plain"], ablation)
 

@@ -25,7 +25,7 @@ CHANGES = {"spent": (0.03, 0.15), "window": (0.1, 0.6), "damping": (0.3, 3.0), "
 
 def validation_accuracy(arm: Arm, seed: int, balance: float = 1.0, **changes: float) -> float:
     task, plan, whitening = TASKS[arm.task], arm.plan(), whitener._whitening
-    recipe = task.recipe(arm.advised_rate(task.first_rate), seed)
+    recipe = task.recipe(arm.scaled_rate(task.first_rate), seed)
     blocks = blocks_of(recipe.model, list(recipe.model.parameters()))
     layers = [Shapeable(block.name, block.width) for block in blocks]
     geometry = GeometryRule(**changes).choose(layers, plan.noise_multipliers, task.batch_size)
