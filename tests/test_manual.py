@@ -1,0 +1,140 @@
+"""The Python and the links of the README and docs/. For one page: `pytest tests/test_manual.py -k tutorial`.
+
+A page's ```python blocks run in order, in one namespace and an empty folder. One that starts with >>> is a
+doctest, and any other is a script.
+"""
+
+import doctest
+import re
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+OTHER_LANGUAGES = {"sh", "text", "json", "toml"}
+LOOKS_LIKE_PYTHON = re.compile(
+    r"^\s*(>>> |import \w|from [\w.]+ import |[\w, ]+ = (npl|torch)\.)", re.MULTILINE
+)
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@cache
+def tokens(page):
+    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def blocks(page):
+    return [token for token in tokens(page) if token.type in ("fence", "code_block")]
+
+
+def python_blocks(page):
+    return [block for block in blocks(page) if block.info == "python"]
+
+
+def run(page):
+    """Returns the names that the page defines. An error names the page's own line."""
+    names = {"__name__": "__main__"}
+    for block in python_blocks(page):
+        line = block.map[0] + 1
+        if block.content.startswith(">>>"):
+            session = doctest.DocTestParser().get_doctest(block.content, names, page.name, str(page), line)
+            session.globs, report = names, []  # The doctest took a copy.
+            runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.FAIL_FAST)
+            if runner.run(session, out=report.append, clear_globs=False).failed:
+                pytest.fail("".join(report), pytrace=False)
+        else:
+            exec(compile("\n" * line + block.content, page, "exec"), names)
+    return names
+
+
+def lines_of_python_that_is_not_run(page):
+    return [
+        block.map[0] + 1
+        for block in blocks(page)
+        if (
+            "+SKIP" in block.content
+            if block.info == "python"
+            else block.info not in OTHER_LANGUAGES or LOOKS_LIKE_PYTHON.search(block.content)
+        )
+    ]
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    seen = Counter()
+    for opening, heading in zip(tokens(page), tokens(page)[1:], strict=False):
+        if opening.type == "heading_open":
+            text = "".join(part.content for part in heading.children)
+            anchor = re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-")
+            yield f"{anchor}-{seen[anchor]}" if seen[anchor] else anchor
+            seen[anchor] += 1
+
+
+def broken_links(page):
+    parts = (part for token in tokens(page) for part in token.children or ())
+    for link in filter(None, (part.attrGet("href") or part.attrGet("src") for part in parts)):
+        address = urlsplit(link)
+        target = page.parent / unquote(address.path) if address.path else page
+        if not address.scheme and not (
+            target.exists() and (not address.fragment or unquote(address.fragment) in anchors(target))
+        ):
+            yield link
+
+
+@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
+def test_the_python_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page)
+
+
+@each_page
+def test_no_python_is_left_out(page):
+    assert not lines_of_python_that_is_not_run(page), f"Label blocks python, or one of {OTHER_LANGUAGES}."
+
+
+@each_page
+def test_links_resolve(page):
+    assert not [*broken_links(page)]
+
+
+@pytest.fixture
+def page_of(tmp_path):
+    def write(text):
+        (page := tmp_path / "page.md").write_text(text)
+        return page
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("last", "error"), [("1 / (y - 2)", ZeroDivisionError), (">>> y\n3", pytest.fail.Exception)]
+)
+def test_a_wrong_block_fails_after_right_ones(page_of, last, error):
+    with pytest.raises(error, match=r"division by zero|Got:\s+2"):
+        run(page_of(f"```python\nx = 1\n```\n```python\n>>> y = x + 1\n```\n```python\n{last}\n```"))
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        "```py\nf()\n```",
+        "```\nf()\n```",
+        "    f()",
+        "```text\nimport os\n```",
+        "```python\n>>> f()  # doctest: +SKIP\n```",
+    ],
+)
+def test_python_that_is_not_run_is_found(page_of, block):
+    assert lines_of_python_that_is_not_run(page_of(f"# Title\n\n{block}\n")) == [3]
+
+
+def test_broken_links_are_found(page_of):
+    good = "[a](#a-b_c) [a](page.md#a-b_c-1) [a](https://example.org)"
+    page = page_of(f"# A, `b_c`\n# A b_c\n{good} ![a](no.png)\n\n| [a](#no) |\n|---|\n| [a](no.md#a-b_c) |")
+    assert [*broken_links(page)] == ["no.png", "#no", "no.md#a-b_c"]
