@@ -38,7 +38,6 @@ from noiseplan.integrations.flower._wire import naming
 from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
 
-CPU = torch.device("cpu")
 TIMEOUT = 3600.0  # Flower's own default
 
 
@@ -228,10 +227,8 @@ class PlanStrategy(Strategy):
         total = torch.from_numpy(self._cohort.clipped_sum(plan, replies))
         self._cohort = None
         self._interrupted = True  # until the end, so that this noise can never meet a second sum
-        noise = self._noise.draw(step, CPU)
-        self._noise.keep(step, noise)
-        total.add_(noise, alpha=float(plan.clip * plan.noise_multipliers[step]))
-        gradient = (total / -plan.sampling.batch_size).to(noise.dtype)
+        self._noise.add(step, total, float(plan.clip * plan.noise_multipliers[step]))
+        gradient = (total / -plan.sampling.batch_size).to(self._noise.dtype)
         self._save(step + 1, gradient)
         self._apply(step + 1, gradient)
         self._interrupted = False
@@ -304,7 +301,7 @@ class PlanStrategy(Strategy):
                 clients=self._roster.names,
                 nodes=self._roster.nodes,
                 assignment=torch.tensor(self._sampler.assignment),
-                noise_history=self._noise.history,
+                noise_history=self._noise.history_after(rounds_done),
             )
         )
 
@@ -321,7 +318,7 @@ class PlanStrategy(Strategy):
                     f"{file.path} has {was} where this server has {now}. Resume with the model, optimizer "
                     "and scheduler that the run started with."
                 )
-        history = self._noise.history
+        history = self._noise.history_after(0)
         if (
             (saved.noise_history.shape, saved.noise_history.dtype) != (history.shape, history.dtype)
             or getattr(saved.gradient, "shape", None) != (history.shape[1:] if saved.rounds_done else None)
@@ -329,7 +326,8 @@ class PlanStrategy(Strategy):
         ):
             raise damaged("its parts do not fit its round", file.name)
         self._sampler = Sampler(self._plan, len(saved.clients), self._noise.randomness, saved.assignment)
-        self._noise.history, self._roster.nodes = saved.noise_history, saved.nodes
+        self._noise.restore(saved.noise_history, saved.rounds_done)
+        self._roster.nodes = saved.nodes
         self._server.restore(saved.server)
         self._lr_scale = saved.lr_scale  # it belongs with the saved rates, which may be scaled by hand
         if saved.gradient is not None:

@@ -39,7 +39,10 @@ class Masks:
             )
 
     def set_gradient(self, parameter: Tensor, release: Tensor) -> None:
-        gradient = torch.empty_like(parameter).copy_(release.view(parameter.shape))
+        """The gradient is `release` itself where that is laid out like the parameter, to save a copy."""
+        gradient = release.view(parameter.shape).detach()
+        if _layout(gradient) != _layout(parameter):
+            gradient = torch.empty_like(parameter).copy_(gradient)
         if parameter in self._padding:
             gradient[self._padding[parameter]] = 0
         if parameter in self.kept:
@@ -48,3 +51,7 @@ class Masks:
             parameter.grad = through_hooks(parameter, gradient)
         for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
             hook(parameter)
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.stride()

@@ -152,7 +152,7 @@ class PlanOptimizer(DPOptimizer):
         device_type = self._clipper.parameters[0].device.type
         with torch.no_grad(), torch.autocast(device_type, enabled=False), self._recorder.paused():
             total = self._clipper.clipped_sum(calls, ticket, self._loss_scale())
-            if self._partial_sum is not None:
+            if ticket.part and self._partial_sum is not None:
                 total += self._partial_sum
             if ticket.is_last:
                 self._release(total, ticket)
@@ -173,18 +173,19 @@ class PlanOptimizer(DPOptimizer):
         )
 
     def _release(self, clipped_sum: Tensor, ticket: Ticket) -> None:
-        total = self._ranks.total(clipped_sum, (ticket.step, self._resumed_from))
-        noise, multiplier = self._noise.draw(ticket.step, total.device), self.noise_multiplier
-        release, moments = total[: len(noise)], total[len(noise) :]
-        release.add_(noise, alpha=self.max_grad_norm * multiplier)
-        if len(moments):
-            moments.add_(self._noise.independent(ticket.step, moments), alpha=self.max_grad_norm * multiplier)
-        total /= self.expected_batch_size
-        # The step is counted before anyone can see it, whatever fails afterwards.
-        self._noise.keep(ticket.step, noise)
+        # Ranks that drew in different ways would release one sum under two noises.
+        drawing = self._noise.drawing(clipped_sum.device)
+        total = self._ranks.total(clipped_sum, (ticket.step, self._resumed_from, *drawing))
+        multiplier = self.noise_multiplier
+        # The step is counted before its noise is drawn or anyone can see it, whatever fails afterwards.
         self._cursor.advance(ticket)
         self._partial_sum = None
         self._recorder.is_finished = self.steps_taken == self._plan.steps
+        release, moments = total.tensor_split([sum(self._clipper.sizes)])
+        self._noise.add(ticket.step, release, self.max_grad_norm * multiplier)
+        if len(moments):
+            moments.add_(self._noise.independent(ticket.step, moments), alpha=self.max_grad_norm * multiplier)
+        total /= self.expected_batch_size
         shaper, deviation = self._clipper.shaper, multiplier / self.expected_batch_size
         if shaper:
             shaper.restore(release[None].split(self._clipper.sizes, 1), ticket.step, self._plan.bands > 1)
@@ -254,7 +255,7 @@ class PlanOptimizer(DPOptimizer):
             records=self._cursor.sampler.records,
             sizes=self._clipper.sizes,
             assignment=torch.tensor(self._cursor.sampler.assignment, device="cpu"),
-            noise_history=self._noise.history.to("cpu", copy=True),
+            noise_history=self._noise.history_after(self.steps_taken).to("cpu", copy=True),
             signature=self._signature(),
             geometry=saved_whiteners(self._clipper.shaper),
             advised_factor=self._advised_factor,
@@ -279,7 +280,7 @@ class PlanOptimizer(DPOptimizer):
             raise NoiseplanError(
                 f"The checkpoint does not fit this optimizer ({error}). Build it as the interrupted run did."
             ) from error
-        self._noise.history.copy_(saved.noise_history)
+        self._noise.restore(saved.noise_history, saved.steps_taken)
         if self._clipper.shaper:
             self._clipper.shaper.whiteners = whiteners
         self._advised_factor = saved.advised_factor  # It belongs with the saved rates.
@@ -309,8 +310,8 @@ class PlanOptimizer(DPOptimizer):
                 "The checkpoint is from a run at plan.learning_rate, which rescales the first layer, and "
                 "this optimizer has another rate. Build it and call make_private as the interrupted run did."
             )
-        history = saved.noise_history
-        if history.shape != self._noise.history.shape or not history.isfinite().all():
+        history, own = saved.noise_history, self._noise.history_after(self.steps_taken)
+        if history.shape != own.shape or not history.isfinite().all():
             raise damaged("its noise history does not fit the plan")
         if history.dtype not in (torch.float32, torch.float64):
             raise damaged(f"its noise history was rounded to {history.dtype}")
@@ -321,7 +322,7 @@ class PlanOptimizer(DPOptimizer):
             )
         if self.steps_taken and not (
             saved.assignment.tolist() == self._cursor.sampler.assignment.tolist()
-            and torch.equal(history.to(self._noise.history), self._noise.history)
+            and torch.equal(history.to(own), own)
         ):
             raise NoiseplanError(
                 "The checkpoint is from another run of this plan, with other batches or noise than the steps "
