@@ -1,12 +1,16 @@
 import csv
 import json
 import pickle
+import re
+from dataclasses import replace
 from html.parser import HTMLParser
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 import noiseplan as npl
+from noiseplan.cli.study import print_study
 
 BUDGET = npl.Budget(rho=1)
 PLAN, MODEL = "=$\\frac$<b>&_日本", " @<script>alert(1)</script>"
@@ -39,6 +43,17 @@ def test_names_stay_text_in_the_page_and_its_charts(study, tmp_path):
     assert not {"script", "b"} & set(page.tags)
     for found in ((["td"], MODEL), (["td"], PLAN), (["text"], PLAN)):
         assert found in page.texts
+
+
+def test_a_factor_on_the_rate_is_not_shown_as_the_advised_rate(study, tmp_path, capsys, monkeypatch):
+    plans = study.plans | {PLAN: replace(study.plans[PLAN], lr_scale=3, learning_rate=0.07)}
+    study = replace(study, plans=plans, lr_scales=study.lr_scales | {PLAN: 5})
+    cells = [text for tags, text in Page(study, tmp_path).texts if tags in (["th"], ["td"]) and text.strip()]
+    for pair in (("Plan's lr_scale", "Tested lr_scale"), ("\xd73", "\xd75")):
+        assert pair in pairwise(cells)
+    monkeypatch.setenv("COLUMNS", "300")
+    print_study(study)
+    assert re.search(r"Plan's lr_scale +Tested lr_scale.* x3 +x5", capsys.readouterr().out, re.DOTALL)
 
 
 def test_the_page_is_whole_in_order_and_needs_nothing_else(make_recipe, tmp_path):

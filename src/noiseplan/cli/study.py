@@ -17,7 +17,16 @@ def print_study(study: Study) -> None:
     """The verdict comes last, where it stays on the screen."""
     _print_table(
         "Plans",
-        ("Plan", "Spends", "Length", "Bands", "Geometry", "Rate advised", "Rate run", "Design time"),
+        (
+            "Plan",
+            "Spends",
+            "Length",
+            "Bands",
+            "Geometry",
+            "Plan's lr_scale",
+            "Tested lr_scale",
+            "Design time",
+        ),
         [
             (
                 name,
