@@ -20,6 +20,17 @@ OTHER_LANGUAGES = {"sh", "text", "json", "toml"}
 LOOKS_LIKE_PYTHON = re.compile(
     r"^\s*(>>> |import \w|from [\w.]+ import |[\w, ]+ = (npl|torch)\.)", re.MULTILINE
 )
+LEARNED = "(model(features).argmax(1) == features[:, :3].argmax(1)).float().mean() > 0.7"
+# What a page's scripts must achieve, in the page's own names. A doctest shows its results itself.
+OUTCOMES = {
+    "README.md": LEARNED,
+    "frameworks.md": f"{LEARNED} and trainer.optimizers[0].steps_taken == plan.steps",
+    "optax.md": "((inputs @ params).argmax(1) == targets).mean() > 0.7 and not [*batches]",
+    "trainer.md": "trainer.state.global_step == plan.steps",
+    "training.md": f"{LEARNED} and optimizer.steps_taken == plan.steps",
+    "tutorial.md": "plan.steps == 48 and accuracy > 0.7 and plan.certificate.attack_rate(0.01) < 0.1",
+    "units.md": "len(inputs) == 2000 and optimizer.steps_taken == plan.steps",
+}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -90,7 +101,38 @@ def broken_links(page):
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
 def test_the_python_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run(page)
+    names = run(page)
+    if outcome := OUTCOMES.get(page.name):
+        assert eval(outcome, names)
+
+
+def test_the_flower_apps_train_the_federated_plan(tmp_path, monkeypatch):
+    """Running that page only defines its two apps."""
+    import torch
+    from flwr.app import Context, RecordDict
+    from flwr.supercore.task_identity import TaskIdentity
+
+    from .integrations.federation import Federation
+
+    monkeypatch.chdir(tmp_path)
+    for name in ("_task_id", "_run_id", "_node_id"):
+        monkeypatch.setattr(TaskIdentity, name, 1)
+    model = run(ROOT / "docs" / "federated.md")["model"]
+    apps = run(ROOT / "docs" / "flower.md")
+
+    class Clinics(Federation):
+        def _answer(self, message):
+            node = message.metadata.dst_node_id
+            return apps["client_app"](
+                message, Context(1, node, {"client-name": self.nodes[node]}, RecordDict(), {})
+            )
+
+    clinics = Clinics([f"clinic-{number}" for number in range(100)])
+    apps["server_app"](clinics, Context(1, 1, {}, RecordDict(), {"folder": str(tmp_path)}))
+    model.load_state_dict(torch.load("model.pt"))
+    features = torch.randn(1000, 20)
+    accuracy = (model(features).argmax(1) == features[:, :3].argmax(1)).float().mean()
+    assert accuracy > 0.7  # Guessing gives a third.
 
 
 @each_page
