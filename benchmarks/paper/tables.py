@@ -1,42 +1,36 @@
 """The experiments of Biccari and Song (arXiv:2610.39954), with plans from noiseplan's public API.
 
-    python -m benchmarks.paper.tables path/to/paper_tasks.py [--full]
+    python -m benchmarks.paper.tables [path/to/reference.py] [--full]
 
-An independent NumPy implementation of the tasks trains on the private records. Every cell is saved.
+Every method gets the paper's path counts and whole batches. Every cell is saved, so a stopped run resumes.
 """
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
-from scipy import stats
 
 from benchmarks.common.results import half_width, print_table
-from benchmarks.paper.cells import NOISELESS, PERTURBED, Effort, Problem
-from benchmarks.paper.recipes import load_reference
-from noiseplan.allocate.selection.intervals import LEVEL
+from benchmarks.paper.cells import NOISELESS, PERTURBED, Problem
+from benchmarks.paper.paired import LEVEL, signed_rank
+from benchmarks.paper.reference import Reference
+from benchmarks.paper.tasks import HEAD, PATHS, RESTART
 from noiseplan.study.rows import holm
 
-TABULAR, CONSTANT, RESTART, HEAD = "tabular", "fashion-constant", "fashion-restart", "nonlinear-head"
-EFFORTS = {
-    TABULAR: Effort(64, 256),
-    CONSTANT: Effort(2, 16),
-    RESTART: Effort(2, 16),
-    HEAD: Effort(32, 64, 48),
-}
-FULL_EFFORTS = {TABULAR: Effort(256, 512), CONSTANT: Effort(8, 256), RESTART: Effort(8, 256)}
-FULL_EFFORTS[HEAD] = Effort(128, 512)
 RHOS = (0.25, 0.5, 1.0)
 SOLVERS = ("pb-amd", "nonlinear")
-HEAD_BASELINES = ("learning-rate", "decay", "geometric", NOISELESS, "linearized")
+MAIN_PAIRS = [("nonlinear", "linearized"), ("nonlinear", NOISELESS)]
+"""Does nonlinear design beat linearized? These tests are a family of their own."""
+OTHER_PAIRS = [
+    *((solver, baseline) for solver in SOLVERS for baseline in ("learning-rate", "decay", "geometric")),
+    *(("pb-amd", "linearized"), ("pb-amd", NOISELESS), ("nonlinear", "pb-amd")),
+]
 
 Problems = dict[str, list[Problem]]
 
 
 def scores(problems: list[Problem], method: str, rho: float, measure: str = "tracking") -> np.ndarray:
-    return np.array([problem.score(method, rho)[measure] for problem in problems])
+    return np.array([problem.score(problem.charges(method, rho))[measure] for problem in problems])
 
 
 def reduction(problems: list[Problem], rho: float, method: str, baseline: str) -> np.ndarray:
@@ -49,13 +43,14 @@ def bounds(values: np.ndarray) -> str:
     return f"{mean:.2f} [{mean - half:.2f}, {mean + half:.2f}]"
 
 
-def against_uniform(problems: Problems, cases: Sequence[tuple[str, float]]) -> None:
-    methods = ("learning-rate", "linearized", *SOLVERS)
+def against_uniform(problems: Problems, rhos: Sequence[float]) -> None:
+    methods = (*SOLVERS, "linearized", "learning-rate")
     rows = [
-        [f"{name}, rho {rho:g}", *(bounds(reduction(problems[name], rho, one, "uniform")) for one in methods)]
-        for name, rho in cases
+        [name, rho, *(bounds(reduction(seeds, rho, method, "uniform")) for method in methods)]
+        for name, seeds in problems.items()
+        for rho in rhos
     ]
-    print_table(["Reduction against uniform, %", *methods], rows)
+    print_table(["Reduction against uniform, %", "rho", *methods], rows)
 
 
 def restart(problems: list[Problem], rhos: Sequence[float]) -> None:
@@ -75,43 +70,41 @@ def restart(problems: list[Problem], rhos: Sequence[float]) -> None:
     print_table(["Restart at rho 0.5, reduction, %", "Designed on clean data", "On perturbed data"], rows)
 
 
-def head(problems: list[Problem], rhos: Sequence[float]) -> None:
-    """One family of two-sided tests: every row of the table."""
-    pairs = [(solver, baseline) for solver in SOLVERS for baseline in HEAD_BASELINES]
-    cases = [(rho, *pair) for rho in rhos for pair in (*pairs, ("nonlinear", "pb-amd"))]
-    found = [reduction(problems, *case) for case in cases]
-    adjusted = holm([stats.ttest_1samp(values, 0).pvalue if values.any() else 1 for values in found])
-    rows = [
-        [*case, bounds(values), f"{(values > 0).sum()} of {len(values)}", f"{p:.2g}", _verdict(values, p)]
-        for case, values, p in zip(cases, found, adjusted, strict=True)
-    ]
-    print_table(["Head, rho", "Method", "Baseline", "Reduction, %", "Lower in", "Holm's p", "Finding"], rows)
-
-
-def _verdict(reductions: np.ndarray, p_value: float) -> str:
-    return "unresolved" if not p_value < LEVEL else "better" if reductions.mean() > 0 else "worse"
+def head(problems: list[Problem], rhos: Sequence[float], pairs: Sequence[tuple[str, str]]) -> None:
+    """One family of tests: every row of the table."""
+    cases = [(rho, *pair) for rho in rhos for pair in pairs]
+    tests = [signed_rank(*(scores(problems, method, rho) for method in pair)) for rho, *pair in cases]
+    rows = []
+    for case, test, p_value in zip(cases, tests, holm([test.p_value for test in tests]), strict=True):
+        values = reduction(problems, *case)
+        finding = "unresolved" if p_value >= LEVEL else "better" if test.estimate > 0 else "worse"
+        typical = f"{test.estimate:.2f} [{test.low:.2f}, {test.high:.2f}]"
+        lower = f"{(values > 0).sum()} of {len(values)}"
+        rows.append([*case, bounds(values), typical, lower, f"{p_value:.2g}", finding])
+    header = ["Head, rho", "Method", "Baseline", "Mean, %", "Typical, %", "Lower in", "Holm's p", "Finding"]
+    print_table(header, rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("reference", type=Path)
+    parser.add_argument("reference", type=Reference, nargs="?", help="an outside implementation to check by")
     parser.add_argument("--seeds", type=int, default=10, help="problem seeds, at least 2")
-    parser.add_argument("--full", action="store_true", help="every task at every rho, with the paper's paths")
-    parser.add_argument("--head-paths", type=int, help="design paths on the head, for pb-amd and geometric")
+    parser.add_argument("--tasks", nargs="+", choices=PATHS, default=list(PATHS))
+    parser.add_argument("--full", action="store_true", help="every table at rho 0.25, 0.5 and 1")
     arguments = parser.parse_args()
     if arguments.seeds < 2:
         parser.error("an interval needs at least 2 seeds")
-    reference, full = load_reference(arguments.reference), arguments.full
-    efforts = dict(FULL_EFFORTS if full else EFFORTS)
-    if arguments.head_paths:
-        efforts[HEAD] = replace(efforts[HEAD], design_paths=arguments.head_paths)
-    problems = {
-        name: [Problem(reference, name, seed, effort) for seed in range(arguments.seeds)]
-        for name, effort in efforts.items()
-    }
-    against_uniform(problems, [(name, rho) for name in problems for rho in (RHOS if full else [0.5])])
-    restart(problems[RESTART], RHOS if full else [0.25])
-    head(problems[HEAD], RHOS if full else [0.5, 0.25])
+    problems = {name: [Problem(name, seed) for seed in range(arguments.seeds)] for name in arguments.tasks}
+    if arguments.reference:
+        for name, (first, *_) in problems.items():
+            arguments.reference.check(name, first.task)
+    if others := {name: seeds for name, seeds in problems.items() if name != HEAD}:
+        against_uniform(others, RHOS if arguments.full else [0.5])
+    if RESTART in problems:
+        restart(problems[RESTART], RHOS if arguments.full else [0.25])
+    if HEAD in problems:
+        for pairs in MAIN_PAIRS, OTHER_PAIRS:
+            head(problems[HEAD], RHOS if arguments.full else [0.5, 0.25], pairs)
 
 
 if __name__ == "__main__":
