@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Gradients
 from noiseplan.gradients.geometry.blocks import Block
 from noiseplan.simulate.adjoint import State
@@ -49,12 +48,16 @@ class Training(Descent):
         return summed(sums, self.parameters(state)) * (self.batch_size / records_in(batch) / self.clip)
 
     def record_gradients(self, point: Tensor, batch: Batch, seed: int) -> list[Gradients]:
-        if self.gradients.has_dropout:
-            seed_globally(self._device, seed)
+        self._seed_dropout(seed)
         return self.gradients(point, batch)
 
     def _clipped_sum(self, batch: Batch, seed: int, point: Tensor) -> Tensor:
-        return clipped_sum(self.record_gradients(point, batch, seed), self.clip, self.smooth_clip)
+        self._seed_dropout(seed)
+        return self.gradients.clipped_sum(point, batch, self.clip, self.smooth_clip)
+
+    def _seed_dropout(self, seed: int) -> None:
+        if self.gradients.has_dropout:
+            seed_globally(self._device, seed)
 
 
 @lru_cache(maxsize=4)

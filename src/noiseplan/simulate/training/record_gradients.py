@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
+from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Dense, Gradients, combine
 from noiseplan.gradients.rules import Rule
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
 from noiseplan.simulate.descent import Differentiator
 from noiseplan.simulate.network.kernels import unfused
+from noiseplan.simulate.training.perceptron import Perceptron
 
 Forward = Callable[..., Any]
 
@@ -30,6 +32,17 @@ class RecordGradients(Differentiator, ABC):
     @abstractmethod
     def __call__(self, flat: Tensor, batch: Batch) -> list[Gradients]:
         """The gradients of each parameter at `flat`, which is (paths, size)."""
+
+    def clipped_sum(self, flat: Tensor, batch: Batch, clip: float, smooth: bool) -> Tensor:
+        if self._perceptron and self._perceptron.takes(batch):
+            return self._perceptron.clipped_sum(flat, batch, clip, smooth)
+        return clipped_sum(self(flat, batch), clip, smooth)
+
+    @cached_property
+    def _perceptron(self) -> Perceptron | None:
+        # Only Together has been shown that the loss takes each row as a record.
+        is_by_row = type(self) is Together and not self.has_dropout
+        return Perceptron.of(self.network, self.loss_is_mean) if is_by_row else None
 
 
 class Looped(RecordGradients):
