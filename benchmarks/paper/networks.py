@@ -17,12 +17,14 @@ class Logistic:
 
     inputs: int
 
+    loss = nn.BCEWithLogitsLoss()
+
     def module(self) -> nn.Module:
         return nn.Linear(self.inputs, 1, bias=False)
 
-    @staticmethod
-    def loss(outputs: Tensor, labels: Tensor) -> Tensor:
-        return functional.softplus(outputs.squeeze(1) * (1 - 2 * labels)).mean()
+    def targets(self, labels: Tensor) -> Tensor:
+        """As the loss takes them."""
+        return labels.unsqueeze(1).float()
 
     def predictions(self, points: Tensor, features: Tensor) -> Tensor:
         return (points @ features.T > 0).long()
@@ -41,11 +43,14 @@ class TwoLayers:
     width: int
     classes: int = 10
 
-    loss = staticmethod(functional.cross_entropy)
+    loss = nn.CrossEntropyLoss()
 
     def module(self) -> nn.Module:
         layers = nn.Linear(self.inputs, self.width), nn.Softplus(), nn.Linear(self.width, self.classes)
         return nn.Sequential(*layers)
+
+    def targets(self, labels: Tensor) -> Tensor:
+        return labels
 
     def random_point(self, generator: torch.Generator) -> Tensor:
         """Weights have variance 1 / fan-in, and biases are zero."""

@@ -1,92 +1,94 @@
-"""The nonlinear method against an independent NumPy PB-AMD, on the paper's four tasks at rho 0.5.
+"""The nonlinear method against PB-AMD, on the paper's four tasks at rho 0.5.
 
-    python -m benchmarks.paper.solver path/to/paper_tasks.py
+    python -m benchmarks.paper.solver [path/to/reference.py]             # times, over three seeds
+    python -m benchmarks.paper.solver [path/to/reference.py] --errors    # tracking errors, over ten
 
-The reference's plans are saved, since the head takes minutes a seed. Times are never saved: both sides
-run in this process, warm, with the same threads.
+PB-AMD has the paper's paths and batches, and nonlinear has its default options. Times are never saved: both
+sides run in this process, warm, with the same threads. The errors' cells are, and the tables share them.
 """
 
 import argparse
 import time
-from pathlib import Path
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
-import noiseplan as npl
 from benchmarks.common.results import interval, print_table, saved
-from benchmarks.paper.recipes import as_recipe, load_reference
+from benchmarks.paper.cells import BY_DEFAULT, Problem
+from benchmarks.paper.reference import Reference
+from benchmarks.paper.tasks import PATHS
 
 RHO = 0.5
-EVALUATION_PATHS = {"tabular": 512, "fashion-constant": 64, "fashion-restart": 64, "nonlinear-head": 512}
+NONLINEAR = "nonlinear" + BY_DEFAULT
 
 
-def theirs(reference: ModuleType, name: str, task: Any, seed: int) -> list[float]:
-    return reference.pb_amd(task, RHO, task.noise(reference.PATHS[name], 1_000 + seed))[0].tolist()
+def pb_amd(problem: Problem, reference: Reference | None) -> Callable[[], np.ndarray]:
+    """With the task already built, so that a call times the solver alone."""
+    if reference:
+        return partial(reference.pb_amd, problem.name, reference.twin(problem.task), RHO, problem.seed)
+    return lambda: problem.design("pb-amd", RHO).charges
 
 
-def ours(reference: ModuleType, task: Any, seed: int) -> np.ndarray:
-    return npl.design(
-        as_recipe(task), npl.Budget(rho=RHO), "nonlinear", "tracking", reference.FLOOR, seed
-    ).charges
+def errors(names: list[str], seeds: int, reference: Reference | None) -> None:
+    def excess(problem: Problem) -> float:
+        cell = f"paper/{problem.name}-{problem.seed}-{RHO:g}-{'reference' if reference else 'pb-amd'}"
+        plans = problem.charges(NONLINEAR, RHO), saved(cell, lambda: pb_amd(problem, reference)().tolist())
+        ours, theirs = (problem.score(np.array(charges))["tracking"] for charges in plans)
+        return 100 * (ours / theirs - 1)
 
-
-def saved_plan(reference: ModuleType, name: str, task: Any, seed: int) -> list[float]:
-    return saved(f"solver/{name}-{seed}", lambda: theirs(reference, name, task, seed))
-
-
-def quality(reference: ModuleType, seeds: int) -> None:
     rows = []
-    for name, paths in EVALUATION_PATHS.items():
-        excess = []
-        for seed in range(seeds):
-            task = reference.make(name, seed)
-            noise = task.noise(paths, 2_000 + seed)
-            plans = ours(reference, task, seed), np.array(saved_plan(reference, name, task, seed))
-            mine, baseline = (task.tracking(plan, noise, task.private).mean() for plan in plans)
-            excess.append(100 * (mine / baseline - 1))
-        rows.append(
-            [
-                name,
-                interval(excess, 3, "+"),
-                f"{max(excess):+.3f}",
-                f"{np.sum(np.array(excess) < 0)} of {seeds}",
-            ]
-        )
+    for name in names:
+        found = np.array([excess(Problem(name, seed)) for seed in range(seeds)])
+        rows.append([name, interval(found, 3, "+"), f"{found.max():+.3f}", f"{(found < 0).sum()} of {seeds}"])
     print_table(["Task", "Private tracking error above PB-AMD's, %", "Worst seed", "Lower in"], rows)
 
 
-def speed(reference: ModuleType, seeds: int) -> None:
+def times(names: list[str], seeds: int, reference: Reference | None, clock: Callable[[], float]) -> None:
+    def seconds(solve: Callable[[], object]) -> float:
+        start = clock()
+        solve()
+        return clock() - start
+
     rows, ratios = [], []
-    for name in EVALUATION_PATHS:
-        seconds = np.zeros(2)
-        for seed in range(seeds):
-            task = reference.make(name, seed)
-            ours(reference, task, seed + 100)  # Warms both sides' kernels.
-            task.value_and_gradient(np.full(len(task.rates), 0.01), task.noise(2, 0), task.start)
-            start = time.perf_counter()
-            theirs(reference, name, task, seed)
-            middle = time.perf_counter()
-            ours(reference, task, seed)
-            seconds += np.array([middle - start, time.perf_counter() - middle]) / seeds
-        ratios.append(seconds[0] / seconds[1])
-        rows.append([name, f"{seconds[0]:.2f}", f"{seconds[1]:.2f}", f"{ratios[-1]:.1f}x"])
+    for name in names:
+        Problem(name, seeds).design(NONLINEAR, RHO)  # Warms our kernels, as its check did the reference's.
+        found = []
+        for problem in (Problem(name, seed) for seed in range(seeds)):
+            problem.task  # noqa: B018 - built before the clock starts
+            solvers = pb_amd(problem, reference), partial(problem.design, NONLINEAR, RHO)
+            found.append([seconds(solve) for solve in solvers])
+        theirs, ours = np.mean(found, 0)
+        ratios.append(theirs / ours)
+        rows.append([name, f"{theirs:.2f}", f"{ours:.2f}", f"{ratios[-1]:.1f}x"])
     rows.append(["geometric mean", "", "", f"{np.exp(np.log(ratios).mean()):.1f}x"])
     print_table(["Task", "PB-AMD, s", "nonlinear, s", "Ratio"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("reference", type=Path)
-    parser.add_argument("--seeds", type=int, default=10, help="problem seeds for the tracking error")
-    parser.add_argument("--timed-seeds", type=int, default=1, help="problem seeds for the times")
+    parser.add_argument("reference", type=Reference, nargs="?", help="an outside PB-AMD, in place of ours")
+    parser.add_argument("--errors", action="store_true", help="compare tracking errors, and not times")
+    parser.add_argument("--seeds", type=int, help="problem seeds: 3 for times, 10 for errors")
+    parser.add_argument("--tasks", nargs="+", choices=PATHS, default=list(PATHS))
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine, with OMP_NUM_THREADS=1")
     arguments = parser.parse_args()
-    reference = load_reference(arguments.reference)
-    if arguments.timed_seeds:
-        speed(reference, arguments.timed_seeds)
-    if arguments.seeds:
-        quality(reference, arguments.seeds)
+    names, reference = arguments.tasks, arguments.reference
+    if arguments.seeds is not None and arguments.seeds < 1:
+        parser.error("--seeds must be at least 1")
+    for name in names if reference else ():
+        reference.check(name, Problem(name, 0).task)
+    whose = "the outside reference's" if reference else "noiseplan's own pb-amd, as no reference was given"
+    print(f"PB-AMD is {whose}.\n", flush=True)
+    if arguments.errors:
+        errors(names, arguments.seeds or 10, reference)
+    else:
+        times(
+            names,
+            arguments.seeds or 3,
+            reference,
+            time.process_time if arguments.cpu_time else time.perf_counter,
+        )
 
 
 if __name__ == "__main__":

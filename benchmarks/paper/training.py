@@ -43,7 +43,7 @@ class Task:
             self.network.loss,
             optimizer,
             torch.optim.lr_scheduler.LambdaLR(optimizer, self.rates.__getitem__),
-            public_data=TensorDataset(*self.public),
+            public_data=TensorDataset(self.public.features, self.network.targets(self.public.labels)),
             steps=len(self.rates),
             clip=self.clip,
             sampling=npl.AnyBatches(batch_size=self.batches.shape[1]),
