@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 from noiseplan.gradients.rules import is_patched
 from noiseplan.simulate.batches import Batch
@@ -79,7 +80,7 @@ class Perceptron:
         return None
 
     def takes(self, batch: Batch) -> bool:
-        return isinstance(batch[0], Tensor) and (self.flattens or batch[0].dim() == 2)
+        return self.flattens or _features(batch).dim() == 2
 
     def keeps_apart(self, records: Batch) -> bool:
         """Whether its form alone shows that none of these records breaks the loss or affects another."""
@@ -122,7 +123,7 @@ class _Pass:
     def __init__(self, model: Perceptron, flat: Tensor, batch: Batch, clip: float, smooth: bool) -> None:
         self.model, self.clip, self.smooth = model, clip, smooth
         self.parameters = model.split(flat)
-        self.inputs, self.slopes = [batch[0].flatten(1).T], []
+        self.inputs, self.slopes = [_features(batch).flatten(1).T], []
         outputs = _affine(*self.parameters[0], self.inputs[0])
         for activation, parameters in zip(model.activations, self.parameters[1:], strict=True):
             self.inputs.append(activation.value(outputs))
@@ -201,6 +202,11 @@ def _is_stock(layer: nn.Module, network: Network) -> bool:
         and len(layer._forward_hooks) == is_ruled
         and not any(hooks + global_hooks)
     )
+
+
+def _features(batch: Batch) -> Tensor:
+    """The model takes one tensor, which a dict or a tuple may hold."""
+    return batch[0] if isinstance(batch[0], Tensor) else tree_leaves(batch[0])[0]
 
 
 def _affine(weights: Tensor, biases: Tensor | None, inputs: Tensor) -> Tensor:
