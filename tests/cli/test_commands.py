@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -350,6 +351,40 @@ def test_design_and_show_say_where_a_geometry_spends_unless_it_is_turned_off(run
     assert "with a geometry (chosen by auto)" in out
     assert answer(run(*words.split(), "--no-geometry", "--json"))["geometry"] is None
     assert "geometry" not in run("show", "plan.json")[1].lower()
+
+
+SLOW_LEARNER = """
+import torch, noiseplan as npl
+torch.manual_seed(0)
+model, inputs = torch.nn.Linear(4, 2), torch.randn(40, 4)
+recipe = npl.Recipe(
+    model, torch.nn.CrossEntropyLoss(), torch.optim.SGD(model.parameters(), lr=0.01), steps=2, clip=1,
+    sampling=npl.AnyBatches(batch_size=200), public_data=list(zip(inputs, inputs[:, :2].argmax(1))),
+)
+"""
+
+
+def test_only_the_scripts_own_warnings_show_their_source(run, monkeypatch):
+    shown = []
+    monkeypatch.setattr(
+        warnings, "showwarning", lambda *told: shown.append(warnings.formatwarning(*told[:4]))
+    )
+    Path("train.py").write_text(f"import warnings; warnings.warn('Mine.'){SLOW_LEARNER}")
+    assert run("design", "train.py:recipe", "--rho", 1, "--method", "uniform")[0] == 0
+    assert "train.py:1: UserWarning: Mine." in shown[0]
+    assert shown[-1].startswith("Warning: The recipe's learning rate, 0.01, is")
+    assert shown[-1].count("\n") == 1
+
+
+@pytest.mark.filterwarnings("ignore:The recipe's learning rate")
+def test_compare_says_when_the_saved_plan_does_not_hold_the_tested_rate(run):
+    Path("train.py").write_text(SLOW_LEARNER)
+    command = "compare train.py:recipe --rho 1 --method decay --repeats 2 --no-perturb -o best.json"
+    out = run(*command.split(), "--report", "study.json")[1]
+    study = json.loads(Path("study.json").read_text())
+    assert f"tested at {study['lr_scales'][study['best']]:g} times" in out
+    assert out.endswith(f"own lr_scale, {npl.Plan.load('best.json').lr_scale:g}.\n")
+    assert "own lr_scale" not in run(*command.split(), "--no-tune-rate")[1]
 
 
 def test_certify_several_runs(run):

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from noiseplan.cli import files, ledger, report, script
 from noiseplan.cli.flags import RunFlags, SamplingName
-from noiseplan.cli.study import print_study, print_verdict
+from noiseplan.cli.study import print_study, print_tested_rate, print_verdict
 from noiseplan.cli.survey import print_survey
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
@@ -219,6 +219,8 @@ def compare(
     print_study(study)
     if written := [str(path) for path in (output, *reports) if path]:
         print(f"\nSaved to {', '.join(written)}")
+    if output:
+        print_tested_rate(study)
 
 
 @app.command()
@@ -298,7 +300,8 @@ def _options(
 
 def main() -> None:
     try:
-        app(prog_name="noiseplan")
+        with report.plain_warnings():
+            app(prog_name="noiseplan")
     except NoiseplanError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -2,6 +2,10 @@
 
 import json
 import statistics
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -13,6 +17,23 @@ from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.plan import Plan
 from noiseplan.study.report.attacks import attack_row
 from noiseplan.study.report.plans import certificate_rows, plan_json, plan_rows, printable, round_up
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Shows a warning without its source line where that line is ours, and so tells the user nothing."""
+    usual, package = warnings.formatwarning, Path(__file__).parents[1]
+
+    def plain(message: Any, category: type[Warning], filename: str, lineno: int, line: Any = None) -> str:
+        if category is UserWarning and Path(filename).is_relative_to(package):
+            return f"Warning: {message}\n"
+        return usual(message, category, filename, lineno, line)
+
+    warnings.formatwarning = plain
+    try:
+        yield
+    finally:
+        warnings.formatwarning = usual
 
 
 def print_json(content: dict[str, Any]) -> None:

@@ -76,6 +76,16 @@ def print_verdict(study: Study) -> None:
     print_rows(*(("Warning", warning) for warning in study.warnings), ("Verdict", study.verdict))
 
 
+def print_tested_rate(study: Study) -> None:
+    """The recommended plan's file does not hold the rate that the study found for it."""
+    tested, saved = study.lr_scales[study.best], study.plans[study.best].lr_scale
+    if tested != saved:
+        print(
+            f"The plan was tested at {tested:g} times the recipe's learning rate. Set that rate yourself: "
+            f"scale_lr=True would apply the plan's own lr_scale, {saved:g}."
+        )
+
+
 def _print_measures(study: Study, scenario: str, suffix: str) -> None:
     for measure, rows in by_measure(study, scenario).items():
         lines = [(UNIFORM, verdict.level(rows[0].against_mean, measure), "", "", "", "")]
