@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from noiseplan.gradients.clipping import clipped_sum, guarded_sums
-from noiseplan.gradients.factors import Dense, Lookup, Outer, combine
+from noiseplan.gradients.factors import Dense, Lookup, Outer, Tied, combine
 
 RECORDS = 5
 
@@ -24,7 +24,17 @@ def random_use(kind, paths, positions):
 @pytest.mark.parametrize("paths", [1, 3])
 @pytest.mark.parametrize("positions", [1, 3, 50])
 @pytest.mark.parametrize(
-    "kinds", [[Dense], [Outer], [Lookup], [Outer, Outer], [Lookup, Lookup], [Lookup, Outer], [Outer, Dense]]
+    "kinds",
+    [
+        [Dense],
+        [Outer],
+        [Lookup],
+        [Outer, Outer],
+        [Lookup, Lookup],
+        [Lookup, Outer],
+        [Outer, Dense],
+        [Lookup, Outer, Lookup, Outer],
+    ],
 )
 def test_any_mix_of_uses_is_clipped_as_its_sum(kinds, positions, paths):
     torch.manual_seed(0)
@@ -32,7 +42,7 @@ def test_any_mix_of_uses_is_clipped_as_its_sum(kinds, positions, paths):
     whole, norms = combine(uses), sum(truths).norm(dim=2, keepdim=True)
     clip = float(norms.median())
     expected = (sum(truths) / (norms / clip).clamp(min=1)).sum(1)
-    assert isinstance(whole, Dense) == (positions == 50 or Dense in kinds or len(set(kinds)) > 1)
+    assert isinstance(whole, Dense) == (positions == 50 or Dense in kinds)
     torch.testing.assert_close(clipped_sum([whole], clip, smooth=False), expected)
     if paths == 1:
         torch.testing.assert_close(next(guarded_sums([whole], clip, smooth=False)), expected[0])
@@ -46,3 +56,33 @@ def test_the_bound_allows_for_terms_that_cancel(seed):
     truth = Outer(gradients.backprops.double(), gradients.activations.double()).dense().square().sum(2)
     assert (gradients.squared_bounds() >= truth).all()
     assert (gradients.squared_norms() < truth).any()
+
+
+@pytest.mark.parametrize("positions", [1, 2])
+def test_a_tied_table_keeps_the_clip_where_its_two_uses_cancel_or_are_broken(positions):
+    torch.manual_seed(0)
+    rows, large = torch.randint(30, (1, 200, positions)), 1e3 * torch.randn(1, 200, positions, 40)
+    tied = combine([Lookup(large, rows, 30), Outer(torch.eye(30)[rows], 0.3 - large)])
+    assert isinstance(tied, Tied)
+    truth = (torch.eye(30)[rows].double().mT @ (large.double() + tied.head.activations)).flatten(2)[0]
+    assert (tied.squared_bounds() >= truth.square().sum(1)).all()
+    assert (tied.squared_norms() < truth.square().sum(1)).any()
+    tied.table.backprops[0, 0], tied.head.backprops[0, 1] = torch.nan, torch.inf
+    expected = torch.nn.functional.normalize(truth[2:]).sum(0).float()
+    torch.testing.assert_close(next(guarded_sums([tied], 1.0, smooth=False)), expected, atol=2e-3, rtol=0)
+
+
+def test_a_tied_transposed_weight_has_the_derivatives_of_its_written_out_sum():
+    """Such a weight's first factor is its input, which all paths may share."""
+    torch.manual_seed(0)
+    table, inputs, backprops = (
+        torch.randn(paths, RECORDS, 2, width, dtype=torch.float64, requires_grad=True)
+        for paths, width in ((3, 40), (1, 30), (3, 40))
+    )
+    uses = [Lookup(table, torch.randint(30, (1, RECORDS, 2)), 30), *[Outer(inputs, backprops)] * 2]
+    assert isinstance(combine(uses), Tied)
+    found, expected = (
+        torch.autograd.grad(clipped_sum([whole], 50.0, True).sin().sum(), [table, inputs, backprops])
+        for whole in (combine(uses), Dense(sum(use.dense() for use in uses)))
+    )
+    torch.testing.assert_close(found, expected)

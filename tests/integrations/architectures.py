@@ -135,6 +135,16 @@ def seq2seq(family, **options):
     return Composed(forward, body=body, answer_length=None)
 
 
+def gpt2():
+    """Wide enough that ghost clipping keeps the factors of every matrix, for up to six tokens."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}
+    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)
+    config = transformers.GPT2Config(**sizes, **dropouts, n_positions=9, bos_token_id=0, eos_token_id=0)
+    body = transformers.GPT2LMHeadModel(config)
+    return Composed(lambda m, x: m.body(x, use_cache=False).logits.mean(1), body=body)
+
+
 ARCHITECTURES = {
     "frozen-batch-norm": lambda: frozen_statistics(nn.BatchNorm1d),
     "batch-norm-with-trained-scale": lambda: frozen_statistics(nn.BatchNorm1d, trained=True),

@@ -22,7 +22,7 @@ from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
 from .geometries import geometry_for, whole_releases
 from .plans import plan_of
-from .support import Composed, release
+from .support import TEST_DEVICE, Composed, release
 
 RECORDS, SEED = 200, 0
 SAMPLINGS = {
@@ -176,18 +176,19 @@ def releases(
     records = [record if i == index and record else task.crowd for i in range(RECORDS)]
     inputs, targets = (torch.tensor(field) for field in zip(*records, strict=True))
     dataset = dataset or TensorDataset(inputs.to(dtype) if inputs.is_floating_point() else inputs, targets)
-    model = task.build().to(dtype)
+    model = task.build().to(TEST_DEVICE, dtype)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
     model, optimizer, loader = make_private(
         plan, wrap(model), optimizer, dataset, collate_fn=task.collate, insecure_seed=SEED, **options
     )
-    scaler = torch.amp.GradScaler("cpu", 1024, growth_interval=2**31 - 1, enabled=autocast == torch.float16)
+    device = TEST_DEVICE.type
+    scaler = torch.amp.GradScaler(device, 1024, growth_interval=2**31 - 1, enabled=autocast == torch.float16)
     seen = []
     with nullcontext() if record else without_record(index):
         for batch in loader:
             optimizer.zero_grad()
-            with torch.autocast("cpu", autocast, enabled=autocast is not None):
-                loss = task.loss(model, *batch)
+            with torch.autocast(device, autocast, enabled=autocast is not None):
+                loss = task.loss(model, *(x if device == "cpu" else x.to(device) for x in batch))
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
@@ -217,4 +218,5 @@ def distances(plan, task, run=releases, **options):
 
 
 def holds(plan, used, unused, rounding=1e-4):
-    return used.max() <= CLIPS_ALLOWED[plan.sampling.adjacency] + rounding and not unused.any()
+    drift = 0 if TEST_DEVICE.type == "cpu" else rounding  # A GPU's sums vary in order from run to run.
+    return used.max() <= CLIPS_ALLOWED[plan.sampling.adjacency] + rounding and (unused <= drift).all()

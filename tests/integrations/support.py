@@ -1,5 +1,6 @@
 """Plans, models and loops that the integration tests share."""
 
+import os
 import re
 import runpy
 from functools import partial
@@ -16,6 +17,8 @@ from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
 from .plans import plan_of
 
+TEST_DEVICE = torch.device(os.environ.get("NOISEPLAN_TEST_DEVICE", "cpu"))
+"""Of the tests that benchmarks/speed/large_model.py runs."""
 SAMPLINGS = {
     "any": (AnyBatches(batch_size=4), 1),
     "fixed": (FixedOrder(batch_size=4, records=18), 1),
@@ -37,7 +40,7 @@ def flat(model):
 def release(model, plan):
     """The noisy sum that the latest step handed to the optimizer."""
     gradients = [p.grad.flatten() for p in model.parameters() if p.requires_grad]
-    return torch.cat(gradients).double().numpy() * plan.sampling.batch_size
+    return torch.cat(gradients).cpu().double().numpy() * plan.sampling.batch_size
 
 
 def numbered(records):

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -16,9 +17,11 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
+from noiseplan.gradients.factors import Lookup, Outer, Tied
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
+from .architectures import gpt2
 from .plans import plan_of
 from .support import Composed, flat, noise_only, observe, release
 
@@ -225,6 +228,34 @@ def fixed(**options):
 def test_models(name, mode):
     build, data = MODELS[name]
     compare(fixed(clip=1.3), build(), data(), mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_gpt2_and_that_ghost_clipping_writes_out_none_of_its_matrices(mode, monkeypatch):
+    def run(model, optimizer, x, y):
+        for kind in (Lookup, Outer, Tied) if mode == "ghost" else ():
+            monkeypatch.setattr(kind, "dense", None)
+        cross_entropy(model(x), y).backward()
+        optimizer.step()
+
+    compare(fixed(clip=1.3), gpt2(), tokens(), mode, run=run)
+
+
+def test_gpt2_whose_layer_class_was_given_another_forward(monkeypatch):
+    model = gpt2()
+    kind = type(model.body.transformer.h[0].mlp.c_fc)
+    monkeypatch.setattr(kind, "forward", lambda layer, x: (x @ layer.weight).tanh() + layer.bias)
+    compare(fixed(clip=1.3), model, tokens(), "ghost")
+
+
+def test_a_step_that_ran_out_of_memory_while_clipping_can_be_called_again():
+    def run(model, optimizer, x, y):
+        cross_entropy(model(x), y).backward()
+        with patch.object(Outer, "weighted_sum", side_effect=MemoryError), pytest.raises(MemoryError):
+            optimizer.step()
+        optimizer.step()
+
+    compare(fixed(clip=10.0), mlp(), vectors(), "ghost", run=run)  # a clip that hides no wrong scale
 
 
 @pytest.mark.parametrize("mode", ["flat", "ghost"])

@@ -18,7 +18,7 @@ from noiseplan.integrations.opacus import _divisors, _watch
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.sampling import Poisson
 
-from .architectures import ARCHITECTURES, seq2seq, spectral
+from .architectures import ARCHITECTURES, gpt2, seq2seq, spectral
 from .neighbours import (
     CLIPS_ALLOWED,
     PRECISIONS,
@@ -83,6 +83,14 @@ def test_architectures(name, monkeypatch):
     plan = plan_of(Poisson(batch_size=32, records=RECORDS), 1, clip=0.01)
     task, mode = on_sentences(BUILDS[name]), MODES[list(BUILDS).index(name) % 2]
     used, _ = distances(plan, task, clipping=mode, max_physical_batch_size=32)
+    assert used == pytest.approx(1, abs=2e-3)
+
+
+@pytest.mark.parametrize("precision", ["float32", "autocast-bfloat16"])
+def test_ghost_clipping_of_a_tied_head(precision):
+    plan = plan_of(Poisson(batch_size=8, records=RECORDS), 2, 2, clip=0.01)
+    used, unused = distances(plan, on_sentences(gpt2), clipping="ghost", precision=precision)
+    assert holds(plan, used, unused, 2e-3)
     assert used == pytest.approx(1, abs=2e-3)
 
 

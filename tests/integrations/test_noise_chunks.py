@@ -16,7 +16,7 @@ from noiseplan.integrations._randomness import Randomness
 
 from .accelerator import DEVICE, HOST, Accelerator
 from .plans import TOLERATED, covariance_error
-from .support import named_plan, noise_only, observe, release
+from .support import TEST_DEVICE, named_plan, noise_only, observe, release
 
 CHUNK, SIZE = 3_001, 20_000
 KEY = int.from_bytes(bytes(range(200, 232)))
@@ -78,6 +78,19 @@ def test_chunks_have_the_plans_covariance_and_share_nothing(device, secure, dtyp
     white = plan.strategy() @ (found / plan.noise_multipliers[:, None])
     chunks = np.concatenate([white, moments])[:, : 6 * CHUNK].reshape(-1, CHUNK)
     assert np.abs(np.corrcoef(chunks) - np.eye(len(chunks))).max() < 5 / CHUNK**0.5
+
+
+@pytest.mark.parametrize("free", [0, np.inf])
+def test_training_on_the_real_device(free, monkeypatch):
+    monkeypatch.setattr(_noise, "_free_bytes", lambda _: free)
+    plan, found = named_plan("fixed-correlated"), []
+    model, optimizer, loader = noise_only(plan, wrap=lambda model: model.to(TEST_DEVICE), insecure_seed=0)
+    for inputs, _ in loader:
+        model(inputs.to(TEST_DEVICE)).mean().backward()
+        optimizer.step()
+        found.append(release(model, plan))
+    assert covariance_error(plan, found) < TOLERATED
+    assert works_on(TEST_DEVICE)
 
 
 @pytest.mark.parametrize("name", ["fixed", "fixed-correlated"])

@@ -7,8 +7,9 @@ that they all share has one path. Training has one path.
 which allows for rounding and underflow.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,7 +43,10 @@ class Dense:
 
 @dataclass
 class Outer:
-    """A weight matrix's gradient: the sum over positions of backprop times activation."""
+    """A weight matrix's gradient: the sum over positions of backprop times activation.
+
+    For a weight that is stored transposed, the two change places.
+    """
 
     backprops: Tensor  # (paths, records, positions, outputs)
     activations: Tensor  # (paths, records, positions, inputs)
@@ -58,11 +62,19 @@ class Outer:
     def squared_bounds(self) -> Tensor:
         if self.backprops.shape[2] == 1:
             return _row_bounds(self.backprops.squeeze(2)) * _row_bounds(self.activations.squeeze(2))
-        return _gram_bound(_floored_gram(self.backprops) * _floored_gram(self.activations))
+        return _gram_bound(self.term_products())
+
+    def term_products(self) -> Tensor:
+        """The inner products of the positions' parts, with a floor under their squared norms."""
+        return _floored_gram(self.backprops) * _floored_gram(self.activations)
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         weighted = (self.backprops * weights[..., None, None]).flatten(1, 2)
         return record_product(weighted, self.activations.flatten(1, 2)).flatten(1)
+
+    def term_norms(self) -> Tensor:
+        """Of each position's part of the gradient."""
+        return _norms(self.backprops) * _norms(self.activations)
 
     def is_compact(self) -> bool:
         """Whether comparing positions with each other is cheaper than building the gradients."""
@@ -87,11 +99,17 @@ class Lookup:
         return (_gram(self.backprops) * self._same_row()).sum((2, 3))
 
     def squared_bounds(self) -> Tensor:
-        return _gram_bound(_floored_gram(self.backprops) * self._same_row())
+        return _gram_bound(self.term_products())
+
+    def term_products(self) -> Tensor:
+        return _floored_gram(self.backprops) * self._same_row()
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         weighted = self.backprops * weights[..., None, None]
         return self._scattered(weighted.flatten(1, 2), self.rows.flatten(1))
+
+    def term_norms(self) -> Tensor:
+        return _norms(self.backprops)
 
     def is_compact(self) -> bool:
         return self.rows.shape[2] ** 2 <= self.height * self.backprops.shape[3]
@@ -104,21 +122,79 @@ class Lookup:
         return table.scatter_add_(-2, rows.unsqueeze(-1).expand_as(values), values).flatten(-2)
 
 
-Gradients = Dense | Outer | Lookup
+@dataclass
+class Tied:
+    """The gradient of a table that is also a layer's weight, as in a language model with a tied head."""
+
+    table: Lookup
+    head: Outer
+
+    def dense(self) -> Tensor:
+        return self._with_table(self.head.dense(), self.table.backprops, self.table.rows)
+
+    def squared_norms(self) -> Tensor:
+        return self.table.squared_norms() + self.head.squared_norms() + 2 * self._crossed().sum((2, 3))
+
+    def squared_bounds(self) -> Tensor:
+        own = self.table.term_products(), self.head.term_products()
+        squares = own[0].sum((2, 3)) + own[1].sum((2, 3)) + 2 * self._crossed().sum((2, 3))
+        norms = torch.cat([products.diagonal(dim1=2, dim2=3) for products in own], 2).sqrt()
+        return squares.clamp(min=0) + _rounding(norms)
+
+    def weighted_sum(self, weights: Tensor) -> Tensor:
+        weights = weights[..., None, None]
+        # The head's backprops are as wide as the table is high, so its activations take the weights.
+        activations = (self.head.activations * weights).flatten(1, 2)
+        total = (self.head.backprops.flatten(1, 2).mT @ activations).flatten(1)
+        backprops = (self.table.backprops * weights).flatten(1, 2)
+        return self._with_table(total, backprops, self.table.rows.flatten(1))
+
+    def term_norms(self) -> Tensor:
+        return torch.cat([self.table.term_norms(), self.head.term_norms()], 2)
+
+    def is_compact(self) -> bool:
+        return self.table.is_compact() and self.head.is_compact()
+
+    def _crossed(self) -> Tensor:
+        """The inner product of each of the head's positions with each of the table's."""
+        alike = self.head.activations @ self.table.backprops.mT
+        at_rows = self.head.backprops.expand(len(alike), -1, -1, -1)
+        return alike * at_rows.gather(3, self.table.rows.unsqueeze(2).expand_as(alike))
+
+    def _with_table(self, total: Tensor, backprops: Tensor, rows: Tensor) -> Tensor:
+        """Adds to `total` in place."""
+        matrix = total.unflatten(-1, (self.table.height, -1))
+        return matrix.scatter_add_(-2, rows.unsqueeze(-1).expand_as(backprops), backprops).flatten(-2)
+
+
+Gradients = Dense | Outer | Lookup | Tied
+Factors = TypeVar("Factors", Outer, Lookup)
 
 
 def combine(uses: Sequence[Gradients]) -> Gradients:
     """The sum of a parameter's uses, in its cheapest form."""
-    first = uses[0]
-    if isinstance(first, Dense) or any(type(use) is not type(first) for use in uses):
+    tables, layers = [x for x in uses if isinstance(x, Lookup)], [x for x in uses if isinstance(x, Outer)]
+    if len(tables) + len(layers) < len(uses):
         return written_out(uses)
-
-    def joined(name: str) -> Tensor:
-        factors = [getattr(use, name) for use in uses]
-        return torch.cat([factor.expand(len(first.backprops), *factor.shape[1:]) for factor in factors], 2)
-
-    whole = replace(first, **{name: joined(name) for name in _tensors(first)}) if uses[1:] else first  # type: ignore[arg-type]
+    whole: Outer | Lookup | Tied
+    if tables and layers:
+        whole = Tied(_joined(tables), _joined(layers))
+    else:
+        whole = _joined(tables) if tables else _joined(layers)
     return whole if whole.is_compact() else written_out([whole])
+
+
+def _joined(uses: Sequence[Factors]) -> Factors:
+    """As one use, with the positions of them all."""
+    if len(uses) == 1:
+        return uses[0]
+    tensors = {name: value for name, value in vars(uses[0]).items() if isinstance(value, Tensor)}
+    paths = max(map(len, tensors.values()))
+    joined: dict[str, Any] = {
+        name: torch.cat([getattr(use, name).expand(paths, *[-1] * (first.ndim - 1)) for use in uses], 2)
+        for name, first in tensors.items()
+    }
+    return replace(uses[0], **joined)
 
 
 def written_out(uses: Sequence[Gradients]) -> Dense:
@@ -127,30 +203,40 @@ def written_out(uses: Sequence[Gradients]) -> Dense:
 
 def loosely_bounded(gradients: Gradients, bounds: Tensor) -> list[int]:
     """In training: the records whose positions cancel so nearly that their factors give a poor bound."""
-    if isinstance(gradients, Dense) or gradients.backprops.shape[2] == 1:
+    if isinstance(gradients, Dense) or (
+        not isinstance(gradients, Tied) and gradients.backprops.shape[2] == 1
+    ):
         return []
-    terms = torch.linalg.vector_norm(gradients.backprops, dim=3)
-    if isinstance(gradients, Outer):
-        terms = terms * torch.linalg.vector_norm(gradients.activations, dim=3)
-    is_tight = bounds.isfinite() & (_rounding(terms) <= LOOSEST_BOUND * bounds)
+    is_tight = bounds.isfinite() & (_rounding(gradients.term_norms()) <= LOOSEST_BOUND * bounds)
     return (~is_tight[0]).nonzero().flatten().tolist()
 
 
 def one_record(gradients: Gradients, record: int) -> Dense:
-    tensors = {name: value[:, record : record + 1] for name, value in _tensors(gradients).items()}
-    return Dense(replace(gradients, **tensors).dense())  # type: ignore[arg-type]
+    return Dense(_mapped(gradients, lambda tensor: tensor[:, record : record + 1]).dense())
 
 
 def without(gradients: Gradients, dropped: Tensor) -> Gradients:
     """Zeroes the records that `dropped` marks, since a zero weight would not cancel their NaNs."""
-    tensors = {name: value.clone() for name, value in _tensors(gradients).items()}
-    for tensor in tensors.values():
+
+    def zeroed(tensor: Tensor) -> Tensor:
+        tensor = tensor.clone()
         tensor[dropped.to(tensor.device)] = 0
-    return replace(gradients, **tensors)  # type: ignore[arg-type]
+        return tensor
+
+    return _mapped(gradients, zeroed)
 
 
-def _tensors(gradients: Gradients) -> dict[str, Tensor]:
-    return {name: value for name, value in vars(gradients).items() if isinstance(value, Tensor)}
+def _mapped(gradients: Gradients, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(gradients, Tied):
+        return Tied(_mapped(gradients.table, change), _mapped(gradients.head, change))
+    changed: dict[str, Any] = {
+        name: change(x) for name, x in vars(gradients).items() if isinstance(x, Tensor)
+    }
+    return replace(gradients, **changed)
+
+
+def _norms(factor: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(factor, dim=3)
 
 
 def _row_bounds(rows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ The backprop is the loss's gradient at the layer's output. Both have the axes (p
 shape that the layer would see for a batch of one record. An input that all paths share has one path.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,14 @@ def _linear(layer: nn.Linear, inputs: Tensor, backprops: Tensor, name: str) -> G
     if name == "bias":
         return _summed_over_positions(backprops)
     return Outer(backprops, _by_position(inputs, layer.in_features))
+
+
+def _transposed_linear(layer: Any, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
+    """GPT-2's `Conv1D`, whose weight has a row for each input."""
+    backprops = _by_position(backprops, layer.nf)
+    if name == "bias":
+        return _summed_over_positions(backprops)
+    return Outer(_by_position(inputs, inputs.shape[-1]), backprops)
 
 
 def _convolution(layer: nn.Conv1d | nn.Conv2d, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
@@ -88,11 +97,14 @@ RULES: dict[type[nn.Module], Rule] = {
     nn.GroupNorm: _group_norm,
 }
 _COMPUTING = ("forward", "_conv_forward")
+_HUGGING_FACE = "transformers.pytorch_utils"
 
 
 def rule_for(layer: nn.Module) -> Rule | None:
     """The rule for a layer that computes what one of the known types does."""
-    for kind, rule in RULES.items():
+    # A model with such a layer has imported it, and other models should not wait for transformers.
+    transposed = getattr(sys.modules.get(_HUGGING_FACE), "Conv1D", None)
+    for kind, rule in (RULES | {transposed: _transposed_linear} if transposed else RULES).items():
         if isinstance(layer, kind) and all(
             getattr(type(layer), name, None) is getattr(kind, name, None) for name in _COMPUTING
         ):
@@ -106,4 +118,4 @@ def is_patched(layer: nn.Module) -> bool:
         return True
     stock = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
     home = getattr(stock.forward, "__globals__", {}).get("__name__", "")  # type: ignore[attr-defined]
-    return stock.__module__.startswith("torch.") and not home.startswith("torch.")
+    return any(stock.__module__.startswith(x) and not home.startswith(x) for x in ("torch.", _HUGGING_FACE))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from noiseplan.gradients.factors import Dense, Gradients
+from noiseplan.gradients.factors import Dense, Gradients, Tied
 
 
 def by_unit(gradients: Gradients, sizes: Sequence[int]) -> Gradients:
@@ -17,6 +17,7 @@ def by_unit(gradients: Gradients, sizes: Sequence[int]) -> Gradients:
         return gradients
     if isinstance(gradients, Dense):
         return Dense(_means(gradients.values, sizes))
+    assert not isinstance(gradients, Tied)  # Only `combine` makes one, from uses that are by unit already.
     joined: dict[str, Any] = {
         name: _side_by_side(factor, sizes)
         for name, factor in vars(gradients).items()

@@ -88,6 +88,8 @@ class Clipper:
         for call in calls:
             # Scaled before any norm is taken, so that the batch's size cannot decide whose overflows.
             own = {i: g.to(self._dtype) * (call.scale / loss_scale) for i, g in call.backprops.items()}
+            if self._mode == "ghost":  # Its factors keep these, so the call lets go of the unscaled ones.
+                vars(call).update(backprops=own, scale=loss_scale)
             by_row = gradients_of(replace(call, backprops=own), ticket.rows, self._dtype)
             for parameter, rows in by_row.items():
                 if voting and parameter is voting.weight and isinstance(rows, Outer):
