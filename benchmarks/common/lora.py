@@ -20,9 +20,9 @@ def loss(outputs, labels: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.cross_entropy(outputs.logits, labels)
 
 
-def setting(steps: int) -> tuple[npl.Recipe, Subset]:
+def setting(steps: int, seed: int = 0) -> tuple[npl.Recipe, Subset]:
     """The recipe and its private records."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     reviews = [
         (f"a {word} {thing}", label)
         for label, words in enumerate(WORDS)

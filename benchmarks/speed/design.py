@@ -8,8 +8,11 @@ Opacus runs as its tutorials do: a DataLoader, per-record gradients from hooks, 
 import argparse
 import time
 import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import chain, islice, repeat
 from pathlib import Path
+from typing import Any
 
 import torch
 from opacus import PrivacyEngine
@@ -21,15 +24,27 @@ from benchmarks.common.results import print_table
 
 BUDGET = npl.Budget(epsilon=2, delta=recipes.DELTA)
 SAMPLING = npl.Poisson(batch_size=500, records=recipes.PRIVATE_RECORDS)
+STEPS = {"mlp": 600, "cnn": 600, "lora": 8}
 
 
-def setting(name: str, steps: int) -> tuple[npl.Recipe, Dataset]:
+def setting(name: str, steps: int, seed: int = 0) -> tuple[npl.Recipe, Dataset]:
     if name == "lora":
         from benchmarks.common import lora
 
-        return lora.setting(steps)
+        return lora.setting(steps, seed)
     network, rate = {"mlp": (recipes.mlp, 0.4), "cnn": (recipes.cnn, 0.2)}[name]
-    return recipes.recipe(network, SAMPLING, rate, steps=steps), recipes.fashion(name == "mlp")["private"]
+    return recipes.recipe(network, SAMPLING, rate, seed, steps), recipes.fashion(name == "mlp")["private"]
+
+
+def train_on(
+    batches: Iterable[Any], model: Any, optimizer: Any, loss: Callable, scheduler: Any = None
+) -> None:
+    for inputs, targets in batches:
+        optimizer.zero_grad()
+        loss(model(**inputs) if isinstance(inputs, dict) else model(inputs), targets).backward()
+        optimizer.step()
+        if scheduler:
+            scheduler.step()
 
 
 def opacus_run(recipe: npl.Recipe, private: Dataset, steps: int) -> None:
@@ -40,27 +55,27 @@ def opacus_run(recipe: npl.Recipe, private: Dataset, steps: int) -> None:
         noise_multiplier=1.0,
         max_grad_norm=recipe.clip,
     )
-    for inputs, targets in islice(chain.from_iterable(repeat(loader)), steps):
-        optimizer.zero_grad()
-        recipe.loss(model(**inputs) if isinstance(inputs, dict) else model(inputs), targets).backward()
-        optimizer.step()
+    train_on(islice(chain.from_iterable(repeat(loader)), steps), model, optimizer, recipe.loss)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("network", choices=["mlp", "cnn", "lora"])
+    parser.add_argument("network", choices=STEPS)
     parser.add_argument("--steps", type=int, help="default: 600, or 8 for lora")
     parser.add_argument("--save", type=Path, help="where to keep the plan")
     parser.add_argument("--no-geometry", action="store_true", help="design with Options(geometry=False)")
     arguments = parser.parse_args()
-    steps = arguments.steps or (8 if arguments.network == "lora" else 600)
+    steps = arguments.steps or STEPS[arguments.network]
     warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook")
 
     opacus_run(*setting(arguments.network, steps), 2)
     recipe, private = setting(arguments.network, steps)
     npl.design(recipe, BUDGET, "uniform")  # Both sides start with their imports done.
+    options = recipes.PLAIN if arguments.no_geometry else None
+    first = time.perf_counter()
+    npl.design(replace(recipe, public_data=None), BUDGET, options=options)
     start = time.perf_counter()
-    plan = npl.design(recipe, BUDGET, options=recipes.PLAIN if arguments.no_geometry else None)
+    plan = npl.design(recipe, BUDGET, options=options)
     middle = time.perf_counter()
     opacus_run(recipe, private, steps)
     design, training = middle - start, time.perf_counter() - middle
@@ -71,8 +86,11 @@ def main() -> None:
         f"{design:.1f}",
         f"{training:.1f}",
         f"{design / training:.2f}x",
+        f"{start - first:.1f}",
     ]
-    print_table(["Recipe", "Steps", "Threads", "Design, s", "Opacus run, s", "Ratio"], [row])
+    print_table(
+        ["Recipe", "Steps", "Threads", "Design, s", "Opacus run, s", "Ratio", "No public data, s"], [row]
+    )
     print(plan.notes.verdict)
     if arguments.save:
         plan.save(arguments.save)

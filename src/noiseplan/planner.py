@@ -164,7 +164,7 @@ def _choose(designer: BaseDesigner, simulations: dict[int, Simulation], bar: Met
     bar.expect([(designer.most_runs(each), each.seconds_a_run) for each in simulations.values()])
     for index, simulation in simulations.items():
         with blame(index, designer.responses):
-            simulation.check_convergence(designer.first_compared())
+            simulation.check_convergence(designer.first_compared(), designer.first_noise())
     return simulations[min(simulations)].team.broadcast(designer.choose())
 
 

@@ -12,6 +12,7 @@ from noiseplan.allocate.geometry import GeometryRule, Shapeable
 from noiseplan.allocate.linearity import PropagationCheck, check_propagation, measured_gains
 from noiseplan.allocate.response import Array, Noise, Paths, Propagation, Response, Scorer, Use
 from noiseplan.allocate.selection.advice import Adviser
+from noiseplan.allocate.selection.brief import choose_briefly
 from noiseplan.allocate.selection.choosing import choose_by_simulation
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.verdicts import Choice
@@ -52,6 +53,16 @@ class BaseDesigner(ABC):
         """The first paths that need a noiseless run, which can then serve the check for divergence too."""
         return self._screening
 
+    def first_noise(self) -> Noise | None:
+        """Noise that runs on those paths in any case, if it should spare the check a run of its own."""
+        return self.spending.uniform if self._is_brief else None
+
+    @property
+    def _is_brief(self) -> bool:
+        """Whether to make do with a dozen runs. Whoever sets the number of paths asks for all of them."""
+        is_default = self.method in SELECTING and self.objective == "loss" and not self.options.paths
+        return is_default and len(self.responses) == 1 and self.responses[0].is_costly
+
     @property
     def _may_decline(self) -> bool:
         return self.method == "auto"
@@ -62,7 +73,7 @@ class BaseDesigner(ABC):
     @property
     def _screening(self) -> Paths:
         count = self.options.paths or min(response.usual_paths for response in self.responses)
-        return Use.SCREENING.paths(self.seed, count + count % 2)
+        return Use.SCREENING.paths(self.seed, 1 if self._is_brief else count + count % 2)
 
     @cached_property
     def _correlator(self) -> Correlator | None:
@@ -74,6 +85,10 @@ class BaseDesigner(ABC):
 
     def _prior(self, response: Response) -> Array:
         return response.prior(factor_width(response.steps))
+
+    def _assumed(self, response: Response) -> Propagation:
+        """The closed form's gains, in place of measured ones."""
+        return Propagation(np.square(self._prior(response)).sum(1)[None])
 
     def _measure(self, response: Response, name: str) -> tuple[Propagation | None, PropagationCheck | None]:
         """The derivative where real noise bears it out, or else gains from that noise, if it gives any."""
@@ -93,20 +108,20 @@ class BaseDesigner(ABC):
         if check is None or check.holds:
             return measured, check
         check = replace(check, verdict=shortfall or check.verdict)
-        gains = measured_gains(check, uniform, np.square(self._prior(response)).sum(1))
+        gains = measured_gains(check, uniform, self._assumed(response).gains[0])
         return None if gains is None else Propagation(gains[None]), check
 
     def _compare(self, scorer: Scorer, proposals: list[Proposal]) -> Choice:
         self.on_stage("comparing plans")
+        confirming = Use.CONFIRMING.paths(self.seed, self._screening.count, CONFIRMING_DRAWS)
+        contest = scorer, self.spending.uniform, proposals, self._screening, confirming
+        if self._is_brief:
+            return choose_briefly(
+                *contest, advise=self.advise, may_decline=self._may_decline, shape=self._geometry
+            )
+        advise = self.advise if self.objective == "loss" else None
         return choose_by_simulation(
-            scorer,
-            self.spending.uniform,
-            proposals,
-            self._screening,
-            Use.CONFIRMING.paths(self.seed, self._screening.count, CONFIRMING_DRAWS),
-            advise=self.advise if self.objective == "loss" else None,
-            may_decline=self._may_decline,
-            shape=self._geometry,
+            *contest, advise=advise, may_decline=self._may_decline, shape=self._geometry
         )
 
     def _geometry(self, noise: Noise, damping: float = 1.0) -> Geometry | None:

@@ -8,6 +8,7 @@ from noiseplan.allocate.response import Candidate, Noise, Paths, Response, Use
 from noiseplan.allocate.schedules import mirror_descent, nonlinear, rules
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.selection.advice import advised
+from noiseplan.allocate.selection.brief import SCREENING_RUNS
 from noiseplan.allocate.selection.choosing import DAMPINGS, RATE_TRIALS, choose_by_closed_form, with_geometry
 from noiseplan.allocate.selection.proposals import Proposal, propose
 from noiseplan.allocate.selection.verdicts import EXACT_GAIN, NOT_SIMULATED, Choice, describe, paired_gain
@@ -48,6 +49,9 @@ class Designer(BaseDesigner):
 
     def most_runs(self, response: Response) -> float:
         sweep, pair = SWEEP_RUNS * self._probing(response, least=1).count, self._screening.count
+        if self._is_brief:
+            probes = 0 if self._correlator else self._probing(response).count
+            return probes * (SWEEP_RUNS + WINDOWS + 1) + SCREENING_RUNS + 2 * CONFIRMING_DRAWS
         if self.method in SELECTING:
             shaping = len(DAMPINGS) + 2 if self.shapeable else 0
             return sweep + pair * (WINDOWS + 1 + RATE_TRIALS + 6 + shaping + 2 * CONFIRMING_DRAWS)
@@ -97,7 +101,10 @@ class Designer(BaseDesigner):
             if best.gain and best.gain.estimate > EXACT_GAIN:
                 return best
             return Choice(uniform, "uniform", "Uniform is as good here: it is the exact optimum.")
-        measured, check = self._measure(response, "propagation")
+        if self._is_brief and self._correlator:  # Beside bands, measuring seldom repays its 18 runs.
+            measured, check = self._assumed(response), None
+        else:
+            measured, check = self._measure(response, "propagation")
         doubt = f" {check.verdict} So no plan relies on it." if check and not check.holds else ""
         self.on_stage("fitting plans")
         schedule = ("simulated" if doubt else "linearized") if self.method == "auto" else None

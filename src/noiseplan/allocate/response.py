@@ -110,6 +110,10 @@ class Response(Scorer, Protocol):
     def usual_paths(self) -> int:
         """How many paths a sweep should have: at least 2, more where they are cheap and each says little."""
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether one run takes so long that a design should make do with a dozen."""
+
     def rates(self) -> Array:
         """The learning rate at each step."""
 

@@ -39,7 +39,7 @@ from noiseplan.simulate.batches import PublicData, check_dataset, collate, rando
 from noiseplan.simulate.network.functional import hook_masks
 from noiseplan.simulate.network.opening import shared_network
 from noiseplan.simulate.network.trials import TRIAL_RECORDS
-from noiseplan.simulate.resources import Resources, design_batch_size
+from noiseplan.simulate.resources import RUN_WORK, Resources, design_batch_size
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.training.dynamics import Training
 from noiseplan.simulate.training.inspection import INSPECTED_COPIES, inspect_network, keeps_its_size
@@ -176,7 +176,10 @@ def _simulated(
             blocks_of(recipe.model, trained),
             moving=network.moving_entries(),
         )
-        yield Simulation(training, data, objective, OptimizerAlone(groups), resources, team, on_step)
+        is_costly = recipe.steps * design_batch * found.record_work > RUN_WORK
+        yield Simulation(
+            training, data, objective, OptimizerAlone(groups), resources, team, on_step, is_costly
+        )
 
 
 def _checked_parts(recipe: Recipe) -> Parts:

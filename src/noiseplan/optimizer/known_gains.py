@@ -17,6 +17,7 @@ class KnownGains(Response):
     groups: Sequence["Group"] = ()
     """The optimizer's, if there is one."""
     usual_paths = 1
+    is_costly = False
 
     @property
     @abstractmethod

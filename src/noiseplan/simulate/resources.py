@@ -7,6 +7,8 @@ from noiseplan.errors import TooLargeError
 
 STEP_WORK = 2_500_000
 """Multiplications in a design batch's forward pass, above which the batch is made smaller."""
+RUN_WORK = 500_000_000
+"""Multiplications in a simulated run's forward passes, above which `auto` simulates only a dozen runs."""
 MIN_DESIGN_BATCH = 16
 MAX_BATCH_REDUCTION = 16
 OVERHEAD_BYTES = 2_000_000

@@ -37,6 +37,7 @@ class Simulation:
     resources: Resources
     team: Team
     on_step: Callable[[float], None]
+    is_costly: bool = False
     evidence: Literal["public-data"] = "public-data"
     _noiseless: dict[int, Tensor] = field(default_factory=dict)
     _scores: dict[object, tuple[Noise, Array]] = field(default_factory=dict, init=False)
@@ -82,11 +83,13 @@ class Simulation:
             times.append(time.perf_counter() - start)
         return min(times) * self.steps / paths / self.team.size
 
-    def check_convergence(self, paths: Paths) -> None:
-        """Refuse a recipe that blows up even without noise."""
-        start = self.training.gradients.network.start().unsqueeze(0)
-        end = self._noiseless_end(_draw(paths, 0))
-        before, after = self._loss(self.data.objective).values(torch.cat([start, end])).tolist()
+    def check_convergence(self, paths: Paths, noise: Noise | None = None) -> None:
+        """Refuse a recipe that blows up even without noise. One that learns under `noise` needs no more."""
+        loss = self._loss(self.data.objective)
+        before = float(loss.values(self._like.unsqueeze(0)))
+        if noise is not None and self.errors([Candidate(noise)], paths).mean() < before:
+            return
+        after = float(loss.values(self._noiseless_end(_draw(paths, 0))))
         if not after < MOST_LOSS_GROWTH * max(abs(before), 1):
             raise DivergenceError(
                 f"The design run diverges even without noise: held-out loss goes from {before:.3g} to "

@@ -9,7 +9,7 @@ import numpy as np
 from noiseplan.allocate.base import CONFIRMING_DRAWS, SELECTING, SWEEP_RUNS, BaseDesigner
 from noiseplan.allocate.correlated.fitting import better, halves, predicted_error
 from noiseplan.allocate.linearity import WINDOWS
-from noiseplan.allocate.response import Array, Noise, Propagation, Response
+from noiseplan.allocate.response import Array, Noise, Response
 from noiseplan.allocate.robust.minimax import ratios, robust_correlation, robust_schedule
 from noiseplan.allocate.robust.worst_case import WorstCase
 from noiseplan.allocate.schedules.square_root import square_root_noise
@@ -80,7 +80,7 @@ class RobustDesigner(BaseDesigner):
     def _read(self, response: Response, name: str) -> _Reading:
         if self.method in SELECTING:
             measured, _ = self._measure(response, name)
-            measured = measured or Propagation(np.square(self._prior(response)).sum(1)[None])
+            measured = measured or self._assumed(response)
         else:
             self.on_stage(f"measuring {name}")
             measured = response.propagation(self.spending.uniform, self._probing(response))

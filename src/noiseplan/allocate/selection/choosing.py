@@ -18,6 +18,7 @@ from noiseplan.allocate.selection.verdicts import (
     is_clear,
 )
 from noiseplan.privacy.geometry import Geometry
+from noiseplan.privacy.notes import Gain
 
 RATE_TRIALS = 4
 """The usual most. A search takes more where its lowest trial wins."""
@@ -87,16 +88,25 @@ def choose_by_simulation(
         # The first draws are left out: they were picked for looking good.
         fresh = Paths(confirming.seed + confirming.draws, confirming.count, RETEST_FACTOR * confirming.draws)
         gain = decided_gain(scorer, baseline, best, fresh)
+    return judged(best, baseline, gain, may_decline, shape)
+
+
+def finding_of(best: Proposal, baseline: Candidate, gain: Gain | None) -> str:
     rate = f" at {best.settings.lr_scale:g} times the learning rate" * (best.settings.lr_scale != 1)
     finding = f"In held-out public runs with {best.name}{rate}, {describe(gain)}."
     if baseline.settings.lr_scale != 1:
         finding += f" Uniform noise ran at {baseline.settings.lr_scale:g} times the rate, where it did best."
+    return finding
+
+
+def judged(best: Proposal, baseline: Candidate, gain: Gain | None, may_decline: bool, shape: Shape) -> Choice:
+    """The tested proposal if its gain is clear, and otherwise the `baseline`'s uniform noise."""
+    uniform, finding = baseline.noise, finding_of(best, baseline, gain)
     if is_clear(gain) or not may_decline:
         return best.chosen(f"{'This plan helps' if is_clear(gain) else 'No clear gain'}. {finding}", gain)
     unresolved = gain is not None and gain.estimate >= CLEAR_GAIN
-    if (
-        unresolved and best.settings.geometry
-    ):  # A few public records must not leave a user worse off than none.
+    if unresolved and best.settings.geometry:
+        # A few public records must not leave a user worse off than none.
         opening = (
             "No gain is clear. The noise stays uniform, in the geometry chosen when nothing is simulated"
         )

@@ -16,6 +16,7 @@ from noiseplan.simulate.network.bags import PlainBags
 from noiseplan.simulate.network.copying import copy_of, start_training
 from noiseplan.simulate.network.kernels import unfused
 from noiseplan.simulate.network.layout import CrossEntropyByFeature, linear_by_feature
+from noiseplan.simulate.network.pooling import PoolingByChannel
 
 
 class Slot(NamedTuple):
@@ -77,6 +78,7 @@ class Network:
         """For some parameters, by position: the only entries that get a gradient."""
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
         self._has_bags = any(isinstance(layer, nn.EmbeddingBag) for layer in model.modules())
+        self._may_pool = trained[0].is_cpu and any(isinstance(layer, nn.Conv2d) for layer in model.modules())
         is_patched = any("forward" in vars(layer) for layer in model.modules())
         self._twins = list(zip(model.modules(), self.module.modules(), strict=True)) if is_patched else []
         self._call = ModelCall(self.module)
@@ -120,6 +122,7 @@ class Network:
         with (
             unfused() if self._is_recurrent and torch.is_grad_enabled() else nullcontext(),
             PlainBags() if self._has_bags else nullcontext(),
+            PoolingByChannel() if self._may_pool else nullcontext(),
             self._lending() if self._twins else nullcontext(),
         ):
             return self._call(inputs)
