@@ -1,9 +1,9 @@
 """Test accuracy at equal certificates: uniform, timed, generic and fitted correlated noise, with no geometry.
 
-    python -m benchmarks.accuracy.plans [PART ...]
+    python -m benchmarks.accuracy.plans [TABLE ...]
 
-Every run is saved, so a stopped benchmark resumes, and parts can run in separate processes. Every
-method's learning rate comes from the same search, scored on records that are not the test set.
+Every run is saved, so a stopped benchmark resumes. Every method's learning rate comes from the same
+search, scored on records that are not the test set.
 """
 
 import argparse
@@ -32,6 +32,7 @@ SAMPLINGS = {
     "fixed": npl.FixedOrder(batch_size=500, records=PRIVATE_RECORDS),
 }
 EPSILONS, OPACUS_EPSILONS = (0.5, 2, 8), (0.5, 2, 4, 8)
+SETTINGS = [(sampling, epsilon) for sampling in SAMPLINGS for epsilon in EPSILONS]
 TIMED_EPSILON = 2
 Trial = Callable[[float, int, bool], float]
 """The accuracy for (rate, seed, whether to score on the test set)."""
@@ -110,33 +111,30 @@ def opacus(epsilon: float) -> Result:
     return tested(name, trial, tuned_rate(name, trial))
 
 
+def designed(sampling: str, epsilon: float, method: str) -> npl.Plan:
+    """Designs start from the recipe as tuned for uniform noise."""
+    if method == "generic":
+        return generic_plan(plan_of(sampling, epsilon, "uniform"))
+    rate = 1.0 if method == "uniform" else mlp(sampling, epsilon, "uniform").rate
+    recipe, budget = (
+        recipes.recipe(recipes.mlp, SAMPLINGS[sampling], rate),
+        npl.Budget(epsilon=epsilon, delta=DELTA),
+    )
+    # Setting the paths makes a design measure the run's derivative, which the default does without.
+    options = replace(recipes.PLAIN, paths=2 if method == "correlated" else None)
+    return npl.design(recipe, budget, method, options=options)
+
+
 @cache
-def mlp(sampling: str, epsilon: float) -> tuple[dict[str, Result], dict[str, npl.Plan]]:
-    results, plans, budget = {}, {}, npl.Budget(epsilon=epsilon, delta=DELTA)
+def plan_of(sampling: str, epsilon: float, method: str) -> npl.Plan:
+    return kept_plan(f"{sampling}-{epsilon}/{method}", partial(designed, sampling, epsilon, method))
 
-    def add(method: str, design: Callable[[], npl.Plan]) -> tuple[str, Trial]:
-        name = f"{sampling}-{epsilon}/{method}"
-        plans[method] = kept_plan(name, design)
-        trial = partial(mlp_trial, sampling, partial(train_with_plan, plan=plans[method]))
-        results[method] = tested(name, trial, tuned_rate(name, trial))
-        return name, trial
 
-    def designed(method: str, rate: float) -> Callable[[], npl.Plan]:
-        recipe = recipes.recipe(recipes.mlp, SAMPLINGS[sampling], rate)
-        return lambda: npl.design(recipe, budget, method, options=recipes.PLAIN)
-
-    add("uniform", designed("uniform", 1.0))
-    rate = results["uniform"].rate  # Designs start from the recipe as tuned for uniform noise.
-    name, trial = add("auto", designed("auto", rate))
-    results["advised"] = tested(name, trial, float(f"{rate * plans['auto'].lr_scale:.2g}"))
-    if plans["auto"].bands > 1:
-        results["fitted"], plans["fitted"] = results["auto"], plans["auto"]
-    else:
-        add("fitted", designed("correlated", rate))
-    add("generic", lambda: generic_plan(plans["uniform"]))
-    if epsilon == TIMED_EPSILON:
-        add("timed", designed("nonlinear", rate))
-    return results, plans
+def mlp(sampling: str, epsilon: float, method: str, rate: float | None = None) -> Result:
+    """At its own best rate, unless one is given."""
+    name, plan = f"{sampling}-{epsilon}/{method}", plan_of(sampling, epsilon, method)
+    trial = partial(mlp_trial, sampling, partial(train_with_plan, plan=plan))
+    return tested(name, trial, rate or tuned_rate(name, trial))
 
 
 def matching_epsilon(target: float) -> str:
@@ -147,82 +145,68 @@ def matching_epsilon(target: float) -> str:
     return f"{np.exp(np.interp(target, means, np.log(OPACUS_EPSILONS))):.1f}"
 
 
-def report(plot: Path | None) -> None:
-    headline, ablation, rates = [], [], []
-    for sampling in SAMPLINGS:
-        for epsilon in EPSILONS:
-            found, plans = mlp(sampling, epsilon)
-            setting, uniform, auto = [sampling, epsilon], found["uniform"], found["auto"]
-            headline.append(
-                [*setting, opacus(epsilon), uniform, auto, auto.above(uniform), auto.above(opacus(epsilon))]
-            )
-            parts = [
-                found[method].above(uniform) if method in found else ""
-                for method in ("timed", "generic", "fitted")
-            ]
-            bands = f"{plans['generic'].bands}, {plans['fitted'].bands}"
-            ablation.append([*setting, *parts, found["fitted"].above(found["generic"]), bands])
-            chosen = plans["auto"].notes.method, plans["auto"].lr_scale
-            rates.append([*setting, uniform.rate, auto.rate, *chosen, found["advised"].above(uniform)])
+def gains() -> None:
+    rows = []
+    for setting in SETTINGS:
+        uniform, auto, peer = mlp(*setting, "uniform"), mlp(*setting, "auto"), opacus(setting[1])
+        rows.append([*setting, peer, uniform, auto, auto.above(uniform), auto.above(peer)])
     print_table(
-        ["Sampling", "Epsilon", "Opacus (Poisson)", "Uniform", "auto", "Over uniform", "Over Opacus"],
-        headline,
-    )
-    print_table(
-        ["Sampling", "Epsilon", "Timing", "Generic", "Fitted", "Fitted over generic", "Bands"], ablation
-    )
-    print_table(
-        [
-            "Sampling",
-            "Epsilon",
-            "Uniform's rate",
-            "auto's rate",
-            "Choice",
-            "lr_scale",
-            "Over uniform at lr_scale",
-        ],
-        rates,
+        ["Sampling", "Epsilon", "Opacus (Poisson)", "Uniform", "auto", "Over uniform", "Over Opacus"], rows
     )
     print_table(
         ["Epsilon", "Opacus", "Rate"],
         [[epsilon, opacus(epsilon), opacus(epsilon).rate] for epsilon in OPACUS_EPSILONS],
     )
-    print(
-        "Opacus matches auto (Poisson, epsilon 2) at epsilon",
-        matching_epsilon(mlp("poisson", 2)[0]["auto"].accuracies.mean()),
-        "\n",
-    )
-    if plot:
-        curves = {"Opacus, Poisson": {epsilon: opacus(epsilon).accuracies for epsilon in OPACUS_EPSILONS}}
-        for label, sampling, method in (
-            ("noiseplan, Poisson", "poisson", "auto"),
-            ("uniform, fixed order", "fixed", "uniform"),
-            ("noiseplan, fixed order", "fixed", "auto"),
-        ):
-            curves[label] = {epsilon: mlp(sampling, epsilon)[0][method].accuracies for epsilon in EPSILONS}
-        draw(curves, plot)
+    matched = matching_epsilon(mlp("poisson", 2, "auto").accuracies.mean())
+    print(f"Opacus matches auto (Poisson, epsilon 2) at epsilon {matched}\n")
+
+
+def rates() -> None:
+    rows = []
+    for setting in SETTINGS:
+        uniform, plan = mlp(*setting, "uniform"), plan_of(*setting, "auto")
+        advised = mlp(*setting, "auto", float(f"{uniform.rate * plan.lr_scale:.2g}"))
+        best = uniform.rate, mlp(*setting, "auto").rate
+        rows.append([*setting, *best, plan.bands, plan.lr_scale, advised.above(uniform)])
+    header = ["Uniform's rate", "auto's rate", "Bands", "lr_scale", "Over uniform at lr_scale"]
+    print_table(["Sampling", "Epsilon", *header], rows)
+
+
+def ablation() -> None:
+    rows = []
+    for setting in SETTINGS:
+        uniform, generic, fitted = (mlp(*setting, method) for method in ("uniform", "generic", "correlated"))
+        timed = mlp(*setting, "nonlinear").above(uniform) if setting[1] == TIMED_EPSILON else ""
+        bands = f"{plan_of(*setting, 'generic').bands}, {plan_of(*setting, 'correlated').bands}"
+        rows.append(
+            [*setting, timed, generic.above(uniform), fitted.above(uniform), fitted.above(generic), bands]
+        )
+    print_table(["Sampling", "Epsilon", "Timing", "Generic", "Fitted", "Fitted over generic", "Bands"], rows)
+
+
+def plot(path: Path) -> None:
+    curves = {"Opacus, Poisson": {epsilon: opacus(epsilon).accuracies for epsilon in OPACUS_EPSILONS}}
+    for label, sampling, method in (
+        ("noiseplan, Poisson", "poisson", "auto"),
+        ("uniform, fixed order", "fixed", "uniform"),
+        ("noiseplan, fixed order", "fixed", "auto"),
+    ):
+        curves[label] = {epsilon: mlp(sampling, epsilon, method).accuracies for epsilon in EPSILONS}
+    draw(curves, path)
 
 
 def main() -> None:
-    parts = {
-        f"{sampling}-{epsilon}": partial(mlp, sampling, epsilon)
-        for sampling in SAMPLINGS
-        for epsilon in EPSILONS
-    }
-    parts |= {f"opacus-{epsilon}": partial(opacus, epsilon) for epsilon in OPACUS_EPSILONS}
+    tables = {table.__name__: table for table in (gains, rates, ablation)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"run only these, and print no tables: {', '.join(parts)}"
-    )
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"only these: {', '.join(tables)}")
     parser.add_argument("--plot", type=Path, help="where to draw accuracy against epsilon")
     arguments = parser.parse_args()
-    if unknown := set(arguments.parts) - set(parts):
-        parser.error(f"unknown parts: {', '.join(unknown)}")
-    for name in arguments.parts:
-        parts[name]()
-        print("finished", name, flush=True)
-    if not arguments.parts:
-        report(arguments.plot)
+    if unknown := set(arguments.tables) - set(tables):
+        parser.error(f"unknown tables: {', '.join(unknown)}")
+    for name in arguments.tables or tables:
+        tables[name]()
+    if arguments.plot:
+        plot(arguments.plot)
 
 
 if __name__ == "__main__":

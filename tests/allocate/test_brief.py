@@ -1,0 +1,148 @@
+"""The dozen runs that `auto` makes do with for a costly model."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import noiseplan as npl
+from noiseplan.allocate.geometry import GeometryRule, Shapeable
+from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.selection.advice import Advice
+from noiseplan.allocate.selection.brief import choose_briefly
+from noiseplan.allocate.selection.proposals import Proposal
+from noiseplan.errors import DivergenceError
+from noiseplan.privacy.strategy import Strategy
+from noiseplan.progress import Meter
+from noiseplan.simulate.simulation import Simulation
+
+UNIFORM = Noise(np.ones(8))
+PROMISING = Proposal(Noise(np.ones(8), Strategy.toeplitz([1, 0.5], 8)), "correlated", 0.5)
+DOUBTFUL = replace(PROMISING, predicted=0.97)
+
+
+def geometry(noise, damping):
+    return GeometryRule(damping=damping).choose([Shapeable("layer", 4)], noise.multipliers, 10_000)
+
+
+def choose(error, proposal=PROMISING, headroom=1.5, shape=lambda *_: None, scatter=1e-4, **more):
+    """`error` takes whether the noise has bands, the speed of learning, and the damping if any."""
+
+    class Scripted:
+        measure = "loss"
+
+        def errors(self, candidates, paths, selecting=False):
+            found = []
+            for each in candidates:
+                banded, shaped = each.noise.bands > 1, each.settings.geometry
+                level = error(
+                    banded, each.settings.lr_scale / (4 if banded else 1), shaped and shaped.damping
+                )
+                is_plan = selecting and bool(banded or shaped)
+                found.append(
+                    np.full((paths.draws, 1, 10), level) + is_plan * scatter * np.linspace(-1, 1, 10)
+                )
+            return np.array(found)
+
+    def advise(noise):
+        return Advice(4 * headroom, slowdown=4)
+
+    settings = {"advise": advise, "may_decline": True, "shape": shape} | more
+    return choose_briefly(Scripted(), UNIFORM, [proposal], Paths(0, 1), Paths(1, 1, 4), **settings)
+
+
+@pytest.mark.parametrize("proposal", [PROMISING, DOUBTFUL])
+def test_a_plan_that_wins_at_its_advised_rate_keeps_it(proposal):
+    choice = choose(lambda banded, speed, damping: 0.8 + speed / 100 if banded else 1, proposal)
+    assert (choice.method, choice.settings.lr_scale) == ("correlated", 6)
+    assert choice.gain.estimate == pytest.approx(0.185)
+
+
+@pytest.mark.parametrize(("headroom", "best"), [(1.5, 1), (1, 2)])
+def test_a_plan_that_loses_at_its_advised_rate_tries_the_other_speed(headroom, best):
+    choice = choose(lambda banded, speed, _: 1 - banded / 10 + np.log(speed / best) ** 2, headroom=headroom)
+    assert (choice.settings.lr_scale, choice.gain.estimate) == (4 * best, pytest.approx(0.1))
+
+
+@pytest.mark.parametrize("headroom", [1, 1.5])
+def test_a_gain_that_speed_gives_uniform_noise_too_is_not_the_plans(headroom):
+    choice = choose(lambda banded, speed, damping: 1 / speed, headroom=headroom)
+    assert choice.noise is UNIFORM
+    assert choice.verdict.startswith("Uniform is as good here")
+
+
+@pytest.mark.parametrize("error", [1.1, np.inf])
+def test_a_simulation_overrules_the_closed_form_when_the_plan_does_harm(error):
+    assert choose(lambda banded, speed, damping: error if banded else 1).noise is UNIFORM
+
+
+def test_an_unclear_result_leaves_the_closed_forms_choice_and_claims_no_gain():
+    def error(banded, speed, damping):
+        return 1 - banded / 100
+
+    kept = choose(error, scatter=0.2)
+    assert (kept.method, kept.gain) == ("correlated", None)
+    assert "neither confirm a gain nor rule one out" in kept.verdict
+    assert choose(error, DOUBTFUL, scatter=0.2).noise is UNIFORM
+    assert choose(error, scatter=0.2, may_decline=False).verdict.startswith("No clear gain")
+
+
+@pytest.mark.parametrize(("mild", "strong", "chosen"), [(0.7, 0.6, 1), (0.7, 0.75, 3), (0.85, 0.9, None)])
+def test_a_geometry_is_strengthened_for_as_long_as_it_wins(mild, strong, chosen):
+    choice = choose(
+        lambda banded, _, damping: {3: mild, 1: strong}.get(damping, 1 - banded / 5), shape=geometry
+    )
+    assert choice.method == "correlated"
+    assert (choice.settings.geometry and choice.settings.geometry.damping) == chosen
+
+
+@pytest.mark.parametrize(
+    ("proposal", "shape"),
+    [(DOUBTFUL, geometry), (PROMISING, lambda noise, damping: noise.bands == 1 and geometry(noise, damping))],
+)
+def test_uniform_noise_gets_the_geometry_when_bands_add_nothing_or_hide_it(proposal, shape):
+    choice = choose(lambda banded, speed, damping: 0.8 if damping else 1, proposal, shape=shape)
+    assert (choice.noise, choice.settings.geometry.damping) == (UNIFORM, 3)
+
+
+class TestACostlyRecipe:
+    BUDGET, SAMPLING = npl.Budget(epsilon=2, delta=1e-5), npl.FixedOrder(batch_size=50, records=200)
+
+    @pytest.fixture(autouse=True)
+    def work(self, monkeypatch):
+        """Makes every recipe costly, and notes the runs that were announced and made, and the sweeps."""
+        work = {"runs": 0, "sweeps": 0}
+        propagation = Simulation.propagation
+
+        def sweep(*arguments):
+            work["sweeps"] += 1
+            return propagation(*arguments)
+
+        monkeypatch.setattr("noiseplan.models.recipe.RUN_WORK", 0)
+        monkeypatch.setattr(Simulation, "propagation", sweep)
+        monkeypatch.setattr(Meter, "advance", lambda _, runs: work.update(runs=work["runs"] + runs))
+        monkeypatch.setattr(Meter, "expect", lambda _, listed: work.update(announced=listed[0][0]))
+        return work
+
+    def test_takes_a_dozen_runs_and_no_derivative(self, make_recipe, work):
+        plan = npl.design(make_recipe(sampling=self.SAMPLING), self.BUDGET)
+        assert 7 <= round(work["runs"]) <= work["announced"] == 14
+        assert (work["sweeps"], plan.notes.evidence) == (0, "public-data")
+
+    @pytest.mark.parametrize("asked", [{"options": npl.Options(paths=2)}, {"objective": "tracking"}])
+    def test_is_measured_in_full_for_whoever_asks(self, make_recipe, work, asked):
+        npl.design(make_recipe(sampling=self.SAMPLING, steps=4), self.BUDGET, **asked)
+        assert work["sweeps"] == 1
+        assert work["runs"] > 14
+
+    def test_is_measured_where_timing_is_all_that_a_plan_can_change(self, make_recipe, work):
+        npl.design(make_recipe(steps=4), npl.Budget(rho=5))
+        assert work["sweeps"] == 1
+
+    def test_that_diverges_is_still_refused(self, make_recipe):
+        def explosive(model):
+            return torch.optim.SGD(model.parameters(), 1.0, weight_decay=10)
+
+        with pytest.raises(DivergenceError, match="even without noise"):
+            npl.design(make_recipe(optimizer=explosive, sampling=self.SAMPLING), self.BUDGET)
