@@ -140,6 +140,7 @@ def test_the_cost_is_announced_on_stderr(make_recipe, capsys):
         ({"budget": 2.0}, "Budget"),
         ({"budget": RHO}, "epsilon"),
         ({"model": "model.pt"}, "a Recipe, a Linear or a Federated"),
+        ({"model": torch.nn.Linear(2, 2)}, "bare model"),
         ({"options": {"paths": 2}}, "Options"),
         ({"options": npl.Options(bands=5)}, "at most 4 bands"),
         ({"options": npl.Options(bands=2), "method": "decay"}, "independent noise"),

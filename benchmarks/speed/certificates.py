@@ -76,14 +76,13 @@ def long_plan(steps: int) -> None:
     recipe = npl.Recipe(
         model, torch.nn.CrossEntropyLoss(), optimizer, scheduler, steps=steps, clip=1.0, sampling=sampling
     )
-    plan, design_time = timed(npl.design, recipe, budget)
+    plan = npl.design(recipe, budget)
     _, calibrate_time = timed(calibrate, np.linspace(1, 4, steps), sampling, budget, bands=plan.bands)
     with tempfile.TemporaryDirectory() as folder:
         _, save_time = timed(plan.save, Path(folder, "plan.json"))
         _, load_time = timed(npl.Plan.load, Path(folder, "plan.json"))
     many, many_time = timed(npl.certify, np.linspace(0.8, 2.5, 10 * steps), sampling, budget.delta)
     print(f"\nFrom the optimizer alone: {plan}\n\n| Task | Time |\n|---|---|")
-    print(f"| Design {steps:,} steps, default method | {design_time:.1f} s |")
     print(f"| Calibrate {steps:,} distinct values | {calibrate_time:.1f} s |")
     print(f"| Save | {save_time:.1f} s |\n| Load and certify again | {load_time:.1f} s |")
     print(f"| Certify {10 * steps:,} distinct values (epsilon {many.epsilon:.3f}) | {many_time:.1f} s |")

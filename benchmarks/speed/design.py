@@ -9,7 +9,6 @@ import argparse
 import time
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from itertools import chain, islice, repeat
 from pathlib import Path
 from typing import Any
@@ -72,8 +71,6 @@ def main() -> None:
     recipe, private = setting(arguments.network, steps)
     npl.design(recipe, BUDGET, "uniform")  # Both sides start with their imports done.
     options = recipes.PLAIN if arguments.no_geometry else None
-    first = time.perf_counter()
-    npl.design(replace(recipe, public_data=None), BUDGET, options=options)
     start = time.perf_counter()
     plan = npl.design(recipe, BUDGET, options=options)
     middle = time.perf_counter()
@@ -86,11 +83,8 @@ def main() -> None:
         f"{design:.1f}",
         f"{training:.1f}",
         f"{design / training:.2f}x",
-        f"{start - first:.1f}",
     ]
-    print_table(
-        ["Recipe", "Steps", "Threads", "Design, s", "Opacus run, s", "Ratio", "No public data, s"], [row]
-    )
+    print_table(["Recipe", "Steps", "Threads", "Design, s", "Opacus run, s", "Ratio"], [row])
     print(plan.notes.verdict)
     if arguments.save:
         plan.save(arguments.save)

@@ -101,10 +101,10 @@ class Designer(BaseDesigner):
             if best.gain and best.gain.estimate > EXACT_GAIN:
                 return best
             return Choice(uniform, "uniform", "Uniform is as good here: it is the exact optimum.")
-        if self._is_brief and self._correlator:  # Beside bands, measuring seldom repays its 18 runs.
-            measured, check = self._assumed(response), None
-        else:
-            measured, check = self._measure(response, "propagation")
+        is_assumed = self._is_brief and self._correlator  # Beside bands, measuring seldom repays its 18 runs.
+        measured, check = (
+            (self._assumed(response), None) if is_assumed else self._measure(response, "propagation")
+        )
         doubt = f" {check.verdict} So no plan relies on it." if check and not check.holds else ""
         self.on_stage("fitting plans")
         schedule = ("simulated" if doubt else "linearized") if self.method == "auto" else None

@@ -46,6 +46,7 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
     warning = (
         f"The recipe's learning rate, {first.starting_rate:g}{f' times {lr_scale:g}' * (lr_scale != 1)}, is "
         f"{max(ratio, 1 / ratio):,.0f} times {'higher' if ratio > 1 else 'lower'} than the advised {rate:g}. "
-        'Unless you tuned it for this budget, train with make_private(..., scale_lr="advised").'
+        'Unless you tuned it for this budget, train with make_private(..., scale_lr="advised")'
+        f"{' in place of scale_lr=True' * (lr_scale != 1)}."
     )
     return RateAdvice(rate, remarks, warning)

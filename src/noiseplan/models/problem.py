@@ -79,6 +79,11 @@ class Problem:
 def problem_of(model: Any) -> Problem:
     """The model as it is now. Asked of the model, so that a Linear needs no torch."""
     if not hasattr(type(model), "_problem"):
+        if hasattr(model, "named_parameters"):
+            raise NoiseplanError(
+                "This is a bare model. Describe its training with "
+                "Recipe(model, loss, optimizer, epochs=..., clip=..., sampling=...), and pass that."
+            )
         raise NoiseplanError(
             f"A description is a Recipe, a Linear or a Federated, and this is a {type(model).__name__}."
         )
