@@ -12,6 +12,7 @@ from noiseplan.simulate.network import trials
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.network.kernels import full_precision
 from noiseplan.simulate.network.screening import CouplingSearch
+from noiseplan.simulate.training.perceptron import Perceptron
 from noiseplan.simulate.training.record_gradients import Looped, Mapped, RecordGradients, Together
 
 INSPECTED_COPIES = 4 * trials.TRIAL_RECORDS
@@ -47,7 +48,9 @@ def inspect_network(network: Network, records: Batch) -> Inspection:
             truth = None if is_random else _one_by_one(network, point, batch)
         is_mean = truth[1] if truth else getattr(network.loss, "reduction", "mean") != "sum"
         partner = int(truth[0].norm(dim=1).argmax()) if truth else 0
-        if CouplingSearch(network, point, records).finds_coupling(partner, work, is_mean):
+        perceptron = Perceptron.of(network, is_mean)
+        is_apart = perceptron and perceptron.keeps_apart(records)
+        if not is_apart and CouplingSearch(network, point, records).finds_coupling(partner, work, is_mean):
             raise NoiseplanError(COUPLED)
     failure: Exception | None = None
     facts = network, is_mean, has_dropout
