@@ -225,7 +225,9 @@ def main() -> None:
     if min(arguments.batch_size, arguments.steps) < 1 or not 0 < arguments.tokens <= 1024:
         parser.error("--batch-size and --steps must be positive, and --tokens from 1 to 1024")
     if arguments.arm:
-        warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook|The noise is so large")
+        warnings.filterwarnings(
+            "ignore", "Secure RNG turned off|Full backward hook|In CPU autocast|The noise is so large"
+        )
         print(json.dumps(measure(arguments)))
         return
 

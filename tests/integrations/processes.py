@@ -5,6 +5,7 @@ import sys
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import random_split
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._noise import Drawing, NoiseStream
 from noiseplan.privacy.sampling import Poisson
 
 from . import neighbours
@@ -103,6 +105,8 @@ def as_rank(folder):
     for case, seed in [("same split", 0), ("other splits", rank)]:
         split, _ = random_split(numbered(24), [18, 6], torch.Generator().manual_seed(seed))
         results[case] = refusal(partial(noise_only, plan, dataset=split, wrap=wrap))
+    with patch.object(NoiseStream, "drawing", lambda *_: Drawing(2**20, is_on_device=bool(rank))):
+        results["one on a GPU"] = refusal(lambda: observe(plan, *noise_only(plan, wrap=wrap)))
     model, optimizer, loader = noise_only(plan, wrap=wrap)
     if rank == 0:
         optimizer.load_state_dict(results["noise", "poisson-correlated"][2])

@@ -95,6 +95,7 @@ def test_any_ranks_checkpoint_resumes_on_one_process_or_two(ranks, rank):
         ("made private too early", "Wrap the model"),
         ("other plans", "the same plan"),
         ("one resumed", "same checkpoint"),
+        ("one on a GPU", "same kind of device"),
         ("other splits", "seeded generator"),
     ],
 )
