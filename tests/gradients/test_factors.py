@@ -86,3 +86,27 @@ def test_a_tied_transposed_weight_has_the_derivatives_of_its_written_out_sum():
         for whole in (combine(uses), Dense(sum(use.dense() for use in uses)))
     )
     torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("width", [768, 50_257])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_small_entries_beside_a_large_one_count_toward_the_clip(width, is_tied):
+    """Single precision drops their squares from a sum, and the large entry then nearly cancels."""
+    torch.manual_seed(0)
+    backprops, activations = torch.full((1, 1, 1, width), 2e-4), 100 * torch.randn(1, 1, 1, 8)
+    backprops[..., 0] = -1
+    row = torch.zeros(1, 1, 1, dtype=torch.long)
+    opposed = Lookup(0.9 * activations, row, width)
+    other = opposed if is_tied else Outer(0.9 * torch.eye(1, width)[row], activations)
+    whole = combine([Outer(backprops, activations), other])
+    assert not isinstance(whole, Dense)
+    assert 0.999 < next(guarded_sums([whole], 1.0, smooth=False)).double().norm() < 1 + 1e-6
+
+
+@pytest.mark.parametrize(("backprop", "activation"), [(1e-20, 1e20), (1e20, 1e-20), (2e-20, 1e18)])
+def test_padding_does_not_change_what_a_record_with_extreme_factors_adds(backprop, activation):
+    alone = Outer(torch.full((1, 1, 1, 3), backprop), torch.full((1, 1, 1, 40), activation))
+    padded = Outer(*(torch.cat([factor, 0 * factor], 2) for factor in (alone.backprops, alone.activations)))
+    expected = torch.full((120,), 0.01 / 120**0.5)
+    for gradients in (alone, padded):
+        torch.testing.assert_close(next(guarded_sums([gradients], 0.01, False)), expected, rtol=1e-4, atol=0)

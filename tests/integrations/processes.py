@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -107,6 +108,11 @@ def as_rank(folder):
         results[case] = refusal(partial(noise_only, plan, dataset=split, wrap=wrap))
     with patch.object(NoiseStream, "drawing", lambda *_: Drawing(2**20, is_on_device=bool(rank))):
         results["one on a GPU"] = refusal(lambda: observe(plan, *noise_only(plan, wrap=wrap)))
+    run = noise_only(plan, wrap=wrap)
+    failing = patch.object(NoiseStream, "add", side_effect=torch.OutOfMemoryError)
+    with failing if rank else nullcontext(), suppress(torch.OutOfMemoryError):
+        observe(plan, *run, until=1)
+    results["one failed"] = refusal(lambda: observe(plan, *run))
     model, optimizer, loader = noise_only(plan, wrap=wrap)
     if rank == 0:
         optimizer.load_state_dict(results["noise", "poisson-correlated"][2])

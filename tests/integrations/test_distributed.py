@@ -96,6 +96,7 @@ def test_any_ranks_checkpoint_resumes_on_one_process_or_two(ranks, rank):
         ("other plans", "the same plan"),
         ("one resumed", "same checkpoint"),
         ("one on a GPU", "same kind of device"),
+        ("one failed", "missed an update"),
         ("other splits", "seeded generator"),
     ],
 )

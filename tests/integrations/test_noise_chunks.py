@@ -1,5 +1,6 @@
 """Noise that is drawn in chunks: on the host, on an acted-out accelerator, and through failures."""
 
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -13,10 +14,11 @@ from noiseplan.integrations import _device_normal, _noise
 from noiseplan.integrations._device_normal import chacha_words, device_normal, works_on
 from noiseplan.integrations._noise import NoiseStream
 from noiseplan.integrations._randomness import Randomness
+from noiseplan.integrations.opacus._cursor import Cursor
 
 from .accelerator import DEVICE, HOST, Accelerator
 from .plans import TOLERATED, covariance_error
-from .support import TEST_DEVICE, named_plan, noise_only, observe, release
+from .support import TEST_DEVICE, classifier, named_plan, noise_only, observe, release, train_step
 
 CHUNK, SIZE = 3_001, 20_000
 KEY = int.from_bytes(bytes(range(200, 232)))
@@ -186,3 +188,33 @@ def test_a_step_that_fails_midway_is_spent_unseen_and_leaves_later_noise_as_it_w
         model, optimizer, loader = noise_only(plan, **options)
         optimizer.load_state_dict(checkpoint)
     np.testing.assert_allclose(observe(plan, model, optimizer, loader)[0], expected[5:], atol=1e-3)
+
+
+def test_a_first_step_that_fails_once_counted_is_made_up_with_the_devices_generator():
+    plan = named_plan("fixed-correlated")
+    with Accelerator():
+        expected, stream = noises(plan, stream_of(plan), DEVICE, [0, 1])[1], stream_of(plan)
+        stream.prepare(0, DEVICE)
+        assert torch.equal(noises(plan, stream, DEVICE, [1])[0], expected)
+
+
+@pytest.mark.parametrize("part", [0, 1, 2])
+def test_a_part_that_is_interrupted_and_served_again_counts_once(part, monkeypatch):
+    plan, advance, failures = named_plan("fixed"), Cursor.advance, [KeyboardInterrupt]
+
+    def interrupted(cursor, ticket):
+        if ticket.part == part and failures:
+            raise failures.pop()
+        advance(cursor, ticket)
+
+    def first_release():
+        model, optimizer, loader = classifier(plan, insecure_seed=0, max_physical_batch_size=1)
+        while not optimizer.steps_taken:
+            with suppress(KeyboardInterrupt):
+                train_step(model, optimizer, next(iter(loader)))
+        return release(model, plan)
+
+    expected = first_release()
+    monkeypatch.setattr(Cursor, "advance", interrupted)
+    np.testing.assert_allclose(first_release(), expected, atol=1e-5)
+    assert not failures

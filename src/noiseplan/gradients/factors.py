@@ -18,6 +18,8 @@ from noiseplan.gradients.products import record_product, sum_of_squares
 
 NORM_BLOCK = 2**14
 """torch adds a row's squares one after another, which loses digits over many more entries than this."""
+PRODUCT_BLOCK = 2**12
+"""Columns of a factor that are copied to double precision at once."""
 LARGE_GRADIENT = 2**16
 """Past this many entries for each record, saving memory matters more than saving work."""
 LOOSEST_BOUND = 2**-12
@@ -73,8 +75,10 @@ class Outer:
         return record_product(weighted, self.activations.flatten(1, 2)).flatten(1)
 
     def term_norms(self) -> Tensor:
-        """Of each position's part of the gradient."""
-        return _norms(self.backprops) * _norms(self.activations)
+        """Of each position's part of the gradient, or infinity where the factors cannot bound it tightly."""
+        first, second = _norms(self.backprops), _norms(self.activations)
+        # Beside so large a factor, its partner's floor or its own overflow would decide the bound.
+        return (first * second).where(first.maximum(second) < torch.finfo(first.dtype).max ** 0.25, torch.inf)
 
     def is_compact(self) -> bool:
         """Whether comparing positions with each other is cheaper than building the gradients."""
@@ -133,11 +137,13 @@ class Tied:
         return self._with_table(self.head.dense(), self.table.backprops, self.table.rows)
 
     def squared_norms(self) -> Tensor:
-        return self.table.squared_norms() + self.head.squared_norms() + 2 * self._crossed().sum((2, 3))
+        crossed = self._crossed(self.head.activations @ self.table.backprops.mT)
+        return self.table.squared_norms() + self.head.squared_norms() + 2 * crossed
 
     def squared_bounds(self) -> Tensor:
         own = self.table.term_products(), self.head.term_products()
-        squares = own[0].sum((2, 3)) + own[1].sum((2, 3)) + 2 * self._crossed().sum((2, 3))
+        crossed = self._crossed(_precise_products(self.head.activations, self.table.backprops))
+        squares = own[0].sum((2, 3)) + own[1].sum((2, 3)) + 2 * crossed
         norms = torch.cat([products.diagonal(dim1=2, dim2=3) for products in own], 2).sqrt()
         return squares.clamp(min=0) + _rounding(norms)
 
@@ -155,11 +161,10 @@ class Tied:
     def is_compact(self) -> bool:
         return self.table.is_compact() and self.head.is_compact()
 
-    def _crossed(self) -> Tensor:
-        """The inner product of each of the head's positions with each of the table's."""
-        alike = self.head.activations @ self.table.backprops.mT
+    def _crossed(self, alike: Tensor) -> Tensor:
+        """The inner product of the two parts, from those of the head's inputs with the table's backprops."""
         at_rows = self.head.backprops.expand(len(alike), -1, -1, -1)
-        return alike * at_rows.gather(3, self.table.rows.unsqueeze(2).expand_as(alike))
+        return (alike * at_rows.gather(3, self.table.rows.unsqueeze(2).expand_as(alike))).sum((2, 3))
 
     def _with_table(self, total: Tensor, backprops: Tensor, rows: Tensor) -> Tensor:
         """Adds to `total` in place."""
@@ -202,10 +207,8 @@ def written_out(uses: Sequence[Gradients]) -> Dense:
 
 
 def loosely_bounded(gradients: Gradients, bounds: Tensor) -> list[int]:
-    """In training: the records whose positions cancel so nearly that their factors give a poor bound."""
-    if isinstance(gradients, Dense) or (
-        not isinstance(gradients, Tied) and gradients.backprops.shape[2] == 1
-    ):
+    """In training: the records whose factors give a poor bound, as when their positions nearly cancel."""
+    if isinstance(gradients, Dense):
         return []
     is_tight = bounds.isfinite() & (_rounding(gradients.term_norms()) <= LOOSEST_BOUND * bounds)
     return (~is_tight[0]).nonzero().flatten().tolist()
@@ -250,8 +253,21 @@ def _gram(factor: Tensor) -> Tensor:
     return factor @ factor.mT
 
 
+def _precise_products(first: Tensor, second: Tensor) -> Tensor:
+    """`first @ second.mT`, rounded once. In single precision, small terms are lost beside a large one."""
+
+    def widened(block: Tensor) -> Tensor:
+        return (block.cpu() if block.is_mps else block).double()
+
+    def product(start: int) -> Tensor:
+        block = widened(first[..., start : start + PRODUCT_BLOCK])
+        return block @ (block if second is first else widened(second[..., start : start + PRODUCT_BLOCK])).mT
+
+    return sum(map(product, range(PRODUCT_BLOCK, first.shape[-1], PRODUCT_BLOCK)), product(0)).to(first)
+
+
 def _floored_gram(factor: Tensor) -> Tensor:
-    gram = _gram(factor)
+    gram = _precise_products(factor, factor)
     gram.diagonal(dim1=2, dim2=3).clamp_(min=torch.finfo(gram.dtype).tiny)
     return gram
 

@@ -102,14 +102,21 @@ _HUGGING_FACE = "transformers.pytorch_utils"
 
 def rule_for(layer: nn.Module) -> Rule | None:
     """The rule for a layer that computes what one of the known types does."""
-    # A model with such a layer has imported it, and other models should not wait for transformers.
-    transposed = getattr(sys.modules.get(_HUGGING_FACE), "Conv1D", None)
-    for kind, rule in (RULES | {transposed: _transposed_linear} if transposed else RULES).items():
+    transposed = transposed_kind(layer)
+    for kind, rule in ({transposed: _transposed_linear} if transposed else RULES).items():
         if isinstance(layer, kind) and all(
             getattr(type(layer), name, None) is getattr(kind, name, None) for name in _COMPUTING
         ):
             return None if is_patched(layer) else rule
     return None
+
+
+def transposed_kind(layer: Any) -> type[nn.Module] | None:
+    """Hugging Face's `Conv1D`, if the layer is one with the usual bias."""
+    # A model with such a layer has imported it, and other models should not wait for transformers.
+    kind = getattr(sys.modules.get(_HUGGING_FACE), "Conv1D", None)
+    is_usual = kind and isinstance(layer, kind) and getattr(layer.bias, "shape", None) == (layer.nf,)
+    return kind if is_usual else None
 
 
 def is_patched(layer: nn.Module) -> bool:

@@ -57,8 +57,8 @@ class _Chunk:
 class NoiseStream:
     """Each step's noise overwrites the oldest in the history, a chunk at a time, so no whole vector is made.
 
-    A failure can therefore leave a step half drawn. The caller must count a step before it calls `add`, and
-    drop the sum if that fails. The rest of that step's noise is drawn before the history is next read.
+    A failure can therefore leave a step half drawn. The caller must `prepare` a step, count it, call `add`,
+    and drop the sum if that fails. The rest of that step's noise is drawn before the history is next read.
     """
 
     def __init__(self, plan: Plan, parameters: list[Tensor], randomness: Randomness, memory: int) -> None:
@@ -71,12 +71,16 @@ class NoiseStream:
         self._latest = self._before(0)
         """The latest chunk drawn. The history holds all earlier ones, and this one unless a failure came."""
 
+    def prepare(self, step: int, device: torch.device) -> None:
+        """Fixes where the step's noise is drawn, so that it is the same noise if the step then fails."""
+        self._catch_up(step)
+        self._follow(device)
+
     def add(self, step: int, total: Tensor, scale: float) -> None:
         """Adds `scale` times y_step to `total`, in place."""
         if (self._latest.step, self._latest.span.stop) > (step, 0):
             raise NoiseplanError(f"The noise of step {step} was drawn already, and can be used only once.")
-        self._catch_up(step)
-        self._follow(total.device)
+        self.prepare(step, total.device)
         for chunk in self._rest_of(step, 0):
             total[chunk.span].add_(chunk.values.to(total.device), alpha=scale)
 

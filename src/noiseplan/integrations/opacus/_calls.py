@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_unflatten
 
+from noiseplan.gradients.rules import transposed_kind
 from noiseplan.integrations.opacus._packing import Packing
 
 ROWS_REMEDY = (
@@ -37,6 +38,11 @@ class Layer:
         return vars(self) | {"shared": set()}  # a mask's shape can be the length of a record
 
     @property
+    def takes_any_shape(self) -> bool:
+        """Whether a batch of one record may reach it with the batch's axis merged or squeezed away."""
+        return not self.has_rule or transposed_kind(self.module) is not None
+
+    @property
     def device(self) -> torch.device:
         return next(iter(self.parameters.values())).device
 
@@ -63,7 +69,7 @@ class Call:
     """Of a time step in a packed sequence."""
 
     def has_rows(self, rows: int) -> bool:
-        if rows == 1 and not self.layer.has_rule:  # all of it is that record's, even after squeeze()
+        if rows == 1 and self.layer.takes_any_shape:  # all of it is that record's, even after squeeze()
             return True
         return all(has_rows(backprop, rows) for backprop in self.backprops.values())
 

@@ -22,7 +22,7 @@ def registered_rule(module: nn.Module) -> Callable[..., Any] | None:
 
 
 def is_stock(rule: Callable[..., Any]) -> bool:
-    return getattr(rule, "__module__", "").startswith("opacus.")
+    return (getattr(rule, "__module__", None) or "").startswith("opacus.")
 
 
 def has_custom_rule(call: Call) -> bool:

@@ -88,6 +88,8 @@ def gradients_of(call: Call, rows: int, dtype: torch.dtype) -> dict[Tensor, Grad
             inputs, backprops = activations[0], call.backprops[0]
             if call.is_shared:
                 inputs, backprops = inputs.expand(1, rows, *inputs.shape), backprops[None]
+            elif rows == 1:  # All of it is that record's.
+                inputs, backprops = inputs[None, None], backprops[None, None]
             else:
                 inputs, backprops = inputs[None, :, None], backprops[None, :, None]
             return {p: rule(module, inputs, backprops, name) for name, p in parameters.items()}

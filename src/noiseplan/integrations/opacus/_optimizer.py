@@ -80,7 +80,9 @@ class PlanOptimizer(DPOptimizer):
         self._advised_factor: float | None = None
         self._plan, self._recorder, self._cursor = plan, recorder, cursor
         self._clipper, self._noise, self._ranks = clipper, noise, ranks
-        self._partial_sum: Tensor | None = None
+        self._sums_before: dict[int, Tensor] = {}
+        """Of the step's earlier parts, by the part that is due. So a part that comes again counts once."""
+        self._failed_steps = 0
         self._rates: list[Any] = []
         self._first_loss_scale: float | None = None
         self._updated = False
@@ -152,13 +154,14 @@ class PlanOptimizer(DPOptimizer):
         device_type = self._clipper.parameters[0].device.type
         with torch.no_grad(), torch.autocast(device_type, enabled=False), self._recorder.paused():
             total = self._clipper.clipped_sum(calls, ticket, self._loss_scale())
-            if ticket.part and self._partial_sum is not None:
-                total += self._partial_sum
+            if ticket.part:
+                total += self._sums_before[ticket.part]
             if ticket.is_last:
                 self._release(total, ticket)
             else:
-                self._partial_sum = total
+                self._sums_before[ticket.part + 1] = total
                 self._cursor.advance(ticket)
+                self._sums_before.pop(ticket.part, None)
         self._recorder.expect(None)
         self._recorder.clear()
         self._updated = ticket.is_last
@@ -174,12 +177,14 @@ class PlanOptimizer(DPOptimizer):
 
     def _release(self, clipped_sum: Tensor, ticket: Ticket) -> None:
         # Ranks that drew in different ways would release one sum under two noises.
-        drawing = self._noise.drawing(clipped_sum.device)
-        total = self._ranks.total(clipped_sum, (ticket.step, self._resumed_from, *drawing))
+        self._noise.prepare(ticket.step, clipped_sum.device)
+        state = ticket.step, self._failed_steps, self._resumed_from, *self._noise.drawing(clipped_sum.device)
+        total = self._ranks.total(clipped_sum, state)
         multiplier = self.noise_multiplier
         # The step is counted before its noise is drawn or anyone can see it, whatever fails afterwards.
+        self._failed_steps += 1  # Until it ends. A rank that alone misses an update must not go on.
         self._cursor.advance(ticket)
-        self._partial_sum = None
+        self._sums_before.clear()
         self._recorder.is_finished = self.steps_taken == self._plan.steps
         release, moments = total.tensor_split([sum(self._clipper.sizes)])
         self._noise.add(ticket.step, release, self.max_grad_norm * multiplier)
@@ -199,6 +204,7 @@ class PlanOptimizer(DPOptimizer):
                 parameter.grad = None  # a frozen one may hold an old, unclipped gradient
         for parameter, part in zip(self._clipper.parameters, release.split(self._clipper.sizes), strict=True):
             self._clipper.masks.set_gradient(parameter, part)
+        self._failed_steps -= 1
 
     def _rate_factor(self) -> float:
         """The advised one is fixed at the first update, when any scheduler has been built."""
@@ -287,7 +293,7 @@ class PlanOptimizer(DPOptimizer):
         if self._clipper.input_scale:
             self._clipper.input_scale.size = saved.input_size
         self._cursor.restore(sampler, saved.steps_taken)
-        self._partial_sum, self._updated = None, False
+        self._sums_before, self._failed_steps, self._updated = {}, 0, False
         self._resumed_from = zlib.crc32(
             saved.noise_history[:1].cpu().numpy().tobytes() + sampler.assignment.tobytes()
         )

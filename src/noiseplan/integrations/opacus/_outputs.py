@@ -69,7 +69,7 @@ class Outputs:
         """Whether no record went into it."""
         if not self.audience or isinstance(call.layer.module, nn.EmbeddingBag) or call.packing:
             return False
-        if self.rows == 1 and (has_rows(output, 1) or not call.layer.has_rule):
+        if self.rows == 1 and (has_rows(output, 1) or call.layer.takes_any_shape):
             return False
         if copies_of(output):
             return True

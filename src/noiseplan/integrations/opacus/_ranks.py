@@ -72,8 +72,9 @@ class Ranks:
         dist.all_gather(states, own, group=self.group)
         if not all(torch.equal(own, other) for other in states):
             raise NoiseplanError(
-                "The ranks are at different steps, or resumed different runs, or only some use a GPU. Load "
-                "the same checkpoint on every rank, and give each the same kind of device."
+                "The ranks are at different steps, or resumed different runs, or only some use a GPU or "
+                "missed an update. Load the same checkpoint on every rank, and give each the same kind of "
+                "device."
             )
         dist.all_reduce(clipped_sum, group=self.group)
         return clipped_sum
