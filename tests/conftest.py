@@ -51,3 +51,14 @@ def simulate():
         return problem_of(recipe).simulate(objective, 0, npl.Options(**options), lambda runs: None)
 
     return open_simulation
+
+
+@pytest.fixture
+def page_of(tmp_path):
+    """Writes a page of a manual."""
+
+    def write(text):
+        (page := tmp_path / "page.md").write_text(text)
+        return page
+
+    return write

@@ -145,15 +145,6 @@ def test_links_resolve(page):
     assert not [*broken_links(page)]
 
 
-@pytest.fixture
-def page_of(tmp_path):
-    def write(text):
-        (page := tmp_path / "page.md").write_text(text)
-        return page
-
-    return write
-
-
 @pytest.mark.parametrize(
     ("last", "error"), [("1 / (y - 2)", ZeroDivisionError), (">>> y\n3", pytest.fail.Exception)]
 )

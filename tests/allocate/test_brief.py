@@ -88,6 +88,11 @@ def test_an_unclear_result_leaves_the_closed_forms_choice_and_claims_no_gain():
     assert choose(error, scatter=0.2, may_decline=False).verdict.startswith("No clear gain")
 
 
+@pytest.mark.parametrize(("scatter", "method"), [(0.02, "uniform"), (0.2, "correlated")])
+def test_no_gain_is_believed_only_if_the_interval_leaves_no_room_for_a_large_one(scatter, method):
+    assert choose(lambda banded, speed, damping: 1, scatter=scatter).method == method
+
+
 @pytest.mark.parametrize(("mild", "strong", "chosen"), [(0.7, 0.6, 1), (0.7, 0.75, 3), (0.85, 0.9, None)])
 def test_a_geometry_is_strengthened_for_as_long_as_it_wins(mild, strong, chosen):
     choice = choose(

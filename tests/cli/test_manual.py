@@ -122,15 +122,6 @@ def test_the_commands_benchmarks_and_examples_that_a_page_names_exist(page):
     assert not [*unknown_words(page), *missing_programs(page)]
 
 
-@pytest.fixture
-def page_of(tmp_path):
-    def write(text):
-        (page := tmp_path / "page.md").write_text(text)
-        return page
-
-    return write
-
-
 SAVES_A_PLAN = """```python
 >>> import noiseplan as npl
 >>> npl.design(npl.Linear([0, 1]), npl.Budget(rho=1)).save("mine.json")

@@ -2,7 +2,13 @@
 
 from noiseplan.allocate.response import Candidate, Noise, Paths, Scorer, mean_errors
 from noiseplan.allocate.selection.advice import Advice, Adviser, rounded
-from noiseplan.allocate.selection.choosing import Shape, choose_by_closed_form, finding_of, judged
+from noiseplan.allocate.selection.choosing import (
+    PROMISING_GAIN,
+    Shape,
+    choose_by_closed_form,
+    finding_of,
+    judged,
+)
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.rates import RATE_SPACING
 from noiseplan.allocate.selection.verdicts import CLEAR_GAIN, Choice, decided_gain, is_clear
@@ -41,8 +47,8 @@ def choose_briefly(
         best = shaped
 
     gain = decided_gain(scorer, baseline, best, confirming)
-    is_open = gain is not None and not is_clear(gain) and gain.high >= CLEAR_GAIN
-    if is_open and may_decline and (endorsed or best.method == "uniform"):
+    is_possible = gain is not None and (gain.estimate >= CLEAR_GAIN or gain.high >= PROMISING_GAIN)
+    if is_possible and not is_clear(gain) and may_decline and (endorsed or best.method == "uniform"):
         # A few runs on small batches can miss a gain, and must not leave a user worse off than none.
         opening = "A few simulated runs neither confirm a gain nor rule one out, so the plan rests on the"
         grounds = "default rule for geometry" if best.method == "uniform" else "optimizer's closed form"
