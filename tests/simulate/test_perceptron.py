@@ -20,7 +20,33 @@ def stack(*activations, outputs=3, bias=True):
     return nn.Sequential(*layers, nn.Linear(4, outputs))
 
 
+class Written(nn.Module):
+    """A model with a `forward` of its own."""
+
+    def __init__(self, forward):
+        super().__init__()
+        self.first, self.last, self.compute = nn.Linear(4, 4), nn.Linear(4, 3), forward
+
+    def forward(self, inputs):
+        return self.compute(self, inputs)
+
+
+def written(before=lambda x: x, between=torch.tanh):
+    return Written(lambda own, x: own.last(between(own.first(before(x)))))
+
+
+def classifying(model):
+    return model, nn.CrossEntropyLoss(), LABELS
+
+
 CASES = {
+    "a class": lambda: classifying(written(between=functional.softplus)),
+    "a class, in place": lambda: classifying(written(between=lambda x: functional.relu(x, inplace=True))),
+    "a class, flattened": lambda: classifying(written(lambda x: torch.flatten(x, 1), functional.tanh)),
+    "flattened by size": lambda: classifying(written(lambda x: x.view(x.size(0), -1), lambda x: x.sigmoid())),
+    "flattened by shape": lambda: classifying(written(lambda x: x.reshape(x.shape[0], -1))),
+    "flattened by width": lambda: classifying(written(lambda x: x.view(-1, 4))),
+    "nested": lambda: classifying(nn.Sequential(stack(outputs=4), nn.Tanh(), written())),
     "softplus": lambda: (stack(nn.Softplus()), nn.CrossEntropyLoss(), LABELS),
     "deep": lambda: (stack(nn.Tanh(), nn.ReLU(), nn.Sigmoid()), functional.cross_entropy, LABELS),
     "flattened, no bias": lambda: (
@@ -89,6 +115,14 @@ def changed(change):
 
 
 OTHERS = {
+    "scaled inputs": lambda: written(lambda x: 2 * x),
+    "a setting": lambda: written(between=lambda x: functional.softplus(x, beta=2)),
+    "a branch on the data": lambda: written(lambda x: x if x.sum() > 0 else -x),
+    "a write on the side": lambda: written(between=lambda x: (x.mul_(2), x.tanh())[1]),
+    "a write through data": lambda: written(between=lambda x: (x.data.clamp_(max=1), x.tanh())[1]),
+    "a skipped layer": lambda: Written(lambda own, x: (own.first(x).tanh(), own.last(x))[1]),
+    "a wrapped output": lambda: Written(lambda own, x: (own.last(own.first(x).tanh()),)),
+    "records flattened together": lambda: written(lambda x: x.flatten(end_dim=1)),
     "another activation": lambda: stack(nn.GELU()),
     "a sharper softplus": lambda: stack(nn.Softplus(beta=2)),
     "a last activation": lambda: stack().append(nn.Tanh()),
@@ -108,6 +142,12 @@ def test_any_other_model_is_left_to_autograd(case):
     model = OTHERS[case]()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     assert Perceptron.of(Network(model, nn.CrossEntropyLoss(), trained), True) is None
+
+
+def test_a_record_that_is_reshaped_to_several_rows_is_left_to_autograd():
+    model = written(lambda x: x.view(-1, 4))
+    perceptron = Perceptron.of(Network(model, nn.CrossEntropyLoss(), list(model.parameters())), True)
+    assert [perceptron.takes((torch.zeros(3, rows, 4), None)) for rows in (1, 2)] == [True, False]
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 from noiseplan.gradients.rules import is_patched
 from noiseplan.simulate.batches import Batch
 from noiseplan.simulate.network.functional import Network
+from noiseplan.simulate.training.chain import chain_of
 from noiseplan.simulate.training.output_derivatives import Derivatives, by_autograd, closed_form
 
 
@@ -57,9 +58,14 @@ class Perceptron:
 
     @classmethod
     def of(cls, network: Network, loss_is_mean: bool) -> "Perceptron | None":
-        """For a Linear, or a Sequential of them with activations between, all trained and stock."""
+        """For a Linear, or a chain of them with activations between, all trained and stock."""
         model = network.module
-        modules = list(model) if type(model) is nn.Sequential else [model]
+        is_plain = not network.masks and all(_is_stock(each, network) for each in model.modules())
+        if not (is_plain and all(type(slot.layer) is nn.Linear for slot in network.slots)):
+            return None
+        if len(network.sizes) < len([*model.parameters()]):  # Spares tracing a large, frozen model.
+            return None
+        modules = chain_of(model)
         first = modules[0] if modules else None
         flattens = type(first) is nn.Flatten and (first.start_dim, first.end_dim) == (1, -1)
         linears, between = modules[flattens::2], modules[flattens + 1 :: 2]
@@ -71,16 +77,15 @@ class Perceptron:
             and all(type(each) is nn.Linear for each in linears)
             and all(type(each) in ACTIVATIONS for each in between)
             and all((each.beta, each.threshold) == (1, 20) for each in between if type(each) is nn.Softplus)
-            and all(_is_stock(each, network) for each in model.modules())
             and used == list(range(len(network.sizes)))  # None is tied or used twice.
             and len(used) == sum(1 + (each.bias is not None) for each in linears)  # None is frozen.
-            and not network.masks
         ):
             return cls(network, loss_is_mean, layers, [ACTIVATIONS[type(each)] for each in between], flattens)
         return None
 
     def takes(self, batch: Batch) -> bool:
-        return self.flattens or _features(batch).dim() == 2
+        shape, width = _features(batch).shape, self.network.shapes[self.layers[0].weight][1]
+        return shape[1:].numel() == width and (self.flattens or len(shape) == 2)
 
     def keeps_apart(self, records: Batch) -> bool:
         """Whether its form alone shows that none of these records breaks the loss or affects another."""
