@@ -18,9 +18,7 @@ class Meter:
         runs, seconds = sum(count for count, _ in work), sum(count * timed() for count, timed in work)
         self._bar.update(self._task, total=runs)
         duration = f"{max(1, seconds):.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
-        self._bar.console.print(
-            f"Simulating up to {runs:,.0f} runs on public data, in about {duration} at most."
-        )
+        self._bar.console.print(f"Simulating up to {runs:,.0f} runs on public data, in about {duration}.")
 
     def stage(self, name: str, total: float | None = None) -> None:
         self._bar.update(self._task, description=name, total=total)
