@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from noiseplan.gradients.products import record_product, sum_of_squares
+from noiseplan.gradients.products import in_double, record_product, sum_of_squares
 
 NORM_BLOCK = 2**14
 """torch adds a row's squares one after another, which loses digits over many more entries than this."""
@@ -256,12 +256,11 @@ def _gram(factor: Tensor) -> Tensor:
 def _precise_products(first: Tensor, second: Tensor) -> Tensor:
     """`first @ second.mT`, rounded once. In single precision, small terms are lost beside a large one."""
 
-    def widened(block: Tensor) -> Tensor:
-        return (block.cpu() if block.is_mps else block).double()
-
     def product(start: int) -> Tensor:
-        block = widened(first[..., start : start + PRODUCT_BLOCK])
-        return block @ (block if second is first else widened(second[..., start : start + PRODUCT_BLOCK])).mT
+        block = in_double(first[..., start : start + PRODUCT_BLOCK])
+        return (
+            block @ (block if second is first else in_double(second[..., start : start + PRODUCT_BLOCK])).mT
+        )
 
     return sum(map(product, range(PRODUCT_BLOCK, first.shape[-1], PRODUCT_BLOCK)), product(0)).to(first)
 

@@ -48,3 +48,8 @@ class _SumOfSquares(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *pulled: Tensor) -> Tensor:
         return context.saved_tensors[0] * (2 * pulled[0]).unsqueeze(-1)
+
+
+def in_double(values: Tensor) -> Tensor:
+    """For products that must not lose digits. MPS has no double precision, so the CPU stands in."""
+    return (values.cpu() if values.is_mps else values).double()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from noiseplan.gradients.factors import Dense, Gradients, Outer
+from noiseplan.gradients.products import in_double
 
 FAINTEST_GRADIENT = 1e-2
 """Of the clip, or of the record's whole gradient if that is longer. A layer's smaller gradient is divided by
@@ -42,7 +43,7 @@ def _square_roots(gradients: Outer) -> Tensor:
     """For each record a matrix r, with a row for each position, for which r^T r = g^T g."""
     inputs, backprops = gradients.activations, gradients.backprops
     # In double precision, so that where positions cancel, no more digits are lost than in writing g out.
-    precise = (backprops.cpu() if backprops.is_mps else backprops).double()
+    precise = in_double(backprops)
     if (positions := precise.shape[2]) == 1:
         return torch.linalg.vector_norm(precise, dim=3, keepdim=True).to(inputs) * inputs
     gram, limits = precise @ precise.mT, torch.finfo(torch.float64)
