@@ -9,17 +9,17 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, default_collate
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.opacus import make_private
-from noiseplan.integrations.opacus._loader import Absent, PlanLoader
-from noiseplan.integrations.opacus._optimizer import PlanOptimizer
-from noiseplan.integrations.opacus._ranks import unwrap
-from noiseplan.integrations.opacus._validation import dataset_length
 from noiseplan.models.recipe import Recipe
 from noiseplan.planner import design
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder, Poisson
+from noiseplan.training.batches.loader import Absent, PlanLoader
+from noiseplan.training.make_private import make_private
+from noiseplan.training.optimizer import PlanOptimizer
+from noiseplan.training.ranks import unwrap
+from noiseplan.training.validation import dataset_length
 
 __all__ = ["BatchMemoryManager", "PrivacyEngine"]
 

@@ -15,10 +15,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import TensorDataset, default_collate
 
-from noiseplan.integrations._randomness import Randomness
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
+from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.noise.randomness import Randomness
 
 from .geometries import geometry_for, whole_releases
 from .plans import plan_of

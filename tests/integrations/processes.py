@@ -15,8 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import random_split
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._noise import Drawing, NoiseStream
 from noiseplan.privacy.sampling import Poisson
+from noiseplan.training.noise.stream import Drawing, NoiseStream
 
 from . import neighbours
 from .geometries import learning_plan

@@ -13,8 +13,9 @@ from torch.utils.data import TensorDataset
 from noiseplan import Budget, FixedOrder, NoiseplanError
 from noiseplan.gradients import input_scale
 from noiseplan.gradients.input_scale import VOTES, InputScale
-from noiseplan.integrations.opacus import _make_private, make_private
-from noiseplan.integrations.opacus._clipping import Clipper
+from noiseplan.integrations.opacus import make_private
+from noiseplan.training import make_private as _make_private
+from noiseplan.training.clipping import Clipper
 
 from . import neighbours
 from .neighbours import SAMPLINGS, TASKS, UNEVEN_TASKS, distances, holds, neighbour_plan, shaped_plan

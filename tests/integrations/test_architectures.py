@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pack_sequence
 
 import noiseplan as npl
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus import Units, make_private
 from noiseplan.privacy.sampling import AnyBatches, Poisson
+from noiseplan.training.batches.sampler import Sampler
 
 from .architectures import (
     ARCHITECTURES,

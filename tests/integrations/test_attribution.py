@@ -11,8 +11,8 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.privacy.sampling import Poisson
+from noiseplan.training.batches.sampler import Sampler
 
 from .architectures import ARCHITECTURES, WIDTH, WORDS, gained, reading
 from .plans import plan_of

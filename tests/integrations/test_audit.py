@@ -12,9 +12,6 @@ from scipy import stats
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from noiseplan.integrations._noise import NoiseStream
-from noiseplan.integrations._randomness import Randomness
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.calibration import calibrate
@@ -22,6 +19,9 @@ from noiseplan.privacy.geometry import Geometry, ShapedLayer
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 from noiseplan.privacy.strategy import Strategy
+from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.noise.stream import NoiseStream
 
 from .geometries import whole_releases
 from .plans import NOTES

@@ -12,8 +12,8 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.data import TensorDataset
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus import make_private
+from noiseplan.training.batches.sampler import Sampler
 
 from .support import Composed, classifier, flat, named_plan, noise_only, observe, release, train_step
 

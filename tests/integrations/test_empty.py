@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import default_collate
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import Poisson
+from noiseplan.training.batches.sampler import Sampler
 
 from .neighbours import TASKS, distances, holds, masked_mean, neighbour_plan
 from .plans import plan_of

@@ -14,11 +14,11 @@ from torch.utils.data import TensorDataset
 
 from noiseplan.gradients.geometry.moments import FAINTEST_GRADIENT
 from noiseplan.gradients.geometry.whitener import Whitener
-from noiseplan.integrations._randomness import Randomness
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.batches import BatchIndices
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
+from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.noise.randomness import Randomness
 
 from . import test_clipping as plain
 from .geometries import geometry_for, quiet_plan, shapeable, whole_releases

@@ -10,9 +10,9 @@ from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._sampler import Sampler
-from noiseplan.integrations.opacus._parts import Cut
 from noiseplan.privacy.sampling import Poisson
+from noiseplan.training.batches.parts import Cut
+from noiseplan.training.batches.sampler import Sampler
 
 from . import neighbours
 from .plans import plan_of

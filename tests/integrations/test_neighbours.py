@@ -14,7 +14,6 @@ from torch.nn.utils.parametrizations import spectral_norm
 from noiseplan.gradients.geometry import moments
 from noiseplan.integrations import optax
 from noiseplan.integrations.batches import BatchIndices
-from noiseplan.integrations.opacus import _divisors, _watch
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.sampling import Poisson
 
@@ -79,7 +78,7 @@ BUILDS = ARCHITECTURES | {
 @pytest.mark.parametrize("name", BUILDS)
 def test_architectures(name, monkeypatch):
     """The record makes a second physical batch necessary, which must not change the other records' part."""
-    monkeypatch.setattr("noiseplan.integrations._sampler.Sampler.batch", lambda *_: np.arange(33))
+    monkeypatch.setattr("noiseplan.training.batches.sampler.Sampler.batch", lambda *_: np.arange(33))
     plan = plan_of(Poisson(batch_size=32, records=RECORDS), 1, clip=0.01)
     task, mode = on_sentences(BUILDS[name]), MODES[list(BUILDS).index(name) % 2]
     used, _ = distances(plan, task, clipping=mode, max_physical_batch_size=32)
@@ -107,7 +106,7 @@ def test_a_mean_that_the_plan_took_for_a_sum():
 
 def distance_from_64_to_65_records(monkeypatch):
     plan, task = plan_of(Poisson(batch_size=64, records=RECORDS), 1, clip=1.0), TASKS["near-overflow"]
-    monkeypatch.setattr("noiseplan.integrations._sampler.Sampler.batch", lambda *_: np.arange(65))
+    monkeypatch.setattr("noiseplan.training.batches.sampler.Sampler.batch", lambda *_: np.arange(65))
     one, other = (releases(plan, task, 0, record, "autocast-float16") for record in (task.crowd, None))
     return np.linalg.norm(one - other)
 

@@ -4,10 +4,10 @@ import torch
 from scipy import stats
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._randomness import Randomness
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.privacy.strategy import Strategy
+from noiseplan.training.noise.randomness import Randomness
 
 from .plans import NOTES, TOLERATED, covariance_error, plan_of
 from .support import SAMPLINGS, named_plan, noise_only, observe, release

@@ -10,11 +10,12 @@ from randomgen import ChaCha
 from scipy import stats
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations import _device_normal, _noise
-from noiseplan.integrations._device_normal import chacha_words, device_normal, works_on
-from noiseplan.integrations._noise import NoiseStream
-from noiseplan.integrations._randomness import Randomness
-from noiseplan.integrations.opacus._cursor import Cursor
+from noiseplan.training.batches.cursor import Cursor
+from noiseplan.training.noise import device_normal as _device_normal
+from noiseplan.training.noise import stream as _noise
+from noiseplan.training.noise.device_normal import chacha_words, device_normal, works_on
+from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.noise.stream import NoiseStream
 
 from .accelerator import DEVICE, HOST, Accelerator
 from .plans import TOLERATED, covariance_error

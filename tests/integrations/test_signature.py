@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.opacus import _signature
+from noiseplan.training.state import signature as _signature
 
 from .support import named_plan, noise_only
 

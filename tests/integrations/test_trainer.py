@@ -15,9 +15,9 @@ from transformers import TrainerCallback
 
 import noiseplan as npl
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.opacus import Units, make_private
 from noiseplan.integrations.transformers import PlanTrainer
+from noiseplan.training.batches.sampler import Sampler
 
 from .plans import plan_of
 from .support import Composed, flat, named_plan

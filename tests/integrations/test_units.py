@@ -14,7 +14,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 import noiseplan as npl
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.opacus import Units, _clipping, make_private
+from noiseplan.integrations.opacus import Units, make_private
 from noiseplan.tuning.trials import Trial
 
 from . import neighbours

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.integrations._randomness import Randomness
+from noiseplan.training.noise.randomness import Randomness
 from noiseplan.tuning import plans as tuning_plans
 from noiseplan.tuning.journal import Journal
 from noiseplan.tuning.trials import Trial, default_score

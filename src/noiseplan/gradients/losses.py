@@ -1,9 +1,11 @@
 """Losses in which each record is divided by its own count, and never by its batch's."""
 
+import inspect
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn import _reduction, functional
 
 from noiseplan.errors import NoiseplanError
 
@@ -47,11 +49,49 @@ def token_loss(
     if shift:
         logits, labels = logits[:, :-1], labels[:, 1:]
     shape = len(labels), labels.shape[1:].numel()
-    losses = torch.nn.functional.cross_entropy(
+    losses = functional.cross_entropy(
         widened(logits).flatten(0, -2), labels.flatten(), ignore_index=ignore_index, reduction="none"
     )
     own = losses.view(shape).sum(1) / (labels != ignore_index).reshape(shape).sum(1).clamp(min=1)
     return own if reduction == "none" else own.mean() if reduction == "mean" else own.sum()
+
+
+def reduction_of(func: Any, kwargs: dict[str, Any]) -> str | None:
+    """Of a call of one of torch.nn.functional's losses, which reach a mode with their options as keywords."""
+    if "reduction" not in kwargs or getattr(functional, func.__name__, None) is not func:
+        return None
+    legacy = kwargs.get("size_average"), kwargs.get("reduce")
+    if legacy == (None, None):
+        return str(kwargs["reduction"])
+    return _reduction.legacy_get_string(*legacy, emit_warning=False)
+
+
+def own_mean(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """For one record, a mean loss that torch would divide by its weights. None for any other loss.
+
+    On one record, that division would cancel a class's weight, and give NaN where nothing is labelled. So the
+    divisor is the record's count of scored entries.
+    """
+    if reduction_of(func, kwargs) != "mean":
+        return None
+    if "ignore_index" in kwargs and not args[1].is_floating_point():
+        counted = args[1] != (-100 if kwargs["ignore_index"] is None else kwargs["ignore_index"])
+    elif func in (functional.mse_loss, functional.l1_loss) and kwargs.get("weight") is not None:
+        counted = kwargs["weight"] != 0
+    else:
+        return None
+    options = {key: value for key, value in kwargs.items() if key not in ("size_average", "reduce")}
+    return widened(func(*args, **options | {"reduction": "none"})).sum() / counted.sum().clamp(min=1)
+
+
+def with_dropped_weight(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """torch's l1_loss leaves its weight out when it hands itself to a mode, so it is read from the call."""
+    if func is not functional.l1_loss or kwargs.get("weight") is not None:
+        return kwargs
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not func.__code__:
+        frame = frame.f_back
+    return kwargs | {"weight": frame.f_locals["weight"]} if frame and "weight" in frame.f_locals else kwargs
 
 
 def widened(values: Tensor) -> Tensor:

@@ -5,8 +5,8 @@ shape that the layer would see for a batch of one record. An input that all path
 """
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,61 +18,111 @@ Rule = Callable[[Any, Tensor, Tensor, str], Gradients]
 """From the layer, its input, its backprop and the parameter's name."""
 
 
-def _by_position(values: Tensor, width: int) -> Tensor:
-    return values.reshape(*values.shape[:2], -1, width)
+def _by_position(values: Tensor, width: int | None = None) -> Tensor:
+    return values.reshape(*values.shape[:2], -1, width or values.shape[-1])
 
 
 def _summed_over_positions(values: Tensor) -> Dense:
     return Dense(values.squeeze(2) if values.shape[2] == 1 else values.sum(2))
 
 
+def written(_: object, gradients: Tensor) -> Gradients:
+    """For a parameter of which each record had its own copy."""
+    return Dense(gradients.reshape(*gradients.shape[:2], -1))
+
+
+def bias(_: object, backprops: Tensor) -> Gradients:
+    return _summed_over_positions(_by_position(backprops))
+
+
+def linear(inputs: Tensor, backprops: Tensor) -> Gradients:
+    return Outer(_by_position(backprops), _by_position(inputs))
+
+
+def transposed_linear(inputs: Tensor, backprops: Tensor) -> Gradients:
+    """For a weight with a row for each input, as in GPT-2's `Conv1D`."""
+    return Outer(_by_position(inputs), _by_position(backprops))
+
+
+def lookup(inputs: Tensor, backprops: Tensor, height: int, padding: int | None) -> Gradients:
+    indices, backprops = inputs.reshape(*inputs.shape[:2], -1).long(), _by_position(backprops)
+    if padding is not None:
+        backprops = backprops * (indices != padding).unsqueeze(-1)
+    return Lookup(backprops, indices, height)
+
+
+class Window(NamedTuple):
+    """How a convolution in one or two dimensions reads its input."""
+
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    padding: tuple[int, ...]
+    """As `functional.pad` takes it, with its `mode`."""
+    groups: int
+    mode: str = "constant"
+
+    @classmethod
+    def of(cls, size: Sequence[int], stride: Any, padding: Any, dilation: Any, groups: int) -> "Window":
+        """From the arguments of `functional.conv2d`."""
+
+        def for_each_axis(value: Any) -> tuple[int, ...]:
+            values = tuple(value) if isinstance(value, Sequence) else (value,)
+            return values * (len(size) // len(values))
+
+        if padding == "same":
+            totals = [gap * (each - 1) for gap, each in zip(for_each_axis(dilation), size, strict=True)]
+        else:
+            totals = [2 * each for each in for_each_axis(0 if padding == "valid" else padding)]
+        sides = tuple(side for total in totals[::-1] for side in (total // 2, total - total // 2))
+        return cls(tuple(size), for_each_axis(stride), for_each_axis(dilation), sides, groups)
+
+    def bias(self, _: object, backprops: Tensor) -> Gradients:
+        return bias(None, backprops.movedim(-len(self.size) - 1, -1))
+
+    def weight(self, inputs: Tensor, backprops: Tensor) -> Gradients:
+        backprops = _by_position(backprops.movedim(-len(self.size) - 1, -1))
+        images = inputs.reshape(-1, *inputs.shape[-len(self.size) - 1 :])
+        if any(self.padding):
+            images = functional.pad(images, self.padding, self.mode)
+        patches = self._patches(images).mT.reshape(*inputs.shape[:2], backprops.shape[2], -1)
+        if self.groups == 1:
+            return Outer(backprops, patches)
+        by_group = (x.unflatten(3, (self.groups, -1)).transpose(2, 3) for x in (backprops, patches))
+        return Dense(Outer(*by_group).dense())
+
+    def _patches(self, images: Tensor) -> Tensor:
+        """(images, entries of a filter, positions)"""
+        size, gap, stride = ((1, *values)[-2:] for values in (self.size, self.dilation, self.stride))
+        images = images if len(self.size) == 2 else images.unsqueeze(2)
+        if images.requires_grad:  # Slower than the views below, but faster to differentiate.
+            return functional.unfold(images, size, gap, stride=stride)
+        for axis in (0, 1):
+            images = images.unfold(2 + axis, (size[axis] - 1) * gap[axis] + 1, stride[axis])[
+                ..., :: gap[axis]
+            ]
+        return images.permute(0, 1, 4, 5, 2, 3).reshape(len(images), -1, images.shape[2:4].numel())
+
+
 def _linear(layer: nn.Linear, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    backprops = _by_position(backprops, layer.out_features)
-    if name == "bias":
-        return _summed_over_positions(backprops)
-    return Outer(backprops, _by_position(inputs, layer.in_features))
+    return (bias if name == "bias" else linear)(inputs, backprops)
 
 
 def _transposed_linear(layer: Any, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    """GPT-2's `Conv1D`, whose weight has a row for each input."""
-    backprops = _by_position(backprops, layer.nf)
-    if name == "bias":
-        return _summed_over_positions(backprops)
-    return Outer(_by_position(inputs, inputs.shape[-1]), backprops)
+    return (bias if name == "bias" else transposed_linear)(inputs, backprops)
 
 
 def _convolution(layer: nn.Conv1d | nn.Conv2d, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    axes = len(layer.kernel_size)
-    backprops = _by_position(backprops.movedim(-axes - 1, -1), layer.out_channels)
-    if name == "bias":
-        return _summed_over_positions(backprops)
-    images = inputs.reshape(-1, *inputs.shape[-axes - 1 :])
-    if any(padding := layer._reversed_padding_repeated_twice):
-        images = functional.pad(images, padding, layer.padding_mode.replace("zeros", "constant"))
-    patches = _patches(layer, images).mT.reshape(*inputs.shape[:2], backprops.shape[2], -1)
-    if layer.groups == 1:
-        return Outer(backprops, patches)
-    groups = zip(backprops.chunk(layer.groups, -1), patches.chunk(layer.groups, -1), strict=True)
-    return Dense(torch.cat([Outer(*group).dense() for group in groups], -1))
-
-
-def _patches(layer: nn.Conv1d | nn.Conv2d, images: Tensor) -> Tensor:
-    """(images, entries of a filter, positions)"""
-    size, gap, stride = ((1, *values)[-2:] for values in (layer.kernel_size, layer.dilation, layer.stride))
-    images = images if len(layer.kernel_size) == 2 else images.unsqueeze(2)
-    if images.requires_grad:  # Slower than the views below, but faster to differentiate.
-        return functional.unfold(images, size, gap, stride=stride)
-    for axis in (0, 1):
-        images = images.unfold(2 + axis, (size[axis] - 1) * gap[axis] + 1, stride[axis])[..., :: gap[axis]]
-    return images.permute(0, 1, 4, 5, 2, 3).reshape(len(images), -1, images.shape[2:4].numel())
+    padding, mode = (
+        tuple(layer._reversed_padding_repeated_twice),
+        layer.padding_mode.replace("zeros", "constant"),
+    )
+    window = Window(layer.kernel_size, layer.stride, layer.dilation, padding, layer.groups, mode)
+    return (window.bias if name == "bias" else window.weight)(inputs, backprops)
 
 
 def _embedding(layer: nn.Embedding, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    indices = inputs.reshape(*inputs.shape[:2], -1).long()
-    backprops = _by_position(backprops, layer.embedding_dim)
-    if layer.padding_idx is not None:
-        backprops = backprops * (indices != layer.padding_idx).unsqueeze(-1)
-    return Lookup(backprops, indices, layer.num_embeddings)
+    return lookup(inputs, backprops, layer.num_embeddings, layer.padding_idx)
 
 
 def _layer_norm(layer: nn.LayerNorm, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:

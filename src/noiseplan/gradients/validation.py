@@ -58,8 +58,6 @@ def cannot_be_recorded(layer: nn.Module) -> str | None:
         )
     if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and (layer.max_norm or layer.scale_grad_by_freq):
         return "depends, without noise, on which rows a batch uses. Drop max_norm and scale_grad_by_freq."
-    if isinstance(layer, nn.RNNBase) and any(p.requires_grad for p in layer.parameters()):
-        return "has no per-record gradients. Use DPLSTM, DPGRU or DPRNN from opacus.layers."
     if any(nn.parameter.is_lazy(parameter) for parameter in layer.parameters(recurse=False)):
         return "has no shape yet. Run the model once on public data first."
     return None

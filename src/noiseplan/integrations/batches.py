@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from numpy.typing import ArrayLike
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._arguments import check_plan, warn_of_geometry
-from noiseplan.integrations._randomness import Randomness
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import Indices
+from noiseplan.training.arguments import check_plan, warn_of_geometry
+from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.noise.randomness import Randomness
 
 __all__ = ["BatchIndices"]
 

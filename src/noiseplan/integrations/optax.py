@@ -11,17 +11,17 @@ from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike, NDArray
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._arguments import (
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.strategy import next_noise
+from noiseplan.training.arguments import (
     NOISE_MEMORY,
     check_noise_memory,
     check_plan,
     check_unspent,
     warn_of_geometry,
 )
-from noiseplan.integrations._checkpoints import check_position, check_version
-from noiseplan.integrations._randomness import Randomness
-from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.strategy import next_noise
+from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.state.saved_run import check_position, check_version
 
 __all__ = ["NoiseState", "add_noise", "clipped_sum"]
 

@@ -20,7 +20,6 @@ from noiseplan.gradients.validation import (
     starting_rate,
     trained_by,
 )
-from noiseplan.integrations._units import Units
 from noiseplan.models.advisable import input_width, why_unadvisable
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import feed_of, is_plain
@@ -43,6 +42,7 @@ from noiseplan.simulate.resources import RUN_WORK, Resources, design_batch_size
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.training.dynamics import Training
 from noiseplan.simulate.training.inspection import INSPECTED_COPIES, inspect_network, keeps_its_size
+from noiseplan.training.batches.units import Units
 
 
 @dataclass(frozen=True, eq=False)

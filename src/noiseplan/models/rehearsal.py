@@ -50,8 +50,8 @@ def _check_attention(model: nn.Module) -> None:
 
 
 def _take_one_step(recipe: "Recipe", read: Callable[[list[int]], Any], loss: Callable[..., Tensor]) -> None:
-    from noiseplan.integrations.opacus import make_private  # Opacus is slow to import.
-    from noiseplan.integrations.opacus._ranks import Rehearsed
+    from noiseplan.training.make_private import make_private  # Opacus is slow to import.
+    from noiseplan.training.ranks import Rehearsed
 
     notes = DesignNotes(
         method="uniform",

@@ -10,13 +10,12 @@ from torch.utils.data import default_collate
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
-from noiseplan.integrations._units import records_in
-from noiseplan.integrations.opacus._watch import graph_of
 from noiseplan.models.batch_forms import Split, own_loss, splits
 from noiseplan.models.recipe import Recipe
 from noiseplan.simulate.network.copying import copy_of
 from noiseplan.simulate.network.functional import ModelCall
 from noiseplan.simulate.network.trials import MODEL_FAILURES
+from noiseplan.training.batches.units import records_in
 
 Score = Callable[[Any, Any], Tensor | float]
 """From one record's outputs and targets, as a batch of one, to a number from 0 to 1. Higher is better."""
@@ -64,8 +63,9 @@ def _runs(model: nn.Module, loss: Score, split: Split, batch: Any) -> bool:
 
 def _check_own_parameters(recipe: Recipe, loss: Tensor) -> None:
     """A trial would leave unclipped gradients in the user's own model."""
-    originals = set(map(id, recipe.model.parameters()))
-    if any(id(getattr(node, "variable", None)) in originals for node in graph_of([loss])):
+    originals = [parameter for parameter in recipe.model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(loss, originals, allow_unused=True) if loss.requires_grad else ()
+    if any(gradient is not None for gradient in gradients):
         raise NoiseplanError(
             "The loss or a hook refers to the recipe's own model, and a trial trains a copy. Move what uses "
             "the parameters into the model's forward."

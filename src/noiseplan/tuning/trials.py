@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.gradients.validation import trained_by
-from noiseplan.integrations.opacus import make_private
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.length import scheduler_period
 from noiseplan.models.recipe import Recipe
 from noiseplan.privacy.plan import Plan
 from noiseplan.simulate.network.copying import copy_of, start_training
 from noiseplan.simulate.network.functional import ModelCall
+from noiseplan.training.make_private import make_private
 from noiseplan.tuning.plans import SCORE_CLIP
 from noiseplan.tuning.rehearsal import Score, checked_split, on_device
 
@@ -43,7 +43,7 @@ class Trial:
         )
         self._device = trained_by(optimizer)[0].device
         start_training(self._model)
-        _, self._optimizer, self._loader = make_private(
+        self._private, self._optimizer, self._loader = make_private(
             plan, self._model, optimizer, dataset, scale_lr="advised", **self._training
         )
         self._split = checked_split(recipe, dataset, self._training["collate_fn"], score)
@@ -53,7 +53,8 @@ class Trial:
         recipe, optimizer = self._recipe, self._optimizer
         period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
         for batch in self._loader:
-            self._loss(*self._outputs_and_targets(batch)).backward()
+            if (recorder := self._private.recorder).ticket.rows:  # type: ignore[union-attr]
+                recorder.apart(self._own_loss, (batch,), {}, "loss").backward()
             optimizer.step()
             is_due = optimizer.steps_taken % period == 0 and optimizer.steps_taken < recipe.steps
             if self._scheduler and optimizer.updated and is_due:
@@ -84,9 +85,13 @@ class Trial:
             with torch.no_grad():
                 value = torch.as_tensor(self._score(*self._outputs_and_targets(record)) if rows else 0.0)
             centred = value.to(tally.weight).mean().nan_to_num(0).clamp(0, 1) - SCORE_CLIP
-            private(centred.expand(max(1, rows), 1)).mean().backward()  # Each of a unit's rows has its score.
+            if rows:
+                private(centred.view(1, 1)).backward()
             optimizer.step()
         return float(tally.weight.grad) + SCORE_CLIP  # type: ignore[arg-type]
+
+    def _own_loss(self, record: Any) -> Tensor:
+        return self._loss(*self._outputs_and_targets(record))
 
     def _outputs_and_targets(self, batch: Any) -> tuple[Any, Any]:
         inputs, targets = self._split(on_device(batch, self._device))

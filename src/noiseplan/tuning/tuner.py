@@ -10,7 +10,6 @@ from typing import Any
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import starting_rate, trained_by
-from noiseplan.integrations.opacus import make_private
 from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
 from noiseplan.privacy import checks
@@ -20,6 +19,7 @@ from noiseplan.privacy.ledger import all_runs, compose
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.runs import Run
 from noiseplan.progress import meter
+from noiseplan.training.make_private import make_private
 from noiseplan.tuning import search
 from noiseplan.tuning.journal import Journal, Result
 from noiseplan.tuning.plans import designed

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import replacing
-from noiseplan.integrations._checkpoints import SavedRun, damaged
+from noiseplan.training.state.saved_run import SavedRun, damaged
 
 VERSION = 2
 LOCK_SECONDS = 600

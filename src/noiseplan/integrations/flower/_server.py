@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
-from noiseplan.integrations._rates import scaled_rates
+from noiseplan.training.rates import scaled_rates
 
 
 class Server:

@@ -18,17 +18,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations._arguments import (
-    NOISE_MEMORY,
-    check_plan,
-    check_unit,
-    check_unspent,
-    warn_of_geometry,
-)
-from noiseplan.integrations._checkpoints import check_position, damaged
-from noiseplan.integrations._noise import NoiseStream
-from noiseplan.integrations._randomness import Randomness
-from noiseplan.integrations._sampler import Sampler
 from noiseplan.integrations.flower._checkpoint import Checkpoint, CheckpointFile
 from noiseplan.integrations.flower._cohort import Cohort
 from noiseplan.integrations.flower._requests import exchange
@@ -37,6 +26,17 @@ from noiseplan.integrations.flower._server import Server
 from noiseplan.integrations.flower._wire import naming
 from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
+from noiseplan.training.arguments import (
+    NOISE_MEMORY,
+    check_plan,
+    check_unit,
+    check_unspent,
+    warn_of_geometry,
+)
+from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.noise.stream import NoiseStream
+from noiseplan.training.state.saved_run import check_position, damaged
 
 TIMEOUT = 3600.0  # Flower's own default
 

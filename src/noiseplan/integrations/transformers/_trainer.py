@@ -17,16 +17,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.validation import check_layers, has_frozen_statistics
-from noiseplan.integrations._arguments import NOISE_MEMORY, check_plan
-from noiseplan.integrations._checkpoints import damaged
-from noiseplan.integrations._rates import ScaleLr
-from noiseplan.integrations._units import records_in
-from noiseplan.integrations.opacus import make_private
-from noiseplan.integrations.opacus._clipping import Clipping
-from noiseplan.integrations.opacus._module import PlanModule
-from noiseplan.integrations.opacus._optimizer import PlanOptimizer
-from noiseplan.integrations.opacus._validation import dataset_length, trained_parameters
+from noiseplan.gradients.validation import has_frozen_statistics
 from noiseplan.integrations.transformers._arguments import held_to, loader_options
 from noiseplan.integrations.transformers._checkpoints import (
     check_not_repeated,
@@ -37,8 +28,16 @@ from noiseplan.integrations.transformers._checkpoints import (
     resumable,
     warn_of_secrets,
 )
-from noiseplan.integrations.transformers._losses import SmoothedLoss, check_padding
 from noiseplan.privacy.plan import Plan
+from noiseplan.training.arguments import NOISE_MEMORY, check_plan
+from noiseplan.training.batches.units import records_in
+from noiseplan.training.clipping import Clipping
+from noiseplan.training.make_private import make_private
+from noiseplan.training.module import PlanModule
+from noiseplan.training.optimizer import PlanOptimizer
+from noiseplan.training.rates import ScaleLr
+from noiseplan.training.state.saved_run import damaged
+from noiseplan.training.validation import dataset_length, trained_parameters
 
 # The stand-ins make the first ones zero. The rest follow the sizes of the private batches.
 _UNLOGGED = ("loss", "grad_norm", "train_loss", "total_flos")
@@ -73,7 +72,6 @@ class PlanTrainer(Trainer):
     """
 
     args: TrainingArguments
-    label_smoother: Any
     optimizer: Any
     _batches: Iterator[Any]
 
@@ -111,8 +109,6 @@ class PlanTrainer(Trainer):
             raise NoiseplanError(
                 "PlanTrainer cannot run under DeepSpeed, FSDP or fp16. Remove them from `accelerate config`."
             )
-        if self.label_smoother:
-            self.label_smoother = SmoothedLoss(args.label_smoothing_factor)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """As in Trainer, but `training_loss` is NaN, and the metrics hold the `epsilon` spent."""
@@ -148,7 +144,7 @@ class PlanTrainer(Trainer):
             ticket = self._private_model.recorder.ticket
             assert ticket
             if ticket.rows:
-                self._loss(batch).backward()
+                self._private_model.recorder.apart(self._loss, (batch,), {}, "loss").backward()
             if ticket.is_last:
                 break
             self.optimizer.step()
@@ -203,10 +199,6 @@ class PlanTrainer(Trainer):
         self._frozen_norms = [layer for layer in self.model.modules() if has_frozen_statistics(layer)]
         collate = self._get_collator_with_removed_columns(self.data_collator, description="training")
         self._start_training()
-        check_layers(self.model)  # before any record passes through one
-        # Before Accelerate puts the model under autocast, whose rounding would hide a small change.
-        check_padding(records_in(self.train_dataset), collate, self.model.eval(), self._loss)
-        self._start_training()
         model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)
         trained_parameters(self.model, self.optimizer.optimizer)  # Accelerate's wrapper hides its kind.
         self._private_model, self.optimizer, loader = make_private(
@@ -237,7 +229,7 @@ class PlanTrainer(Trainer):
             layer.eval()
 
     def _loss(self, batch: Any) -> Any:
-        # With no num_items_in_batch a model takes the mean over tokens, which becomes each record's own.
+        """Of one record. With no num_items_in_batch, a model takes the mean over that record's tokens."""
         with self.compute_loss_context_manager():
             return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=None)
 

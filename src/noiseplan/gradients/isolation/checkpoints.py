@@ -1,0 +1,46 @@
+"""Lets `torch.utils.checkpoint` work inside a pass.
+
+A checkpointed block runs again in the backward pass, when the map is long over. torch has no hook for that,
+so while a pass runs, the two helpers that `checkpoint` looks up by name are ours.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_batchedtensor
+from torch.utils import checkpoint
+
+_NAMES = ("_checkpoint_without_reentrant_generator", "CheckpointFunction")
+
+
+@contextmanager
+def repeating_blocks(resumed: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
+    """`resumed` enters the pass again."""
+    generator, function = (getattr(checkpoint, name) for name in _NAMES)
+    code = generator.__code__
+
+    def without_reentry(block: Callable[..., Any], *values: Any, **kwargs: Any) -> Any:
+        settings, args = values[: code.co_argcount - 1], values[code.co_argcount - 1 :]
+
+        def again(*_: Any) -> None:
+            with resumed():
+                block(*args, **kwargs)
+
+        # torch reads their devices, for the generators that it must rewind.
+        tensors = [get_unwrapped(x) if is_batchedtensor(x) else x for x in args if isinstance(x, Tensor)]
+        return generator(again, *settings, *tensors)
+
+    def with_reentry(block: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        return checkpoint.checkpoint(block, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
+
+    if code is not without_reentry.__code__:  # Another model's pass may be running this one.
+        vars(checkpoint).update(
+            zip(_NAMES, (without_reentry, SimpleNamespace(apply=with_reentry)), strict=True)
+        )
+    try:
+        yield
+    finally:
+        vars(checkpoint).update(zip(_NAMES, (generator, function), strict=True))

@@ -1,0 +1,95 @@
+"""The layers that run on a whole group's tensors, outside the map, and keep their gradients as factors.
+
+Each is known to keep the rows of its first dimension apart. They are recognised as torch's functions, so it
+does not matter which module calls them. A function here returns None for a call that it does not cover.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from noiseplan.gradients import rules
+
+if TYPE_CHECKING:
+    from noiseplan.gradients.isolation.passes import Pass
+
+
+def linear(run: "Pass", input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+    if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        return None
+    return run.layer(functional.linear, input, (weight, rules.linear), (bias, rules.bias))
+
+
+def addmm(run: "Pass", input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor | None:
+    """As GPT-2 writes a linear layer, whose weight has a row for each input."""
+
+    def compute(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return functional.linear(rows, weight.T, bias)
+
+    if scales or mat1.ndim != 2 or mat2.ndim != 2 or input.shape != mat2.shape[1:]:
+        return None
+    return run.layer(compute, mat1, (mat2, rules.transposed_linear), (input, rules.bias))
+
+
+def convolution(
+    func: Callable[..., Tensor],
+    run: "Pass",
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor | None:
+    def compute(images: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        leading = images.shape[: 1 - weight.ndim]
+        found = func(images.flatten(0, len(leading) - 1), weight, bias, stride, padding, dilation, groups)
+        return found.unflatten(0, leading)
+
+    if input.ndim not in (weight.ndim, weight.ndim - 1):
+        return None
+    window = rules.Window.of(weight.shape[2:], stride, padding, dilation, groups)
+    return run.layer(compute, input, (weight, window.weight), (bias, window.bias))
+
+
+def embedding(
+    run: "Pass", input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+) -> Tensor | None:
+    if options.get("scale_grad_by_freq"):
+        return None
+    padding = None if padding_idx is None else padding_idx % len(weight)
+    rule = partial(rules.lookup, height=len(weight), padding=padding)
+    return run.layer(partial(functional.embedding, padding_idx=padding), input, (weight, rule))
+
+
+def attention(
+    run: "Pass", query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+) -> Tensor | None:
+    """Under the map, torch's fused kernels would take one record at a time, and autocast would miss them."""
+    if not run.is_mapped or not all(x.ndim > 2 and x.shape[:1] == query.shape[:1] for x in (key, value)):
+        return None
+    if not query.ndim == key.ndim == value.ndim >= getattr(attn_mask, "ndim", 0):
+        return None
+    if attn_mask is not None:
+        attn_mask = attn_mask[(None,) * (query.ndim - attn_mask.ndim)]
+        attn_mask = attn_mask.expand(len(query), *attn_mask.shape[1:])
+    with run.outside():
+        whole = [x if x is None else run.whole(x).flatten(0, 1) for x in (query, key, value, attn_mask)]
+        found = functional.scaled_dot_product_attention(*whole, *args, **kwargs)
+        found = found.unflatten(0, (len(run.records), len(query)))
+    return run.own(found, is_drawn=bool(args[0] if args else kwargs.get("dropout_p")))
+
+
+LAYERS: dict[Any, Callable[..., Tensor | None]] = {
+    functional.linear: linear,
+    torch.addmm: addmm,
+    torch.conv1d: partial(convolution, torch.conv1d),
+    torch.conv2d: partial(convolution, torch.conv2d),
+    functional.embedding: embedding,
+    functional.scaled_dot_product_attention: attention,
+}

@@ -1,0 +1,234 @@
+"""One run of a function on a group of records: all at once under `torch.vmap`, or on a single record.
+
+The function sees a batch of one record. A trained parameter reaches it only as a stand-in, which is either
+read by a layer of `layers.py` or else is that record's own copy. Both end in a `Tap`, so no gradient exists
+that is summed over records.
+"""
+
+import random
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
+from torch.overrides import TorchFunctionMode
+
+from noiseplan.gradients import operations, rules
+from noiseplan.gradients.isolation.checkpoints import repeating_blocks
+from noiseplan.gradients.isolation.layers import LAYERS
+from noiseplan.gradients.isolation.state import State, kept
+from noiseplan.gradients.isolation.taps import Records, Rule, Tap, Use
+from noiseplan.gradients.isolation.unfused import UNFUSED
+from noiseplan.gradients.losses import own_mean, with_dropped_weight
+
+if TYPE_CHECKING:
+    from noiseplan.gradients.isolation.isolator import Isolator
+
+_READS = {"bool", "item", "tolist", "int", "index", "float", "is_nonzero", "equal", "allclose", "contains"}
+_LEAVING = _READS | {"numpy", "array"}
+
+
+class Disagreement(BaseException):
+    """Python read a value that differs between records. It passes any `except Exception` in the model."""
+
+    def __init__(self, answers: np.ndarray) -> None:
+        self.answers = answers
+        """Equal for the records that agree."""
+
+
+class Pass(TorchFunctionMode):
+    def __init__(self, isolator: "Isolator", records: Records, state: State | None) -> None:
+        """With a `state`, the function may run the model's modules."""
+        self.records, self.is_mapped = records, len(records) > 1
+        self._isolator, self._state, self._level = isolator, state, 0
+        self._stand_ins: dict[int, Tensor] = {}
+        self._positions: dict[int, int] = {}
+        """Of the trained parameters, by the ids of their stand-ins."""
+        self.tainted: dict[int, weakref.ref[Tensor]] = {}
+        """Under the map, the tensors that depend on a random draw. Otherwise, those of the record."""
+        self._has_read = False
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.is_mapped:
+                lazy_load_decompositions()
+                _functorch._set_vmap_fallback_warning_enabled(False)  # Its fallback is still the fastest way.
+                stack.callback(_functorch._set_vmap_fallback_warning_enabled, True)
+                self._level = stack.enter_context(vmap_increment_nesting(len(self.records), "different"))
+            if self._state and torch.is_grad_enabled():
+                self._isolator.guard_backward()
+                self._make_stand_ins(range(len(self._isolator.values)))
+                stack.enter_context(self._isolator.holding(self._stand_ins))
+                stack.enter_context(repeating_blocks(self.entered))
+            stack.enter_context(torch._C._EnableTorchFunction())
+            stack.enter_context(self)
+            yield
+
+    def outside(self) -> AbstractContextManager[None]:
+        """For work on whole tensors, which have the group's records as their first dimension."""
+        return temporarily_pop_interpreter_stack() if self.is_mapped else nullcontext()
+
+    def whole(self, own: Tensor) -> Tensor:
+        if not _functorch.is_batchedtensor(own):
+            return own.expand(len(self.records), *own.shape)
+        return _functorch.get_unwrapped(own).movedim(_functorch.maybe_get_bdim(own), 0)
+
+    def own(self, whole: Tensor, is_drawn: bool = False) -> Tensor:
+        own = _functorch._add_batch_dim(whole, 0, self._level) if self.is_mapped else whole.squeeze(0)
+        if is_drawn or not self.is_mapped:
+            self.tainted[id(own)] = weakref.ref(own)
+        return own
+
+    def layer(
+        self, compute: Callable[..., Tensor], inputs: Tensor, *parts: tuple[Any, Rule]
+    ) -> Tensor | None:
+        """Runs a layer outside the map and taps it. `parts` are its weight and bias, each with its rule."""
+        positions = [self._positions.get(id(part)) for part, _ in parts]
+        pairs = list(zip(positions, parts, strict=True))
+        values = [
+            part if position is None else self._isolator.values[position] for position, (part, _) in pairs
+        ]
+        if any(isinstance(x, Tensor) and _functorch.is_batchedtensor(x) for x in values):
+            return None
+        found = {position: rule for position, (_, rule) in pairs if position is not None}
+        if not found and not _functorch.is_batchedtensor(inputs):
+            return None
+        with self.outside():
+            outputs = compute(whole := self.whole(inputs), *values)
+            if found:
+                [outputs] = self._tapped([found], None if positions[0] is None else whole, outputs)
+        return self.own(outputs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = with_dropped_weight(func, kwargs or {})
+        name, tensors = operations.named(func)[0], _tensors(args, kwargs)
+        targets = operations.targets(func, args, kwargs)
+        is_tracked = torch.is_grad_enabled() and name not in ("data", "detach")
+        if new := self._new_stand_ins(tensors) if is_tracked else self._originals(tensors):
+            args, kwargs = operations.replaced((args, kwargs), new)
+            tensors, targets = _tensors(args, kwargs), operations.targets(func, args, kwargs)
+        is_tainted = bool(self.tainted) and any(map(self._is_tainted, tensors))
+        self._has_read |= name in _LEAVING and any(map(self._is_private, tensors))
+        if self._state and not self._may_write(targets, tensors, kwargs):
+            return targets[0]
+        result = self._computed(name, func, args, kwargs, tensors)
+        if is_tainted or (self.is_mapped and operations.draws(name) and not _is_idle(args, kwargs, result)):
+            for tensor in _tensors((result, targets, [x._base for x in targets]), {}):
+                self.tainted[id(tensor)] = weakref.ref(tensor)
+        return result
+
+    def _computed(self, name: str, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        if layer := LAYERS.get(func):
+            result = layer(self, *args, **kwargs)
+        elif unfused := UNFUSED.get(func):
+            with self:
+                result = unfused(*args, **kwargs)
+        else:
+            result = own_mean(func, args, kwargs)
+        if result is not None:
+            return result
+        if func is torch.rand and args and args[0] in ([], ()) and not kwargs.get("generator"):
+            # One coin for all records, as for a dropped layer. `Isolator` rewinds Python's generator for each.
+            return torch.tensor(random.random(), **kwargs)
+        if name == "squeeze" and self._isolator.keeps_batch_axis and len(args) + len(kwargs) == 1:
+            return args[0].squeeze(tuple(range(1, args[0].ndim)))
+        if self.is_mapped and any(map(_functorch.is_batchedtensor, tensors)):
+            if name in _READS:
+                return self._agreed(func, args, kwargs, tensors)
+            if name == "requires_grad":  # Under the map, only the whole tensor knows or needs it.
+                with self.outside():
+                    result = func(_functorch.get_unwrapped(args[0]), *args[1:], **kwargs)
+                return args[0] if isinstance(result, Tensor) else result
+        return func(*args, **kwargs)
+
+    def _agreed(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """The answer that each record would give Python alone, if they all give the same."""
+        if any(map(self._is_tainted, tensors)):  # To start again would draw again, and favour agreement.
+            raise RuntimeError("Python reads a value that depends on a random draw")
+        with self.outside():
+            wholes = [self.whole(x).detach().cpu() for x in tensors]
+            is_uniform = all((x == x[:1]).all() for x in wholes)
+            answers = []
+            for own in zip(*(x[:1] if is_uniform else x for x in wholes), strict=True):
+                own_args, own_kwargs = operations.replaced((args, kwargs), dict(zip(map(id, tensors), own)))  # noqa: B905
+                answers.append(func(*own_args, **own_kwargs))
+        if len(set(texts := list(map(repr, answers)))) > 1:
+            raise Disagreement(np.array(texts))
+        return answers[0]
+
+    def _may_write(self, targets: list[Tensor], tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
+        """A constraint on a parameter is applied by a step's first pass alone, since their number is private."""
+        assert self._state
+        if kwargs.get("max_norm") is not None:
+            raise kept("the rows of an embedding with max_norm")
+        for target in targets:
+            if held := self._state.tensors.get(operations.memory_of(target)):
+                title, tensor = held
+                if (
+                    not isinstance(tensor, nn.Parameter)
+                    or self._has_read
+                    or any(map(self._is_private, tensors))
+                ):
+                    raise kept(title)
+                if self._isolator.writers.setdefault(id(tensor), self) is not self:
+                    return False
+        return True
+
+    def _is_tainted(self, tensor: Tensor) -> bool:
+        return any((held := self.tainted.get(id(x))) and held() is x for x in (tensor, tensor._base))
+
+    def _is_private(self, tensor: Tensor) -> bool:
+        return _functorch.is_batchedtensor(tensor) if self.is_mapped else self._is_tainted(tensor)
+
+    def _originals(self, tensors: list[Tensor]) -> dict[int, Tensor]:
+        """Where no gradient flows, all records can share the parameter itself."""
+        positions = ((id(x), self._positions.get(id(x))) for x in tensors)
+        return {
+            key: self._isolator.parameters[position] for key, position in positions if position is not None
+        }
+
+    def _new_stand_ins(self, tensors: list[Tensor]) -> dict[int, Tensor]:
+        """For parameters that were reached some other way than through their modules."""
+        positions = {
+            id(x): self._isolator.positions[id(x)] for x in tensors if id(x) in self._isolator.positions
+        }
+        self._make_stand_ins(list(positions.values()))
+        return {key: self._stand_ins[position] for key, position in positions.items()}
+
+    def _make_stand_ins(self, positions: Sequence[int]) -> None:
+        if not (positions := [position for position in positions if position not in self._stand_ins]):
+            return
+        with self.outside():
+            copies = (self.whole(self._isolator.values[position]) for position in positions)
+            copies = self._tapped([{position: rules.written} for position in positions], None, *copies)
+        for position, copy in zip(positions, copies, strict=True):
+            self._stand_ins[position] = stand_in = self.own(copy)
+            self._positions[id(stand_in)] = position
+            self.tainted.pop(id(stand_in), None)
+
+    def _tapped(self, found: list[dict[int, Rule]], inputs: Tensor | None, *outputs: Tensor) -> Any:
+        record = partial(_record, self._isolator.report, found, self.records)
+        return Tap.apply(record, self._isolator.anchor.clone(), inputs, *outputs)
+
+
+def _record(report: Any, found: list[dict[int, Rule]], records: Records, inputs: Any, backprops: Any) -> None:
+    pairs = zip(found, backprops, strict=True)
+    report([Use(own, records, inputs, backprop) for own, backprop in pairs if backprop is not None])
+
+
+def _tensors(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    return [x for x in operations.operands((*args, *kwargs.values())) if isinstance(x, Tensor)]
+
+
+def _is_idle(args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+    """Whether a random operation drew nothing for a record: dropout that is off, or the shared coin."""
+    is_off = kwargs.get("p") == 0 or kwargs.get("training") is False
+    return is_off or not (isinstance(result, Tensor) and _functorch.is_batchedtensor(result))

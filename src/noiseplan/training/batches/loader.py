@@ -1,0 +1,189 @@
+"""Hands out the batches that the plan's sampler draws."""
+
+import warnings
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.plan import Plan
+from noiseplan.training.batches.cursor import Cursor, Ticket
+from noiseplan.training.batches.parts import Cut
+from noiseplan.training.batches.reading import Reader, Request
+from noiseplan.training.batches.units import units_within
+from noiseplan.training.lightning import Fit
+from noiseplan.training.ranks import Ranks
+from noiseplan.training.recorder import Recorder
+
+UNSTEPPED = (
+    "The last batch had a backward pass but no step() of the optimizer that make_private returned, so it "
+    "trained nothing. No other optimizer gets the model's gradients. Under Lightning, return that one from "
+    "configure_optimizers."
+)
+
+
+class Absent(NoiseplanError, AttributeError):
+    """Says why an attribute is missing, and lets `getattr` with a default go on."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """Its length counts whole steps, and stays the same while they are taken."""
+
+    _loader: "PlanLoader"
+    _steps: range
+
+    def __len__(self) -> int:
+        return self._loader._length(self._steps, Fit.running())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._loader._batches(self._steps)
+
+
+class PlanLoader:
+    """Yields the plan's remaining batches. Each new iterator starts where the optimizer stands."""
+
+    def __init__(
+        self,
+        reader: Reader,
+        plan: Plan,
+        cursor: Cursor,
+        recorder: Recorder,
+        ranks: Ranks,
+        max_rows: int | None,
+    ) -> None:
+        self.dataset, self._reader, self._cut = reader.dataset, reader, Cut(max_rows)
+        self._plan, self._cursor, self._recorder, self._ranks = plan, cursor, recorder, ranks
+        sampling = plan.sampling
+        self.epoch_steps: int = getattr(sampling, "records", cursor.sampler.records) // sampling.batch_size
+        self.loop_steps: int | None = None
+        """For code that loops over the loader once an epoch: each loop then ends at a multiple of this."""
+
+    def __len__(self) -> int:
+        """The steps that remain, or those of one loop. A step split into physical batches counts once.
+
+        Lightning stops at this length, so it is told the physical batches of its current epoch.
+        """
+        if fit := Fit.running():
+            return self._length(self._loop(fit), fit)
+        return self.loop_steps or self._plan.steps - self._cursor.step
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches()
+
+    def epochs(self) -> Iterator[Epoch]:
+        """The plan's remaining steps, cut at each multiple of `records // batch_size`.
+
+        Each epoch has a length and yields batches. The first after a resume, and the last, may be short.
+
+        >>> import noiseplan as npl, torch
+        >>> from noiseplan.integrations.opacus import make_private
+        >>> plan = npl.design(npl.Linear([0] * 4 + [1]), npl.Budget(rho=1), "uniform")
+        >>> plan = plan.recalibrated(npl.FixedOrder(batch_size=2, records=4))
+        >>> model = torch.nn.Linear(1, 1)
+        >>> _, _, loader = make_private(plan, model, torch.optim.SGD(model.parameters()), torch.ones(4, 1))
+        >>> [len(epoch) for epoch in loader.epochs()]
+        [2, 2, 1]
+        """
+        end = 0
+        while (start := max(end, self._cursor.step)) < self._plan.steps:
+            end = self._next_multiple(start, self.epoch_steps)
+            yield Epoch(self, range(start, end))
+
+    def split_above(self, max_rows: int) -> None:
+        """Sets max_physical_batch_size."""
+        if (units := units_within(max_rows, self.dataset)) != self._cut.max_rows:
+            self._recut(Cut(units))
+
+    @property
+    def batch_sampler(self) -> NoReturn:
+        # Opacus's BatchMemoryManager and other wrappers read this to build a loader of their own.
+        raise Absent(
+            "The plan's loader cannot be wrapped or resampled. For smaller batches, pass "
+            "max_physical_batch_size to make_private."
+        )
+
+    def _next_multiple(self, step: int, period: int) -> int:
+        return min((step // period + 1) * period, self._plan.steps)
+
+    def _loop(self, fit: Fit | None) -> range:
+        """The steps of a loop over the loader itself, with those that were taken before it began."""
+        steps = self._plan.steps
+        period = self.loop_steps or (fit.loop_steps(steps, self.epoch_steps) if fit else steps)
+        start = min(self._cursor.step, steps - 1) // period * period
+        if fit and self._cursor.step < steps:
+            fit.reopen_epoch(start // period)
+        return range(start, self._next_multiple(start, period))
+
+    def _length(self, steps: range, fit: Fit | None) -> int:
+        return len(steps) * (self._counted_parts() if fit else 1)
+
+    def _counted_parts(self) -> int:
+        self._recut(self._cut.counted(self._plan.sampling, self._ranks.count))
+        return self._cut.count or 1
+
+    def _recut(self, cut: Cut) -> None:
+        if cut == self._cut:
+            return
+        if self._cursor.part:
+            raise NoiseplanError(
+                "The physical batches cannot change in the middle of a step. Finish the step first."
+            )
+        self._cut = cut
+        self._cursor.restores += 1  # Parts that were cut the old way would overlap the new ones.
+
+    def _batches(self, steps: range | None = None) -> Iterator[Any]:
+        cursor, recorder, fit = self._cursor, self._recorder, Fit.running()
+        steps = steps or self._loop(fit)
+        if cursor.step >= steps.stop:
+            warnings.warn(self._why_finished(), stacklevel=2)
+            if fit and cursor.step == self._plan.steps:
+                fit.finish()
+            return
+        if fit:
+            parts = self._counted_parts()
+            fit.check(self._plan.steps * parts, len(steps) * parts)
+            fit.warn_of_secrets()
+            fit.count_from((cursor.step - steps.start) * parts + cursor.part)
+        seed = recorder.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
+        for ticket, batch, layout in self._reader.read(self._requests(steps.stop), seed):
+            if fit and ticket.is_last and ticket.step + 1 == self._plan.steps:
+                fit.finish()
+            # A training_step seldom expects no rows, and would log a NaN for each spare part.
+            if not ticket.rows and not fit:
+                batch = recorder.stand_in.emptied(batch)
+            recorder.expect(ticket, batch, layout)
+            if fit:
+                fit.isolate_step(recorder)
+            try:
+                yield batch
+            finally:
+                recorder.pause(ticket)
+            if recorder.ticket is ticket and recorder.has_gradients:
+                warnings.warn(UNSTEPPED, stacklevel=2)
+
+    def _why_finished(self) -> str:
+        steps = self._plan.steps
+        if self._cursor.step < steps:
+            return "This loop trains nothing: its epoch is over. Take the next one from loader.epochs()."
+        remedy = (
+            f"The plan has {-(-steps // self.loop_steps):,} epochs: loop over as many."
+            if self.loop_steps
+            else "One loop over the loader runs the whole plan. For epochs, write "
+            "`for epoch in loader.epochs(): for batch in epoch:`."
+        )
+        return f"This loop trains nothing: all {steps:,} steps of the plan are taken. {remedy}"
+
+    def _requests(self, end: int) -> Iterator[Request]:
+        start, cut = copy(self._cursor), self._cut
+        for step in range(start.step, end):
+            parts = cut.parts(self._ranks.share(start.sampler.batch(step), self._plan.sampling))
+            for part in range(start.part if step == start.step else 0, len(parts)):
+                rows, unit_sizes = self._reader.rows_of(parts[part], step)
+                ticket = Ticket(step, part, part == len(parts) - 1, len(rows), start.restores, unit_sizes)
+                seed = self._recorder.seed("records", ticket)
+                stand_in = np.array([seed % start.sampler.records])
+                yield Request(ticket, seed, rows if ticket.rows else stand_in)

@@ -1,0 +1,44 @@
+"""Draws the records of each step exactly as the plan's certificate assumes."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling.base import Indices
+from noiseplan.training.noise.randomness import Randomness
+
+
+class Sampler:
+    """A step's batch is a function of the step, so asking again never redraws it."""
+
+    def __init__(
+        self, plan: Plan, records: int, randomness: Randomness, assignment: ArrayLike | None = None
+    ) -> None:
+        sampling, separation = plan.sampling, plan.correlation.separation
+        fewest, most, in_words = sampling.dataset_sizes()
+        if not fewest <= records <= most:
+            unit = "user" if plan.privacy_unit == "user" else "record"
+            raise NoiseplanError(
+                f"The dataset has {records:,} {unit}s, and the plan's {type(sampling).__name__} sampling "
+                f"needs {in_words}. Pass the dataset that the plan was designed for, or design a plan for "
+                "this one."
+            )
+        if assignment is None:
+            assignment = sampling.assign(records, separation, randomness.stream("assignment"))
+        elif not sampling.could_assign(np.asarray(assignment), records, separation):
+            raise NoiseplanError(
+                "The saved order or groups of the records do not fit this plan and dataset. "
+                "Resume with the plan and the dataset that the run started with."
+            )
+        self._sampling, self._separation, self._randomness = sampling, separation, randomness
+        self.records, self.assignment = records, np.asarray(assignment).astype(np.int64)
+        self.assignment.flags.writeable = False
+        self._groups = sampling.groups(self.assignment, separation) if self.assignment.size else None
+
+    def batch(self, step: int) -> Indices:
+        stream = self._randomness.stream("batch", step)
+        if self._groups is None:
+            return self._sampling.draw(self.records, self._separation, stream)
+        group = self._groups[step % self._sampling.period(self._separation)]
+        return group[self._sampling.draw(len(group), self._separation, stream)]

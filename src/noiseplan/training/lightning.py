@@ -1,0 +1,115 @@
+"""Keeps Lightning's count of batches and epochs in step with the plan's.
+
+`Trainer.fit` ends an epoch after `len(loader)` batches, and tells its loader nothing. So the loader looks for
+it among its callers, which also works behind a wrapper. Lightning is never imported.
+"""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
+
+from noiseplan.errors import NoiseplanError
+
+if TYPE_CHECKING:
+    from noiseplan.training.recorder import Recorder
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_FIT_LOOPS = {f"{package}.loops.fit_loop" for package in _PACKAGES}
+_HOOK_CALLERS = {f"{package}.trainer.call" for package in _PACKAGES}
+
+
+@dataclass(frozen=True)
+class Fit:
+    trainer: Any
+
+    @classmethod
+    def running(cls) -> "Fit | None":
+        """None in the user's own hooks too, which may design a plan or loop over another loader."""
+        frame = inspect.currentframe()
+        while frame and (module := frame.f_globals.get("__name__")) not in _HOOK_CALLERS:
+            if module in _FIT_LOOPS:
+                return cls(frame.f_locals["self"].trainer)
+            frame = frame.f_back
+        return None
+
+    def loop_steps(self, steps: int, epoch_steps: int) -> int:
+        """An epoch, unless `max_epochs` of those would not reach the end of the plan."""
+        loops = self.trainer.max_epochs
+        return max(epoch_steps, -(-steps // loops)) if loops and loops > 0 else epoch_steps
+
+    def check(self, batches: int, loop_batches: int) -> None:
+        """`batches` are those of the whole plan."""
+        trainer = self.trainer
+        if trainer.accumulate_grad_batches != 1:
+            raise NoiseplanError(
+                "The plan fixes the batch of each step. In place of accumulate_grad_batches, pass "
+                "max_physical_batch_size to make_private."
+            )
+        if 0 <= trainer.max_steps < batches or trainer.num_training_batches < loop_batches:
+            warnings.warn(
+                f"Lightning may stop before the end of the plan, which has {batches:,} physical batches. "
+                "Leave out max_steps and limit_train_batches, and let any wrapper ask the loader for its "
+                "length each time.",
+                stacklevel=1,
+            )
+
+    def warn_of_secrets(self) -> None:
+        """By default Lightning saves the optimizer's state beside its logs, which people share."""
+        for saver in self.trainer.checkpoint_callbacks:
+            folder = Path(getattr(saver, "dirpath", None) or "")
+            is_default = folder.name == "checkpoints" and folder.is_relative_to(self.trainer.log_dir or "")
+            if is_default and not saver.save_weights_only:
+                warnings.warn(
+                    f"Lightning saves checkpoints with its logs, in {folder}. They hold the optimizer's "
+                    "state, which is as secret as the data. Give ModelCheckpoint a dirpath that you guard, "
+                    "or save_weights_only=True, or pass enable_checkpointing=False.",
+                    stacklevel=1,
+                )
+
+    def reopen_epoch(self, epoch: int) -> None:
+        """A fit that stopped early has counted its unfinished epoch, and would resume one epoch short."""
+        loop = self.trainer.fit_loop
+        progress = loop.epoch_progress.current
+        if loop._loaded_from_state_dict and (ahead := progress.processed - epoch) > 0:
+            for counter in ("ready", "started", "processed", "completed"):
+                setattr(progress, counter, max(epoch, getattr(progress, counter) - ahead))
+
+    def count_from(self, done: int) -> None:
+        """After a checkpoint in mid-step, Lightning has counted batches that the loader hands out again."""
+        loop = self.trainer.fit_loop
+        progress = loop.epoch_loop.batch_progress.current
+        if progress.ready != done and (loop.epoch_loop.restarting or not progress.ready):
+            progress.ready = progress.started = progress.processed = progress.completed = done
+            loop._data_fetcher.fetched = done
+
+    def isolate_step(self, recorder: "Recorder") -> None:
+        """Makes the next `training_step` give each record's own loss."""
+        strategy, task = self.trainer.strategy, self.trainer.lightning_module
+        if task.automatic_optimization:  # Otherwise the step is a hand-written loop.
+            strategy.training_step = partial(_isolated_step, strategy, task, recorder)
+
+    def finish(self) -> None:
+        self.trainer.should_stop = True
+
+
+def _isolated_step(strategy: Any, task: Any, recorder: "Recorder", *args: Any, **kwargs: Any) -> Any:
+    """The step runs on the whole batch, for its logs and metrics. Unless that showed each record's own loss,
+    it runs again on each record alone, where it logs nothing and leaves nothing."""
+    del strategy.training_step
+    output = strategy.training_step(*args, **kwargs)
+    loss = output.get("loss") if isinstance(output, Mapping) else output
+    if loss is None or recorder.knows_each_record(loss):
+        return output
+
+    def own_loss(*args: Any, **kwargs: Any) -> Any:
+        found = strategy.training_step(*args, **kwargs)
+        return found["loss"] if isinstance(found, Mapping) else found
+
+    with patch.object(task, "log"), patch.object(task, "log_dict"):
+        loss = recorder.afresh(own_loss, args, kwargs, task)
+    return {**output, "loss": loss} if isinstance(output, Mapping) else loss

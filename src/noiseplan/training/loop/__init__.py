@@ -1,0 +1,1 @@
+"""Follows a batch through a hand-written loop, which may only do what keeps its records apart."""

@@ -1,0 +1,171 @@
+"""What is known of each tensor that was computed from a batch: whose it is."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from noiseplan.gradients.operations import memory_of, users_line
+
+Owners = NDArray[np.int64]
+Reduction = Literal["mean", "sum", "both", "root", "shared", "weights"]
+
+APART = (
+    "Compute a loss for each record from its own rows, then take one plain mean or sum. For tokens, use "
+    "noiseplan.token_loss(outputs, labels). Work inside the model's forward sees one record at a time, and "
+    "may be anything."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Padding:
+    """An axis along which the records were padded to the longest."""
+
+    axis: int | None
+    """None once it has been merged with another."""
+    missing: Owners
+    """For each record, how many entries only pad it."""
+    is_left: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Each slice along `axis` was computed from one record alone."""
+
+    axis: int
+    owners: Owners
+    padding: tuple[Padding, ...] = ()
+    is_blank: bool = False
+    """It has a row for each record and holds nothing of them, as `torch.zeros(len(x))` does."""
+
+    @cached_property
+    def order(self) -> Owners:
+        """The slices' places, by record."""
+        return self.owners.argsort(kind="stable")
+
+
+@dataclass(frozen=True)
+class One:
+    """All of it was computed from this record alone."""
+
+    record: int
+
+
+@dataclass(frozen=True, eq=False)
+class Total:
+    """It has no row for each record, but what it would be for each record alone is known."""
+
+    shares: Callable[[], Tensor]
+    """Gives those values, with the records as their first dimension."""
+    reduction: Reduction
+    """How the tensor follows from them. "root" is the root of their squares' sum. "shared" and "weights" are
+    the same for every record: the first came from the model, and the second straight from its parameters."""
+    is_count: bool = False
+    is_guessed: bool = False
+    """It was scaled by a plain number, after the loop had read the batch's size."""
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """A sum that a Python loop over the records is building."""
+
+    by_record: dict[int, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Own:
+    """No tensor with rows, but each record's own value is known. Only the model can take it."""
+
+    values: list[Any]
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """Several records may have met in it. It can be logged, and is refused if it reaches a gradient."""
+
+    problem: str
+
+    @classmethod
+    def by(cls, operation: str, fault: str = "", remedy: str = APART) -> "Mixed":
+        fault = fault or "is not known to keep the records of a batch apart"
+        return cls(
+            f"`{operation}` ({users_line()}) {fault}, and its result reaches the gradient. One record could "
+            f"then change the others' gradients, which clipping cannot bound. {remedy}"
+        )
+
+
+Mark = Rows | One | Total | Terms | Own | Mixed
+FOREIGN = Mixed(
+    "The gradients are not from the loader's latest batch. Give the model that batch, or what torch's "
+    "operations made of it, and call zero_grad() after any other backward pass. Work that leaves torch, such as "
+    "tokenising, belongs in the dataset or in collate_fn."
+)
+
+
+@dataclass
+class Marks:
+    """A run's marks. Those of an earlier batch read as `FOREIGN`."""
+
+    batch: int = 0
+    _tensors: dict[int, tuple[Any, int, Mark]] = field(default_factory=dict)
+    _others: dict[int, tuple[Any, Mark]] = field(default_factory=dict)
+    """Lists, arrays and numbers, which are held until the next batch."""
+    _spoiled: dict[int, tuple[Any, Mixed]] = field(default_factory=dict)
+    """Memory that was written into, for its views that have no mark."""
+
+    def next_batch(self) -> None:
+        self.batch += 1
+        self._others.clear()
+
+    def of(self, value: Any) -> Mark | None:
+        if not isinstance(value, Tensor):
+            return self._others.get(id(value), (None, None))[1]
+        if (entry := self._tensors.get(id(value))) is None:
+            return self._spoiled.get(memory_of(value), (None, None))[1] if self._spoiled else None
+        _, batch, mark = entry
+        if batch != self.batch:
+            return None if is_public(mark) and not value.requires_grad else FOREIGN
+        if isinstance(value.grad_fn, BackwardCFunction) and not is_public(mark):
+            return Mixed.by(
+                type(value.grad_fn).__name__.removesuffix("Backward"), "has a backward pass of its own"
+            )
+        return mark
+
+    def set(self, value: Any, mark: Mark | None) -> None:
+        if mark is None:
+            self._tensors.pop(id(value), None)
+        elif isinstance(value, Tensor):
+            self._tensors[id(value)] = _forgetting(value, self._tensors, id(value)), self.batch, mark
+        else:
+            self._others[id(value)] = value, mark
+
+    def leaves(self) -> list[Tensor]:
+        """The marked tensors that a backward pass gives a `.grad`."""
+        tensors = (held() for held, *_ in list(self._tensors.values()))
+        return [x for x in tensors if x is not None and x.requires_grad and (x.is_leaf or x.retains_grad)]
+
+    def spoil(self, target: Tensor, mark: Mixed) -> None:
+        """Of every tensor that shares the target's memory."""
+        if memory := memory_of(target):
+            self._spoiled[memory] = _forgetting(target.untyped_storage(), self._spoiled, memory), mark
+        for held, *_ in list(self._tensors.values()):
+            if (tensor := held()) is not None and (
+                memory_of(tensor) == memory if memory else tensor is target
+            ):
+                self.set(tensor, mark)
+
+
+def is_public(mark: Mark | None) -> bool:
+    """Whether the tensor holds nothing of any record."""
+    is_weights = isinstance(mark, Total) and mark.reduction == "weights"
+    return mark is None or is_weights or (isinstance(mark, Rows) and mark.is_blank)
+
+
+def _forgetting(value: Any, table: dict[int, Any], key: int) -> Any:
+    return weakref.ref(value, lambda _: table.pop(key, None))

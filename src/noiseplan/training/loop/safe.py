@@ -1,0 +1,325 @@
+"""The list of operations that are known to keep rows apart, and where each puts them.
+
+A rule gives the result's `Rows`, or `One`, or `MIXES`. It gives None for a call that it does not cover, which
+is then run record by record, as an operation that is not listed is.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noiseplan.training.loop.marks import Mark, Mixed, One, Owners, Rows
+from noiseplan.training.loop.splitting import Splitter
+
+MIXES = Mixed("")
+CROSSES = Mixed("crosses")
+
+_ALSO_POINTWISE = """
+    to cpu cuda type type_as float double half bfloat16 long int short byte char bool contiguous clone detach data
+    deepcopy pin_memory requires_grad real imag copy fill zero normal uniform random bernoulli relu6 leaky_relu
+    elu selu celu gelu silu mish softplus softsign logsigmoid log_sigmoid hardtanh hardswish hardsigmoid threshold
+    dropout where masked_fill isclose isreal radd rsub rmul rdiv rtruediv truediv rpow floordiv floor_divide
+    rfloordiv mod rmod invert and or xor zeros_like ones_like full_like empty_like rand_like randn_like
+    randint_like tensor as_tensor asarray alias absolute divide multiply subtract true_divide negative clip
+"""
+ALSO_POINTWISE = set(_ALSO_POINTWISE.split())
+RESHAPING = {
+    "view",
+    "reshape",
+    "flatten",
+    "ravel",
+    "unflatten",
+    "squeeze",
+    "unsqueeze",
+    "view_as",
+    "reshape_as",
+}
+MOVING = {"t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis"}
+JOINING = {"cat", "concat", "concatenate", "stack"}
+SPLITTING = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
+ADDING_UP = {"sum", "nansum", "mean", "nanmean", "count_nonzero"}
+NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
+_ALONG = (
+    "amax amin max min argmax argmin all any prod logsumexp median softmax log_softmax cumsum cumprod sort"
+)
+ALONG = dict.fromkeys([*_ALONG.split(), "argsort", "flip", *ADDING_UP], 1) | dict.fromkeys(
+    [*NORMS, "topk"], 2
+)
+"""Operations along some dimensions of one tensor, with the place of `dim` among their arguments."""
+
+
+@dataclass
+class Call:
+    name: str
+    func: Any
+    args: Any
+    kwargs: dict[str, Any]
+    operands: list[Any]
+    marked: list[tuple[Any, Any]]
+    """The operands that have a mark, with it."""
+
+    def __call__(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def argument(self, place: int, *names: str, default: Any = None) -> Any:
+        given = (self.kwargs[name] for name in names if name in self.kwargs)
+        return self.args[place] if len(self.args) > place else next(given, default)
+
+    def mark_of(self, value: Any) -> Any:
+        return next((mark for known, mark in self.marked if known is value), None)
+
+
+@cache
+def is_pointwise(name: str) -> bool:
+    """By torch's own tag. `max` and `min` have it only as functions of two tensors."""
+    packet = getattr(torch.ops.aten, name, None) if name and name not in ALONG else None
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    return name in ALSO_POINTWISE or any(torch.Tag.pointwise in getattr(packet, x).tags for x in overloads)
+
+
+def crosses_rows(call: Call) -> bool | None:
+    """For an operation in `ALONG` on one marked tensor, whether it runs along the records."""
+    source, rows = call.marked[0]
+    dims = (
+        call.argument(ALONG[call.name], "dim", "dims", "axis", default="unset")
+        if call.name in ALONG
+        else source
+    )
+    if isinstance(dims, Tensor) or len(call.marked) > 1 or not call.args or call.args[0] is not source:
+        return None
+    if dims in ("unset", None, (), []):
+        if "softmax" in call.name:
+            return None
+        dims = -1 if call.name in ("sort", "argsort", "topk") else range(source.ndim)
+    dims = call.args[1:] if call.name == "flip" and len(call.args) > 2 else dims
+    return rows.axis in [dim % source.ndim for dim in ([dims] if isinstance(dims, Integral) else dims)]
+
+
+def rule_for(call: Call) -> Callable[[Call, Any, Splitter], Any] | None:
+    if is_pointwise(call.name):
+        return None if call.name == "where" and len(call.args) + len(call.kwargs) == 1 else pointwise
+    if call.name in JOINING:
+        return _joined
+    if not call.args or call.args[0] is not call.marked[0][0]:
+        return None
+    if call.name == "getitem":
+        return _indexed if row_index(call) is not None else None
+    if len(call.marked) > 1:
+        return None
+    if call.name in ALONG:
+        return None if crosses_rows(call) is None else _along
+    return _RULES.get(call.name)
+
+
+def pointwise(call: Call, result: Tensor, splitter: Splitter) -> Mark:
+    source, rows = min(call.marked, key=lambda pair: pair[1].is_blank)
+    from_end = source.ndim - rows.axis if hasattr(source, "ndim") else result.ndim
+    if result.ndim < from_end or result.shape[-from_end] != len(rows.owners):
+        return MIXES
+    for operand in call.operands:
+        if not isinstance(operand, Tensor | np.ndarray) or operand is source:
+            continue
+        other = call.mark_of(operand)
+        if other and operand.ndim - other.axis == from_end and np.array_equal(other.owners, rows.owners):
+            continue
+        if other and not other.is_blank:
+            return CROSSES if operand.ndim - other.axis != from_end else MIXES
+        if operand.ndim >= from_end and not is_level(operand, operand.ndim - from_end):
+            return MIXES  # Which of its rows a record meets would depend on the others.
+    return Rows(result.ndim - from_end, rows.owners)
+
+
+def is_level(values: Any, axis: int) -> bool:
+    """Whether all slices along the axis are the same."""
+    values = torch.as_tensor(values)
+    return (
+        values.shape[axis] < 2 or not values.stride(axis) or bool((values == values.narrow(axis, 0, 1)).all())
+    )
+
+
+def _along(call: Call, result: Any, splitter: Splitter) -> Mark:
+    source, rows = call.marked[0]
+    if crosses_rows(call):
+        return MIXES
+    if (result if isinstance(result, Tensor) else result[0]).ndim == source.ndim:
+        return Rows(rows.axis, rows.owners)
+    dims = call.argument(ALONG[call.name], "dim", "axis")
+    before = sum(dim % source.ndim < rows.axis for dim in ([dims] if isinstance(dims, Integral) else dims))
+    return Rows(rows.axis - before, rows.owners)
+
+
+def _reshaped(call: Call, result: Tensor, splitter: Splitter) -> Mark | None:
+    """Finds the axis of the result whose every slice lies within one record's entries."""
+    source, rows = call.marked[0]
+    if result.dtype != source.dtype:
+        return None
+    if not result.numel() or len(rows.owners) == 1:
+        sizes = [axis for axis, size in enumerate(result.shape) if size == len(rows.owners)]
+        if len(rows.owners) == 1 and call.name not in ("squeeze", "unsqueeze") and result.ndim:
+            return Rows(0, rows.owners.repeat(len(result)))
+        return Rows(sizes[0], rows.owners) if sizes else MIXES
+    outer, inner = source.shape[: rows.axis].numel(), source.shape[rows.axis + 1 :].numel()
+    for axis, size in enumerate(result.shape):
+        before, after = result.shape[:axis].numel(), result.shape[axis + 1 :].numel()
+        if (before, after) == (outer, inner):
+            return Rows(axis, rows.owners)
+        step = math.gcd(inner, after)
+        if size > 1 and not outer % before:
+            table = np.tile(rows.owners, outer // before).repeat(inner // step).reshape(size, -1)
+            if (table == table[:, :1]).all():
+                return Rows(axis, table[:, 0])
+    return MIXES
+
+
+def moved_axis(call: Call, axis: int) -> int:
+    tracer = torch.empty([1 + (i == axis) for i in range(call.args[0].ndim)], device="meta")
+    return call.func(tracer, *call.args[1:], **call.kwargs).shape.index(2)
+
+
+def _moved(call: Call, result: Tensor, splitter: Splitter) -> Mark:
+    rows = call.marked[0][1]
+    return Rows(moved_axis(call, rows.axis), rows.owners)
+
+
+def _repeated(call: Call, result: Tensor, splitter: Splitter) -> Mark:
+    source, rows = call.marked[0]
+    axis = rows.axis + result.ndim - source.ndim
+    return Rows(axis, np.tile(rows.owners, result.shape[axis] // max(1, len(rows.owners))))
+
+
+def _joined(call: Call, result: Tensor, splitter: Splitter) -> Mark:
+    parts, dim = call.argument(0, "tensors"), call.argument(1, "dim", "axis", default=0) % result.ndim
+    marks, first = (
+        [call.mark_of(part) for part in parts],
+        min(call.marked, key=lambda pair: pair[1].is_blank)[1],
+    )
+    if call.name != "stack" and dim == first.axis:
+        if not all(mark and mark.axis == dim for mark in marks):
+            return MIXES
+        return Rows(dim, np.concatenate([mark.owners for mark in marks]))
+    for part, mark in zip(parts, marks, strict=True):
+        is_aligned = mark and mark.axis == first.axis and np.array_equal(mark.owners, first.owners)
+        if not is_aligned and ((mark and not mark.is_blank) or not is_level(part, first.axis)):
+            return MIXES
+    return Rows(first.axis + (call.name == "stack" and dim <= first.axis), first.owners)
+
+
+def _split(call: Call, results: Any, splitter: Splitter) -> list[Mark]:
+    source, rows = call.marked[0]
+    dim = call.argument(1 if call.name == "unbind" else 2, "dim", default=0) % source.ndim
+    if dim != rows.axis:
+        return [Rows(rows.axis - (call.name == "unbind" and dim < rows.axis), rows.owners)] * len(results)
+    pieces = call.func(
+        torch.from_numpy(rows.owners), *call.args[1 : 1 if call.name == "unbind" else 2], **_undimmed(call)
+    )
+    return [_some(piece.numpy(), rows.axis, splitter) for piece in pieces]
+
+
+def _undimmed(call: Call) -> dict[str, Any]:
+    return {key: value for key, value in call.kwargs.items() if key != "dim"}
+
+
+def _some(owners: Owners, axis: int, splitter: Splitter) -> Mark:
+    """Slices chosen by their places. Unless they are one record's or cover all alike, places matter."""
+    if owners.size and (owners == owners.flat[0]).all():
+        return One(int(owners.flat[0]))
+    return Rows(axis, owners) if splitter.is_regular(Rows(axis, owners)) else MIXES
+
+
+def row_index(call: Call) -> tuple[Any, int] | None:
+    """The entry of an index that picks among the rows, and their axis in the result.
+
+    None if the result also depends on an index tensor for another axis.
+    """
+    (source, rows), index = call.marked[0], call.args[1]
+    entries = list(index) if type(index) is tuple else [index]
+    used = sum(map(_axes_of, entries))
+    place = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
+    entries[place : place + 1] = [slice(None)] * (source.ndim - used)
+    axis, kept, found = 0, 0, None
+    for entry in entries:
+        if axis == rows.axis and entry is not None:
+            found = entry, kept
+        elif not isinstance(entry, slice | Integral | None) or isinstance(entry, bool):
+            return None
+        axis, kept = axis + _axes_of(entry), kept + (not isinstance(entry, Integral))
+    return found
+
+
+def _axes_of(entry: Any) -> int:
+    if isinstance(entry, Tensor) and entry.dtype == torch.bool:
+        return entry.ndim
+    return int(entry is not None and entry is not ...)
+
+
+def _indexed(call: Call, result: Tensor, splitter: Splitter) -> Mark | None:
+    (entry, axis), rows = row_index(call) or (None, 0), call.marked[0][1]
+    picker = call.mark_of(entry)
+    if len(call.marked) > 1 + bool(picker):
+        return MIXES
+    if isinstance(entry, slice):
+        return Rows(axis, rows.owners) if entry == slice(None) else _some(rows.owners[entry], axis, splitter)
+    places = torch.as_tensor(entry).cpu()
+    if places.dtype == torch.bool:
+        if not (picker and picker.axis == 0 and np.array_equal(picker.owners, rows.owners)):
+            return MIXES
+        return Rows(axis, rows.owners.repeat(places.unsqueeze(-1).flatten(1).sum(1).numpy()))
+    if picker or places.ndim > 1:
+        return MIXES
+    if places.ndim and places.numel() > 1 and not is_permutation(places, rows, splitter):
+        return _some(rows.owners[places.numpy()], axis, splitter) if _is_ordered(places) else MIXES
+    return _some(rows.owners[places.numpy()], axis, splitter)
+
+
+def _is_ordered(places: Tensor) -> bool:
+    return bool((places.diff() >= 0).all())
+
+
+def is_permutation(places: Any, rows: Rows, splitter: Splitter) -> bool:
+    """Whatever chose it, each row stays its record's. A unit's rows would change their order, though."""
+    if not isinstance(places, Tensor) or places.shape != rows.owners.shape or places.dtype != torch.int64:
+        return False
+    is_whole = torch.equal(places.sort().values, torch.arange(len(places), device=places.device))
+    return is_whole and splitter.counts(rows).max() == 1
+
+
+_RULES: dict[str, Callable[[Call, Any, Splitter], Any]] = {
+    **dict.fromkeys(RESHAPING, _reshaped),
+    **dict.fromkeys(MOVING, _moved),
+    **dict.fromkeys(SPLITTING, _split),
+    **dict.fromkeys(["expand", "expand_as", "broadcast_to", "repeat", "tile"], _repeated),
+}
+
+
+def with_padding(call: Call, result: Tensor, rows: Rows) -> Rows | None:
+    """Follows the padded axes into the result, by their lengths. None if a mean has averaged one away."""
+    found = {}
+    for source, mark in call.marked:
+        for padding in mark.padding if isinstance(mark, Rows) and isinstance(source, Tensor) else ():
+            axis = _padded_axis(call, source, padding.axis, result, rows.axis)
+            if axis is not None or padding.axis is None or call.name in RESHAPING:
+                found.setdefault(axis, replace(padding, axis=axis))
+            elif "mean" in call.name or "avg_pool" in call.name:
+                return None
+    return replace(rows, padding=tuple(found.values())) if found else rows
+
+
+def _padded_axis(call: Call, source: Tensor, axis: int | None, result: Tensor, rows: int) -> int | None:
+    if axis is None or call.name in MOVING:
+        return axis if axis is None else moved_axis(call, axis)
+    if call.name in ALONG and result.ndim < source.ndim:
+        dims = call.argument(ALONG[call.name], "dim", "axis")
+        dims = [dim % source.ndim for dim in ([dims] if isinstance(dims, Integral) else dims or ())]
+        return None if axis in dims else axis - sum(dim < axis for dim in dims)
+    shifted = axis + result.ndim - source.ndim
+    likely = [shifted] if is_pointwise(call.name) else [axis, shifted, *range(result.ndim)]
+    same = [i for i in likely if 0 <= i < result.ndim and i != rows and result.shape[i] == source.shape[axis]]
+    is_resized = call.name in ("getitem", "pad", "narrow", "cat") and result.ndim == source.ndim
+    return axis if is_resized and axis != rows and result.shape[axis] > 1 else next(iter(same), None)

@@ -1,0 +1,210 @@
+"""Sums and means over a batch, and the little that may be done with them.
+
+A `Total` carries what it would be for each record alone, and the backward pass starts from that. So the batch's
+size scales no gradient, whether the loss is a sum or a mean.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from noiseplan.gradients.losses import reduction_of, widened
+from noiseplan.training.loop.marks import Mark, Mixed, One, Reduction, Rows, Terms, Total
+from noiseplan.training.loop.safe import ADDING_UP, JOINING, NORMS, RESHAPING, Call, crosses_rows
+
+if TYPE_CHECKING:
+    from noiseplan.training.loop.follower import Follower
+
+ADDING = {"add", "radd", "sub", "subtract", "rsub"}
+DIVIDING = {"div", "divide", "true_divide", "truediv"}
+SCALING = DIVIDING | {"mul", "multiply", "rmul"}
+_FLOORING = {"clamp", "clamp_min", "clip", "max", "maximum"}
+_CASTING = {"to", "cpu", "cuda", "type", "type_as", "float", "double", "half", "bfloat16", "long", "clone"}
+_LINEAR = _CASTING | RESHAPING | JOINING | {"neg", "contiguous", "getitem", "unbind", "sum", "mean", "pos"}
+PADDED = Mixed("averages over positions that only pad a record to its batch's longest")
+UNPADDED = "Divide each record's masked sum by its own count of positions, or pad every record to one length."
+
+
+def is_neutral(mark: Mark | None) -> bool:
+    """Whether it is the same for every record."""
+    return mark is None or (isinstance(mark, Total) and mark.reduction in ("shared", "weights"))
+
+
+def reduced(follower: "Follower", call: Call) -> tuple[Any, Mark] | None:
+    """For a sum, a mean or one of torch's losses over all the records. None for any other call."""
+    reduction = reduction_of(call.func, call.kwargs)
+    if reduction in (None, "none"):
+        if (
+            call.name not in ADDING_UP | NORMS
+            or not isinstance(call.marked[0][1], Rows)
+            or not crosses_rows(call)
+        ):
+            return None
+        reduction = "mean" if "mean" in call.name else "sum"
+    if call.name in NORMS:
+        if (order := call.argument(1, "p", "ord")) not in (1, 2, "fro", None):
+            return None
+        reduction = "sum" if order == 1 else "root"
+    source, rows = next((pair for pair in call.marked if isinstance(pair[1], Rows)), call.marked[0])
+    is_counted = (
+        "ignore_index" in call.kwargs or call.kwargs.get("weight") is not None or call.name == "ctc_loss"
+    )
+    if reduction == "mean" and not is_counted and getattr(rows, "padding", ()):
+        return call(), Mixed.by(call.name, PADDED.problem, UNPADDED)
+    if (pieces := follower.by_record(call)) is None or len({x.shape[1:] for _, x in pieces}) > 1:
+        return call(), Mixed.by(call.name)
+    shares = follower.splitter.stacked(pieces)
+    kind: Reduction = "mean" if reduction == "batchmean" else reduction  # type: ignore[assignment]
+    is_count = call.name == "count_nonzero" or (
+        call.name == "sum" and not source.requires_grad and _is_mask(source)
+    )
+    is_corrected = shares.requires_grad and kind != "root"
+    value = (shares.mean(0) if kind == "mean" else shares.sum(0)) if is_corrected else call()
+    return value, Total(lambda: shares, kind, is_count)
+
+
+def _is_mask(values: Tensor) -> bool:
+    """Any other weights would cancel in a record's own ratio."""
+    return not values.is_floating_point() or bool(((values == 0) | (values == 1)).all())
+
+
+def of_totals(follower: "Follower", call: Call) -> tuple[Any, Mark | None]:
+    """For a call whose marked operands are all totals."""
+    marks: list[Total] = [mark for _, mark in call.marked]
+    varying = [mark for mark in marks if not is_neutral(mark)]
+    if not varying:
+        return _of_neutrals(follower, call)
+    first, operands = varying[0], [x for x in call.operands if isinstance(x, Tensor | int | float)]
+    reductions = {mark.reduction for mark in varying}
+    found = replace(
+        first,
+        reduction=first.reduction if len(reductions) == 1 else "both",
+        is_count=first.is_count and len(marks) == 1,
+        is_guessed=any(mark.is_guessed for mark in varying),
+    )
+    factor: Any = None
+    if "root" in reductions:
+        if not (call.name == "square" or (call.name == "pow" and call.args[1:] == (2,))):
+            return _refused(call)
+        found = replace(found, reduction="sum")
+    elif (
+        call.name in DIVIDING and [call.mark_of(x) for x in operands] == marks == varying and len(marks) == 2
+    ):
+        return _ratio(call, *marks)
+    elif call.name in SCALING:
+        if len(varying) > 1 or call.kwargs.get("rounding_mode"):
+            return _refused(call)
+        if call.name in DIVIDING and call.mark_of(operands[0]) is not first:
+            return _refused(call)
+        if (scaled := _scaled(follower, call, found, operands)) is None:
+            return _refused(call)
+        found, factor = scaled
+    elif found.is_count and call.name in ADDING | _FLOORING:
+        # As in `count + 1e-8`. A larger term may be of the whole batch, as in `mask.numel() - count`.
+        if any(x is not call.marked[0][0] and torch.as_tensor(x).abs().max() > 1 for x in operands):
+            return _refused(call)
+    elif call.name not in ADDING | _LINEAR:
+        return _refused(call)
+    if (pieces := follower.by_record(call)) is None:
+        return _refused(call)
+    shares = follower.splitter.stacked(pieces)
+    if factor is not None:
+        shares = shares * shares.new_tensor(factor, dtype=widened(shares).dtype).view(
+            -1, *[1] * (shares.ndim - 1)
+        )
+    return call(), replace(found, shares=lambda: shares)
+
+
+def _of_neutrals(follower: "Follower", call: Call) -> tuple[Any, Mark | None]:
+    """A loop may only be logging the weights, so nothing is computed for each record until it is needed."""
+
+    @cache
+    def shares() -> Tensor:
+        with torch.enable_grad():
+            if (pieces := follower.by_record(call)) is None:
+                raise follower.refusal(Mixed.by(call.name))
+            return follower.splitter.stacked(pieces)
+
+    is_weights = all(mark.reduction == "weights" for _, mark in call.marked)
+    if follower.writes(call):
+        shares()
+    if not isinstance(result := call(), Tensor):
+        return result, Mixed.by(call.name, "splits a tensor that all records share")
+    if is_weights and not result.requires_grad:
+        return result, None
+    return result, Total(shares, "weights" if is_weights else "shared")
+
+
+def _scaled(follower: "Follower", call: Call, total: Total, operands: list[Any]) -> tuple[Total, Any] | None:
+    """A sum over the number of rows is a mean. Also gives what then corrects each record's share."""
+    numbers, sizes = follower.numbers, follower.splitter.sizes
+    number = next((x for x in operands if not isinstance(x, Tensor)), None)
+    if number is None:
+        return total, None
+    shrinks = (abs(number) > 1) == (call.name in DIVIDING)
+    total = replace(total, is_guessed=total.is_guessed or numbers.size_was_read)
+    if shrinks and follower.is_padded_length(number):
+        return None
+    if not numbers.is_size(number, numbers.rows, multiple=True):
+        return total, None
+    if total.is_count or total.reduction != ("sum" if shrinks else "mean"):
+        return None
+    ratio = numbers.rows / sizes
+    return replace(total, reduction="mean" if shrinks else "sum"), ratio if shrinks else 1 / ratio
+
+
+def _ratio(call: Call, above: Total, below: Total) -> tuple[Any, Mark]:
+    """For `losses.sum() / mask.sum()`: the mean over the records of their own ratios."""
+    sums, counts = above.shares(), below.shares()
+    if not (
+        above.reduction == "sum" and below.is_count and sums.requires_grad and sums.ndim == counts.ndim == 1
+    ):
+        return _refused(call)
+    shares = sums / torch.where(counts == 0, 1, counts).to(sums)
+    value = call.args[0].copy_(shares.mean()) if call.func.__name__ in _IN_PLACE else shares.mean()
+    return value, Total(lambda: shares, "mean")
+
+
+_IN_PLACE = {"__itruediv__", "__idiv__", "div_", "divide_", "true_divide_"}
+
+
+def _refused(call: Call) -> tuple[Any, Mark]:
+    return call(), Mixed.by(
+        call.name, "takes a statistic of the whole batch, or is not linear in the records' losses"
+    )
+
+
+def of_several(follower: "Follower", call: Call) -> tuple[Any, Mark]:
+    """For the pieces of different records, as a Python loop over a batch stacks them or adds them up."""
+    if call.name in JOINING:
+        result, parts = call(), call.argument(0, "tensors")
+        axis = call.argument(1, "dim", "axis", default=0) % result.ndim
+        if all(isinstance(call.mark_of(part), One) for part in parts):
+            sizes = [1 if call.name == "stack" else part.shape[axis] for part in parts]
+            owners = np.array([call.mark_of(part).record for part in parts])
+            if len(set(owners)) == len(follower.splitter.sizes):
+                return result, Rows(axis, owners.repeat(sizes))
+        return result, Mixed.by(call.name, "joins only some of the records")
+    if call.name not in ("add", "radd") or call.kwargs or len(call.args) != 2 or len(call.marked) != 2:
+        return call(), Mixed.by(call.name)
+    terms: dict[int, Tensor] = {}
+    for value, mark in call.marked:
+        if not isinstance(mark, One | Terms) or value.shape != call.args[0].shape:
+            return call(), Mixed.by(call.name)
+        for record, term in (
+            mark.by_record if isinstance(mark, Terms) else {mark.record: value.clone()}
+        ).items():
+            terms[record] = terms[record] + term if record in terms else term
+    return call(), Terms(terms)
+
+
+def completed(terms: Terms, records: int) -> Mark:
+    if len(terms.by_record) < records:
+        return Mixed.by("+", "adds up only some of the records")
+    shares: Callable[[], Tensor] = cache(lambda: torch.stack([terms.by_record[i] for i in range(records)]))
+    return Total(shares, "sum")

@@ -1,0 +1,44 @@
+"""Does to the noisy gradient what torch would do to a plain one: padding rows, and the user's hooks."""
+
+import torch
+from torch import Tensor, nn
+
+from noiseplan.gradients.masks import Hook, kept_by_hooks, padding_rows, through_hooks, users_hooks
+
+
+class Masks:
+    """Nothing here reads a record, so whatever it does after the noise is post-processing."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._padding = padding_rows(model)
+        self._not_masks: set[tuple[Hook, ...]] = set()
+        self.kept: dict[Tensor, Tensor] = {}
+        """For each parameter whose hooks only zero some entries: which they keep in this step."""
+
+    def refresh(self, parameters: list[Tensor]) -> None:
+        """Tries the hooks on made-up gradients. Masked entries can then be left out of the clipping too."""
+        self.kept = {}
+        for parameter in parameters:
+            if (hooks := users_hooks(parameter)) and hooks not in self._not_masks:
+                if (kept := kept_by_hooks(parameter)) is not None and not kept.all():
+                    self.kept[parameter] = kept
+                else:  # Not tried again: a hook that logs would log the trials.
+                    self._not_masks.add(hooks)
+
+    def set_gradient(self, parameter: Tensor, release: Tensor) -> None:
+        """The gradient is `release` itself where that is laid out like the parameter, to save a copy."""
+        gradient = release.view(parameter.shape).detach()
+        if _layout(gradient) != _layout(parameter):
+            gradient = torch.empty_like(parameter).copy_(gradient)
+        if parameter in self._padding:
+            gradient[self._padding[parameter]] = 0
+        if parameter in self.kept:
+            parameter.grad = gradient.masked_fill_(~self.kept[parameter], 0)
+        else:
+            parameter.grad = through_hooks(parameter, gradient)
+        for hook in list((parameter._post_accumulate_grad_hooks or {}).values()):
+            hook(parameter)
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.dtype, tensor.device, tensor.stride()

@@ -1,0 +1,1 @@
+"""A run's secret, and the noise and other draws that come from it."""

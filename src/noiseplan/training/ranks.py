@@ -1,0 +1,111 @@
+"""Shares one run among the processes of a torch.distributed group.
+
+All ranks hold one key. Each takes its share of the same batch and adds the same noise to the same total, so
+neither the batches nor the noise depend on the number of ranks, and any rank's checkpoint is complete.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling.base import Indices, Sampling
+from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.state.signature import Signature
+
+
+@dataclass(frozen=True)
+class Ranks:
+    group: Any = None
+    rank: int = 0
+    count: int = 1
+    is_alone: bool = False
+    """Whether the run took itself for the only process."""
+
+    def agree(
+        self,
+        randomness: Randomness,
+        plan: Plan,
+        records: int,
+        parameters: list[Tensor],
+        signature: Callable[[], Signature],
+    ) -> Randomness:
+        """The first rank's randomness, once all ranks are seen to start the same run."""
+        if self.count == 1:
+            return randomness
+        run = plan.fingerprint, records, [(p.shape, p.dtype) for p in parameters], randomness.secure
+        offers: list[Any] = [None] * self.count
+        dist.all_gather_object(offers, (run, randomness, signature()), group=self.group)
+        if any(other != run for other, *_ in offers):
+            raise NoiseplanError(
+                "The ranks differ in their plan, dataset length, parameters or `secure`. Give every rank the "
+                "same plan and the whole dataset."
+            )
+        if not all(offers[0][2].agrees_with(other) for *_, other in offers):
+            raise NoiseplanError(
+                "The ranks hold other records, or the same ones in another order, so a record could be used "
+                "more often than the plan certifies. Build the dataset alike on every rank: give "
+                "random_split a seeded generator, and sort any list of files."
+            )
+        return offers[0][1]
+
+    def share(self, batch: Indices, sampling: Sampling) -> Indices:
+        if self.is_alone:  # Lightning and Accelerate may start their processes after make_private.
+            _check_alone()
+        if sampling.size_is_secret:
+            return batch[batch % self.count == self.rank]
+        return batch[self.rank :: self.count]
+
+    def total(self, clipped_sum: Tensor, state: tuple[int, ...]) -> Tensor:
+        """The sum over ranks, which must all be in the same `state`."""
+        if self.count == 1:
+            return clipped_sum
+        own = torch.tensor(state, device=clipped_sum.device)
+        states = [torch.empty_like(own) for _ in range(self.count)]
+        dist.all_gather(states, own, group=self.group)
+        if not all(torch.equal(own, other) for other in states):
+            raise NoiseplanError(
+                "The ranks are at different steps, or resumed different runs, or only some use a GPU or "
+                "missed an update. Load the same checkpoint on every rank, and give each the same kind of "
+                "device."
+            )
+        dist.all_reduce(clipped_sum, group=self.group)
+        return clipped_sum
+
+
+class Rehearsed(nn.Module):
+    """Marks a design's trial step on public records, which each process takes by itself."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+
+def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
+    """Takes off a distributed wrapper: it has synchronised the weights, but would average raw gradients."""
+    if not isinstance(model, nn.Module):
+        raise NoiseplanError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, Rehearsed):
+        return model.module, Ranks()
+    if isinstance(model, nn.DataParallel):
+        raise NoiseplanError("DataParallel hides per-record gradients. Use DistributedDataParallel.")
+    if isinstance(model, DistributedDataParallel | DifferentiallyPrivateDistributedDataParallel):
+        group = getattr(model, "process_group", None)
+        return model.module, Ranks(group, dist.get_rank(group), dist.get_world_size(group))
+    _check_alone()
+    return model, Ranks(is_alone=True)
+
+
+def _check_alone() -> None:
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        raise NoiseplanError(
+            "Each process would spend the whole budget on a run of its own. Wrap the model in "
+            "DistributedDataParallel before make_private. Under Lightning's Trainer, use devices=1."
+        )

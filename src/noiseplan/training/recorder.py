@@ -1,0 +1,357 @@
+"""Records what each record's gradient is made of, from the moment that a batch is handed out until its step.
+
+Every call of the model or of a part of it runs on each record alone. Around those calls the loop is watched,
+and a backward pass counts only if it starts from a loss that is known for each record. No parameter ever gets
+an ordinary gradient.
+"""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils.hooks import RemovableHandle
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.isolation.isolator import Isolator
+from noiseplan.gradients.isolation.passes import Pass
+from noiseplan.gradients.isolation.state import Change, kept
+from noiseplan.gradients.isolation.taps import Use
+from noiseplan.gradients.masks import BypassHook
+from noiseplan.gradients.trees import flattened
+from noiseplan.gradients.validation import describe, has_frozen_statistics, keeps_statistics, mixes_records
+from noiseplan.privacy.plan import Plan
+from noiseplan.training.batches.collation import Layout, marked
+from noiseplan.training.batches.cursor import Ticket
+from noiseplan.training.batches.empty import StandIn
+from noiseplan.training.loop import watch
+from noiseplan.training.loop.backward import mark_gradients, own_losses, roots_of
+from noiseplan.training.loop.calls import Caller
+from noiseplan.training.loop.follower import Follower
+from noiseplan.training.loop.marks import FOREIGN, Marks, Mixed, One, Own, Rows, is_public
+from noiseplan.training.loop.numbers import Numbers
+from noiseplan.training.loop.safe import Call
+from noiseplan.training.loop.splitting import Splitter
+from noiseplan.training.noise.draws import GENERATORS
+from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.spectral import DerivedWeights
+
+PENALTY = (
+    "The loss is built on a gradient (create_graph=True), as a gradient penalty is. That reaches the weights "
+    "through the backward pass, which is not split by record. Penalise a finite difference between two "
+    "forward passes instead, or bound the slope with spectral norm."
+)
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Stands where torch looks for a module's compiled call. A copy of the module has none."""
+
+    recorder: "Recorder"
+    module: nn.Module
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.recorder.call(self.module, args, kwargs)
+
+    def __reduce__(self) -> Any:
+        return type(None), ()
+
+
+class Recorder:
+    # A copy has no state, and falls back on these.
+    enabled, is_copy, is_finished = False, True, False
+    ticket: Ticket | None = None
+    """The loader's latest batch, until a step uses it."""
+    follower: Follower | None = None
+
+    def __init__(
+        self,
+        model: nn.Module,
+        parameters: list[Tensor],
+        plan: Plan,
+        randomness: Randomness,
+        rank: int,
+        usual_records: int,
+    ) -> None:
+        self.enabled, self.is_copy = True, False
+        self._model, self._plan, self._randomness, self._rank = model, plan, randomness, rank
+        self._isolator = Isolator(model, parameters, self._collect)
+        self.marks, self._numbers, self.stand_in = Marks(), Numbers(), StandIn()
+        self._derived = DerivedWeights(model)
+        self._forms: dict[Hashable, Any] = {}
+        self._uses: list[Use] = []
+        self._problem: str | None = None
+        self._unarmed, self._scale = FOREIGN.problem, 0.0
+        """Why a gradient that arrives now is refused, unless it has a scale that makes it a record's own."""
+        self._steady = 1 << usual_records.bit_length()
+        self._passes, self._is_inside, self._is_open, self._saw_half = 0, False, False, False
+        self._step: int | None = None
+        self._is_penalised = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copied or pickled model is an ordinary one: no optimizer would read what it records."""
+        return {"enabled": False}
+
+    def attach(self) -> list[RemovableHandle]:
+        handles = self._derived.attach()
+        for name, module in self._model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                module._compiled_call_impl = _Entry(self, module)
+            if has_frozen_statistics(module):
+                handles.append(module.register_forward_pre_hook(partial(self._check_still_frozen, name)))
+        return handles + [p.register_hook(BypassHook(self._bypassed)) for p in self._isolator.parameters]
+
+    def detach(self) -> None:
+        for module in self._model.modules():
+            if isinstance(vars(module).get("_compiled_call_impl"), _Entry):
+                del module._compiled_call_impl
+        self._finish()
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether a backward pass awaits its step."""
+        return bool(self._uses)
+
+    def seed(self, purpose: str, ticket: Ticket) -> int:
+        """Fresh for each physical batch and rank."""
+        return self._randomness.seed(f"{purpose}, part {ticket.part}, rank {self._rank}", ticket.step)
+
+    def expect(self, ticket: Ticket | None, batch: Any = None, layout: Layout = None) -> None:
+        """Takes up a batch, or with None lets go of the latest."""
+        self._finish()
+        if self._uses and ticket:
+            self._problem = self._problem or FOREIGN.problem
+        if not ticket:
+            return
+        if ticket.step != self._step:
+            self._step = ticket.step
+            self._isolator.writers.clear()
+            self._derived.advance()
+        self._isolator.refresh()
+        self.ticket, self._passes, self._is_open, self._is_penalised = ticket, 0, True, False
+        self._numbers.begin(ticket.rows)
+        self.follower = Follower(self._isolator, self.marks, self._numbers, Splitter(np.array(ticket.sizes)))
+        self._mark(self.follower, batch, layout)
+        self._feed_scaler_if_empty()
+        self._lend_generators("loop", ticket)
+        watch.start(self)
+
+    def pause(self, ticket: Ticket | None = None) -> None:
+        """Gives the process back as it was. If the loop has only taken the batch so far, it stays watched."""
+        if ticket is None or ticket is self.ticket:
+            self._is_open = False
+            GENERATORS.give_back(self)
+            if ticket is None or self._passes:
+                watch.stop(self)
+
+    def clear(self) -> None:
+        self._uses, self._problem = [], None
+
+    def zero_grad(self, zero: Callable[[], None]) -> None:
+        """Forgets the recorded gradients, around an ordinary `zero_grad`."""
+        with watch.lifted():
+            zero()
+            if not self.is_copy:
+                self.clear()
+                self._feed_scaler_if_empty()
+
+    def uses_for(self, ticket: Ticket) -> list[Use]:
+        """Those since the last `clear`, if every one is of a record of the ticket's batch alone."""
+        self._take_back(refuses=True)
+        if not ticket.rows:
+            return []
+        if self._problem:
+            raise NoiseplanError(PENALTY if self._is_penalised else self._problem)
+        if not self._uses:
+            raise NoiseplanError("This batch has no gradients. Call backward() on its loss before step().")
+        return self._uses
+
+    def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if not self.enabled or self._is_inside or self.follower is None or _is_in_a_pass():
+            return module._call_impl(*args, **kwargs)
+        return self.apart(module._call_impl, args, kwargs, id(module), module is not self._model)
+
+    def apart(
+        self, function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable, is_part: bool = False
+    ) -> Any:
+        """`function(*args, **kwargs)` on each record alone. `key` is the same whenever the function is."""
+        ticket, follower = self.ticket, self.follower
+        assert ticket
+        assert follower
+        if torch._C._current_graph_task_id() == -1:
+            self._passes += 1
+            watch.start(self)
+        elif self._passes > 1:  # Gradient checkpointing runs a pass again, and needs its draws again.
+            raise NoiseplanError("Checkpoint the model's blocks, not several passes of the whole model.")
+        seed = self._randomness.seed(f"shared draws, pass {self._passes}", ticket.step)
+        call = partial(Caller(follower, self._forms).call, function, key=key, seed=seed, is_part=is_part)
+        with self._inside():
+            self._lend_generators(f"pass {self._passes}", ticket)  # The loop may have called manual_seed.
+            if not ticket.rows:
+                return self.stand_in.through(lambda *inputs: call(*inputs)[0], (args, kwargs), self.marks)
+            self.stand_in.note((args, kwargs), ticket.rows)
+            output, attributes = call(args, kwargs)
+            self._lend(attributes)
+            return output
+
+    def knows_each_record(self, loss: Tensor) -> bool:
+        """Whether the loop has computed `loss` in a way that is certain to give each record's own."""
+        if not (self.follower and self.ticket and self.ticket.rows):
+            return True
+        with watch.lifted():
+            is_refused = isinstance(own_losses(self.follower, loss, self._plan), Mixed)
+        return not (
+            is_refused or self.follower.padded_lengths or getattr(self.marks.of(loss), "is_guessed", False)
+        )
+
+    def afresh(self, function: Callable[..., Any], args: Any, kwargs: Any, owner: nn.Module) -> Any:
+        """`apart`, for a method of a module that holds the model, after the loop has run it on the whole batch."""
+        assert self.follower
+        self.follower.early_division = None
+        self._numbers.begin(self._numbers.rows)
+        self._isolator.model = owner
+        try:
+            return self.apart(function, args, kwargs, id(owner))
+        finally:
+            self._isolator.model = self._model
+
+    def differentiate(self, call: Call) -> Any:
+        """Runs a backward pass from each record's own loss, if that is known."""
+        assert self.follower
+        # In float16, a gradient as large as a record's own would overflow where a mean's does not.
+        steady = self._steady if self._saw_half and self._plan.loss_reduction == "mean" else 1
+        roots = roots_of(self.follower, call, self._plan, 1 / steady)
+        try:
+            if isinstance(roots, Mixed):
+                self._unarmed = roots.problem
+                result = call()
+            else:
+                self._scale = steady
+                result = roots()
+        finally:
+            self._unarmed, self._scale = FOREIGN.problem, 0.0
+        return mark_gradients(self.follower, call, result, roots if isinstance(roots, Mixed) else None)
+
+    @contextmanager
+    def _inside(self) -> Iterator[None]:
+        device = self._isolator.parameters[0].device.type
+        with watch.lifted():
+            is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+            self._saw_half |= is_cast or any(p.dtype == torch.float16 for p in self._isolator.parameters)
+            self._is_inside = True
+            try:
+                yield
+            finally:
+                self._is_inside = False
+                if not self._is_open:
+                    GENERATORS.give_back(self)
+
+    def _mark(self, follower: Follower, batch: Any, layout: Layout) -> None:
+        fields = list(marked(batch, layout))
+        if len(follower.splitter.sizes) == 1:
+            fields = [
+                (x, One(0)) for x in flattened(batch).branches if not isinstance(x, int | float | str | None)
+            ]
+        for value, mark in fields:
+            self.marks.set(value, mark)
+            if isinstance(value, np.ndarray):
+                follower.arrays[value.ctypes.data] = value
+            if isinstance(value, Tensor):
+                padding = mark.padding if isinstance(mark, Rows) else ()
+                follower.padded_lengths.update(value.shape[each.axis or 0] for each in padding)
+            elif isinstance(mark, Rows | Own):
+                self._mark_column(value, mark)
+
+    def _mark_column(self, column: Any, mark: Rows | Own) -> None:
+        """Python can read what is no tensor, and nothing shows when it does."""
+        self._numbers.size_was_read = self._numbers.holds_text = True
+        is_listed = isinstance(mark, Rows) and isinstance(column, list | tuple)
+        for entry, owner in zip(column, mark.owners.tolist(), strict=True) if is_listed else [(column, None)]:  # type: ignore[union-attr]
+            for leaf in flattened(entry).branches:
+                if isinstance(leaf, Tensor) and owner is not None:
+                    self.marks.set(leaf, One(owner))
+                elif not isinstance(leaf, str | bytes | None):
+                    self._numbers.escape("a field of the batch that is no tensor")
+
+    def _lend(self, attributes: list[Change]) -> None:
+        """Lets the loop read what the pass set on the model, such as an extra loss, until the step."""
+        for change in attributes:
+            if not self._derived.derives(change.holder, change.key):
+                change.after.__reduce_ex__ = lambda _: (type(None), ())  # It must not reach a save.
+                change.after.__deepcopy__ = lambda _: None
+                change.holder[change.key] = change.after
+
+    def _take_back(self, refuses: bool) -> None:
+        """Removes from the model whatever the loop has set there from the batch."""
+        for change in self.follower.state.changes() if self.follower else []:
+            assert self.follower
+            leaves = flattened(change.after, self.marks.of).branches
+            is_private = not all(is_public(self.marks.of(leaf)) for leaf in leaves)
+            is_replaced = isinstance(change.after, nn.Parameter) and isinstance(change.before, nn.Parameter)
+            if is_private or is_replaced:
+                change.undo()
+                if refuses and self.follower.state.is_saved(change):
+                    self._take_back(refuses=False)
+                    raise kept(change.title)
+
+    def _finish(self) -> None:
+        self.pause()
+        self._take_back(refuses=False)
+        self.ticket = self.follower = None
+        self.marks.next_batch()
+
+    def _lend_generators(self, purpose: str, ticket: Ticket) -> None:
+        GENERATORS.take(self, self.seed(purpose, ticket), {p.device for p in self._isolator.parameters})
+
+    def _collect(self, uses: list[Use]) -> None:
+        if torch.is_grad_enabled():
+            self._problem, self._is_penalised = PENALTY, True
+        if uses and not self._scale:
+            self._problem = self._problem or self._unarmed
+        elif uses:
+            self._uses += [
+                replace(
+                    use, inputs=_detached(use.inputs), backprops=use.backprops.detach(), scale=self._scale
+                )
+                for use in uses
+            ]
+        self._feed_scaler()
+
+    def _bypassed(self) -> None:
+        if self.is_finished:
+            warnings.warn(
+                "The plan's steps are all taken, and the private model computes no more gradients. To train "
+                "on public data, use model.to_standard_module().",
+                stacklevel=1,
+            )
+        self._problem = self._problem or self._unarmed
+
+    def _check_still_frozen(self, name: str, module: nn.Module, _: Any) -> None:
+        """At every call, since a pass without gradients would also write records into the statistics."""
+        if not self.is_copy and (reason := mixes_records(module) or keeps_statistics(module)):
+            raise NoiseplanError(f"{describe(name, module)} {reason}")
+
+    def _feed_scaler_if_empty(self) -> None:
+        """The loop may skip the backward pass of an empty batch."""
+        if self.ticket and not self.ticket.rows:
+            self._feed_scaler()
+
+    def _feed_scaler(self) -> None:
+        """GradScaler insists on a gradient to inspect. This one tells it nothing about the records."""
+        if (last := self._isolator.parameters[-1]).grad is None:
+            last.grad = torch.zeros_like(last)
+
+
+def _detached(inputs: Tensor | None) -> Tensor | None:
+    return None if inputs is None else inputs.detach()
+
+
+def _is_in_a_pass() -> bool:
+    """As a checkpointed block is, when it runs again."""
+    return any(isinstance(mode, Pass) for mode in _get_current_function_mode_stack())

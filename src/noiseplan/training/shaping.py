@@ -1,0 +1,72 @@
+"""Sets up a run's geometry and input scale, and carries what they have learned through a checkpoint."""
+
+import math
+import warnings
+from typing import Any
+
+from torch import Tensor, nn
+
+from noiseplan.gradients.geometry.blocks import blocks_of
+from noiseplan.gradients.geometry.shaper import Shaper
+from noiseplan.gradients.geometry.whitener import Whitener
+from noiseplan.gradients.input_scale import InputScale
+from noiseplan.privacy.plan import Plan
+from noiseplan.training.noise.stream import working_dtype
+from noiseplan.training.state.saved_run import damaged
+
+
+def shaper_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> Shaper | None:
+    if plan.geometry is None:
+        return None
+    if Shaper.fits(plan.geometry, blocks := blocks_of(model, parameters)):
+        return Shaper(plan.geometry, blocks, parameters[0].new_zeros(0, dtype=working_dtype(parameters)))
+    warnings.warn(
+        "The plan's geometry was designed for other layers than this model trains, so the run goes without "
+        "it. The certificate holds. To get the gain, design a plan for this model.",
+        stacklevel=3,
+    )
+    return None
+
+
+def input_scale_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> InputScale | None:
+    """For the first trained Linear or convolution layer. Without a bias, its padding could have backprops."""
+    blocks = blocks_of(model, parameters)
+    if not blocks or blocks[0].bias is None:
+        return None
+    deviation = float(plan.noise_multipliers[0]) / plan.sampling.batch_size
+    return InputScale.planned(blocks[0], parameters[blocks[0].weight], deviation)
+
+
+def saved_whiteners(shaper: Shaper | None) -> list[dict[str, Any]]:
+    return [
+        {
+            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+            for name, value in vars(each).items()
+        }
+        for each in (shaper.whiteners if shaper else [])
+    ]
+
+
+def read_whiteners(shaper: Shaper | None, saved: list[dict[str, Any]]) -> list[Whitener]:
+    fresh = shaper.whiteners if shaper else []
+    try:
+        return [_read(own, entry) for own, entry in zip(fresh, saved, strict=True)]
+    except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:
+        raise damaged("its geometry does not fit the plan and the model") from error
+
+
+def _read(own: Whitener, entry: dict[str, Any]) -> Whitener:
+    tensors: dict[str, Any] = {
+        name: entry[name].to(own.total, copy=True) for name, x in vars(own).items() if isinstance(x, Tensor)
+    }
+    numbers = [entry[name] for name, x in vars(own).items() if isinstance(x, float)]
+    found = Whitener(**entry | tensors)
+    if not all(x.isfinite().all() for x in tensors.values()) or not all(0 <= x < math.inf for x in numbers):
+        raise ValueError("out of range")
+    paths, width, count = *own.directions.shape[:2], found.directions.shape[-1]
+    learned = {"directions": (paths, width, count), "shrinks": (paths, 1, count)}
+    if (found.probes is None) != (own.probes is None) or any(
+        x.shape != learned.get(name, getattr(own, name).shape) for name, x in tensors.items()
+    ):
+        raise ValueError("another shape")
+    return found

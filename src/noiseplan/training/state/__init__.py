@@ -1,0 +1,1 @@
+"""What a run saves, so that it can go on later."""
