@@ -86,7 +86,7 @@ def spectral(wrap, bias=True):
 
 
 class Gate(nn.Module):
-    """It branches on a value, which torch.func cannot follow."""
+    """It branches on a value, and has a rule for Opacus, which training does not need."""
 
     def __init__(self):
         super().__init__()
@@ -101,19 +101,8 @@ def gate_rule(layer, inputs, backprops):
     return {layer.gain: (inputs[0] * backprops).sum(1)}
 
 
-def gated(kind=Gate):
-    return reading(lambda m, h, x: m.gate(h).tanh().mean(1), gate=kind())
-
-
-class MisruledGate(Gate):
-    pass
-
-
-@register_grad_sampler(MisruledGate)
-def mixing_rule(layer, inputs, backprops):
-    """Right for one record. Given a batch, it would put every record's gradient in each row."""
-    gradients = gate_rule(layer, inputs, backprops)[layer.gain]
-    return {layer.gain: gradients.sum(0).expand_as(gradients)}
+def gated():
+    return reading(lambda m, h, x: m.gate(h).tanh().mean(1), gate=Gate())
 
 
 def seq2seq(family, **options):
@@ -162,5 +151,4 @@ ARCHITECTURES = {
     "relu-cell": lambda: looped(nn.RNNCell, bias=False, nonlinearity="relu"),
     "opacus-cell": lambda: looped(DPLSTMCell),
     "own-rule": gated,
-    "own-rule-that-mixes": lambda: gated(MisruledGate),
 }

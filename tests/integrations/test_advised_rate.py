@@ -204,7 +204,7 @@ def test_round_off_before_a_normalisation_is_not_magnified(clip):
     def loss(model, images, labels):
         return nn.functional.cross_entropy(model(images), labels)
 
-    task = neighbours.Task(build, loss, *[(np.ones((1, 8, 8)).tolist(), 0)] * 4)
+    task = neighbours.Task(build, loss, *[(np.full((1, 8, 8), 0.37).tolist(), 0)] * 4)
     plan = replace(shaped_plan("poisson", task), clip=clip)
     assert holds(plan, *distances(plan, task, clipped_sums), 2e-3)
 

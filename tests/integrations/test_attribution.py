@@ -1,7 +1,5 @@
 """Ways in which a gradient could be booked to the wrong record, or a record be written into the model."""
 
-from itertools import combinations
-
 import numpy as np
 import pytest
 import torch
@@ -14,6 +12,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.training.batches.sampler import Sampler
 
+from ..training.truth import error
 from .architectures import ARCHITECTURES, WIDTH, WORDS, gained, reading
 from .plans import plan_of
 from .support import Composed, flat
@@ -36,7 +35,7 @@ def around_forward(model, optimizer, x, y):
     optimizer.step()
 
 
-@pytest.mark.parametrize("name", ["flat-positions", "returned-scale", "packed-gru"])
+@pytest.mark.parametrize("name", ["flat-positions", "returned-scale"])
 def test_a_method_that_calls_the_layers_itself(name, check):
     model = ARCHITECTURES[name]()
     for parameter in model.parameters():  # so that records are clipped
@@ -51,16 +50,8 @@ def sorted_for_packing(model, h, x):
 
 @pytest.mark.parametrize("features", [sorted_for_packing, lambda m, h, x: h.softmax(0).mean(1)])
 def test_a_method_that_mixes_records(features, check):
-    with pytest.raises(NoiseplanError, match="other records"):
+    with pytest.raises(NoiseplanError, match="`s[a-z]+`.*records of a batch apart"):
         check(reading(features, rnn=DPGRU(WIDTH, WIDTH)), run=around_forward, sizes=(7,))
-
-
-@pytest.mark.parametrize("pair", combinations(range(4), 2))
-def test_any_two_rows_of_a_small_batch_that_change_places(pair):
-    order = torch.arange(4).index_put((torch.tensor(pair),), torch.tensor(pair[::-1]))
-    model, _, loader = private(Composed(lambda m, x: m.layer(x[order])[order], layer=nn.Linear(5, 3)))
-    with pytest.raises(NoiseplanError, match="other records"):
-        model(next(iter(loader))[0])
 
 
 def test_a_table_of_changing_length_that_comes_to_be_as_long_as_the_batch(monkeypatch):
@@ -72,15 +63,6 @@ def test_a_table_of_changing_length_that_comes_to_be_as_long_as_the_batch(monkey
     inputs = torch.tensor([2] * 6 + [3] * 6)[:, None].expand(-1, WIDTH)
     monkeypatch.setattr(Sampler, "batch", lambda _, step: np.arange(3) + 6 * step)
     compare(plan_of(Poisson(batch_size=4, records=RECORDS), 2), model, inputs, "flat")
-
-
-def test_a_coincidence_that_looks_like_another_broadcast_of_the_pass(check):
-    def features(model, h, x):
-        place = model.places(torch.zeros(1).long())
-        return ((place * h.mean(1))[:, None] + (h + place) + place * h.new_ones(h.shape[1], 1)).tanh().mean(1)
-
-    with pytest.raises(NoiseplanError, match="other records"):
-        check(reading(features, places=nn.Embedding(1, WIDTH)), sizes=(3, 3, 3, WIDTH))
 
 
 def with_prototypes():
@@ -102,13 +84,11 @@ AS_LONG_AS_THE_BATCH = {
 }
 
 
+@pytest.mark.parametrize("records", [4, 5])
 @pytest.mark.parametrize("name", AS_LONG_AS_THE_BATCH)
-def test_a_use_that_is_refused_beside_other_batches_is_refused_beside_one_as_long(name):
+def test_a_shared_output_is_told_from_the_rows_of_a_batch_as_long(name, records):
     build, loss = AS_LONG_AS_THE_BATCH[name]
-    model, optimizer, loader = private(build(), sentences(18))
-    with pytest.raises(NoiseplanError, match=r"split by record|one record at a time"):
-        train(loader, optimizer, lambda x, _: loss(*model(x)))
-    assert not optimizer.steps_taken
+    assert error(build(), list(sentences(records)), lambda model, x: loss(*model(x))) < 1e-4
 
 
 WRITES = {

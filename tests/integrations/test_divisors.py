@@ -77,10 +77,6 @@ def looped(logits, y):
     ).mean()
 
 
-def accumulated(logits, y):
-    return sum(each(logits, y)[i].sum() / max(1, (y[i] >= 0).sum().item()) for i in range(len(y))) / len(y)
-
-
 def filled_mask(logits, y):
     mask = torch.zeros(y.shape)
     mask[y >= 0] = 1
@@ -128,7 +124,8 @@ ACCEPTED = {
     "own-counts": lambda logits, y: (each(logits, y).sum(1) / (y >= 0).sum(1).clamp(min=1)).mean(),
     "every-position": lambda logits, y: each(logits, y).mean(),
     "looped": looped,
-    "accumulated": accumulated,
+    "sum-over-length": lambda logits, y: each(logits, y).sum() / y.shape[1] / (y >= 0).sum(),
+    "time-first": lambda logits, y: flattened(logits.transpose(0, 1).contiguous(), y.T.contiguous()),
     "filled-mask": filled_mask,
     "picked-and-flattened": lambda logits, y: logits[y >= 0].view(-1).square().mean(),
 }
@@ -149,10 +146,8 @@ SOUND = {
 REFUSED = {
     "plain-number": lambda logits, y: each(logits, y).sum() / (y >= 0).sum().item(),
     "all-but-padding": lambda logits, y: each(logits, y).sum() / (y.numel() - (y < 0).sum()),
-    "count-times-length": lambda logits, y: each(logits, y).sum() / ((y[:, 0] >= 0).sum() * y.shape[1]),
     "count-times-rows": lambda logits, y: each(logits, y).sum() / (len(y) * (y >= 0).sum()),
     "number-times-length": lambda logits, y: each(logits, y).sum() / ((y >= 0).sum().item() * y.shape[1]),
-    "sum-over-length": lambda logits, y: each(logits, y).sum() / y.shape[1] / (y >= 0).sum(),
     "picked-length": lambda logits, y: (picked := each(logits, y)[y >= 0]).sum() / len(picked),
     "sum-of-weights": lambda logits, y: (each(logits, y) * (w := WEIGHTS[y.clamp(min=0)])).sum() / w.sum(),
     "root": lambda logits, y: each(logits, y).mean().sqrt(),
@@ -160,7 +155,6 @@ REFUSED = {
     "own-value": lambda logits, y: (loss := each(logits, y).mean()) / loss.detach(),
     "standardised-targets": lambda logits, y: F.mse_loss(logits[..., 0], y / y.float().std()),
     "class-counts": lambda logits, y: flattened(logits, y, weight=1 / y[y >= 0].bincount()),
-    "time-first": lambda logits, y: flattened(logits.transpose(0, 1).contiguous(), y.T.contiguous()),
     "time-first-picks": lambda logits, y: each(logits, y).T[y.T >= 0].mean(),
     "dice-by-class": dice_by_class,
     "balanced-by-class": lambda logits, y: balanced(logits, y, dim=(0, 1)),
@@ -196,7 +190,9 @@ def test_a_sum_over_the_records_is_left_alone_however_it_is_written(name):
 @pytest.mark.parametrize("name", REFUSED)
 def test_any_other_statistic_of_the_batch_is_refused_with_the_remedy(name):
     data, model = sentences(), nn.Linear(4, CLASSES)
-    with pytest.raises(NoiseplanError, match="token_loss"):
+    with pytest.raises(
+        NoiseplanError, match=r"test_divisors.py, line \d+.*(token_loss|Keep the computation in torch)"
+    ):
         clipped_sum(model, lambda model, x, y: REFUSED[name](model(x), y), *data)
 
 
@@ -288,22 +284,6 @@ def test_torchs_losses_are_their_own_again_after_a_run_or_a_crash():
         clipped_sum(copy.deepcopy(model), lambda model, x, y: 1 / 0, inputs, labels)
     clipped_sum(model, lambda model, x, y: flattened(model(x), y), inputs, labels)
     assert not torch.overrides._get_current_function_mode_stack()
-
-
-def test_two_runs_share_one_backward_pass_in_half_precision():
-    def loss(model, x, y):
-        with torch.autocast("cpu", torch.bfloat16):
-            return flattened(model(x), y)
-
-    def both(model, x, y):
-        return loss(model, x, y) + loss(other, *next(iter(loader)))
-
-    data, model, other = sentences(), nn.Linear(4, CLASSES), nn.Linear(4, CLASSES)
-    optimizer = torch.optim.SGD(other.parameters())
-    other, _, loader = make_private(plan_with(), other, optimizer, TensorDataset(*data))
-    expected = record_by_record(model, loss, *data)
-    assert clipped_sum(model, both, *data) == pytest.approx(expected, abs=0.03)
-    assert len(torch.overrides._get_current_function_mode_stack()) == 1
 
 
 def test_the_loss_that_a_language_model_returns():

@@ -28,6 +28,11 @@ def draw():
     return torch.tensor([torch.rand((), dtype=torch.float64), np.random.rand(), random.random()])  # noqa: NPY002
 
 
+def draw_in_a_model():
+    """Each record has its own from torch. NumPy's and Python's are the same for all the records of a step."""
+    return torch.rand(1, 3, dtype=torch.float64), torch.tensor([np.random.rand(), random.random()])  # noqa: NPY002
+
+
 class Augmented:
     def __len__(self):
         return 2
@@ -41,10 +46,10 @@ def collate(records):
 
 
 def draws_of_a_run(reseed=False, save=False, **options):
-    """Rows of three draws, one from each library: by the dataset, collate_fn, the loop and the model."""
+    """Draws from each library: by the dataset, collate_fn, the loop and the model."""
     seen = []
     seed_everything()
-    model = Composed(lambda m, x: seen.append(draw()) or m.layer(x), layer=nn.Linear(3, 1).double())
+    model = Composed(lambda m, x: (m.layer(x), draw_in_a_model()), layer=nn.Linear(3, 1).double())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     model, optimizer, loader = make_private(
         PLAN, model, optimizer, Augmented(), collate_fn=collate, **options
@@ -56,9 +61,11 @@ def draws_of_a_run(reseed=False, save=False, **options):
         if reseed:
             seed_everything()
         optimizer.zero_grad()
-        model(inputs).mean().backward()
+        outputs, (own, shared) = model(inputs)
+        outputs.mean().backward()
         optimizer.step()
-    return torch.stack(seen).numpy()
+        seen += [own.flatten(), shared] if optimizer.updated else [own.flatten()]
+    return torch.cat(seen).numpy()
 
 
 @pytest.mark.parametrize(

@@ -52,36 +52,19 @@ def first_step(model, **options):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("edit", ["instance", "class", "hook"])
+@pytest.mark.parametrize("edit", ["instance", "closure", "class", "hook"])
 def test_a_layer_that_computes_something_else(edit, mode, monkeypatch):
     layer = nn.Linear(5, 3)
     if edit == "instance":
         layer.forward = lambda x: linear(x, layer.weight.tanh() * 3, layer.bias)
+    elif edit == "closure":
+        layer.forward = lambda x, weight=layer.weight: linear(x, weight * 3, layer.bias)
     elif edit == "class":
         monkeypatch.setattr(nn.Linear, "forward", lambda self, x: linear(x, self.weight * 3, self.bias))
     else:
         layer.register_forward_hook(lambda _, __, output: output * 3)
     released, noise, expected = first_step(nn.Sequential(layer), clipping=mode)
     assert released - noise == pytest.approx(expected, abs=1e-4)
-
-
-def test_a_forward_that_closes_over_its_weight():
-    layer = nn.Linear(5, 3)
-    layer.forward = lambda x, weight=layer.weight: linear(x, weight, layer.bias)
-    with pytest.raises(NoiseplanError, match="own reference to parameter 'weight'"):
-        train(*private(nn.Sequential(layer)))
-
-
-@pytest.mark.parametrize("edit", ["forward", "first-hook"])
-def test_a_layer_edited_after_make_private(edit):
-    layer = nn.Linear(5, 3)
-    run = private(nn.Sequential(layer))
-    if edit == "forward":
-        layer.forward = lambda x: linear(x, layer.weight * 3, layer.bias)
-    else:
-        layer.register_forward_hook(lambda _, __, output: output * 3, prepend=True)
-    with pytest.raises(NoiseplanError, match="after make_private"):
-        train(*run)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -146,7 +129,7 @@ def writing(write, after=0):
     def forward(model, x):
         if len(passes) >= after:
             write(model, x.detach().sum(0))
-        passes.append(x)
+        passes.extend([None] * torch.is_grad_enabled())
         return model.layer(x)
 
     passes, model = [], Composed(forward, layer=nn.Linear(5, 3), frozen=nn.Parameter(torch.zeros(5), False))
@@ -174,12 +157,12 @@ def test_a_pass_that_keeps_records_in_the_model_is_refused_whenever_it_comes(wri
     assert not any(buffer.any() for buffer in model.buffers())
 
 
-def test_an_empty_first_batch_does_not_retire_the_guard(monkeypatch):
+def test_the_stand_in_of_an_empty_batch_is_guarded_too(monkeypatch):
     monkeypatch.setattr(Sampler, "batch", lambda _, step: np.arange(4 if step else 0))
     run = private(writing(WRITES["in-place"]), name="poisson")
     with pytest.raises(NoiseplanError, match="buffer 'total'"):
         train(*run)
-    assert run[1].steps_taken == 1
+    assert not run[0].total.any()
 
 
 def test_a_pass_without_gradients_is_guarded_too():

@@ -78,7 +78,7 @@ HOLDERS = {  # how a batch is packed and unpacked, and the rows that the loop se
         lambda b: (torch.tensor(b[0]), torch.tensor(b[1]).long()),
         0,
     ),
-    "object": (lambda x, y: SimpleNamespace(x=x, y=y), by_name, 1),
+    "object": (lambda x, y: SimpleNamespace(x=x, y=y), by_name, 0),
     "a-number": (lambda x, y: (x, y, 7), lambda b: (b[0] * (b[2] / 7), b[1]), 1),
     "shared-field": (lambda x, y: (x, y, torch.eye(2)), lambda b: (b[0] @ b[2], b[1]), 1),
     "lists": (lambda x, y: (x.tolist(), y.tolist()), lambda b: map(torch.tensor, b), 1),

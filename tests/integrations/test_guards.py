@@ -8,8 +8,7 @@ from opacus.optimizers import AdaClipDPOptimizer
 from opacus.schedulers import ExponentialGradClip, ExponentialNoise
 from opacus.utils.batch_memory_manager import BatchMemoryManager
 from torch import nn
-from torch.nn.functional import cross_entropy, linear
-from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import cross_entropy
 from torch.utils.data import ChainDataset, DataLoader, TensorDataset
 
 from noiseplan.errors import NoiseplanError
@@ -179,64 +178,12 @@ def remembering(model, x):
     return model.layer(x).mean(1)
 
 
-UNSOUND = {
-    "time-major": (lambda m, x: m.layer(x.transpose(0, 1)).mean(0), "first dimension"),
-    "merged-batch": (lambda m, x: m.layer(x.flatten(0, 1)).view(len(x), -1), "first dimension"),
-    "one-record-for-all": (lambda m, x: (x + m.layer(x[0])).mean(1), "first dimension|other records"),
-    "pooled-input": (lambda m, x: x.mean(1) + m.layer(x.amax((0, 1))[None]), "first dimension"),
-    "looked-up-shared-rows": (
-        lambda m, x: m.places(torch.arange(6))[x.argmax(2)].mean(1),
-        "first dimension",
-    ),
-    "batch-statistics": (lambda m, x: ((h := m.layer(x)) - h.mean(0)).mean(1), "other records"),
-    "bypassed-layer": (lambda m, x: linear(m.layer(x), m.layer.weight).mean(1), "outside the layer"),
-    "changing-buffer": (remembering, "buffer 'mean'"),
-}
-
-
-@pytest.mark.parametrize("length", [4, 6], ids=["as-long-as-the-batch", "longer"])
-@pytest.mark.parametrize("name", UNSOUND)
-def test_a_model_whose_rows_are_not_records(name, length):
-    function, match = UNSOUND[name]
-    model = Composed(function, layer=nn.Linear(5, 5), places=nn.Embedding(6, 5))
+def test_a_forward_that_moves_a_buffer_is_refused():
+    model = Composed(remembering, layer=nn.Linear(5, 5))
     model.register_buffer("mean", torch.zeros(5))
-    private_model, optimizer, loader = private(model, torch.randn(18, length, 5))
-    refused(private_model, optimizer, next(iter(loader)), match)
+    private_model, optimizer, loader = private(model, torch.randn(18, 4, 5))
+    refused(private_model, optimizer, next(iter(loader)), "buffer 'mean'")
     assert not model.mean.any()
-
-
-def test_mixing_is_found_in_a_model_that_returns_only_its_loss():
-    layers = {"body": nn.Linear(5, 5), "head": nn.Linear(5, 1)}
-    model = Composed(lambda m, x: m.head(m.body(x).softmax(0)).mean(), **layers)
-    model, _, loader = private(model, torch.randn(18, 5))
-    with pytest.raises(NoiseplanError, match="other records"):
-        model(next(iter(loader))[0])
-
-
-@pytest.mark.parametrize(
-    "inner",
-    [nn.Sequential(nn.Softmax(0), nn.Dropout(0.1)), nn.Softmax(0), lambda x: x if x.sum().item() else -x],
-    ids=["mixing-with-dropout", "mixing", "branching"],
-)
-def test_a_layer_that_cannot_be_replayed(inner):
-    torch.manual_seed(0)
-    model = Composed(lambda m, x: m.inner(x * m.gain), gain=nn.Parameter(torch.ones(5)), inner=inner)
-    model, optimizer, loader = private(model, torch.randn(18, 5))
-    refused(model, optimizer, next(iter(loader)), "one record at a time")
-
-
-def test_mixing_is_found_in_a_part_that_the_loop_calls_itself():
-    part = Composed(lambda m, x: (x * m.gain).softmax(0), gain=nn.Parameter(torch.ones(5)))
-    _, _, loader = private(nn.Sequential(part), torch.randn(18, 5))
-    with pytest.raises(NoiseplanError, match="other records"):
-        part(next(iter(loader))[0])
-
-
-def test_reentrant_checkpointing():
-    parts = {"body": nn.Linear(5, 5), "head": nn.Linear(5, 3)}
-    model = Composed(lambda m, x: checkpoint(m.head, m.body(x), use_reentrant=True), **parts)
-    model, optimizer, loader = private(model, torch.randn(18, 5))
-    refused(model, optimizer, next(iter(loader)), "use_reentrant=False")
 
 
 @pytest.mark.parametrize(
@@ -248,7 +195,6 @@ def test_reentrant_checkpointing():
         (nn.InstanceNorm1d(5, track_running_stats=True), "track_running_stats"),
         (nn.Embedding(5, 5, max_norm=1).requires_grad_(False), "max_norm"),
         (nn.Embedding(5, 5, scale_grad_by_freq=True), "scale_grad_by_freq"),
-        (nn.LSTM(5, 5), "DPLSTM"),
         (nn.LazyLinear(5), "no shape"),
         (nn.Linear(5, 5, dtype=torch.cfloat), "complex"),
         (GradSampleModule(nn.Linear(5, 5)), "already set up"),

@@ -4,16 +4,19 @@ import lightning
 import numpy as np
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.training.batches.parts import Cut
 from noiseplan.training.batches.sampler import Sampler
 
+from ..training.truth import clipped, everyone, own_gradients, released, without_noise
 from . import neighbours
 from .plans import plan_of
 from .support import accuracy_of_example, classifier, flat, named_plan, release, train_step
@@ -172,7 +175,7 @@ def test_the_stand_in_of_a_spare_part_moves_no_release(monkeypatch):
         neighbours.releases(plan, task, index, record, max_physical_batch_size=50)
         return np.array(seen)
 
-    plan, make_private = neighbours.neighbour_plan("poisson"), neighbours.make_private
+    plan = neighbours.neighbour_plan("poisson")
     used, unused = neighbours.distances(plan, neighbours.TASKS["model's-token-loss"], under_lightning)
     assert neighbours.holds(plan, used, unused)
     assert used.min() > 0.4
@@ -199,6 +202,37 @@ def test_an_optimizer_that_gets_no_gradients_is_warned_of(monkeypatch):
 def test_lightnings_own_accumulation_is_refused():
     with pytest.raises(NoiseplanError, match="In place of accumulate_grad_batches"):
         fit("fixed", None, accumulate_grad_batches=2)
+
+
+STEPS = {
+    "statistic": lambda logits, y: cross_entropy(logits - logits.mean(), y).sqrt(),
+    "item": lambda logits, y: cross_entropy(logits, y, reduction="sum") / (y + 1).sum().item(),
+    "sum": lambda logits, y: cross_entropy(logits, y, reduction="sum") / 3,
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_the_steps_loss_sees_one_record_and_its_metrics_see_each_once(name):
+    class Coupled(Task):
+        def training_step(self, batch, _):
+            loss = STEPS[name](logits := self.model(batch[0]), batch[1])
+            self.log("accuracy", self.accuracy(logits, batch[1]))
+            self.losses.append(loss.item())
+            return {"loss": loss}
+
+    torch.manual_seed(0)
+    model, data = torch.nn.Linear(5, 3), list(zip(torch.randn(7, 5), torch.arange(7) % 3, strict=True))
+    gradients = own_gradients(model, data, lambda m, record: STEPS[name](m(record[0][None]), record[1][None]))
+    plan = everyone(7, clip := float(gradients.norm(dim=1).mean()))
+    private, optimizer, loader = make_private(plan, model, torch.optim.SGD(model.parameters(), 0), data)
+    task = Coupled(private, optimizer)
+    task.accuracy, task.losses = torchmetrics.Accuracy("multiclass", num_classes=3, average="micro"), []
+    with without_noise():
+        lightning.Trainer(accelerator="cpu", max_epochs=1, enable_checkpointing=False, **QUIET).fit(
+            task, loader
+        )
+    assert released(model, plan) == pytest.approx(clipped(gradients, clip), abs=1e-5)
+    assert (len(task.losses), task.accuracy.tp + task.accuracy.fn) == (1, 7)
 
 
 def test_the_example_learns(monkeypatch, capsys):

@@ -166,7 +166,7 @@ def test_a_scaled_loop_goes_on_after_a_refusal():
     def step(model, optimizer, batch):
         optimizer.zero_grad()
         scaler.scale(cross_entropy(model(batch[0][1:]), batch[1][1:])).backward()
-        with pytest.raises(NoiseplanError, match="latest batch"):
+        with pytest.raises(NoiseplanError, match="`getitem`"):
             scaler.step(optimizer)
         optimizer.zero_grad()
         scaler.scale(cross_entropy(model(batch[0]), batch[1])).backward()

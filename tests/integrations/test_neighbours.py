@@ -16,6 +16,9 @@ from noiseplan.integrations import optax
 from noiseplan.integrations.batches import BatchIndices
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.sampling import Poisson
+from noiseplan.training.loop import backward
+from noiseplan.training.loop.follower import Follower
+from noiseplan.training.recorder import Recorder
 
 from .architectures import ARCHITECTURES, gpt2, seq2seq, spectral
 from .neighbours import (
@@ -115,8 +118,20 @@ def test_the_size_of_a_batch_does_not_decide_who_overflows(monkeypatch):
     assert distance_from_64_to_65_records(monkeypatch) == pytest.approx(1, abs=1e-3)
 
 
+def plant_whole_batch_losses(monkeypatch):
+    """The loop's operations run as they were asked for, and the backward pass starts from the batch's mean."""
+    monkeypatch.setattr(Follower, "run", lambda _, call: call())
+    monkeypatch.setattr(backward, "own_losses", lambda follower, loss, _: loss * follower.numbers.rows)
+
+
 def test_a_planted_overflow_is_caught(monkeypatch):
-    monkeypatch.setattr(_watch, "HALF", ())
+    differentiate = Recorder.differentiate
+
+    def by_the_batchs_size(recorder, call):
+        recorder._steady = recorder.ticket.rows
+        return differentiate(recorder, call)
+
+    monkeypatch.setattr(Recorder, "differentiate", by_the_batchs_size)
     assert distance_from_64_to_65_records(monkeypatch) == pytest.approx(65, abs=0.1)
 
 
@@ -124,11 +139,11 @@ def test_a_planted_overflow_is_caught(monkeypatch):
     ("sampling", "task"),
     [
         ("fixed", "ignored-labels"),
-        *product(SAMPLINGS, ["class-weights", "model's-token-loss", "masked-mean"]),
+        *product(SAMPLINGS, ["class-weights", "masked-mean"]),
     ],
 )
 def test_a_planted_divisor_is_caught(sampling, task, monkeypatch):
-    monkeypatch.setattr(_divisors.Divisors, "run", lambda _, func, args, kwargs, found: func(*args, **kwargs))
+    plant_whole_batch_losses(monkeypatch)
     plan = neighbour_plan(sampling)
     assert not holds(plan, *distances(plan, TASKS[task]), 0.3)
 

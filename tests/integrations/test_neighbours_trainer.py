@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from transformers import TrainerCallback
 
-from noiseplan.integrations.transformers import PlanTrainer, _trainer
+from noiseplan.integrations.transformers import PlanTrainer
+from noiseplan.training.loop.splitting import Splitter
 
 from .neighbours import RECORDS, SEED, Task, distances, holds, neighbour_plan, without_record
 from .support import release
@@ -60,16 +61,18 @@ def test_one_record_moves_a_release_by_one_clip(sampling, clipping, arguments, t
     assert used.min() > 0.2
 
 
-def test_a_planted_count_of_tokens_is_caught(tmp_path):
+def test_a_count_of_tokens_that_left_torch_is_the_records_own(tmp_path):
     class Counting(PlanTrainer):
         def compute_loss(self, model, inputs, **_):
-            return model(**inputs, num_items_in_batch=int((inputs["labels"].numpy() >= 0).sum()) * 4).loss
+            return model(**inputs, num_items_in_batch=int((inputs["labels"] >= 0).sum()) * 4).loss
 
     plan = neighbour_plan("poisson")
-    assert not holds(plan, *distances(plan, TASK, partial(releases, tmp_path), kind=Counting), 0.3)
+    assert holds(plan, *distances(plan, TASK, partial(releases, tmp_path), kind=Counting), 1e-3)
 
 
-def test_padding_on_the_left_would_be_caught(tmp_path, monkeypatch):
-    monkeypatch.setattr(_trainer, "check_padding", lambda *_: None)
+def test_padding_on_the_left_moves_no_other_record(tmp_path, monkeypatch):
     plan, collator = neighbour_plan("poisson"), padding(padding_side="left")
+    assert holds(plan, *distances(plan, TASK, partial(releases, tmp_path), data_collator=collator), 1e-3)
+    groups = Splitter.groups
+    monkeypatch.setattr(Splitter, "groups", lambda splitter, marked, **_: groups(splitter, marked))
     assert not holds(plan, *distances(plan, TASK, partial(releases, tmp_path), data_collator=collator), 0.3)

@@ -353,35 +353,23 @@ def test_the_plan_overrules_other_arguments_and_leaves_the_users_own_alone(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("collator", "message"),
+    "collator",
     [
-        (padding(padding_side="left"), "Pad on the right"),
-        (transformers.DataCollatorForSeq2Seq(tokenizer(), label_pad_token_id=0), "labels of -100"),
-        (transformers.DataCollatorWithFlattening(), "packs several records"),
-        (list, "return a dict"),
+        padding(padding_side="left"),
+        transformers.DataCollatorForSeq2Seq(tokenizer(), label_pad_token_id=0),
+        transformers.DataCollatorWithFlattening(),
     ],
+    ids=["left", "scored", "packed"],
 )
-def test_collators_that_let_records_affect_each_other(collator, message, tmp_path):
-    trainer = trainer_for(named_plan("any"), tmp_path, data_collator=collator)
-    with pytest.raises(NoiseplanError, match=message):
-        trainer.train()
-    assert np.array_equal(flat(trainer.model), flat(language_model()))
+def test_how_a_collator_pads_or_packs_changes_no_records_loss(collator, tmp_path):
+    plan = named_plan("any", 3)
+    expected = plain_loop(plan, language_model(), sentences(), padding())
+    assert trained(trainer_for(plan, tmp_path, data_collator=collator)) == pytest.approx(expected, abs=1e-5)
 
 
-def test_left_padding_is_found_under_a_new_head_in_bfloat16_and_in_sorted_records(tmp_path):
-    sizes = {"vocab_size": WORDS, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
-    model = transformers.GPT2ForSequenceClassification(transformers.GPT2Config(**sizes, pad_token_id=0))
-    torch.nn.init.zeros_(model.score.weight)  # The loss is log(2), however the record is padded.
-    trainer = trainer_for(
-        plan_of(npl.Poisson(batch_size=4, records=80), 1),
-        tmp_path,
-        model=model,
-        train_dataset=[{"input_ids": [1] * (2 + i // 40), "labels": 1} for i in range(80)],
-        data_collator=transformers.DataCollatorWithPadding(tokenizer(padding_side="left")),
-        arguments={"bf16": True},
-    )
-    with pytest.raises(NoiseplanError, match="Pad on the right"):
-        trainer.train()
+def test_a_collator_must_give_the_models_arguments(tmp_path):
+    with pytest.raises(NoiseplanError, match="return a dict"):
+        trainer_for(named_plan("any"), tmp_path, data_collator=list).train()
 
 
 def test_collators_that_pad_to_one_length_or_mask_at_random_are_taken(tmp_path):
@@ -410,5 +398,5 @@ def test_a_search_or_a_loader_of_ones_own_is_refused(tmp_path):
 def test_users_with_several_records(tmp_path):
     plan = named_plan("poisson", 3, privacy_unit="user")
     users = Units(datasets.Dataset.from_list(sentences(50)), np.arange(50) % 18, max_records=2)
-    expected = plain_loop(plan, language_model(), users, padding())
+    expected = plain_loop(plan, language_model(), users, padding(), lambda model, batch: model(**batch).loss)
     assert trained(trainer_for(plan, tmp_path, train_dataset=users)) == pytest.approx(expected, abs=1e-5)

@@ -15,6 +15,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 import noiseplan as npl
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import Units, make_private
+from noiseplan.training.batches.cursor import Ticket
 from noiseplan.tuning.trials import Trial
 
 from . import neighbours
@@ -166,7 +167,7 @@ def test_the_bound_is_reached_and_rows_that_are_clipped_apart_are_caught(make_pl
     task = TASKS["ignored-labels"]
     plan = make_plan("poisson", task, privacy_unit="user")
     assert distances(plan, task, user_releases)[0] == pytest.approx(1, abs=2e-3)
-    monkeypatch.setattr(_clipping, "by_unit", lambda gradients, _: gradients)
+    monkeypatch.setattr(Ticket, "sizes", property(lambda ticket: (1,) * max(1, ticket.rows)))
     assert distances(plan, task, user_releases)[0] == pytest.approx(4, abs=1e-2)
 
 
@@ -299,6 +300,7 @@ def pairs_of_rows(collate=None, loss=lambda model, x, y: cross_entropy(model(x),
     x = torch.arange(36.0, 0, -1).div(1000).add(30)[:, None].repeat(1, 2)
     x[1] = 1
     users = Units(TensorDataset(x, torch.arange(36) % 2), torch.arange(36) // 2, max_records=2)
+    torch.manual_seed(0)
     plan, model = named_plan("fixed", privacy_unit="user"), nn.Linear(2, 2)
     model, optimizer, loader = make_private(
         plan, model, torch.optim.SGD(model.parameters(), 0.0), users, collate_fn=collate, insecure_seed=0
@@ -306,14 +308,17 @@ def pairs_of_rows(collate=None, loss=lambda model, x, y: cross_entropy(model(x),
     for x, y, *_ in loader:
         loss(model, x, y).backward()
         optimizer.step()
-    return optimizer.steps_taken
+    return release(model, plan)
 
 
-@pytest.mark.parametrize("options", [{"collate": sorted_in_the_collator}, {"loss": sorted_in_the_loop}])
-def test_rows_that_leave_their_users_places_are_refused(options):
-    with pytest.raises(NoiseplanError, match="order"):
-        pairs_of_rows(**options)
+def test_a_loop_that_moves_rows_out_of_their_users_places_is_refused():
+    with pytest.raises(NoiseplanError, match="`argsort`"):
+        pairs_of_rows(loss=sorted_in_the_loop)
 
 
-def test_other_fields_and_preprocessing_are_not_taken_for_another_order():
-    assert pairs_of_rows(with_fields_of_no_record, lambda model, x, y: cross_entropy(model(-x), y)) == 9
+def test_a_collator_sorts_only_within_a_user():
+    assert pairs_of_rows(sorted_in_the_collator) == pytest.approx(pairs_of_rows(), abs=1e-5)
+
+
+def test_fields_of_no_record_change_nothing():
+    assert pairs_of_rows(with_fields_of_no_record) == pytest.approx(pairs_of_rows(), abs=1e-5)

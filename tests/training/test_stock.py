@@ -5,10 +5,25 @@ import warnings
 import pytest
 import torch
 
+from noiseplan.training.clipping import Clipper
+
 from .stock import STOCK
 from .truth import error
 
-LOOPED = {"BLOOM", "LFM2", "DeBERTa-v3", "wav2vec2 CTC", "Mamba2"}
+LOOPED = {"BLOOM", "LFM2", "DeBERTa-v3", "wav2vec2 CTC", "Mamba2", "Qwen3-MoE with balance loss"}
+
+
+@pytest.fixture
+def groups(monkeypatch):
+    """The records whose gradients came from one pass."""
+    found, clipped_sum = set(), Clipper.clipped_sum
+
+    def noting(clipper, uses, *args):
+        found.update(tuple(use.records) for use in uses)
+        return clipped_sum(clipper, uses, *args)
+
+    monkeypatch.setattr(Clipper, "clipped_sum", noting)
+    return found
 
 
 def own_loss(model, batch):
@@ -16,11 +31,12 @@ def own_loss(model, batch):
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_a_stock_model_equals_the_loop_over_records(name):
+def test_a_stock_model_equals_the_loop_over_records(name, groups):
     torch.manual_seed(0)
     model, data = STOCK[name].build(), [STOCK[name].record() for _ in range(7)]
     mode = ("flat", "ghost")[list(STOCK).index(name) % 2]
     with warnings.catch_warnings(record=True, action="always") as seen:
         assert error(model, data, own_loss, clipping=mode) < 1e-3
     messages = [str(each.message) for each in seen if "one record at a time" in str(each.message)]
+    assert len(groups) == 7 if name in LOOPED else len(groups) <= 2, groups  # padded and not
     assert len(messages) == (name in LOOPED), messages

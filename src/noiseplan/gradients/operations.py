@@ -12,7 +12,8 @@ from torch import Tensor
 _ASSIGNING = {
     f"__i{name}__"
     for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
-} | {"__ilshift__", "__irshift__", "__setitem__"}
+} | {"__ilshift__", "__irshift__"}
+CONVERTING = {"__bool__", "__int__", "__float__", "__complex__", "__index__"}
 _DRAWING = {"normal", "uniform", "bernoulli", "multinomial", "poisson", "binomial", "exponential", "cauchy"}
 _DRAWING |= {"log_normal", "geometric", "rrelu", "gumbel_softmax", "_standard_gamma", "_sample_dirichlet"}
 _LIBRARIES = ("torch.", "noiseplan.", "contextlib.")
@@ -29,8 +30,10 @@ def named(func: Any) -> tuple[str, bool]:
         owner = func.__self__
         return getattr(owner, "__name__", None) or owner.fget.__name__, name == "__set__" and _is_data(owner)
     name = name.partition(".")[0]  # An overload in torch.ops has its own name after the dot.
+    if name in CONVERTING:  # Without its underscores, each is also the name of a cast.
+        return name, False
     if name.endswith("__"):
-        return (name[3:-2] if name in _ASSIGNING else name.strip("_")), name in _ASSIGNING
+        return (name[3:-2] if name in _ASSIGNING else name.strip("_")), name in _ASSIGNING | {"__setitem__"}
     return name.removesuffix("_"), name.endswith("_") and name != "requires_grad_"
 
 

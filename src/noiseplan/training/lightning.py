@@ -6,12 +6,14 @@ it among its callers, which also works behind a wrapper. Lightning is never impo
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest.mock import patch
+
+import torch
 
 from noiseplan.errors import NoiseplanError
 
@@ -110,6 +112,27 @@ def _isolated_step(strategy: Any, task: Any, recorder: "Recorder", *args: Any, *
         found = strategy.training_step(*args, **kwargs)
         return found["loss"] if isinstance(found, Mapping) else found
 
-    with patch.object(task, "log"), patch.object(task, "log_dict"):
+    with _silenced(task):
         loss = recorder.afresh(own_loss, args, kwargs, task)
     return {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+
+@contextmanager
+def _silenced(task: Any) -> Iterator[None]:
+    """The module's logs and its torchmetrics have seen the batch already."""
+    metrics = [
+        x for x in task.modules() if any(kind.__module__ == "torchmetrics.metric" for kind in type(x).__mro__)
+    ]
+    places = [
+        (task, "log"),
+        (task, "log_dict"),
+        *((x, name) for x in metrics for name in ("forward", "update")),
+    ]
+    before = [(vars(owner), name, vars(owner).get(name)) for owner, name in places]
+    try:
+        for attributes, name, _ in before:
+            attributes[name] = lambda *_, **__: torch.zeros(())
+        yield
+    finally:
+        for attributes, name, own in before:
+            attributes.update({name: own}) if own else attributes.pop(name)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from inspect import ismethod
 from typing import Any
 
 import torch
@@ -38,7 +39,9 @@ class PlanModule(GradSampleModule):
         if "." in name and name in (submodules := dict(self._module.named_modules())):
             return submodules[name]
         found = getattr(self._module, name)
-        return partial(_save_pretrained, found) if name == "save_pretrained" else found
+        if name == "save_pretrained":
+            return partial(_save_pretrained, found)
+        return partial(self.recorder.method, found) if ismethod(found) and self.recorder.ticket else found
 
     def __setattr__(self, name: str, value: Any) -> None:
         """`model.generation_config = ...` must reach the model that reads it."""

@@ -133,11 +133,11 @@ class Recorder:
             self._step = ticket.step
             self._isolator.writers.clear()
             self._derived.advance()
-        self._isolator.refresh()
         self.ticket, self._passes, self._is_open, self._is_penalised = ticket, 0, True, False
         self._numbers.begin(ticket.rows)
         self.follower = Follower(self._isolator, self.marks, self._numbers, Splitter(np.array(ticket.sizes)))
         self._mark(self.follower, batch, layout)
+        self._isolator.refresh()
         self._feed_scaler_if_empty()
         self._lend_generators("loop", ticket)
         watch.start(self)
@@ -166,16 +166,23 @@ class Recorder:
         self._take_back(refuses=True)
         if not ticket.rows:
             return []
-        if self._problem:
+        if self._problem or self._is_penalised:
             raise NoiseplanError(PENALTY if self._is_penalised else self._problem)
         if not self._uses:
             raise NoiseplanError("This batch has no gradients. Call backward() on its loss before step().")
         return self._uses
 
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not self.enabled or self._is_inside or self.follower is None or _is_in_a_pass():
+        if not self._is_recording:
             return module._call_impl(*args, **kwargs)
         return self.apart(module._call_impl, args, kwargs, id(module), module is not self._model)
+
+    def method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A method of the model, such as `encode`, also sees one record if it is given the batch."""
+        leaves = flattened((args, kwargs), self.marks.of).branches if self._is_recording else []
+        with watch.lifted():
+            is_plain = all(is_public(self.marks.of(leaf)) for leaf in leaves)
+        return method(*args, **kwargs) if is_plain else self.apart(method, args, kwargs, method)
 
     def apart(
         self, function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable, is_part: bool = False
@@ -192,6 +199,7 @@ class Recorder:
         seed = self._randomness.seed(f"shared draws, pass {self._passes}", ticket.step)
         call = partial(Caller(follower, self._forms).call, function, key=key, seed=seed, is_part=is_part)
         with self._inside():
+            self._isolator.refresh()
             self._lend_generators(f"pass {self._passes}", ticket)  # The loop may have called manual_seed.
             if not ticket.rows:
                 return self.stand_in.through(lambda *inputs: call(*inputs)[0], (args, kwargs), self.marks)
@@ -207,13 +215,13 @@ class Recorder:
         with watch.lifted():
             is_refused = isinstance(own_losses(self.follower, loss, self._plan), Mixed)
         return not (
-            is_refused or self.follower.padded_lengths or getattr(self.marks.of(loss), "is_guessed", False)
+            is_refused or self.follower.has_used_padding or getattr(self.marks.of(loss), "is_guessed", False)
         )
 
     def afresh(self, function: Callable[..., Any], args: Any, kwargs: Any, owner: nn.Module) -> Any:
         """`apart`, for a method of a module that holds the model, after the loop has run it on the whole batch."""
         assert self.follower
-        self.follower.early_division = None
+        self.follower.early_division = self.follower.problem = None
         self._numbers.begin(self._numbers.rows)
         self._isolator.model = owner
         try:
@@ -237,6 +245,13 @@ class Recorder:
         finally:
             self._unarmed, self._scale = FOREIGN.problem, 0.0
         return mark_gradients(self.follower, call, result, roots if isinstance(roots, Mixed) else None)
+
+    @property
+    def _is_recording(self) -> bool:
+        """A checkpointed block that runs again is in a pass, though no call of ours is under way."""
+        if not self.enabled or self.follower is None or self._is_inside:
+            return False
+        return not any(isinstance(mode, Pass) for mode in _get_current_function_mode_stack())
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
@@ -264,7 +279,7 @@ class Recorder:
                 follower.arrays[value.ctypes.data] = value
             if isinstance(value, Tensor):
                 padding = mark.padding if isinstance(mark, Rows) else ()
-                follower.padded_lengths.update(value.shape[each.axis or 0] for each in padding)
+                follower.padded_lengths |= {value.shape[each.axis or 0]: each for each in padding}
             elif isinstance(mark, Rows | Own):
                 self._mark_column(value, mark)
 
@@ -311,7 +326,7 @@ class Recorder:
 
     def _collect(self, uses: list[Use]) -> None:
         if torch.is_grad_enabled():
-            self._problem, self._is_penalised = PENALTY, True
+            self._is_penalised = True
         if uses and not self._scale:
             self._problem = self._problem or self._unarmed
         elif uses:
@@ -350,8 +365,3 @@ class Recorder:
 
 def _detached(inputs: Tensor | None) -> Tensor | None:
     return None if inputs is None else inputs.detach()
-
-
-def _is_in_a_pass() -> bool:
-    """As a checkpointed block is, when it runs again."""
-    return any(isinstance(mode, Pass) for mode in _get_current_function_mode_stack())

@@ -4,9 +4,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from noiseplan.gradients.isolation.isolator import Group, Isolator
 from noiseplan.gradients.validation import trained_by
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.length import scheduler_period
@@ -15,6 +17,8 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.simulate.network.copying import copy_of, start_training
 from noiseplan.simulate.network.functional import ModelCall
 from noiseplan.training.make_private import make_private
+from noiseplan.training.module import PlanModule
+from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.tuning.plans import SCORE_CLIP
 from noiseplan.tuning.rehearsal import Score, checked_split, on_device
 
@@ -53,9 +57,7 @@ class Trial:
         recipe, optimizer = self._recipe, self._optimizer
         period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
         for batch in self._loader:
-            if (recorder := self._private.recorder).ticket.rows:  # type: ignore[union-attr]
-                recorder.apart(self._own_loss, (batch,), {}, "loss").backward()
-            optimizer.step()
+            _take_step(self._private, optimizer, self._own_loss, batch)
             is_due = optimizer.steps_taken % period == 0 and optimizer.steps_taken < recipe.steps
             if self._scheduler and optimizer.updated and is_due:
                 with warnings.catch_warnings(action="ignore"):  # torch cannot see a copied optimizer step.
@@ -80,14 +82,19 @@ class Trial:
             max_physical_batch_size=1,
             **shared,
         )
-        for record in loader:
-            rows = private.recorder.ticket.rows  # type: ignore[union-attr]
+        scorer = Isolator(self._model, [], lambda _: None)
+
+        def tallied(record: Any) -> Tensor:
+            def score() -> Tensor:
+                return torch.as_tensor(self._score(*self._outputs_and_targets(record)))
+
             with torch.no_grad():
-                value = torch.as_tensor(self._score(*self._outputs_and_targets(record)) if rows else 0.0)
-            centred = value.to(tally.weight).mean().nan_to_num(0).clamp(0, 1) - SCORE_CLIP
-            if rows:
-                private(centred.view(1, 1)).backward()
-            optimizer.step()
+                [outcome] = scorer.run(score, Group(np.zeros(1, np.int64), [], is_opaque=True), "score")
+            centred = outcome.output.to(tally.weight).mean().nan_to_num(0).clamp(0, 1) - SCORE_CLIP
+            return tally(centred.view(1, 1)).sum()
+
+        for record in loader:
+            _take_step(private, optimizer, tallied, record)
         return float(tally.weight.grad) + SCORE_CLIP  # type: ignore[arg-type]
 
     def _own_loss(self, record: Any) -> Tensor:
@@ -96,3 +103,12 @@ class Trial:
     def _outputs_and_targets(self, batch: Any) -> tuple[Any, Any]:
         inputs, targets = self._split(on_device(batch, self._device))
         return ModelCall(self._model)(inputs), targets
+
+
+def _take_step(
+    model: PlanModule, optimizer: PlanOptimizer, loss: Callable[[Any], Tensor], batch: Any
+) -> None:
+    """`loss` is given one record at a time."""
+    if model.recorder.ticket and model.recorder.ticket.rows:
+        model.recorder.apart(loss, (batch,), {}, "loss").backward()
+    optimizer.step()

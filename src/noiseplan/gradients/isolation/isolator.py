@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._C._functorch import is_batchedtensor
 from torch.autograd import Variable
+from torch.utils.checkpoint import _StopRecomputationError
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.passes import Disagreement, Pass
@@ -20,6 +21,11 @@ from noiseplan.gradients.isolation.state import Change, State, is_equal, kept
 from noiseplan.gradients.isolation.taps import Records, Use
 from noiseplan.gradients.operations import is_library, unwatched
 from noiseplan.gradients.trees import with_tensors
+
+FEW = 6
+"""More records than this do not all disagree by chance, so there is no use in trying the map again."""
+_FINAL = (NoiseplanError, torch.OutOfMemoryError, _StopRecomputationError)
+"""Errors that a loop over the records would not mend."""
 
 
 @dataclass
@@ -30,9 +36,14 @@ class Group:
     tensors: Sequence[Tensor]
     """With the records as their first dimension, before the shape that each has in a batch of its own."""
 
+    is_opaque: bool = False
+    """Whether the function also gets some of a record in another form, which no pass can follow."""
+
     def only(self, chosen: Any) -> "Group":
         rows = np.arange(len(self.records))[chosen]
-        return Group(self.records[rows], [x[torch.from_numpy(rows).to(x.device)] for x in self.tensors])
+        return Group(
+            self.records[rows], [x[torch.from_numpy(rows).to(x.device)] for x in self.tensors], self.is_opaque
+        )
 
 
 @dataclass
@@ -116,7 +127,7 @@ class Isolator:
         """Checkpointed blocks are running again. What they leave in the model goes when the backward pass ends."""
         if (task := torch._C._current_graph_task_id()) not in (-1, self._repeated_in):
             self._repeated_in, state = task, State(self.model)
-            Variable._execution_engine.queue_callback(lambda: [change.undo() for change in state.changes()])
+            Variable._execution_engine.queue_callback(state.restore)
 
     def _isolated(
         self, function: Any, group: Group, state: State | None, key: Hashable, seed: int | None
@@ -135,9 +146,12 @@ class Isolator:
                 try:
                     outcomes.append(self._pass(function, group, state, seed))
                 except Disagreement as split:
-                    waiting += [group.only(split.answers == answer) for answer in np.unique(split.answers)]
+                    answers = np.unique(split.answers)
+                    waiting += [group.only(split.answers == answer) for answer in answers]
+                    if len(answers) == len(group.records) > FEW:
+                        cause = _cause(split)
                 except Exception as error:  # If it is the model's own fault, a single record will raise it.
-                    if is_alone or isinstance(error, NoiseplanError | torch.OutOfMemoryError):
+                    if is_alone or isinstance(error, _FINAL):
                         raise
                     cause = _cause(error)
                     waiting.append(group)
@@ -155,7 +169,7 @@ class Isolator:
         return outcomes
 
     def _pass(self, function: Any, group: Group, state: State | None, seed: int | None) -> Outcome:
-        run = Pass(self, group.records, state)
+        run = Pass(self, group.records, state, group.is_opaque)
         if seed is not None:
             random.seed(seed)
             np.random.seed(np.frombuffer(seed.to_bytes(32), np.uint32))  # noqa: NPY002
@@ -167,8 +181,7 @@ class Isolator:
                     own = list(map(run.own, tensors))
                 output = function(*own)
         finally:
-            for change in (changes := state.changes() if state else []):
-                change.undo()
+            changes = state.restore() if state else []
         outcome = Outcome(group.records, with_tensors(run.whole, output))
         if state:
             outcome.attributes = [
@@ -203,7 +216,7 @@ class Isolator:
             warnings.warn(message, stacklevel=2)
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     """The first sentence of torch's reason, and the model's line."""
     reason = " ".join(str(error).split()).removeprefix("vmap: ").partition(". ")[0].rstrip(".")
     frames = [

@@ -31,7 +31,7 @@ from noiseplan.gradients.losses import own_mean, with_dropped_weight
 if TYPE_CHECKING:
     from noiseplan.gradients.isolation.isolator import Isolator
 
-_READS = {"bool", "item", "tolist", "int", "index", "float", "is_nonzero", "equal", "allclose", "contains"}
+_READS = operations.CONVERTING | {"item", "tolist", "is_nonzero", "equal", "allclose", "contains"}
 _LEAVING = _READS | {"numpy", "array"}
 
 
@@ -39,12 +39,13 @@ class Disagreement(BaseException):
     """Python read a value that differs between records. It passes any `except Exception` in the model."""
 
     def __init__(self, answers: np.ndarray) -> None:
+        super().__init__("Python reads a value that differs between records")
         self.answers = answers
         """Equal for the records that agree."""
 
 
 class Pass(TorchFunctionMode):
-    def __init__(self, isolator: "Isolator", records: Records, state: State | None) -> None:
+    def __init__(self, isolator: "Isolator", records: Records, state: State | None, has_read: bool) -> None:
         """With a `state`, the function may run the model's modules."""
         self.records, self.is_mapped = records, len(records) > 1
         self._isolator, self._state, self._level = isolator, state, 0
@@ -53,7 +54,8 @@ class Pass(TorchFunctionMode):
         """Of the trained parameters, by the ids of their stand-ins."""
         self.tainted: dict[int, weakref.ref[Tensor]] = {}
         """Under the map, the tensors that depend on a random draw. Otherwise, those of the record."""
-        self._has_read = False
+        self._has_read = has_read
+        """Whether Python may know some of a record's values."""
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -109,7 +111,13 @@ class Pass(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = with_dropped_weight(func, kwargs or {})
-        name, tensors = operations.named(func)[0], _tensors(args, kwargs)
+        if (
+            (name := operations.named(func)[0]) in ("to", "type_as")
+            and isinstance(args[-1], Tensor)
+            and args[1:]
+        ):
+            func, args = Tensor.to, (args[0], args[1].device, args[1].dtype)  # It takes nothing else from it.
+        tensors = _tensors(args, kwargs)
         targets = operations.targets(func, args, kwargs)
         is_tracked = torch.is_grad_enabled() and name not in ("data", "detach")
         if new := self._new_stand_ins(tensors) if is_tracked else self._originals(tensors):
@@ -120,6 +128,8 @@ class Pass(TorchFunctionMode):
         if self._state and not self._may_write(targets, tensors, kwargs):
             return targets[0]
         result = self._computed(name, func, args, kwargs, tensors)
+        if name == "data" and targets and not any(x.requires_grad for x in self._isolator.values):
+            self._isolator.refresh()  # A constraint has given a parameter other memory.
         if is_tainted or (self.is_mapped and operations.draws(name) and not _is_idle(args, kwargs, result)):
             for tensor in _tensors((result, targets, [x._base for x in targets]), {}):
                 self.tainted[id(tensor)] = weakref.ref(tensor)

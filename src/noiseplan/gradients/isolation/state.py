@@ -17,7 +17,8 @@ DEEPEST = 3
 """How far below a module's attributes its containers and objects are followed."""
 LARGEST = 10_000
 """A longer container, such as a vocabulary, is only compared by its length."""
-_TORCHS_OWN = set(vars(nn.Module())) - {"_parameters", "_buffers"} | {"_compiled_call_impl", "_trainer"}
+_FOLLOWED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"}
+_SKIPPED = set(vars(nn.Module())) - _FOLLOWED | {"_compiled_call_impl", "_trainer"}
 _PLAIN = (int, float, str, bool, type(None), ModuleType)
 _MISSING = object()
 
@@ -54,12 +55,14 @@ class State:
         self._holders: dict[int, tuple[str, Any, Any]] = {}
         self._saved: dict[int, tuple[str, nn.Module]] = {}
         """The holders of parameters and buffers, with the word for what they hold."""
+        self._classes = []
         for path, module in model.named_modules():
+            self._classes.append((module, type(module)))
             self._saved[id(module._parameters)] = "parameter", module
             self._saved[id(module._buffers)] = "buffer", module
             self._holders[id(vars(module))] = path, vars(module), vars(module).copy()
             for name, value in vars(module).items():
-                if name not in _TORCHS_OWN and not isinstance(value, _PLAIN):
+                if name not in _SKIPPED and not isinstance(value, _PLAIN):
                     self._hold(path if id(value) in self._saved else _join(path, name), value, DEEPEST)
 
     def changes(self) -> list[Change]:
@@ -74,6 +77,15 @@ class State:
                 if (old := before.get(key, _MISSING)) is not (new := holder.get(key, _MISSING)):
                     found.append(Change(self._title(path, holder, key), holder, key, old, new))
         return found
+
+    def restore(self) -> list[Change]:
+        """Undoes every change, and lists them. A pass that was given up may have stopped anywhere."""
+        for module, kind in self._classes:
+            if type(module) is not kind:  # as a parametrization makes it
+                module.__class__ = kind
+        for change in (changes := self.changes()):
+            change.undo()
+        return changes
 
     def is_saved(self, change: Change) -> bool:
         """Whether it alters the model's `state_dict`. Anything else is taken for a cache."""

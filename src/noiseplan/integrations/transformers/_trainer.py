@@ -7,7 +7,7 @@ step's physical batches from the loader of `make_private`.
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -230,6 +230,10 @@ class PlanTrainer(Trainer):
 
     def _loss(self, batch: Any) -> Any:
         """Of one record. With no num_items_in_batch, a model takes the mean over that record's tokens."""
+        if not isinstance(batch, Mapping):
+            raise NoiseplanError(
+                f"data_collator returned a {type(batch).__name__}. Let it return a dict of the model's arguments."
+            )
         with self.compute_loss_context_manager():
             return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=None)
 

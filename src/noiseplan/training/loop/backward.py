@@ -50,8 +50,8 @@ def roots_of(follower: Follower, call: Call, plan: Plan, weight: float) -> Calla
 def own_losses(follower: Follower, loss: Tensor, plan: Plan) -> Tensor | Mixed:
     mark, records = follower.mark_of(loss), len(follower.splitter.sizes)
     mark = totals.completed(mark, records) if isinstance(mark, Terms) else mark
-    if isinstance(mark, Mixed):
-        return mark
+    if problem := mark if isinstance(mark, Mixed) else follower.problem:
+        return problem
     if isinstance(mark, One):
         return loss if records == 1 else Mixed.by("backward", "starts from only one of the records")
     if not isinstance(mark, Total):
@@ -60,9 +60,9 @@ def own_losses(follower: Follower, loss: Tensor, plan: Plan) -> Tensor | Mixed:
         return Mixed.by("norm", "is the root of a sum over the batch")
     is_size_secret = plan.sampling.size_is_secret or plan.privacy_unit == "user"
     if follower.early_division:
-        problem, has_gradient = follower.early_division
+        division, has_gradient = follower.early_division
         if mark.reduction != "mean" or (has_gradient and is_size_secret):
-            return problem
+            return division
     if mark.is_guessed and is_size_secret and mark.reduction != plan.loss_reduction:
         found = "sum and a mean" if mark.reduction == "both" else mark.reduction
         return Mixed(GUESSED.format(found=found, planned=plan.loss_reduction))
@@ -85,4 +85,5 @@ def mark_gradients(follower: Follower, call: Call, result: Any, problem: Mixed |
     for tensor, gradient in pairs:
         if gradient is not None and not isinstance(marks.of(gradient), Mixed):
             marks.set(gradient, of_gradient(marks.of(tensor)))
+            follower.held.append(gradient)
     return result

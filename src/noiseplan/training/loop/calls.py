@@ -1,7 +1,10 @@
 """Calls the model, or anything that uses it, on each record alone, and returns what a batch would get."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -12,10 +15,22 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.isolator import Group, Outcome
 from noiseplan.gradients.isolation.state import Change
 from noiseplan.gradients.isolation.taps import Records
+from noiseplan.gradients.losses import widened
 from noiseplan.gradients.trees import flattened, opened, tensors_in
-from noiseplan.training.loop import safe, totals
+from noiseplan.training.loop import padding, safe, totals
 from noiseplan.training.loop.follower import Follower
-from noiseplan.training.loop.marks import FOREIGN, Mark, Mixed, One, Own, Rows, Terms, Total, is_public
+from noiseplan.training.loop.marks import (
+    FOREIGN,
+    Fitted,
+    Mark,
+    Mixed,
+    One,
+    Own,
+    Rows,
+    Terms,
+    Total,
+    is_public,
+)
 from noiseplan.training.loop.splitting import Marked
 
 KEPT = Mixed(
@@ -26,6 +41,8 @@ COMPARES = Mixed(
     "The loss is zero for each record alone and not for two, so it compares records, as a contrastive loss with "
     "in-batch negatives does. Clipping cannot bound that. Give each record its own negatives."
 )
+ALONE = "noiseplan gives the model each record alone, as a batch of one without the others' padding."
+_FAILURES = (RuntimeError, ValueError, IndexError, AssertionError)
 UNEVEN = "The model returns different things for different records, which cannot be joined into a batch."
 
 
@@ -36,6 +53,8 @@ class Form:
     kind: str
     """"rows", "squeezed", "tiled" or "list" if it does. Otherwise "mean", "sum" or "mixed"."""
     axis: int = 0
+    is_padded: bool = False
+    """Whether its rows are positions, those that pad a record too."""
 
 
 @dataclass
@@ -70,13 +89,35 @@ class Caller:
 
         if problem:
             return self._whole(run, [(x, mark) for x, mark in marked if isinstance(x, Tensor)], problem)
-        try:
-            return self._apart(run, marked, key)
-        except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-            certain = [(x, mark) for x, mark in marked if not (isinstance(mark, Rows) and mark.is_blank)]
-            if len(certain) in (0, len(marked)) or isinstance(error, torch.OutOfMemoryError):
-                raise
-            return self._apart(run, certain, key)  # A size was the batch's only by chance.
+        failure: Exception | None = None
+        for reading in self._readings(marked, leaves):
+            try:
+                return self._apart(run, reading, key)
+            except _FAILURES as error:
+                if isinstance(error, torch.OutOfMemoryError):
+                    raise
+                failure = failure or error
+        assert failure
+        failure.add_note(ALONE)
+        raise failure
+
+    def _readings(self, marked: Marked, leaves: list[Any]) -> Iterator[Marked]:
+        """A public input may be as long as the batch or its padding by chance. The likeliest reading is first."""
+        pairs = [(x, mark) for x, mark in marked if isinstance(x, Tensor) and isinstance(mark, Rows)]
+        padded = [
+            (x.shape[each.axis], each) for x, mark in pairs for each in mark.padding if each.axis is not None
+        ]
+        known, tried = {id(x): mark for x, mark in marked}, []
+        for by_length in (dict(padded[::-1]), dict(padded), {}):
+            fitted = {
+                id(x): (x, own) for x in leaves if (own := padding.fitted(x, known.get(id(x)), by_length))
+            }
+            reading = list(({id(x): (x, mark) for x, mark in marked} | fitted).values())
+            certain = [(x, mark) for x, mark in reading if not (isinstance(mark, Rows) and mark.is_blank)]
+            for choice in (reading, certain or reading):
+                if (kind := (len(choice), fitted and by_length)) not in tried:
+                    tried.append(kind)
+                    yield choice
 
     def _mark_of(self, value: Any) -> Mark | None:
         mark = None if id(value) in self.follower.isolator.positions else self.follower.mark_of(value)
@@ -92,7 +133,8 @@ class Caller:
         if ones and not all(mark == ones[0] or is_public(mark) for mark in marks):
             return Mixed.by("forward", "is given the pieces of different records")
         # A part may compute something for all records, such as the embeddings of the positions.
-        return None if marks or (is_part and torch.is_grad_enabled()) else FOREIGN
+        needs_no_batch = is_part or len(self.follower.splitter.sizes) == 1
+        return None if marks or (needs_no_batch and torch.is_grad_enabled()) else FOREIGN
 
     def _level(self, leaves: list[Any], found: dict[int, Any]) -> Marked:
         """The public tensors that were repeated for each row, such as `positions.expand(len(x), -1)`."""
@@ -117,59 +159,67 @@ class Caller:
 
     def _apart(self, run: Any, marked: Marked, key: Hashable) -> tuple[Any, list[Change]]:
         follower = self.follower
-        one = next((mark for _, mark in marked if isinstance(mark, One)), None)
+        only = One(0) if len(follower.splitter.sizes) == 1 else None
+        one = next((mark for _, mark in marked if isinstance(mark, One)), only)
         marked = [(x, mark) for x, mark in marked if not (one and isinstance(mark, Rows))]
         groups = list(follower.splitter.groups(marked, unpadded=True))
-        outcomes = [outcome for group, others in groups for outcome in run(marked, group, others)]
-        for stray in (tensor for outcome in outcomes for tensor in outcome.strays):
-            follower.marks.set(stray, follower.marks.of(stray) or KEPT)
-        titles = set.intersection(*({change.title for change in x.attributes} for x in outcomes))
-
-        def everything(outcome: Outcome) -> Any:
-            return outcome.output, {x.title: x.after for x in outcome.attributes if x.title in titles}
-
-        parts = [(outcome.records, everything(outcome)) for outcome in outcomes]
         rows = sorted((mark for _, mark in marked if isinstance(mark, Rows)), key=lambda mark: mark.is_blank)
-        form = None
-        if not one:
-            kind = key, tuple(x.axis for x in rows), tuple(x.ndim for x in tensors_in(parts[0][1]))
-            if kind not in self.forms:
-                self.forms[kind] = self._tried(run, marked, *groups[0], everything, outcomes)
-            form = self.forms[kind]
-        is_left = any(padding.is_left for mark in rows for padding in mark.padding)
-        output, values = self._joined(parts, form, one, next(iter(rows), None), is_left)
+        # The shortest record shows best what padding does.
+        sample = min(groups, key=lambda pair: sum(x[0].numel() for x in pair[0].tensors))
+        trials = cache(partial(self._trials, run, marked, *sample))
+        if not one and key not in self.forms:
+            self.forms[key] = None
+            trials()  # first, so that the user's hooks see the real pass last
+        outcomes = [outcome for group, others in groups for outcome in run(marked, group, others)]
+        self._mark_strays(outcomes)
+        titles = set.intersection(*({change.title for change in x.attributes} for x in outcomes))
+        parts = [(outcome.records, _results(outcome, titles)) for outcome in outcomes]
+        paddings = [each for mark in rows for each in mark.padding]
+        kind = (
+            key,
+            bool(paddings),
+            tuple(x.axis for x in rows),
+            tuple(x.ndim for x in tensors_in(parts[0][1])),
+        )
+        if not one and kind not in self.forms:
+            alone = next(part for records, part in parts if records[0] == sample[0].records[0])
+            self.forms[kind] = _form_of(alone, *(x and _results(x, titles) for x in trials()))
+        is_left = any(each.is_left for each in paddings)
+        output, values = self._joined(parts, self.forms.get(kind), one, next(iter(rows), None), is_left)
         return output, [
             x._replace(after=values[x.title]) for x in outcomes[0].attributes if x.title in titles
         ]
 
-    def _tried(
-        self,
-        run: Any,
-        marked: Marked,
-        group: Group,
-        others: list[Any],
-        everything: Any,
-        outcomes: list[Outcome],
-    ) -> Any:
-        """Finds the outputs' forms, from one record alone and twice over. That changes no record's gradient."""
-        first, doubled = group.only([0]), None
-        pairs = list(zip(marked, others, strict=True))
+    def _mark_strays(self, outcomes: list[Outcome]) -> None:
+        for stray in (tensor for outcome in outcomes for tensor in outcome.strays):
+            self.follower.marks.set(stray, self.follower.marks.of(stray) or KEPT)
+
+    def _trials(self, run: Any, marked: Marked, group: Group, others: list[Any]) -> list[Outcome | None]:
+        """One record twice over, and with its batch's padding. They show the outputs' forms, and train nothing."""
+        if any(isinstance(mark, Own) for _, mark in marked):
+            return [None, None]
+        first, pairs = group.only([0]), list(zip(marked, others, strict=True))
         axes = [getattr(mark, "axis", None) for (_, mark), other in pairs if other is None]
         twice = [
-            x if axis is None else torch.cat([x, x], axis + 1)
-            for x, axis in zip(first.tensors, axes, strict=True)
+            x if i is None else torch.cat([x, x], i + 1) for x, i in zip(first.tensors, axes, strict=True)
         ]
-        columns = [x * 2 if isinstance(x, list | tuple) else x for x in others]
-        devices = {x.device for x in first.tensors if x.is_cuda}
-        with torch.no_grad(), torch.random.fork_rng(devices):
-            if not any(isinstance(mark, Own) for _, mark in marked):
-                try:
-                    doubled = everything(run(marked, Group(first.records, twice), columns)[0])
-                except (RuntimeError, ValueError, IndexError, AssertionError):
-                    doubled = None  # as for offsets into flat ids
-        outcome = next(x for x in outcomes if x.records[0] == first.records[0])
-        is_zero = not any(x.any() for each in outcomes for x in tensors_in(each.output) if x.ndim == 1)
-        return _form_of(everything(outcome), doubled, is_zero)
+        columns = [
+            np.concatenate([x, x], getattr(mark, "axis", 0)) if isinstance(x, np.ndarray) else x and x * 2
+            for (_, mark), x in pairs
+        ]
+        trials, found = [(replace(first, tensors=twice), columns)], list[Outcome | None]([None, None])
+        if any(getattr(mark, "padding", ()) for _, mark in marked):
+            whole = [(x, Fitted(()) if isinstance(mark, Fitted) else mark) for x, mark in marked]
+            groups = self.follower.splitter.groups(whole)
+            trials += [
+                (x.only(x.records == first.records), y) for x, y in groups if first.records[0] in x.records
+            ]
+        with torch.no_grad(), torch.random.fork_rng({x.device for x in first.tensors if x.is_cuda}):
+            for place, trial in enumerate(trials):
+                with suppress(*_FAILURES):  # as for offsets into flat ids
+                    found[place] = run(marked, *trial)[0]
+        self._mark_strays([outcome for outcome in found if outcome])
+        return found
 
     def _joined(
         self,
@@ -230,6 +280,8 @@ class Caller:
             pieces = [(records, x.unsqueeze(form.axis + 1) if x.ndim == rank else x) for records, x in pieces]
         if len({x.ndim for _, x in pieces}) > 1:
             raise NoiseplanError(UNEVEN)
+        if form.is_padded:
+            return splitter.joined_positions(pieces, form.axis, source, is_left, form.kind == "tiled")
         if form.kind in ("rows", "squeezed", "tiled"):
             value, rows = splitter.joined(pieces, form.axis, source, is_left, form.kind == "tiled")
             return value, rows
@@ -239,7 +291,7 @@ class Caller:
         if form.kind in ("mixed", "compares"):
             mixed = Mixed.by("forward", "returns a tensor that pairs the records of a batch with each other")
             return shares[0], COMPARES if form.kind == "compares" else mixed
-        if form.kind == "shared":
+        if form.kind == "mean" and safe.is_level(shares, 0):
             return shares[0], Total(lambda: shares, "shared")
         is_mean = form.kind == "mean" and shares.is_floating_point()
         return shares.mean(0) if is_mean else shares.sum(0), Total(
@@ -247,46 +299,45 @@ class Caller:
         )
 
 
+def _results(outcome: Outcome, titles: set[str]) -> Any:
+    return outcome.output, {x.title: x.after for x in outcome.attributes if x.title in titles}
+
+
 def _row(tree: Any, row: int) -> Any:
     leaves, rebuilt = flattened(tree)
     return rebuilt([x[row : row + 1] if isinstance(x, Tensor) else x for x in leaves])
 
 
-def _form_of(group: Any, doubled: Any, is_zero: bool) -> Any:
-    """`group` is an output for some records, and `doubled` is that for the first of them twice over."""
+def _form_of(group: Any, doubled: Any, padded: Any) -> Any:
+    """`group` is an output for some records. The others are for the first of them, twice over and padded."""
     if isinstance(group, Tensor) and isinstance(doubled, Tensor):
-        return _tensor_form(group.detach(), doubled[0], is_zero)
-    node, other = opened(group), opened(doubled)
-    if node is None or other is None:
+        form = _tensor_form(group.detach(), doubled[0])
+        has_grown = isinstance(padded, Tensor) and form.kind in ("rows", "tiled")
+        return replace(form, is_padded=has_grown and padded.shape[form.axis + 1] > group.shape[form.axis + 1])
+    node, twice, longer = opened(group), opened(doubled), opened(padded)
+    if node is None or twice is None:
         return None
-    if type(group) in (list, tuple) and len(other.branches) == 2 * len(node.branches) > 0:
+    if type(group) in (list, tuple) and len(twice.branches) == 2 * len(node.branches) > 0:
         return Form("list")
-    return [_form_of(*pair, is_zero) for pair in zip(node.branches, other.branches, strict=False)]
+    thirds = longer.branches if longer else repeat(None)
+    return [_form_of(*each) for each in zip(node.branches, twice.branches, thirds, strict=False)]
 
 
-def _tensor_form(group: Tensor, doubled: Tensor, is_zero: bool) -> Form:
+def _tensor_form(group: Tensor, doubled: Tensor) -> Form:
     alone = group[0]
-    if doubled.ndim == alone.ndim + 1:
-        return Form(
-            "squeezed",
-            next((i for i, n in enumerate(alone.shape) if n != doubled.shape[i]), alone.ndim)
-            if doubled.shape[0] != 2
-            else 0,
-        )
-    axes = (
-        [axis for axis, size in enumerate(alone.shape) if size != doubled.shape[axis]]
-        if doubled.ndim == alone.ndim
-        else [0, 0]
-    )
-    if len(axes) > 1:
+    for axis in range(doubled.ndim):
+        if doubled.shape == (*alone.shape[:axis], 2, *alone.shape[axis:]):
+            return Form("squeezed", axis)
+    axes = [
+        axis for axis, pair in enumerate(zip(alone.shape, doubled.shape, strict=False)) if len(set(pair)) > 1
+    ]
+    if len(axes) > 1 or alone.ndim != doubled.ndim:
         return Form("mixed")
     if axes:
-        both = doubled.movedim(axes[0], 0).double()
+        both = widened(doubled.movedim(axes[0], 0))
         is_even = len(both) == 2 * alone.shape[axes[0]] > 2
         is_tiled = is_even and (both[::2] - both[1::2]).norm() < torch.sub(*both.chunk(2)).norm()
         return Form("tiled" if is_tiled else "rows", axes[0])
-    if not alone.ndim and is_zero and doubled.is_floating_point() and doubled.abs() > 1e-3:
+    if not alone.ndim and doubled.is_floating_point() and not group.any() and doubled.abs() > 1e-3:
         return Form("compares")
-    if torch.allclose(doubled, alone) and len(group) > 1 and safe.is_level(group, 0):
-        return Form("shared")
-    return Form("sum" if doubled.double().norm() > 1.5 * alone.double().norm() else "mean")
+    return Form("sum" if widened(doubled).norm() > 1.5 * widened(alone).norm() else "mean")

@@ -4,7 +4,9 @@ An operation keeps the records apart if `safe.py` lists it. Any other is run on 
 result is used if it is what the whole batch gives. Whatever is left is `Mixed`.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,20 +18,24 @@ from noiseplan.gradients import operations
 from noiseplan.gradients.isolation.isolator import Isolator
 from noiseplan.gradients.isolation.state import State, kept
 from noiseplan.gradients.losses import own_mean, widened
-from noiseplan.training.loop import safe, totals
-from noiseplan.training.loop.marks import Mark, Marks, Mixed, One, Own, Rows, Terms, Total, is_public
-from noiseplan.training.loop.numbers import STAY_IN_TORCH, Numbers, exit_at
+from noiseplan.gradients.trees import tensors_in
+from noiseplan.training.loop import padding, safe, totals
+from noiseplan.training.loop.marks import Mark, Marks, Mixed, One, Own, Padding, Rows, Terms, Total, is_public
+from noiseplan.training.loop.numbers import CONSTRUCTORS, STAY_IN_TORCH, Numbers, exit_at
 from noiseplan.training.loop.safe import Call
 from noiseplan.training.loop.splitting import Pieces, Splitter
 
 _SIZES = {"shape", "size", "len", "numel", "nelement", "stride", "nbytes"}
 _FACTS = _SIZES | {"dim", "ndim", "ndimension", "element_size", "itemsize", "get_device", "_version", "hash"}
-_FACTS |= {"storage_offset", "output_nr"}
+_FACTS |= {"storage_offset", "output_nr", "dense_dim", "sparse_dim", "dlpack_device"}
+_LEAVING = operations.CONVERTING | {"item", "tolist", "numpy", "array", "repr", "format", "equal", "allclose"}
+_LEAVING |= {"is_nonzero", "contains"}
 _LIKE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 """They take only a type, a device or a shape from their second tensor."""
 _BLANK = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "normal"}
 _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "random"}
 _ALIASING = {"grad", "grad_fn", "_base", "retain_grad", "record_stream", "share_memory"}
+BRANCH = "Choose for each record with torch.where, or branch after backward()."
 CROSSED = "Give outputs and targets one shape, as with squeeze(1), and compare each record only with itself."
 
 
@@ -37,9 +43,14 @@ class Follower:
     def __init__(self, isolator: Isolator, marks: Marks, numbers: Numbers, splitter: Splitter) -> None:
         self.isolator, self.marks, self.numbers, self.splitter = isolator, marks, numbers, splitter
         self.state = State(isolator.model)
-        self.padded_lengths: set[int] = set()
+        self.padded_lengths: dict[int, Padding] = {}
         self.early_division: tuple[Mixed, bool] | None = None
         """Of rows by what may be the batch's size, and whether they had a gradient."""
+        self.problem: Mixed | None = None
+        """Of every later backward pass, whatever its loss."""
+        self.has_used_padding = False
+        self.held: list[Tensor] = []
+        """Tensors that only torch refers to, and whose marks must not be forgotten."""
         self.arrays: dict[int, np.ndarray] = {}
         """The batch's NumPy arrays, by their addresses."""
 
@@ -56,28 +67,38 @@ class Follower:
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Call:
         name = operations.named(func)[0]
+        if not args and operations.named(func)[1]:  # as torch.nn.init names its target
+            args, kwargs = (next(iter(kwargs.values())),), dict(list(kwargs.items())[1:])
         values = [*args, *kwargs.values()]
         if name in _LIKE:
             values = values[:1]
         elif name.startswith("new_") or (name in _OVERWRITING and operations.named(func)[1]):
             values = values[1:]
-        operands = operations.operands(values, self.marks.of)
+        operands = operations.operands(values, lambda x: self.marks.of(x) and not list(tensors_in(x[:1])))
         marked = [(x, mark) for x in operands if (mark := self.mark_of(x)) is not None]
         return Call(name, func, args, kwargs, operands, marked)
 
     def run(self, call: Call) -> Any:
-        if call.name in _FACTS or call.name in _ALIASING or call.name.startswith("is_"):
+        if (
+            call.name in _FACTS
+            or call.name in _ALIASING
+            or (call.name.startswith("is_") and call.name not in _LEAVING)
+        ):
             if call.name in _SIZES and call.marked:
                 self._size_read(call)
             return call()
+        if call.name == "register_hook" and not all(is_public(mark) for _, mark in call.marked):
+            return call.func(call.args[0], partial(self._look, call.argument(1, "hook"), Mixed.by(call.name)))
         targets = self.writes(call)
-        suspicion = self.numbers.suspect(call)
+        suspicion = self.numbers.suspect(call) or self._sized(call)
         if targets and (suspicion or not all(is_public(mark) for _, mark in call.marked)):
             for target in targets:
                 if held := self.state.tensors.get(operations.memory_of(target)):
                     raise kept(held[0])
         before = [self.marks.of(target) for target in targets]
         result, mark = (call(), suspicion) if suspicion else self._marked(call)
+        if not targets and isinstance(mark, Rows | list) and padding.may_read_padding(call):
+            result, mark = self._unpadded(call, result, mark)
         outputs = targets or [x for x in operations.operands([result]) if isinstance(x, Tensor)]
         if not outputs and not all(is_public(mark) for _, mark in call.marked):
             self._left_torch(call, result)
@@ -85,6 +106,8 @@ class Follower:
             outputs, mark if isinstance(mark, list) else [mark] * len(outputs), strict=False
         ):
             own = suspicion or self._settled(call, output, own)
+            if isinstance(own, Mixed) and not targets and output.numel() == 1 and not suspicion:
+                own = replace(own, shares=self._answers(call))
             if targets:
                 self._written(call, output, before[0], own)
             elif own is not None or not any(output is x for x in call.operands):
@@ -115,17 +138,17 @@ class Follower:
         """Or that of all the batch's positions. A causal model's loss has one position fewer."""
         lengths = [n - fewer for n in self.padded_lengths for fewer in (0, 1)]
         sizes = [*lengths, *(n * self.numbers.rows for n in lengths)]
-        return bool(sizes) and number != self.numbers.rows and self.numbers.is_size(-abs(number), *sizes)
+        return bool(sizes) and number != self.numbers.rows and self.numbers.is_size(number, sizes, "length")
 
     def refusal(self, mark: Mixed) -> NoiseplanError:
         return NoiseplanError(mark.problem)
 
-    def by_record(self, call: Call) -> Pieces | None:
+    def by_record(self, call: Call, unpadded: bool = False) -> Pieces | None:
         """The result for each record alone, if there is one, and it is one tensor."""
-        found = self._outputs_by_record(call)
+        found = self._outputs_by_record(call, unpadded)
         return found[0] if found and len(found) == 1 else None
 
-    def _outputs_by_record(self, call: Call) -> list[Pieces] | None:
+    def _outputs_by_record(self, call: Call, unpadded: bool = False) -> list[Pieces] | None:
         marked = [pair for pair in call.marked if id(pair[0]) not in self.isolator.positions]
         marked, is_in_place = list({id(x): (x, mark) for x, mark in marked}.values()), bool(self.writes(call))
         if not all(isinstance(x, Tensor) for x, _ in marked):
@@ -143,7 +166,7 @@ class Follower:
         try:
             outcomes = [
                 outcome
-                for group, _ in self.splitter.groups(marked)
+                for group, _ in self.splitter.groups(marked, unpadded)
                 for outcome in self.isolator.operation(alone, group)
             ]
             return list(zip(*([(x.records, y) for y in x.output] for x in outcomes), strict=True))
@@ -152,6 +175,30 @@ class Follower:
                 raise
             return None
 
+    def _answers(self, call: Call) -> Callable[[], Tensor | None] | None:
+        """What each record alone would get, in case Python branches on the result."""
+        if not all(
+            isinstance(mark, Rows | Total) or getattr(mark, "shares", None) for _, mark in call.marked
+        ):
+            return None
+
+        def answers() -> Tensor | None:
+            with torch.no_grad():
+                pieces = self.by_record(call)
+            return (
+                self.splitter.stacked(pieces)
+                if pieces and all(x[0].numel() == 1 for _, x in pieces)
+                else None
+            )
+
+        return answers
+
+    def _look(self, hook: Callable[[Tensor], Any], mixed: Mixed, gradient: Tensor) -> None:
+        """A hook may log a batch's gradient. What it made of it could mix the records."""
+        self.marks.set(seen := gradient.clone(), mixed)
+        if hook(seen) is not None:
+            raise self.refusal(mixed)
+
     def _copies(self, parameter: Tensor) -> Tensor:
         pieces = self.by_record(Call("view", Tensor.view_as, (parameter, parameter), {}, [], []))
         assert pieces
@@ -159,7 +206,7 @@ class Follower:
 
     def _marked(self, call: Call) -> tuple[Any, Any]:
         """The result, and its mark or one for each of its tensors."""
-        if not call.marked:
+        if not call.marked or call.name in _LEAVING:
             return self._public(call)
         if reordered := self._reordered(call):
             return call(), reordered
@@ -171,16 +218,12 @@ class Follower:
         marks = [mark for _, mark in call.marked]
         if mixed := next((mark for mark in marks if isinstance(mark, Mixed)), None):
             return call(), mixed
-        if call.name == "register_hook" or any(isinstance(mark, Own) for mark in marks):
-            mixed = Mixed.by(call.name)
-            if call.name == "register_hook" and not is_public(
-                marks[0]
-            ):  # It could mix the records' gradients.
-                self.marks.spoil(call.args[0], mixed)
-            return call(), mixed
+        if any(isinstance(mark, Own) for mark in marks):
+            return call(), Mixed.by(call.name, "takes a field that collate_fn computed from the whole batch")
+        if not all(isinstance(mark, Total) for mark in marks) or all(map(totals.is_neutral, marks)):
+            self._note_division(call)
         if all(isinstance(mark, Total) for mark in marks):
             return totals.of_totals(self, call)
-        self._note_division(call)
         if any(isinstance(mark, One | Terms) for mark in marks):
             return self._of_single_records(call)
         if not all(isinstance(mark, Rows) or totals.is_neutral(mark) for mark in marks):
@@ -190,7 +233,8 @@ class Follower:
         if all(isinstance(mark, Rows) for mark in marks) and (rule := safe.rule_for(call)):
             result = call()
             shown = next(iter(self.writes(call)), result)
-            if not isinstance(shown, Tensor | tuple | list) or call.name == "tolist":
+            shown = shown[0] if isinstance(shown, tuple) and safe.is_pointwise(call.name) else shown
+            if not isinstance(shown, Tensor | tuple | list):
                 return result, None
             if mark := rule(call, shown, self.splitter):
                 return result, mark
@@ -213,7 +257,9 @@ class Follower:
         others = [mark for _, mark in call.marked if not is_public(mark) and not totals.is_neutral(mark)]
         if not all(isinstance(mark, One) and mark == others[0] for mark in others):
             return totals.of_several(self, call)
-        if len(self.splitter.sizes) > 1 and any(self.marks.of(x) != others[0] for x in self.writes(call)):
+        if len(self.splitter.sizes) > 1 and not all(
+            self._is_whole(x, call, others[0]) for x in self.writes(call)
+        ):
             return call(), Mixed.by(call.name, "writes one record into a tensor that is not its own")
         call.marked = [(x, mark) for x, mark in call.marked if not isinstance(mark, Rows)]
         if all(isinstance(mark, One) for _, mark in call.marked):
@@ -222,6 +268,11 @@ class Follower:
         if not (found := self._outputs_by_record(call)):
             return call(), Mixed.by(call.name)
         return self._delivered(call, call(), [pieces[0][1][0] for pieces in found]), others[0]
+
+    def _is_whole(self, target: Tensor, call: Call, one: Mark) -> bool:
+        """Whether all of the target becomes that record's, as a running total does."""
+        mark = self.marks.of(target)
+        return mark == one or (mark is None and target._base is None and safe.is_pointwise(call.name))
 
     def _unlisted(self, call: Call) -> tuple[Any, Any]:
         is_in_place = bool(self.writes(call))
@@ -253,6 +304,25 @@ class Follower:
             return call(), Mixed.by(call.name)
         values, marks = zip(*joined, strict=True)  # type: ignore[misc]
         return self._delivered(call, result, list(values)), list(marks)
+
+    def _unpadded(self, call: Call, result: Any, marks: Any) -> tuple[Any, Any]:
+        """Runs a call that keeps the records apart again, on each without the others' padding."""
+        wholes = [x for x in operations.operands([result]) if isinstance(x, Tensor)]
+        marks = marks if isinstance(marks, list) else [marks] * len(wholes)
+        source, (_, _, first) = call.marked[0][1], padding.paddings(call)[0]
+        if first.is_real is not None and all(
+            np.array_equal(getattr(m, "owners", ()), source.owners) for m in marks
+        ):
+            return result, marks  # Positions are rows here, and each was computed by itself.
+        refused = result, Mixed.by(call.name, padding.FAULT, padding.REMEDY)
+        found, values = self._outputs_by_record(_with_local_rows(call), unpadded=True), []
+        for whole, pieces, mark in zip(wholes, found or [], marks, strict=False):
+            if not isinstance(mark, Rows) or any(x.ndim != whole.ndim + 1 for _, x in pieces):
+                return refused
+            values.append(self.splitter.joined(pieces, mark.axis, mark, first.is_left)[0])
+        if [x.shape for x in values] != [x.shape for x in wholes]:
+            return refused
+        return self._delivered(call, result, values), marks
 
     def _like(
         self, whole: Tensor, pieces: Pieces, source: Rows, has_drawn: bool
@@ -297,12 +367,23 @@ class Follower:
             return None
         return Rows(0, rows.owners[call.args[1].cpu().numpy()])
 
+    def _sized(self, call: Call) -> Mixed | None:
+        """The batch's size may scale a sum or the rows, which is dealt with elsewhere, and nothing else."""
+        if not safe.is_pointwise(call.name) or (call.name in totals.SCALING and call.marked):
+            return None
+        kind = "multiple" if call.name in CONSTRUCTORS else "rows"
+        if len(self.splitter.sizes) > 1 and any(
+            self.numbers.is_size(x, [self.numbers.rows], kind) for x in call.operands
+        ):
+            return Mixed.by(call.name, "computes with what may be the batch's size")
+        return None
+
     def _note_division(self, call: Call) -> None:
         if call.name not in totals.SCALING | {"full", "new_full"} or len(self.splitter.sizes) == 1:
             return
         for number in call.operands:
             is_scale = call.name in totals.SCALING or isinstance(number, float)
-            if is_scale and self.numbers.is_size(number, self.numbers.rows) and not self.early_division:
+            if is_scale and self.numbers.is_size(number, [self.numbers.rows]) and not self.early_division:
                 mixed = Mixed.by(call.name, "scales the records by what may be the batch's size")
                 self.early_division = mixed, any(getattr(x, "requires_grad", False) for x, _ in call.marked)
 
@@ -310,16 +391,16 @@ class Follower:
         """Adds what follows from all the operands: the padding, the reason for a refusal, and being blank."""
         if call.marked and all(map(_is_blank, call.marked)):
             return replace(mark, is_blank=True) if isinstance(mark, Rows) else None
+        self.has_used_padding |= call.name not in ("to", "detach") and any(
+            getattr(m, "padding", ()) for _, m in call.marked
+        )
         if isinstance(mark, Rows) and call.marked:
             numbers = (
-                [x for x in call.operands if isinstance(x, int | float)]
-                if call.name in totals.DIVIDING
-                else []
+                [x for x in call.operands if isinstance(x, int | float)] if call.name in safe.DIVIDING else []
             )
-            if any(map(self.is_padded_length, numbers)) or not (
-                mark := safe.with_padding(call, output, mark)
-            ):
-                return Mixed.by(call.name, totals.PADDED.problem, totals.UNPADDED)
+            if any(map(self.is_padded_length, numbers)):
+                return Mixed.by(call.name, padding.FAULT, padding.REMEDY)
+            return padding.followed(call, output, mark, self.padded_lengths) if self.padded_lengths else mark
         if mark is safe.CROSSES:
             return Mixed.by(call.name, "pairs every record with every other", CROSSED)
         return Mixed.by(call.name) if mark is safe.MIXES else mark
@@ -352,8 +433,27 @@ class Follower:
                 exit_at(call.name), [*call.args[0].shape[: getattr(mark, "axis", 0) + 1]][-1:]
             )
 
+    def _branched(self, call: Call, answer: bool) -> None:
+        """Python may branch on the batch only where each record alone would take the same branch."""
+        if call.name in ("equal", "allclose"):
+            is_agreed = answer
+        else:
+            shares = getattr(call.marked[0][1], "shares", None)
+            own = shares and call.name in ("__bool__", "is_nonzero", "item") and shares()
+            is_agreed = isinstance(own, Tensor) and bool((own.bool() == answer).all())
+        if not is_agreed and not self.problem:
+            self.problem = Mixed.by(
+                "if", "branches on the batch, where its records alone would not agree", BRANCH
+            )
+
     def _left_torch(self, call: Call, result: Any) -> None:
         mark = call.marked[0][1]
+        if (
+            isinstance(result, bool)
+            and call.name in _LEAVING
+            and not all(isinstance(each, One) for _, each in call.marked)
+        ):
+            self._branched(call, result)
         if isinstance(result, bool | str | None | torch.dtype | torch.device | torch.layout):
             return
         if len(self.splitter.sizes) > 1:

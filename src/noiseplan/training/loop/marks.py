@@ -19,7 +19,7 @@ Reduction = Literal["mean", "sum", "both", "root", "shared", "weights"]
 APART = (
     "Compute a loss for each record from its own rows, then take one plain mean or sum. For tokens, use "
     "noiseplan.token_loss(outputs, labels). Work inside the model's forward sees one record at a time, and "
-    "may be anything."
+    "may be anything. So may the loop's, at the cost of time, with max_physical_batch_size=1."
 )
 
 
@@ -32,6 +32,13 @@ class Padding:
     missing: Owners
     """For each record, how many entries only pad it."""
     is_left: bool = False
+    length: int = 0
+    is_real: NDArray[np.bool_] | None = None
+    """Of an axis that has been merged: its length and, if it went into the rows, which of those are no padding."""
+
+    def real_places(self, owners: Owners, length: int) -> NDArray[np.bool_]:
+        """For each row and position, whether it is no padding."""
+        return np.arange(length)[:: 1 if self.is_left else -1] >= self.missing[owners, None]
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +97,8 @@ class Mixed:
     """Several records may have met in it. It can be logged, and is refused if it reaches a gradient."""
 
     problem: str
+    shares: Callable[[], Tensor | None] | None = field(default=None, compare=False, repr=False)
+    """Of a single number, what it would be for each record alone."""
 
     @classmethod
     def by(cls, operation: str, fault: str = "", remedy: str = APART) -> "Mixed":
@@ -100,7 +109,14 @@ class Mixed:
         )
 
 
-Mark = Rows | One | Total | Terms | Own | Mixed
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A public input of the model that is as long as the padded records, such as a causal mask."""
+
+    padding: tuple[Padding, ...]
+
+
+Mark = Rows | One | Total | Terms | Own | Fitted | Mixed
 FOREIGN = Mixed(
     "The gradients are not from the loader's latest batch. Give the model that batch, or what torch's "
     "operations made of it, and call zero_grad() after any other backward pass. Work that leaves torch, such as "

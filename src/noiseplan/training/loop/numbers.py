@@ -1,24 +1,29 @@
 """Plain numbers, which carry no mark: those that may have come from the batch's values, or from its size."""
 
+import dis
 import math
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from numbers import Number
-from types import FrameType, FunctionType, ModuleType
+from types import CodeType, EllipsisType, FrameType, FunctionType, ModuleType, NoneType
 from typing import Any
 
-import numpy as np
+import torch
 from torch import Tensor
 
-from noiseplan.gradients.operations import is_library, users_frame, users_line
+from noiseplan.gradients.operations import is_library, operands, users_frame, users_line
 from noiseplan.training.loop.marks import Mixed
-from noiseplan.training.loop.safe import Call, is_pointwise
+from noiseplan.training.loop.safe import DIVIDING, RESHAPING, Call, is_pointwise
 
 DEEPEST, MOST_OBJECTS, LONGEST = 4, 20_000, 500
 """Limits of the search for the program's own settings. A number beyond them is not trusted."""
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "lift_fresh", "lift_fresh_copy"}
-_FILLING = {"full", "new_full", "fill", "setitem"}
+_FILLING = {"full", "new_full", "fill", "setitem", "forward"}
+_INERT = (Number, Tensor, str, NoneType, EllipsisType, range, torch.dtype, torch.device, torch.layout)
+_INERT += (torch.memory_format, torch.Generator)  # type: ignore[assignment]
+_LOADING = ("LOAD_CONST", "LOAD_SMALL_INT")
 STAY_IN_TORCH = (
     "Keep the computation in torch's operations, or move it into the dataset or collate_fn. If the value is "
     "only logged, read it after backward()."
@@ -40,48 +45,53 @@ class Numbers:
         self._exit: str | None = None
         self._escaped: set[Any] = set()
 
-    def escape(self, how: str, value: Any = None) -> None:
+    def escape(self, how: str, values: Any = None) -> None:
+        """Notes that something of the batch has left torch, and which numbers, if that is known."""
         if self._exit is None:
             self._exit = how
-            if (
-                self._wants_settings
-            ):  # The search takes milliseconds, and most loops only log after backward().
+            # The search takes milliseconds, and most loops compute nothing more after they have logged.
+            if self._wants_settings:
                 self._settings, self._wants_settings = set(_reachable_numbers()), False
-        self._escaped.update(
-            [value]
-            if isinstance(value, Number)
-            else value
-            if type(value) is list and all(isinstance(x, Number) for x in value)
-            else []
-        )
+        self._escaped.update(x for x in operands([values]) if isinstance(x, Number))
 
     def suspect(self, call: Call) -> Mixed | None:
         """Why the call's plain operands may be the batch's, if they may."""
-        exit = self._exit or (self.holds_text and call.name in CONSTRUCTORS and "text")
-        is_value = is_pointwise(call.name) or call.name in _FILLING
+        has_left = self._exit or (self.holds_text and call.name in CONSTRUCTORS)
+        is_computed_with = is_pointwise(call.name) or call.name in _FILLING
+        if (
+            call.name in DIVIDING and type(call.args[-1]) is int and call.args[-1] == 1
+        ):  # as frameworks divide by their accumulation
+            return None
         for operand in call.operands:
-            if isinstance(operand, Number) and not isinstance(operand, bool):
-                if not is_value and _is_size_of(operand, call):
-                    continue
-                if not exit:
+            if isinstance(operand, bool) or call.mark_of(operand):
+                continue
+            if isinstance(operand, Number) and (is_computed_with or not _is_size_of(operand, call)):
+                if not has_left:
                     self._constants.add(("value", *_site(), operand))
                 elif not self._is_trusted(operand):
                     return self._refusal(call)
-            elif exit and isinstance(operand, np.ndarray) and call.mark_of(operand) is None:
+            elif has_left and not isinstance(operand, _INERT) and not callable(operand):
                 return self._refusal(call)
-        return self._refusal(call) if exit and call.name.startswith("lift_fresh") else None
+        return self._refusal(call) if has_left and call.name.startswith("lift_fresh") else None
 
-    def is_size(self, number: Any, *sizes: int, multiple: bool = False) -> bool:
-        """Whether a number may have been computed from one of the batch's `sizes`, as itself or its inverse.
+    def may_follow_size(self, number: Any) -> bool:
+        """Whether the loop has read the batch's size, and the number is not written out where it is used."""
+        if not self.size_was_read or abs(number) == 1 or _is_the_librarys(number):
+            return False
+        last, others, divides = _literals(*_site())
+        return number != last and (divides or number not in others)
+
+    def is_size(self, number: Any, sizes: Sequence[int], kind: str = "rows") -> bool:
+        """Whether a number, or its inverse, may be one of the batch's `sizes` or, by `kind`, a "multiple".
 
         A constant can equal one by chance, so each is remembered from the batches in which it did not.
         """
         if not isinstance(number, int | float) or not number or not math.isfinite(number):
             return False
-        factor, key = max(abs(number), 1 / abs(number)), ("size", *_site(), number)
+        factor, key = max(abs(number), 1 / abs(number)), (kind, *_site(), number)
         ratios = [factor / size for size in sizes if size > 1]
-        if not self.size_was_read or not any(
-            math.isclose(ratio, round(ratio) if multiple else 1, rel_tol=1e-9) for ratio in ratios
+        if not self.may_follow_size(number) or not any(
+            math.isclose(ratio, round(ratio) if kind == "multiple" else 1, rel_tol=1e-9) for ratio in ratios
         ):
             self._constants.add(key)
         return key not in self._constants
@@ -98,15 +108,12 @@ class Numbers:
         return found
 
     def _is_trusted(self, number: Any) -> bool:
-        if ("value", *_site(), number) in self._constants or number == self.rows:
+        if ("value", *_site(), number) in self._constants or number in _literals(*_site())[1]:
             return True
-        frame: FrameType | None = sys._getframe()
-        while frame and (is_library(frame) or frame is users_frame()):
-            if not frame.f_globals.get("__name__", "").startswith(
-                "noiseplan.training"
-            ) and number in _literals(frame):
-                return True
-            frame = frame.f_back if is_library(frame) else None
+        if number == self.rows:
+            return number not in self._escaped
+        if _is_the_librarys(number):
+            return True
         self._wants_settings = True
         if is_setting := number in self._settings and number not in self._escaped:
             self._constants.add(("value", *_site(), number))
@@ -126,27 +133,43 @@ def _site() -> tuple[Any, int]:
     return frame.f_code, frame.f_lasti
 
 
-def _literals(frame: FrameType) -> list[Any]:
-    return [
-        y for x in frame.f_code.co_consts for y in (x if type(x) is tuple else [x]) if isinstance(y, Number)
-    ]
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("noiseplan.training")
+
+
+def _is_the_librarys(number: Any) -> bool:
+    """torch's Python functions, and our losses, pass numbers of their own."""
+    frame = sys._getframe()
+    while frame.f_back and is_library(frame):
+        if not _is_ours(frame) and number in frame.f_code.co_consts:
+            return True
+        frame = frame.f_back
+    return False
+
+
+@cache
+def _literals(code: CodeType, offset: int) -> tuple[Any, list[Any], bool]:
+    """Of the running expression: its last operand if that is a written number, all of them, and whether it divides."""
+    *before, running = (each for each in dis.get_instructions(code) if each.offset <= offset)
+    line = running.positions and running.positions.lineno
+    inside = [x for x in before if line and x.positions and (x.positions.lineno or 0) >= line]
+    written = operands(each.argval for each in inside if each.opname in _LOADING)
+    last = inside[-1].argval if inside and inside[-1].opname in _LOADING else None
+    return last, [x for x in written if isinstance(x, Number)], running.argrepr.startswith("/")
 
 
 def _is_size_of(number: Any, call: Call) -> bool:
     """Whether it can be a dimension or a size, in an operation that does not compute with its numbers."""
-    if not isinstance(number, int):
-        return False
     shapes = [x.shape for x in call.operands if isinstance(x, Tensor)]
-    return number == -100 or any(
-        abs(number) <= len(x) or number in x or not x.numel() % number for x in shapes
-    )
+    is_known = number == -100 or any(abs(number) <= len(shape) or number in shape for shape in shapes)
+    return isinstance(number, int) and (is_known or call.name in RESHAPING)
 
 
 def _reachable_numbers() -> Iterator[Any]:
     """The numbers that the running functions can reach, nearest first."""
     waiting, frame = deque([(users_frame().f_globals, 1)]), sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
-        if not frame.f_globals.get("__name__", "").startswith("noiseplan.training"):
+        if not _is_ours(frame):
             waiting.append((frame.f_locals, 0))
     seen: dict[int, Any] = {}
     while waiting and len(seen) < MOST_OBJECTS:

@@ -6,7 +6,7 @@ is then run record by record, as an operation that is not listed is.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from numbers import Integral
 from typing import Any
@@ -44,6 +44,7 @@ RESHAPING = {
 MOVING = {"t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute", "movedim", "moveaxis"}
 JOINING = {"cat", "concat", "concatenate", "stack"}
 SPLITTING = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
+DIVIDING = {"div", "divide", "true_divide", "truediv"}
 ADDING_UP = {"sum", "nansum", "mean", "nanmean", "count_nonzero"}
 NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
 _ALONG = (
@@ -84,22 +85,22 @@ def is_pointwise(name: str) -> bool:
     return name in ALSO_POINTWISE or any(torch.Tag.pointwise in getattr(packet, x).tags for x in overloads)
 
 
-def crosses_rows(call: Call) -> bool | None:
-    """For an operation in `ALONG` on one marked tensor, whether it runs along the records."""
-    source, rows = call.marked[0]
-    dims = (
-        call.argument(ALONG[call.name], "dim", "dims", "axis", default="unset")
-        if call.name in ALONG
-        else source
-    )
+def dimensions(call: Call) -> list[int] | None:
+    """Those along which an operation in `ALONG` runs, if it is given just one marked tensor."""
+    source = call.marked[0][0]
+    dims = call.argument(ALONG[call.name], "dim", "dims", "axis")
     if isinstance(dims, Tensor) or len(call.marked) > 1 or not call.args or call.args[0] is not source:
         return None
-    if dims in ("unset", None, (), []):
+    if dims in (None, (), []):
         if "softmax" in call.name:
             return None
         dims = -1 if call.name in ("sort", "argsort", "topk") else range(source.ndim)
     dims = call.args[1:] if call.name == "flip" and len(call.args) > 2 else dims
-    return rows.axis in [dim % source.ndim for dim in ([dims] if isinstance(dims, Integral) else dims)]
+    return [dim % source.ndim for dim in ([dims] if isinstance(dims, Integral) else dims)]
+
+
+def crosses_rows(call: Call) -> bool | None:
+    return None if (dims := dimensions(call)) is None else call.marked[0][1].axis in dims
 
 
 def rule_for(call: Call) -> Callable[[Call, Any, Splitter], Any] | None:
@@ -150,9 +151,7 @@ def _along(call: Call, result: Any, splitter: Splitter) -> Mark:
         return MIXES
     if (result if isinstance(result, Tensor) else result[0]).ndim == source.ndim:
         return Rows(rows.axis, rows.owners)
-    dims = call.argument(ALONG[call.name], "dim", "axis")
-    before = sum(dim % source.ndim < rows.axis for dim in ([dims] if isinstance(dims, Integral) else dims))
-    return Rows(rows.axis - before, rows.owners)
+    return Rows(rows.axis - sum(dim < rows.axis for dim in dimensions(call) or ()), rows.owners)
 
 
 def _reshaped(call: Call, result: Tensor, splitter: Splitter) -> Mark | None:
@@ -233,18 +232,22 @@ def _some(owners: Owners, axis: int, splitter: Splitter) -> Mark:
     return Rows(axis, owners) if splitter.is_regular(Rows(axis, owners)) else MIXES
 
 
+def index_entries(call: Call) -> list[Any]:
+    """Of `x[index]`, with a slice for each axis that the index leaves out."""
+    source, index = call.args[:2]
+    entries = list(index) if type(index) is tuple else [index]
+    place = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
+    entries[place : place + 1] = [slice(None)] * (source.ndim - sum(map(_axes_of, entries)))
+    return entries
+
+
 def row_index(call: Call) -> tuple[Any, int] | None:
     """The entry of an index that picks among the rows, and their axis in the result.
 
     None if the result also depends on an index tensor for another axis.
     """
-    (source, rows), index = call.marked[0], call.args[1]
-    entries = list(index) if type(index) is tuple else [index]
-    used = sum(map(_axes_of, entries))
-    place = next((i for i, entry in enumerate(entries) if entry is ...), len(entries))
-    entries[place : place + 1] = [slice(None)] * (source.ndim - used)
-    axis, kept, found = 0, 0, None
-    for entry in entries:
+    rows, axis, kept, found = call.marked[0][1], 0, 0, None
+    for entry in index_entries(call):
         if axis == rows.axis and entry is not None:
             found = entry, kept
         elif not isinstance(entry, slice | Integral | None) or isinstance(entry, bool):
@@ -267,6 +270,8 @@ def _indexed(call: Call, result: Tensor, splitter: Splitter) -> Mark | None:
     if isinstance(entry, slice):
         return Rows(axis, rows.owners) if entry == slice(None) else _some(rows.owners[entry], axis, splitter)
     places = torch.as_tensor(entry).cpu()
+    if places.dtype == torch.bool and places.ndim == 1 and not picker:
+        return _some(rows.owners[places.numpy()], axis, splitter)
     if places.dtype == torch.bool:
         if not (picker and picker.axis == 0 and np.array_equal(picker.owners, rows.owners)):
             return MIXES
@@ -290,36 +295,26 @@ def is_permutation(places: Any, rows: Rows, splitter: Splitter) -> bool:
     return is_whole and splitter.counts(rows).max() == 1
 
 
+def _layer(call: Call, result: Tensor, splitter: Splitter) -> Mark | None:
+    """A frozen layer, which works on its input's last dimensions, or adds one."""
+    source, rows = call.marked[0]
+    trailing = len(call.argument(1, "normalized_shape")) if call.name == "layer_norm" else _LAYERS[call.name]
+    return Rows(rows.axis, rows.owners) if rows.axis < source.ndim - trailing else None
+
+
+_LAYERS = {
+    "embedding": 0,
+    "linear": 1,
+    "layer_norm": 1,
+    "conv1d": 2,
+    "conv2d": 3,
+    "max_pool2d": 2,
+    "avg_pool2d": 2,
+}
 _RULES: dict[str, Callable[[Call, Any, Splitter], Any]] = {
     **dict.fromkeys(RESHAPING, _reshaped),
     **dict.fromkeys(MOVING, _moved),
+    **dict.fromkeys(_LAYERS, _layer),
     **dict.fromkeys(SPLITTING, _split),
     **dict.fromkeys(["expand", "expand_as", "broadcast_to", "repeat", "tile"], _repeated),
 }
-
-
-def with_padding(call: Call, result: Tensor, rows: Rows) -> Rows | None:
-    """Follows the padded axes into the result, by their lengths. None if a mean has averaged one away."""
-    found = {}
-    for source, mark in call.marked:
-        for padding in mark.padding if isinstance(mark, Rows) and isinstance(source, Tensor) else ():
-            axis = _padded_axis(call, source, padding.axis, result, rows.axis)
-            if axis is not None or padding.axis is None or call.name in RESHAPING:
-                found.setdefault(axis, replace(padding, axis=axis))
-            elif "mean" in call.name or "avg_pool" in call.name:
-                return None
-    return replace(rows, padding=tuple(found.values())) if found else rows
-
-
-def _padded_axis(call: Call, source: Tensor, axis: int | None, result: Tensor, rows: int) -> int | None:
-    if axis is None or call.name in MOVING:
-        return axis if axis is None else moved_axis(call, axis)
-    if call.name in ALONG and result.ndim < source.ndim:
-        dims = call.argument(ALONG[call.name], "dim", "axis")
-        dims = [dim % source.ndim for dim in ([dims] if isinstance(dims, Integral) else dims or ())]
-        return None if axis in dims else axis - sum(dim < axis for dim in dims)
-    shifted = axis + result.ndim - source.ndim
-    likely = [shifted] if is_pointwise(call.name) else [axis, shifted, *range(result.ndim)]
-    same = [i for i in likely if 0 <= i < result.ndim and i != rows and result.shape[i] == source.shape[axis]]
-    is_resized = call.name in ("getitem", "pad", "narrow", "cat") and result.ndim == source.ndim
-    return axis if is_resized and axis != rows and result.shape[axis] > 1 else next(iter(same), None)

@@ -1,7 +1,7 @@
 """Cuts marked tensors into each record's own, and joins the records' results into a batch again."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from noiseplan.gradients.isolation.isolator import Group
 from noiseplan.gradients.isolation.taps import Records
-from noiseplan.training.loop.marks import Mark, One, Own, Owners, Padding, Rows, Total
+from noiseplan.training.loop.marks import Fitted, Mark, Mixed, One, Own, Owners, Padding, Rows, Total
 
 Marked = Sequence[tuple[Any, Mark]]
 Pieces = Sequence[tuple[Records, Tensor]]
@@ -34,6 +34,7 @@ class Splitter:
 
     def groups(self, marked: Marked, unpadded: bool = False) -> Iterator[tuple[Group, list[Any]]]:
         """The records' own tensors, in groups of one shape, and a group's own of the values that are no tensors."""
+        marked = [_without_merged_padding(*pair) for pair in marked] if unpadded else marked
         ones = [mark.record for _, mark in marked if isinstance(mark, One)]
         rows = [mark for _, mark in marked if isinstance(mark, Rows)]
         counts = [self.counts(mark) for mark in rows]
@@ -51,11 +52,18 @@ class Splitter:
             group = records[labels == label]
             own = [self._own(value, mark, group, unpadded) for value, mark in marked]
             tensors = [x for x in own if isinstance(x, Tensor)]
-            yield Group(group, tensors), [None if isinstance(x, Tensor) else x for x in own]
+            yield (
+                Group(group, tensors, len(tensors) < len(own)),
+                [None if isinstance(x, Tensor) else x for x in own],
+            )
 
     def _own(self, value: Any, mark: Mark, records: Records, unpadded: bool) -> Any:
-        if isinstance(mark, Total):
-            shares = mark.shares()
+        if isinstance(mark, Fitted):
+            value = _cropped(value, mark.padding, records[0])
+            return value.expand(len(records), *value.shape)
+        if isinstance(mark, Total | Mixed):
+            if (shares := mark.shares and mark.shares()) is None:
+                raise ValueError("It is not known for each record.")
             return shares if len(records) == len(shares) else shares[_index(records, shares)]
         if isinstance(mark, Own):
             value = mark.values[records[0]]
@@ -72,12 +80,7 @@ class Splitter:
             return value.take(places, mark.axis) if is_array else type(value)(value[i] for i in places)
         if not np.array_equal(places, np.arange(len(mark.owners))):
             value = value.index_select(mark.axis, _index(places, value))
-        for padding in mark.padding if unpadded else ():
-            if padding.axis is not None:
-                missing = min(int(padding.missing[records[0]]), value.shape[padding.axis])
-                value = value.narrow(
-                    padding.axis, missing * padding.is_left, value.shape[padding.axis] - missing
-                )
+        value = _cropped(value, mark.padding if unpadded else (), records[0])
         value = value.unflatten(mark.axis, (len(records), len(places) // len(records))).movedim(mark.axis, 0)
         return value.contiguous() if unpadded and (mark.axis or mark.padding) else value
 
@@ -116,6 +119,21 @@ class Splitter:
             whole = whole.index_select(axis, _index(places, whole))
         return whole, Rows(axis, wanted, padding)
 
+    def joined_positions(
+        self, pieces: Pieces, axis: int, source: Rows | None, is_left: bool, is_tiled: bool
+    ) -> tuple[Tensor, Rows]:
+        """For rows that are positions: those of one row after another's or, with `is_tiled`, side by side."""
+        order = -1 if is_tiled else 1
+        apart = [(own, x.unflatten(axis + 1, (int(self.sizes[own[0]]), -1)[::order])) for own, x in pieces]
+        whole, rows = self.joined(apart, axis + is_tiled, source, is_left)
+        length, padding = whole.shape[axis + 1 - is_tiled], next(iter(rows.padding), None)
+        owners = np.broadcast_to(rows.owners[:, None], (len(rows.owners), length))
+        flat = Rows(axis, owners.ravel("F" if is_tiled else "C"))
+        if padding:
+            is_real = padding.real_places(rows.owners, length).ravel("F" if is_tiled else "C")
+            flat = replace(flat, padding=(replace(padding, axis=None, length=length, is_real=is_real),))
+        return whole.flatten(axis, axis + 1), flat
+
     def _arranged(self, found: Rows, source: Rows | None, is_tiled: bool) -> Owners:
         order = np.arange(len(self.sizes)).repeat(self.sizes) if source is None else source.owners
         times = len(found.owners) // max(1, len(order))
@@ -123,6 +141,29 @@ class Splitter:
             return np.tile(order, times) if is_tiled else order.repeat(times)
         records = np.array(list(dict.fromkeys([*order.tolist(), *found.owners.tolist()])))
         return records.repeat(counts[records])
+
+
+def _without_merged_padding(value: Any, mark: Mark) -> tuple[Any, Mark]:
+    for padding in mark.padding if isinstance(mark, Rows) else ():
+        if padding.axis is None and isinstance(mark, Rows):
+            if padding.is_real is None:
+                raise ValueError(
+                    "A padded axis has been merged with another. Do that inside the model's forward."
+                )
+            places = np.flatnonzero(padding.is_real)
+            return value.index_select(mark.axis, _index(places, value)), replace(
+                mark, owners=mark.owners[places]
+            )
+    return value, mark
+
+
+def _cropped(value: Tensor, paddings: tuple[Padding, ...], record: int) -> Tensor:
+    for padding in paddings:
+        if padding.axis is not None:
+            length = value.shape[padding.axis]
+            missing = min(int(padding.missing[record]), length)
+            value = value.narrow(padding.axis, missing * padding.is_left, length - missing)
+    return value
 
 
 def _joined(parts: list[Tensor], axis: int) -> Tensor:

@@ -14,20 +14,19 @@ import torch
 from torch import Tensor
 
 from noiseplan.gradients.losses import reduction_of, widened
+from noiseplan.gradients.operations import named
+from noiseplan.training.loop import padding
 from noiseplan.training.loop.marks import Mark, Mixed, One, Reduction, Rows, Terms, Total
-from noiseplan.training.loop.safe import ADDING_UP, JOINING, NORMS, RESHAPING, Call, crosses_rows
+from noiseplan.training.loop.safe import ADDING_UP, DIVIDING, JOINING, NORMS, RESHAPING, Call, crosses_rows
 
 if TYPE_CHECKING:
     from noiseplan.training.loop.follower import Follower
 
 ADDING = {"add", "radd", "sub", "subtract", "rsub"}
-DIVIDING = {"div", "divide", "true_divide", "truediv"}
 SCALING = DIVIDING | {"mul", "multiply", "rmul"}
 _FLOORING = {"clamp", "clamp_min", "clip", "max", "maximum"}
 _CASTING = {"to", "cpu", "cuda", "type", "type_as", "float", "double", "half", "bfloat16", "long", "clone"}
 _LINEAR = _CASTING | RESHAPING | JOINING | {"neg", "contiguous", "getitem", "unbind", "sum", "mean", "pos"}
-PADDED = Mixed("averages over positions that only pad a record to its batch's longest")
-UNPADDED = "Divide each record's masked sum by its own count of positions, or pad every record to one length."
 
 
 def is_neutral(mark: Mark | None) -> bool:
@@ -50,14 +49,13 @@ def reduced(follower: "Follower", call: Call) -> tuple[Any, Mark] | None:
         if (order := call.argument(1, "p", "ord")) not in (1, 2, "fro", None):
             return None
         reduction = "sum" if order == 1 else "root"
-    source, rows = next((pair for pair in call.marked if isinstance(pair[1], Rows)), call.marked[0])
-    is_counted = (
-        "ignore_index" in call.kwargs or call.kwargs.get("weight") is not None or call.name == "ctc_loss"
-    )
-    if reduction == "mean" and not is_counted and getattr(rows, "padding", ()):
-        return call(), Mixed.by(call.name, PADDED.problem, UNPADDED)
-    if (pieces := follower.by_record(call)) is None or len({x.shape[1:] for _, x in pieces}) > 1:
-        return call(), Mixed.by(call.name)
+    source = call.marked[0][0]
+    if (pieces := follower.by_record(call, unpadded=True)) is None or len(
+        {x.shape[1:] for _, x in pieces}
+    ) > 1:
+        return call(), Mixed.by(call.name, padding.FAULT, padding.REMEDY) if padding.paddings(
+            call
+        ) else Mixed.by(call.name)
     shares = follower.splitter.stacked(pieces)
     kind: Reduction = "mean" if reduction == "batchmean" else reduction  # type: ignore[assignment]
     is_count = call.name == "count_nonzero" or (
@@ -147,10 +145,10 @@ def _scaled(follower: "Follower", call: Call, total: Total, operands: list[Any])
     if number is None:
         return total, None
     shrinks = (abs(number) > 1) == (call.name in DIVIDING)
-    total = replace(total, is_guessed=total.is_guessed or numbers.size_was_read)
-    if shrinks and follower.is_padded_length(number):
+    total = replace(total, is_guessed=total.is_guessed or numbers.may_follow_size(number))
+    if (shrinks or total.is_count) and follower.is_padded_length(number):
         return None
-    if not numbers.is_size(number, numbers.rows, multiple=True):
+    if not numbers.is_size(number, [numbers.rows], "multiple"):
         return total, None
     if total.is_count or total.reduction != ("sum" if shrinks else "mean"):
         return None
@@ -166,11 +164,8 @@ def _ratio(call: Call, above: Total, below: Total) -> tuple[Any, Mark]:
     ):
         return _refused(call)
     shares = sums / torch.where(counts == 0, 1, counts).to(sums)
-    value = call.args[0].copy_(shares.mean()) if call.func.__name__ in _IN_PLACE else shares.mean()
+    value = call.args[0].copy_(shares.mean()) if named(call.func)[1] else shares.mean()
     return value, Total(lambda: shares, "mean")
-
-
-_IN_PLACE = {"__itruediv__", "__idiv__", "div_", "divide_", "true_divide_"}
 
 
 def _refused(call: Call) -> tuple[Any, Mark]:
