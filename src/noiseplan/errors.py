@@ -11,3 +11,7 @@ class DivergenceError(NoiseplanError):
 
 class TooLargeError(NoiseplanError):
     """A simulated run, or its derivative, does not fit in the memory limit."""
+
+
+class NoDerivativeError(TooLargeError):
+    """No memory limit would do: one of the model's operations cannot be differentiated twice."""

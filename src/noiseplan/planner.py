@@ -14,7 +14,7 @@ from noiseplan.allocate.response import Noise, Response
 from noiseplan.allocate.robust.designer import RobustDesigner, blame
 from noiseplan.allocate.selection.advice import Advice, shared_advice
 from noiseplan.allocate.selection.verdicts import Choice
-from noiseplan.errors import TooLargeError
+from noiseplan.errors import NoDerivativeError, TooLargeError
 from noiseplan.models import cautions
 from noiseplan.models.learning_rate import advise_rate
 from noiseplan.models.problem import Problem
@@ -145,10 +145,11 @@ def _simulations(
         with blame(index, problems), ExitStack() as trial:
             try:
                 opened = trial.enter_context(simulate(request.objective, request.seed, options, bar.advance))
-                if not (request.may_simulate_less and request.method in FORWARD_ONLY):
+                may_do_without = request.may_simulate_less or opened.resources.missing_derivative
+                if not (may_do_without and request.method in FORWARD_ONLY):
                     opened.resources.check_sweep()
             except TooLargeError as error:
-                if not request.may_simulate_less:
+                if not (request.may_simulate_less or isinstance(error, NoDerivativeError)):
                     raise
                 left_out[index] = f"Nothing was simulated, and the optimizer's closed form stands in. {error}"
             else:

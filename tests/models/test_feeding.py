@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import default_collate
 
 import noiseplan as npl
+from noiseplan.gradients.isolation import unfused
 from noiseplan.simulate.batches import Collated
-from noiseplan.simulate.network import bags
 from noiseplan.study.measuring.identity import identify
 
 BUDGET, COUNT, CLIP = npl.Budget(rho=1), 24, 0.7
@@ -152,7 +152,6 @@ def assert_simulates_the_loop(recipe, cost, simulate):
     torch.testing.assert_close(found, COUNT * torch.stack(clipped).mean(0), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:make_private will refuse")
 @pytest.mark.parametrize("case", CASES)
 def test_a_simulated_step_is_that_of_a_loop_over_records(case, simulate):
     build, settings, cost = CASES[case]
@@ -213,7 +212,7 @@ def test_plain_bags_are_torchs(mode, arguments):
     weight = torch.randn(4, 3, requires_grad=True)
     weights = {"per_sample_weights": torch.rand(ids.shape)} if mode == "sum" else {}
     both = [
-        bag(ids, weight, mode=mode, **arguments, **weights) for bag in (bags.embedding_bag, embedding_bag)
+        bag(ids, weight, mode=mode, **arguments, **weights) for bag in (unfused.embedding_bag, embedding_bag)
     ]
     torch.testing.assert_close(*both)
     torch.testing.assert_close(*(torch.autograd.grad(each.sin().sum(), weight) for each in both))

@@ -49,7 +49,6 @@ REFUSED = {
     "whole run": {"scheduler": lambda o: lr_scheduler.OneCycleLR(o, 0.1, total_steps=5)},
     "learning rate is -0.2 at step 6": {"scheduler": lambda o: lr_scheduler.LambdaLR(o, lambda step: 5 - step)},
     "loss must be a function": {"loss": nn.CrossEntropyLoss},
-    "class weights": {"loss": nn.CrossEntropyLoss(torch.ones(3)), "public_data": None},
     "steps must": {"steps": 0},
     "up to 1,000,000 steps": {"steps": 10**9},
     "clip": {"clip": float("nan")},

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, linear
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.integrations.opacus import make_private
+from noiseplan.training.make_private import make_private
 
 LENGTH, WIDTH = 4, 6
 
@@ -61,29 +61,25 @@ SOUND = {
     "frozen-lstm": lambda: Wired(
         lambda m, x: m.a(x)[0], a=nn.LSTM(WIDTH, WIDTH, batch_first=True).requires_grad_(False)
     ),
-}
-BY_STRUCTURE = {
     "lstm": lambda: Wired(lambda m, x: m.a(x)[0], a=nn.LSTM(WIDTH, WIDTH, batch_first=True)),
-    "by-frequency": lambda: with_places(torch.arange(LENGTH)[None], scale_grad_by_freq=True),
-    "left-out": lambda: Wired(lambda m, x: m.left_out(x), left_out=square()),
     "time-first-attention": lambda: attending(False),
-}
-BY_RUNNING = {
-    "time-first": lambda: Wired(lambda m, x: m.a(x.transpose(0, 1)).transpose(0, 1), a=square()),
     "merged-rows": lambda: Wired(lambda m, x: m.a(x.flatten(0, 1)).view_as(x), a=square()),
     "borrowed-weight": lambda: Wired(lambda m, x: linear(m.a(x), m.a.weight), a=square()),
-    "changing-buffer": with_counter,
 }
-MODELS = SOUND | BY_STRUCTURE | BY_RUNNING
+BY_STRUCTURE = {
+    "by-frequency": lambda: with_places(torch.arange(LENGTH)[None], scale_grad_by_freq=True),
+    "left-out": lambda: Wired(lambda m, x: m.left_out(x), left_out=square()),
+}
+MODELS = SOUND | BY_STRUCTURE
 
 
-def design_and_train(name, public):
+def design_and_train(name, public, loss=cross_entropy):
     """The design's warnings, and training's refusal."""
     torch.manual_seed(0)
     model, data = MODELS[name](), TensorDataset(torch.randn(30, LENGTH, WIDTH), torch.arange(30) % 3)
     optimizer = torch.optim.SGD([p for key, p in model.named_parameters() if "left_out" not in key], 0.1)
     settings = {"steps": 2, "clip": 1.0, "sampling": npl.AnyBatches(batch_size=5)}
-    recipe = npl.Recipe(model, cross_entropy, optimizer, public_data=data if public else None, **settings)
+    recipe = npl.Recipe(model, loss, optimizer, public_data=data if public else None, **settings)
     before = [tensor.clone() for tensor in (torch.get_rng_state(), *model.state_dict().values())]
     with warnings.catch_warnings(record=True, action="always") as caught:
         plan = npl.design(recipe, npl.Budget(rho=1e4), "uniform")
@@ -94,21 +90,30 @@ def design_and_train(name, public):
     try:
         model, optimizer, loader = make_private(plan, model, optimizer, data)
         for inputs, targets in loader:
-            cross_entropy(model(inputs), targets).backward()
+            loss(model(inputs), targets).backward()
             optimizer.step()
     except npl.NoiseplanError as error:
         return warned, str(error)
     return warned, None
 
 
+@pytest.mark.parametrize("public", [True, False])
 @pytest.mark.parametrize("name", MODELS)
-def test_with_public_data_a_design_gives_trainings_own_refusal(name):
-    warned, refusal = design_and_train(name, public=True)
-    assert (bool(warned), bool(refusal)) == (name not in SOUND,) * 2
-    assert all(refusal.split(" ")[1] in message for message in warned)  # the same layer or parameter
+def test_a_design_gives_trainings_own_refusal(name, public):
+    warned, refusal = design_and_train(name, public)
+    assert bool(refusal) == (name not in SOUND)
+    assert warned == ([f"make_private will refuse this recipe. {refusal}"] if refusal else [])
 
 
-@pytest.mark.parametrize("name", SOUND | BY_STRUCTURE)
-def test_without_public_data_the_structure_tells(name):
-    warned, refusal = design_and_train(name, public=False)
-    assert bool(warned) == bool(refusal)
+def test_a_loss_over_the_whole_batch_is_refused_only_by_a_hand_written_loop():
+    def centred(outputs, targets):
+        return cross_entropy(outputs - outputs.mean(0) / 2, targets)
+
+    [warned], refusal = design_and_train("linear", True, centred)
+    assert f"in a hand-written loop. {refusal} If the cause is in the loss, PlanTrainer" in warned
+
+
+def test_a_model_that_keeps_something_of_its_batches_gets_no_plan(make_recipe):
+    data = TensorDataset(torch.randn(30, LENGTH, WIDTH), torch.arange(30) % 3)
+    with warnings.catch_warnings(action="ignore"), pytest.raises(npl.NoiseplanError, match="buffer 'calls'"):
+        npl.design(make_recipe(with_counter(), public_data=data), npl.Budget(rho=1e4), "uniform")

@@ -8,10 +8,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map
 
 from noiseplan import NoiseplanError
-from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Dense
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.training.inspection import inspect_network
+from noiseplan.simulate.training.record_gradients import RecordGradients
 
 RECORDS = 9
 
@@ -67,31 +67,31 @@ def attention():
     return head(layer)
 
 
-# name: (model, inputs, how records must pass, parameters that may need the fallback)
+# name: (model, inputs, how records must pass)
 CASES = {
-    "mlp": (lambda: head(nn.Linear(4, 5)), normal(4), "together", 0),
-    "in-place activation": (lambda: head(nn.Linear(4, 5), nn.ReLU(inplace=True)), normal(4), "together", 0),
-    "short sequences": (lambda: head(nn.Linear(12, 12)), normal(2, 12), "together", 0),
-    "long sequences": (lambda: head(nn.Linear(3, 2, bias=False)), normal(4, 5, 3), "together", 0),
-    "conv1d": (lambda: head(nn.Conv1d(2, 3, 3, stride=2, padding=1, dilation=2)), normal(2, 11), "together", 0),
-    "conv2d": (lambda: head(nn.Conv2d(2, 3, (3, 2), (1, 2), (1, 0)), nn.MaxPool2d(2), nn.Conv2d(3, 9, 3)), normal(2, 6, 12), "together", 0),
-    "grouped, reflected": (lambda: head(nn.Conv2d(4, 6, 2, padding="same", groups=2, padding_mode="reflect")), normal(4, 4, 4), "together", 0),
-    "embedding": (lambda: head(nn.Embedding(6, 4, padding_idx=0)), tokens, "together", 0),
-    "layer norm": (lambda: head(nn.Linear(4, 4), nn.LayerNorm(4), nn.LayerNorm((3, 4))), normal(3, 4), "together", 0),
-    "group norm": (lambda: head(nn.GroupNorm(1, 2), nn.Conv2d(2, 4, 1), nn.GroupNorm(2, 4)), normal(2, 3, 3), "together", 0),
-    "reused layer": (lambda: Wired(lambda m, x: m.a(m.a(x).tanh()), a=nn.Linear(3, 3)), normal(3), "together", 0),
-    "tied table": (tied_table, tokens, "together", 0),
-    "frozen": (frozen_first, normal(4), "together", 0),
-    "unused layer": (lambda: Wired(lambda m, x: m.a(x), a=nn.Linear(4, 3), b=nn.Linear(2, 2)), normal(4), "together", 0),
-    "tuple inputs": (TwoInputs, lambda: (normal(4)(), tokens()), "together", 0),
-    "dict inputs": (TwoInputs, lambda: {"tokens": tokens(), "values": normal(4)()}, "together", 0),
-    "one dict argument": (lambda: Wired(lambda m, x: m.a(x["x"]), a=nn.Linear(4, 3)), lambda: {"x": normal(4)()}, "together", 0),
-    "layer without a rule": (lambda: head(nn.Linear(4, 4), nn.PReLU(4)), normal(4), "mapped", 1),
-    "weight used outside its layer": (lambda: Wired(lambda m, x: m.a(x).tanh() @ m.a.weight, a=nn.Linear(3, 3)), normal(3), "mapped", 1),
-    "sequence first": (lambda: Wired(lambda m, x: m.a(x.transpose(0, 1)).tanh().sum(0), a=nn.Linear(4, 3)), normal(7, 4), "mapped", 0),
-    "shared positions": (lambda: Wired(lambda m, x: (x + m.a(torch.arange(5)[None])).tanh().sum(1), a=nn.Embedding(5, 3)), normal(5, 3), "mapped", 0),
-    "attention": (attention, normal(3, 4), "mapped", 4),
-    "lstm": (lambda: Wired(lambda m, x: m.a(x)[0][:, -1], a=nn.LSTM(2, 3, batch_first=True)), normal(4, 2), "looped", 4),
+    "mlp": (lambda: head(nn.Linear(4, 5)), normal(4), "together"),
+    "in-place activation": (lambda: head(nn.Linear(4, 5), nn.ReLU(inplace=True)), normal(4), "together"),
+    "short sequences": (lambda: head(nn.Linear(12, 12)), normal(2, 12), "together"),
+    "long sequences": (lambda: head(nn.Linear(3, 2, bias=False)), normal(4, 5, 3), "together"),
+    "conv1d": (lambda: head(nn.Conv1d(2, 3, 3, stride=2, padding=1, dilation=2)), normal(2, 11), "together"),
+    "conv2d": (lambda: head(nn.Conv2d(2, 3, (3, 2), (1, 2), (1, 0)), nn.MaxPool2d(2), nn.Conv2d(3, 9, 3)), normal(2, 6, 12), "together"),
+    "grouped, reflected": (lambda: head(nn.Conv2d(4, 6, 2, padding="same", groups=2, padding_mode="reflect")), normal(4, 4, 4), "together"),
+    "embedding": (lambda: head(nn.Embedding(6, 4, padding_idx=0)), tokens, "together"),
+    "layer norm": (lambda: head(nn.Linear(4, 4), nn.LayerNorm(4), nn.LayerNorm((3, 4))), normal(3, 4), "together"),
+    "group norm": (lambda: head(nn.GroupNorm(1, 2), nn.Conv2d(2, 4, 1), nn.GroupNorm(2, 4)), normal(2, 3, 3), "together"),
+    "reused layer": (lambda: Wired(lambda m, x: m.a(m.a(x).tanh()), a=nn.Linear(3, 3)), normal(3), "together"),
+    "tied table": (tied_table, tokens, "together"),
+    "frozen": (frozen_first, normal(4), "together"),
+    "unused layer": (lambda: Wired(lambda m, x: m.a(x), a=nn.Linear(4, 3), b=nn.Linear(2, 2)), normal(4), "together"),
+    "tuple inputs": (TwoInputs, lambda: (normal(4)(), tokens()), "together"),
+    "dict inputs": (TwoInputs, lambda: {"tokens": tokens(), "values": normal(4)()}, "together"),
+    "one dict argument": (lambda: Wired(lambda m, x: m.a(x["x"]), a=nn.Linear(4, 3)), lambda: {"x": normal(4)()}, "together"),
+    "layer without a rule": (lambda: head(nn.Linear(4, 4), nn.PReLU(4)), normal(4), "alone"),
+    "weight used outside its layer": (lambda: Wired(lambda m, x: m.a(x).tanh() @ m.a.weight, a=nn.Linear(3, 3)), normal(3), "alone"),
+    "sequence first": (lambda: Wired(lambda m, x: m.a(x.transpose(0, 1)).tanh().sum(0), a=nn.Linear(4, 3)), normal(7, 4), "alone"),
+    "shared positions": (lambda: Wired(lambda m, x: (x + m.a(torch.arange(5)[None])).tanh().sum(1), a=nn.Embedding(5, 3)), normal(5, 3), "alone"),
+    "attention": (attention, normal(3, 4), "alone"),
+    "lstm": (lambda: Wired(lambda m, x: m.a(x)[0][:, -1], a=nn.LSTM(2, 3, batch_first=True)), normal(4, 2), "alone"),
 }  # fmt: skip
 
 
@@ -126,25 +126,21 @@ def network_of(model, loss=None):
 @pytest.mark.parametrize("name", CASES)
 def test_clipped_sum_and_its_derivative_match_a_loop(name, paths, smooth):
     torch.manual_seed(0)
-    build, draw, passage, fallbacks = CASES[name]
+    build, draw, passage = CASES[name]
     model, batch = build().double(), (draw(), torch.randint(3, (RECORDS,)))
     forward(model, {}, batch[0])  # Sizes the lazy layers.
     with sdpa_kernel(SDPBackend.MATH):
         network = network_of(model)
         gradients = inspect_network(network, batch).gradients
-        assert (type(gradients).__name__.lower(), len(network.sizes) - len(gradients.ruled)) == (
-            passage,
-            fallbacks,
-        )
-        assert gradients.maps_paths == (passage != "looped")
+        assert (type(gradients).__name__.lower(), gradients.maps_paths) == (passage, passage == "together")
 
         start = network.start()
         points = start + 0.3 * torch.randn(
             paths if gradients.maps_paths else 1, len(start), dtype=torch.float64
         )
         direction = torch.randn_like(points)
-        untaped = clipped_sum(gradients(points, batch), 1.5, smooth)
-        found = clipped_sum(gradients(points.requires_grad_(), batch), 1.5, smooth)
+        untaped = RecordGradients.clipped_sum(gradients, points, batch, 1.5, smooth)
+        found = RecordGradients.clipped_sum(gradients, points.requires_grad_(), batch, 1.5, smooth)
         expected = torch.stack([looped_sum(model, point, batch, 1.5, smooth) for point in points])
     assert not untaped.requires_grad
     torch.testing.assert_close(untaped, expected)
@@ -156,9 +152,16 @@ def test_clipped_sum_and_its_derivative_match_a_loop(name, paths, smooth):
 
 def test_linear_weights_get_no_per_record_gradient():
     network, batch = network_of(nn.Linear(4, 3).double()), (normal(4)(), torch.randint(3, (RECORDS,)))
-    weight, _ = inspect_network(network, batch).gradients(network.start().repeat(2, 1), batch)
+    [(weight, _)] = inspect_network(network, batch).gradients(network.start().repeat(2, 1), batch)
     assert not isinstance(weight, Dense)
     assert (weight.backprops.shape, weight.activations.shape) == ((2, RECORDS, 1, 3), (1, RECORDS, 1, 4))
+
+
+def test_linear_weights_keep_their_factors_when_records_pass_alone():
+    model, batch = nn.Sequential(nn.Linear(4, 3), nn.PReLU()), (normal(4)(), torch.randint(3, (RECORDS,)))
+    network = network_of(model.double())
+    [cohort] = inspect_network(network, batch).gradients(network.start()[None], batch)
+    assert [isinstance(part, Dense) for part in cohort] == [False, True, True]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
@@ -170,14 +173,18 @@ def test_either_reduction_gives_each_record_its_own_gradient(reduction):
     gradients = inspect_network(network, batch).gradients
     assert gradients.loss_is_mean == (reduction == "mean")
     expected = looped_sum(model, network.start().requires_grad_(), batch, 1.5, False)
-    torch.testing.assert_close(clipped_sum(gradients(network.start()[None], batch), 1.5, False)[0], expected)
+    torch.testing.assert_close(gradients.clipped_sum(network.start()[None], batch, 1.5, False)[0], expected)
 
 
 @pytest.mark.parametrize(
     ("model", "loss", "cause"),
     [
-        (Wired(lambda m, x: m.a(x - x.mean(0)), a=nn.Linear(4, 3)), None, "depends on the other records"),
-        (nn.Linear(4, 3), nn.CrossEntropyLoss(torch.tensor([1.0, 5, 9]).double()), "class weights"),
+        (
+            nn.Linear(4, 3),
+            lambda x, _: nn.functional.cross_entropy(x @ x.T, torch.arange(len(x))),
+            "in-batch",
+        ),
+        (nn.Linear(4, 3), lambda x, y: (x[:, 0] * (y > 0)).sum() / (y > 0).sum(), "clamp that count"),
         (nn.Linear(4, 3), nn.CrossEntropyLoss(reduction="none"), "one number"),
         (nn.Linear(5, 3), None, "fails on a batch"),
     ],

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from noiseplan.simulate.network.functional import Network
+from noiseplan.simulate.network.isolated import Isolated
 from noiseplan.simulate.objectives.kinds import HeldOutLoss
 from noiseplan.simulate.objectives.lanczos import root_times
 
@@ -61,6 +62,27 @@ def test_probabilities_are_not_mistaken_for_logits():
 
     objective, point, _ = held_out(loss, torch.arange(20) % 2)
     assert objective.scores(point[None]).mean().item() == pytest.approx(objective.values(point[None]).item())
+
+
+class Branching(nn.Linear):
+    """The records that take each branch depend on the weights."""
+
+    def forward(self, values):
+        return torch.stack([row if row[0] > 0 else row.tanh() for row in super().forward(values)])
+
+
+def test_records_alone_give_the_measures_of_whole_batches_where_those_keep_them_apart():
+    torch.manual_seed(0)
+    model, records = Branching(2, 3).double(), (torch.randn(20, 2).double(), torch.arange(20) % 3)
+    points, found = torch.randn(2, 9).double(), []
+    for wrap in (lambda network: network, Isolated):
+        network = wrap(Network(model, nn.CrossEntropyLoss(), list(model.parameters())))
+        loss = HeldOutLoss(network, records, True, 7)
+        distance = loss.squared_distance(points[:1], points[1:])
+        found.append(
+            [loss.measures(points, True), loss.gradient(points), loss.probe(points, [0, 1]), distance]
+        )
+    torch.testing.assert_close(*found)
 
 
 def test_root_of_the_positive_part():

@@ -1,4 +1,4 @@
-"""One odd record among many is found, wherever the seed puts it, and a sound loss is let through."""
+"""One odd record among many is found, wherever the seed puts it, and only then is the fast path left."""
 
 import pytest
 import torch
@@ -9,6 +9,8 @@ from torch.utils.data import TensorDataset
 import noiseplan as npl
 from noiseplan.models.problem import problem_of
 from noiseplan.simulate.network import screening
+from noiseplan.simulate.network.isolated import Isolated
+from noiseplan.simulate.training.record_gradients import Alone, Together
 
 RECORDS, TOKENS = 400, 48
 
@@ -84,6 +86,10 @@ def federated(model, loss, data):
     )
 
 
+def is_isolated(gradients):
+    return isinstance(gradients, Alone) and isinstance(gradients.network, Isolated) and gradients.loss_is_mean
+
+
 def opened(task, seed):
     with problem_of(task).simulate("loss", seed, npl.Options(), lambda runs: None) as simulation:
         return simulation.training.gradients
@@ -91,13 +97,12 @@ def opened(task, seed):
 
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("name", COUPLED)
-def test_a_rare_divisor_is_refused_on_every_seed(name, is_large, monkeypatch):
+def test_a_rare_divisor_is_found_on_every_seed(name, is_large, monkeypatch):
     if is_large:  # Too costly to pass every record through.
         monkeypatch.setattr(screening, "SCAN_WORK", 0)
     for seed in range(10):
         torch.manual_seed(seed)
-        with pytest.raises(npl.NoiseplanError, match=r'token_loss.*reduction="sum"'):
-            opened(recipe(*COUPLED[name]()), seed)
+        assert is_isolated(opened(recipe(*COUPLED[name]()), seed))
 
 
 def test_a_divisor_is_found_on_a_record_that_looks_like_any_other():
@@ -109,23 +114,18 @@ def test_a_divisor_is_found_on_a_record_that_looks_like_any_other():
         torch.manual_seed(seed)
         targets = torch.randn(RECORDS, 3)
         targets[37 * seed, 1] = 0.25
-        with pytest.raises(npl.NoiseplanError, match="depends on the other records"):
-            opened(recipe(nn.Linear(5, 3), loss, TensorDataset(torch.randn(RECORDS, 5), targets)), seed)
+        data = TensorDataset(torch.randn(RECORDS, 5), targets)
+        assert is_isolated(opened(recipe(nn.Linear(5, 3), loss, data), seed))
 
 
-def test_a_design_that_simulates_nothing_refuses_too():
-    torch.manual_seed(0)
-    with pytest.raises(npl.NoiseplanError, match="depends on the other records"):
-        npl.design(recipe(*COUPLED["1% ignored"]()), npl.Budget(rho=1), "uniform")
-
-
-@pytest.mark.parametrize("kind", [nn.Linear, Noisy])
-def test_the_remedies_are_let_through(kind):
+@pytest.mark.parametrize(("kind", "way"), [(nn.Linear, Together), (Noisy, Alone)])
+def test_a_loss_that_keeps_records_apart_takes_the_fast_path_if_it_can_be_checked(kind, way):
     for seed in range(5):
         torch.manual_seed(seed)
         model, data = nn.Sequential(kind(5, 16), nn.ReLU(), nn.Linear(16, 4)), labelled(-100, 40)
-        assert opened(recipe(model, npl.token_loss, data), seed).loss_is_mean
-        assert not opened(recipe(model, nn.CrossEntropyLoss(reduction="sum"), data), seed).loss_is_mean
+        for loss, is_mean in (npl.token_loss, True), (nn.CrossEntropyLoss(reduction="sum"), False):
+            gradients = opened(recipe(model, loss, data), seed)
+            assert (type(gradients), gradients.loss_is_mean) == (way, is_mean)
 
 
 def test_token_loss_is_let_through_on_padded_texts():

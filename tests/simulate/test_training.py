@@ -73,10 +73,11 @@ def train_for_real(recipe, batches):
 def check_against_torch(recipe, simulate, **options):
     with simulate(recipe, **options) as simulation:
         training = simulation.training
-        start, end = training.parameters(training.start(1))[0], Run(training, 2, lambda step: 0).final()
+        paths = 1 + training.gradients.maps_paths
+        start, end = training.parameters(training.start(1))[0], Run(training, paths, lambda step: 0).final()
     expected = train_for_real(recipe, [training.batch(step) for step in range(recipe.steps)])
     assert (expected - start).norm() > 0.01
-    torch.testing.assert_close(end, expected.expand(2, -1), rtol=1e-8, atol=1e-9)
+    torch.testing.assert_close(end, expected.expand(paths, -1), rtol=1e-8, atol=1e-9)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -17,7 +17,7 @@ from noiseplan.allocate.selection.choosing import choose_by_simulation
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.allocate.spending import Spending
-from noiseplan.errors import DivergenceError, TooLargeError
+from noiseplan.errors import DivergenceError, NoDerivativeError, TooLargeError
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Geometry
 
@@ -101,6 +101,8 @@ class BaseDesigner(ABC):
             measured = response.propagation(uniform, probes, width)
         except DivergenceError:  # The check then fails.
             pass
+        except NoDerivativeError as error:
+            shortfall = str(error)
         except TooLargeError:
             shortfall = "The run's derivative does not fit in Options(memory=), and was not measured."
         self.on_stage(f"checking {name}")

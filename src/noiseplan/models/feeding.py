@@ -15,17 +15,22 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.losses import token_loss
 from noiseplan.gradients.validation import trained_by
 from noiseplan.models.batch_forms import Split, own_loss, splits
-from noiseplan.simulate.batches import UNSTACKABLE, Batch, Collated, collate
+from noiseplan.simulate.batches import SIZED_AT_ONCE, UNSTACKABLE, Batch, Collated, collate, take
 from noiseplan.simulate.network.collating import Collating, collated_loss
 from noiseplan.simulate.network.copying import copy_of
 from noiseplan.simulate.network.functional import ModelCall
-from noiseplan.simulate.network.trials import MODEL_FAILURES, TRIAL_RECORDS, is_close, naming_failures
+from noiseplan.simulate.network.kernels import full_precision
+from noiseplan.simulate.network.opening import shared_network
+from noiseplan.simulate.network.trials import MODEL_FAILURES, TRIAL_RECORDS, naming_failures
 from noiseplan.simulate.randomness import seeded
+from noiseplan.training.batches.collation import Collator
 
 if TYPE_CHECKING:
     from noiseplan.models.recipe import Recipe
 
 Loss = Callable[..., Tensor]
+PADDING_TOLERANCE = 1e-5
+"""The share by which rounding may change a padded record's loss."""
 
 
 class Feed(NamedTuple):
@@ -33,6 +38,8 @@ class Feed(NamedTuple):
     loss: Loss
     records: Any
     """What `collate` reads."""
+    equivalents: tuple[Loss, ...] = ()
+    """What a model's own loss may amount to. These show their logits, for a temperature and a curvature."""
 
 
 @dataclass(frozen=True)
@@ -88,48 +95,62 @@ def feed_of(recipe: "Recipe") -> Feed:
     read, loss = batches_of(recipe)
     if not isinstance(read, Reader):
         return Feed(recipe.model, loss, recipe.public_data)
-    count = len(recipe.public_data)
-    if all(_has_rows(read(list(range(size))), size) for size in (2, 3)):
-        return Feed(recipe.model, loss, Collated(count, read, read.record_bytes))
-    held = replace(read, record=cache(read.record))
+    count, alone = len(recipe.public_data), _as_in_training(read, recipe.model)
+    equivalents: tuple[Loss, ...] = () if recipe.loss else (token_loss, partial(token_loss, shift=True))
+    has_rows = all(_has_rows(read(list(range(size))), size) for size in (2, 3))
+    if has_rows and (not recipe.collate_fn or _rows_are_records(recipe, loss, read, alone)):
+        return Feed(recipe.model, loss, Collated(count, read, read.record_bytes), equivalents)
+    model = Collating(recipe.model, replace(read, record=cache(read.record)), alone)
     numbers = Collated(count, lambda rows: (torch.tensor(rows), ()), read.record_bytes)
-    return Feed(Collating(recipe.model, held), collated_loss(loss), numbers)
+    return Feed(model, collated_loss(loss), numbers, tuple(map(collated_loss, equivalents)))
+
+
+def _as_in_training(read: Reader, model: nn.Module) -> Reader:
+    """For a single record, whose padded length then depends on its own length alone."""
+    heights = {layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    limits = frozenset(height - spare for height in heights for spare in (0, 2))
+    collator = Collator(read.collate_fn or _stacked, limits)
+    return replace(read, collate_fn=lambda records: collator(records, [records])[0])
+
+
+@torch.no_grad()
+def _rows_are_records(recipe: "Recipe", loss: Loss, read: Reader, alone: Reader) -> bool:
+    """Whether the shortest records have the same loss among others as alone. One batch can then hold all."""
+    rows = list(range(min(len(recipe.public_data), SIZED_AT_ONCE)))
+    whole, shortest = read(rows), sorted(rows, key=lambda row: read.record_bytes([row]))[:TRIAL_RECORDS]
+    # Each record twice, since a model that squeezes its output fails on a batch of one.
+    twice = torch.zeros(2, dtype=torch.long, device=read.device)
+    pairs = [(take(whole, twice + row), take(alone([row]), twice)) for row in shortest]
+    if all(all(map(torch.equal, *map(tree_leaves, pair))) for pair in pairs):
+        return True
+    opened = shared_network(recipe.model, loss, trained_by(recipe.optimizer), 0, distributed=False)
+    with opened as (network, _), network.evaluating(), full_precision(), naming_failures():
+        point = network.start()
+        point += 0.01 * torch.randn_like(point)  # A head that starts at zero would hide any difference.
+        losses = [
+            torch.stack([network.loss_at(point, each) for each in side]) for side in zip(*pairs, strict=True)
+        ]
+    return torch.allclose(losses[0], losses[1], rtol=PADDING_TOLERANCE, equal_nan=True)
 
 
 @torch.no_grad()
 def _found_by_trial(recipe: "Recipe", read: Reader) -> tuple[Reader, Loss]:
     """The first split on which the model and the loss run."""
-    ways = splits(read([0, 1]), recipe.model, recipe.loss is None)
+    ways, loss = splits(read([0, 1]), recipe.model, recipe.loss is None), recipe.loss or own_loss
     if recipe.loss and len(ways) == 1:
-        return replace(read, split=ways[0]), recipe.loss
+        return replace(read, split=ways[0]), loss
     call = ModelCall(copy_of(recipe.model, recipe.model.parameters()).eval())
     failures = []
     with seeded(read.device, 0), naming_failures():
         for split in ways:
             inputs, targets = split(read([0, 1]))
             try:
-                (recipe.loss or own_loss)(call(inputs), targets)
+                loss(call(inputs), targets)
             except (NoiseplanError, *MODEL_FAILURES) as error:
                 failures.append(error)
             else:
-                read = replace(read, split=split)
-                return read, recipe.loss or _record_by_record(call, read)
+                return replace(read, split=split), loss
         raise failures[0]
-
-
-def _record_by_record(call: ModelCall, read: Reader) -> Loss:
-    """The loss that each record has alone. A model's own may divide by its batch's count of tokens."""
-    # Each record twice, since a model that squeezes its output fails on a batch of one.
-    batches = [read([row, row]) for row in range(TRIAL_RECORDS)]
-    runs = [(call(inputs), targets) for inputs, targets in batches]
-    own = torch.stack([own_loss(outputs).reshape(()) for outputs, _ in runs]).nan_to_num()
-    for loss in (token_loss, partial(token_loss, shift=True)):
-        try:
-            if is_close(torch.stack([loss(*run) for run in runs]), own):
-                return loss
-        except (NoiseplanError, *MODEL_FAILURES):  # It is no cross-entropy of these logits.
-            break
-    return own_loss
 
 
 def _stacked(records: list[Any]) -> Any:

@@ -52,8 +52,8 @@ class Recipe:
     Designing reads these objects as they are then, and changes none of them.
 
     Args:
-        loss: `loss(outputs, targets)` is the mean, or the sum, of a loss for each record. None means that
-            the model returns its loss, and each record's is what the model returns for it alone.
+        loss: `loss(outputs, targets)`, a mean or a sum over a batch. None means that the model returns its
+            loss. A record's gradient is what the model and the loss give on a batch of that record alone.
         optimizer: At the rate that suits uniform noise. Any but SGD, Adam, AdamW or RMSprop keeps that noise.
         scheduler: Stepped as `scheduler_interval` says.
         public_data: Records to simulate on: `(inputs, target)` pairs, dicts, or whatever `collate_fn` takes.
@@ -70,7 +70,7 @@ class Recipe:
         public_inputs: Inputs with no targets, which show a geometry its directions before the run.
 
     Raises:
-        NoiseplanError: If a part is unsupported, or would let records affect each other's gradients.
+        NoiseplanError: If a part is unsupported, or would keep statistics of the records.
 
     >>> import noiseplan as npl, torch
     >>> model, sampling = nn.Linear(5, 2), npl.Poisson(batch_size=100, records=10_000)
@@ -127,13 +127,13 @@ class Recipe:
 
 
 def _loss_is_mean(recipe: Recipe) -> bool:
-    trained, (model, loss, public) = trained_by(recipe.optimizer), feed_of(recipe)
+    trained, (model, loss, public, equivalents) = trained_by(recipe.optimizer), feed_of(recipe)
     rows = [*range(TRIAL_RECORDS), *random_rows(public, 0, Options().memory // 4)]
     records = collate(public, rows, trained[0].device)
     with shared_network(model, loss, trained, 0, distributed=False) as (network, _):
         if INSPECTED_COPIES * sum(parameter.nbytes for parameter in trained) > Options.memory:
             return keeps_its_size(network, records)
-        return inspect_network(network, records).gradients.loss_is_mean
+        return inspect_network(network, records, equivalents).gradients.loss_is_mean
 
 
 @contextmanager
@@ -151,11 +151,11 @@ def _simulated(
     copies = 1 + max(len(moment_names(group)) for group in groups)
     # For a record of no size, so that too large a model is refused before it is copied and tried.
     least = Resources(options.memory * 3 // 4, recipe.steps, 1, 0, point_bytes, copies * point_bytes, False)
-    model, loss, public = feed_of(recipe)
+    model, loss, public, equivalents = feed_of(recipe)
     with shared_network(model, loss, trained, seed, options.distributed) as (network, team):
         data = PublicData.read(public, seed, trained[0].device, options.memory // 4)
         network.masks = hook_masks(trained)
-        found = inspect_network(network, data.whole())
+        found = inspect_network(network, data.whole(), equivalents)
         wanted = options.batch_size or design_batch_size(recipe.sampling.batch_size, found.record_work)
         design_batch = min(wanted, records_in(data.training))
         resources = replace(
@@ -163,6 +163,7 @@ def _simulated(
             design_batch=design_batch,
             record_bytes=found.record_bytes,
             maps_paths=found.gradients.maps_paths,
+            missing_derivative=found.missing_derivative,
         )
         training = Training(
             found.gradients,
@@ -183,16 +184,15 @@ def _simulated(
 
 
 def _checked_parts(recipe: Recipe) -> Parts:
+    if isinstance(recipe.optimizer, list | tuple):
+        raise NoiseplanError(
+            "A Recipe takes one optimizer. Describe the run with one that holds every trained parameter, "
+            'design with method="uniform" if their rules differ, and give make_private the list.'
+        )
     loss, is_simulated = own_loss if recipe.loss is None else recipe.loss, recipe.public_data is not None
     period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
     parts = Parts(recipe.model, loss, recipe.optimizer, recipe.scheduler, is_simulated, recipe.steps, period)
     check_layers(recipe.model, [mixes_records, keeps_statistics, is_scripted])
-    divides_by_weights = isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and loss.weight is not None
-    if divides_by_weights and loss.reduction == "mean":  # type: ignore[union-attr]
-        raise NoiseplanError(
-            "A loss with class weights divides by the weights in its batch, so one record changes the "
-            'gradients of the others. Build it with reduction="sum".'
-        )
     if not (recipe.collate_fn is None or callable(recipe.collate_fn)):
         raise NoiseplanError("collate_fn must be a function from a list of records to a batch, or None.")
     if isinstance(recipe.public_data, Units):

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.validation import check_covered, check_layers, describe, trained_by
+from noiseplan.gradients.validation import check_covered, check_layers, trained_by
 from noiseplan.models.feeding import batches_of
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.notes import DesignNotes
@@ -17,36 +17,34 @@ from noiseplan.privacy.sampling import AnyBatches
 from noiseplan.simulate.network.copying import copy_of, start_training
 from noiseplan.simulate.network.functional import ModelCall
 from noiseplan.simulate.network.trials import MODEL_FAILURES, TRIAL_RECORDS
+from noiseplan.simulate.randomness import seeded
 
 if TYPE_CHECKING:
     from noiseplan.models.recipe import Recipe
 
 
 def training_refusal(recipe: "Recipe") -> str | None:
-    """Why `make_private` would refuse the recipe. Without public data, only its structure can tell."""
-    batches = None if recipe.public_data is None else batches_of(recipe)
+    """Why training would refuse the recipe. Without public data, only its structure can tell."""
     try:
         check_layers(recipe.model)
-        check_covered(recipe.model, trained_by(recipe.optimizer))
-        # A replaced forward may close over the user's own layers, which a copy would then train.
-        is_patched = any("forward" in vars(layer) for layer in recipe.model.modules())
-        if batches and not is_patched:
-            _take_one_step(recipe, *batches)
-        else:
-            _check_attention(recipe.model)
+        check_covered(recipe.model, trained := trained_by(recipe.optimizer))
     except NoiseplanError as error:
         return f"make_private will refuse this recipe. {error}"
+    # A replaced forward may close over the user's own layers, which a copy would then train.
+    if recipe.public_data is None or any("forward" in vars(layer) for layer in recipe.model.modules()):
+        return None
+    batches = batches_of(recipe)
+    try:
+        with seeded(trained[0].device, 0):
+            _take_one_step(recipe, *batches)
+    except NoiseplanError as error:
+        return (
+            f"make_private will refuse this recipe in a hand-written loop. {error} If the cause is in the "
+            "loss, PlanTrainer, Lightning and tune still train it: they give the loss one record at a time."
+        )
     except MODEL_FAILURES:  # The design's own checks name a model that fails on these records.
         pass
     return None
-
-
-def _check_attention(model: nn.Module) -> None:
-    """Training finds this at its first step, and a design may have no records to take one on."""
-    for name, layer in model.named_modules():
-        is_time_first = isinstance(layer, nn.MultiheadAttention) and not layer.batch_first
-        if is_time_first and any(p.requires_grad for p in layer.parameters()):
-            raise NoiseplanError(f"{describe(name, layer)} needs the batch first. Pass batch_first=True.")
 
 
 def _take_one_step(recipe: "Recipe", read: Callable[[list[int]], Any], loss: Callable[..., Tensor]) -> None:

@@ -77,7 +77,7 @@ def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shap
     if not blocks or (recipe.public_data is None and recipe.public_inputs is None):
         return [Shapeable(block.name, block.width) for block in blocks]
     is_labelled = recipe.public_inputs is None
-    model, loss, records = (
+    model, loss, records, _ = (
         feed_of(recipe) if is_labelled else Feed(recipe.model, own_loss, _unlabelled(recipe))
     )
     record_bytes = 4 * MIXES * sum(block.width for block in blocks)

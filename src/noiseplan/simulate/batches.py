@@ -60,7 +60,7 @@ def take(batch: Batch, rows: Tensor | slice | None) -> Batch:
         if isinstance(inputs, Tensor) and isinstance(targets, Tensor):  # Spares a tree walk at each step.
             return inputs.index_select(0, rows), targets.index_select(0, rows)
         return tree_map(lambda values: values.index_select(0, rows), batch)
-    return tree_map(lambda values: values[rows], batch)
+    return tree_map(lambda values: values[rows].contiguous(), batch)  # A model may call `view`.
 
 
 def pieces(batch: Batch, size: int) -> list[Batch]:

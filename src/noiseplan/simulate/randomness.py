@@ -1,5 +1,6 @@
 """Design-time randomness, regenerated from seeds. None of it is ever used in private training."""
 
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
@@ -50,11 +51,16 @@ def global_generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]
 
 
-def global_states(device: torch.device) -> list[Tensor]:
-    return [generator.get_state() for generator in global_generators(device)]
+def global_states(device: torch.device) -> list[object]:
+    """To compare. A model may also draw from Python, or from NumPy as SpecAugment does."""
+    _, keys, *place = np.random.get_state()  # noqa: NPY002
+    states = (generator.get_state().numpy().tobytes() for generator in global_generators(device))
+    return [*states, random.getstate(), np.asarray(keys).tobytes(), place]
 
 
 def seed_globally(device: torch.device, seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
     for generator in global_generators(device):
         generator.manual_seed(seed)
 
@@ -62,12 +68,15 @@ def seed_globally(device: torch.device, seed: int) -> None:
 @contextmanager
 def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Seed the global generators, and give them back as they were."""
-    states = global_states(device)
+    states = {generator: generator.get_state() for generator in global_generators(device)}
+    pythons, numpys = random.getstate(), np.random.get_state()  # noqa: NPY002
     seed_globally(device, derived_seed(Stream.DROPOUT, seed))
     try:
         yield
     finally:
-        for generator, state in zip(global_generators(device), states, strict=True):
+        random.setstate(pythons)
+        np.random.set_state(numpys)  # noqa: NPY002
+        for generator, state in states.items():
             generator.set_state(state)
 
 

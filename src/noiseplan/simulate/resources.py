@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from noiseplan.errors import TooLargeError
+from noiseplan.errors import NoDerivativeError, TooLargeError
 
 STEP_WORK = 2_500_000
 """Multiplications in a design batch's forward pass, above which the batch is made smaller."""
@@ -34,11 +34,17 @@ class Resources:
     point_bytes: int
     state_bytes: int
     maps_paths: bool
+    missing_derivative: str | None = None
 
     def __post_init__(self) -> None:
         self._require(2 * WORKING_COPIES * (self.record_bytes + self._update_bytes), "One simulated path")
 
     def check_sweep(self) -> None:
+        if self.missing_derivative:
+            raise NoDerivativeError(
+                f"The run's derivative was not measured, since the model has no second derivative "
+                f"({self.missing_derivative})."
+            )
         self._require(2 * self._checkpoint_bytes, "The derivative of a simulated path")
 
     def _require(self, least: int, subject: str) -> None:

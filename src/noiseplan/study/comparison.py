@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from noiseplan.allocate.base import SELECTING
-from noiseplan.errors import DivergenceError, NoiseplanError, TooLargeError
+from noiseplan.errors import DivergenceError, NoDerivativeError, NoiseplanError, TooLargeError
 from noiseplan.models.problem import Extent, Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.planner import design
@@ -119,6 +119,8 @@ def examine(
     asked = first, plan.budget, (), notes.objective, floor, notes.seed
     try:
         study = compare(*asked, plans={name: plan}, transfer=transfer, options=options, progress=progress)
+    except NoDerivativeError:
+        return _unmeasured(problem, plan, seconds, "for a study without a second derivative")
     except TooLargeError:
         return _unmeasured(problem, plan, seconds, "for a study within the memory limit")
     rows = tuple(replace(row, design_seconds=seconds) if row.method == name else row for row in study.rows)

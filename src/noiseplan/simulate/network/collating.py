@@ -1,6 +1,10 @@
-"""For batches with no row for each record, such as flat ids with offsets: each is collated when it is run."""
+"""For batches whose rows are not what each record is alone, as with offsets or left padding.
+
+Each is collated when it is run.
+"""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -8,17 +12,20 @@ from torch import Tensor, nn
 from noiseplan.simulate.batches import Batch
 from noiseplan.simulate.network.functional import ModelCall
 
+Read = Callable[[list[int]], Batch]
+
 
 class Collating(nn.Module):
-    """Takes the numbers of records, and returns the model's outputs on them with their targets."""
+    """Takes the numbers of records, or their batch, and returns the model's outputs with the targets."""
 
-    def __init__(self, model: nn.Module, read: Callable[[list[int]], Batch]) -> None:
+    def __init__(self, model: nn.Module, read: Read, alone: Read) -> None:
         super().__init__()
         self.model, self.training = model, model.training
         self.read = lambda rows: read(rows)  # A copy of the model shares a function, and so the records.
+        self.alone = cache(lambda row: alone([row]))
 
-    def forward(self, rows: Tensor) -> tuple[Any, Any]:
-        inputs, targets = self.read(rows.tolist())
+    def forward(self, rows: Tensor | Batch) -> tuple[Any, Any]:
+        inputs, targets = self.read(rows.tolist()) if isinstance(rows, Tensor) else rows
         return ModelCall(self.model)(inputs), targets
 
 

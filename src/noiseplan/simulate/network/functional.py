@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.masks import kept_by_hooks, padding_rows, users_hooks
 from noiseplan.gradients.rules import rule_for
-from noiseplan.simulate.network.bags import PlainBags
 from noiseplan.simulate.network.copying import copy_of, start_training
 from noiseplan.simulate.network.kernels import unfused
 from noiseplan.simulate.network.layout import CrossEntropyByFeature, linear_by_feature
 from noiseplan.simulate.network.pooling import PoolingByChannel
+from noiseplan.simulate.network.unfusing import Unfusing, needs_unfusing
 
 
 class Slot(NamedTuple):
@@ -77,7 +77,7 @@ class Network:
         self.masks: dict[int, Tensor] = {}
         """For some parameters, by position: the only entries that get a gradient."""
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
-        self._has_bags = any(isinstance(layer, nn.EmbeddingBag) for layer in model.modules())
+        self._needs_unfusing = any(map(needs_unfusing, model.modules()))
         self._may_pool = trained[0].is_cpu and any(isinstance(layer, nn.Conv2d) for layer in model.modules())
         is_patched = any("forward" in vars(layer) for layer in model.modules())
         self._twins = list(zip(model.modules(), self.module.modules(), strict=True)) if is_patched else []
@@ -113,19 +113,27 @@ class Network:
         return [piece.reshape((*flat.shape[:-1], *shape)) for piece, shape in pieces]
 
     def outputs(self, parameters: Sequence[Tensor], inputs: Any) -> Any:
+        masked = list(parameters)
+        for index, mask in self.masks.items():
+            masked[index] = masked[index].where(mask, masked[index].detach())
+        self.place(masked)
+        with self.running():
+            return self._call(inputs)
+
+    def place(self, parameters: Sequence[Tensor]) -> None:
         # The copy is ours alone, so nothing needs restoring: a fraction of functional_call's cost.
         for layer, name, index in self.slots:
-            values = parameters[index]
-            if index in self.masks:
-                values = values.where(self.masks[index], values.detach())
-            layer._parameters[name] = values  # type: ignore[assignment]
+            layer._parameters[name] = parameters[index]  # type: ignore[assignment]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
         with (
             unfused() if self._is_recurrent and torch.is_grad_enabled() else nullcontext(),
-            PlainBags() if self._has_bags else nullcontext(),
+            Unfusing() if self._needs_unfusing else nullcontext(),
             PoolingByChannel() if self._may_pool else nullcontext(),
             self._lending() if self._twins else nullcontext(),
         ):
-            return self._call(inputs)
+            yield
 
     @contextmanager
     def _lending(self) -> Iterator[None]:

@@ -2,16 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import backends
+from torch.utils import checkpoint
 
 
 @contextmanager
 def unfused() -> Iterator[None]:
     """Fused recurrent kernels have no second derivative, and cuDNN's have no first in eval mode."""
     with _switched(backends.mkldnn, "enabled", False), _switched(backends.cudnn, "enabled", False):
+        yield
+
+
+@contextmanager
+def without_checkpoints() -> Iterator[None]:
+    """A checkpointed block runs once. By its second run, the model would hold another step's parameters."""
+
+    def unrecorded(block: Any, *_: Any, **__: Any) -> Iterator[None]:
+        yield
+
+    direct = SimpleNamespace(apply=lambda block, _, *arguments: block(*arguments))
+    with (
+        _switched(checkpoint, "_checkpoint_without_reentrant_generator", unrecorded),
+        _switched(checkpoint, "CheckpointFunction", direct),
+    ):
         yield
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from noiseplan.simulate.network.functional import Network
+from noiseplan.simulate.network.kernels import without_checkpoints
 from noiseplan.simulate.randomness import seeded
 from noiseplan.simulate.team import Team, joined
 
@@ -31,4 +32,5 @@ def _design_settings(device: torch.device, seed: int) -> Iterator[None]:
     """On exit, torch's global state is as it was. Fused attention is off, having no second derivative."""
     with seeded(device, seed), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        yield
+        with without_checkpoints():
+            yield

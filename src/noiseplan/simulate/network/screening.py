@@ -1,4 +1,4 @@
-"""Searches the public data for the rare record that breaks the loss, or that changes others' gradients."""
+"""Searches the public data for a rare record that changes others' gradients, and so rules out a fast path."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

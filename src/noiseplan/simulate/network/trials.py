@@ -35,7 +35,7 @@ def draws_randomness(network: Network, point: Tensor, batch: Batch) -> bool:
         raise NoiseplanError("The loss must return one number for a batch: the mean or the sum over records.")
     if not loss.isfinite():
         raise NoiseplanError(f"The loss is {loss.item()} on public records before any training.")
-    return not all(map(torch.equal, before, global_states(point.device)))
+    return before != global_states(point.device)
 
 
 def record_work(network: Network, pair: Batch) -> int:

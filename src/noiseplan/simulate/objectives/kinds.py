@@ -6,10 +6,11 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
+from noiseplan.gradients.trees import flattened
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
 from noiseplan.simulate.network.functional import Network
+from noiseplan.simulate.network.isolated import Isolated
 from noiseplan.simulate.objectives.lanczos import root_times
 from noiseplan.simulate.objectives.logits import Marking, Sharpened
 from noiseplan.simulate.randomness import normal
@@ -138,8 +139,9 @@ class HeldOutLoss:
     @torch.no_grad()
     def _marks(self, point: Tensor, batch: Batch) -> tuple[int, int]:
         parameters = self.network.split(point)
+        size = 1 if isinstance(self.network, Isolated) else self.piece_size  # No count leaves the map.
         with Marking() as marking:
-            for inputs, targets in pieces(batch, self.piece_size):
+            for inputs, targets in pieces(batch, size):
                 self.network.loss(self.network.outputs(parameters, inputs), targets)
         return marking.right, marking.asked
 
@@ -165,7 +167,7 @@ class HeldOutLoss:
         for piece in pieces(self.records, self.piece_size):
             with network.evaluating():
                 ends = [network.outputs(network.split(point), piece[0]) for point in (first, second)]
-            found = [network.loss(outputs, piece[1]).sum() for outputs in (*ends, tree_map(_middle, *ends))]
+            found = [network.loss(outputs, piece[1]).sum() for outputs in (*ends, _middle(*ends))]
             losses += torch.stack(found) * self._divisor(piece)
         excess = losses[:2].mean() - losses[2]
         is_round_off = excess.abs() < ROUND_OFF * torch.finfo(excess.dtype).eps * losses[2].abs()
@@ -190,13 +192,14 @@ class HeldOutLoss:
     def _gauss_newton(self, point: Tensor, batch: Batch, seed: int) -> Tensor:
         """J^T H^(1/2) z, for the outputs' Jacobian J and the summed loss's Hessian H in the outputs."""
         point = point.detach().requires_grad_()
-        leaves, structure = tree_flatten(self.network.outputs(self.network.split(point), batch[0]))
+        found, rebuilt = flattened(self.network.outputs(self.network.split(point), batch[0]))
+        leaves = list(found)
         live = [index for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
         outputs = torch.cat([leaves[index].reshape(-1) for index in live])
         free = outputs.detach().requires_grad_()
         for index, part in zip(live, free.split([leaves[index].numel() for index in live]), strict=True):
             leaves[index] = part.view_as(leaves[index])
-        loss = self.network.loss(tree_unflatten(leaves, structure), batch[1]).sum() * self._divisor(batch)
+        loss = self.network.loss(rebuilt(leaves), batch[1]).sum() * self._divisor(batch)
         [slope] = torch.autograd.grad(loss, free, create_graph=True)
         if not slope.requires_grad:
             return torch.zeros_like(point)
@@ -207,5 +210,7 @@ class HeldOutLoss:
         return torch.autograd.grad(outputs, point, root_times(curvature, normal(seed, free.shape, point)))[0]
 
 
-def _middle(first: object, second: Tensor) -> object:
-    return (first + second) / 2 if isinstance(first, Tensor) and first.is_floating_point() else first
+def _middle(first: object, second: object) -> object:
+    leaves, rebuilt = flattened(first)
+    pairs = zip(leaves, flattened(second).branches, strict=True)
+    return rebuilt([(x + y) / 2 if isinstance(x, Tensor) and x.is_floating_point() else x for x, y in pairs])

@@ -47,7 +47,7 @@ class Training(Descent):
         sums = [partial(self._clipped_sum, piece, seed) for piece, seed in self.pieces(batch, step)]
         return summed(sums, self.parameters(state)) * (self.batch_size / records_in(batch) / self.clip)
 
-    def record_gradients(self, point: Tensor, batch: Batch, seed: int) -> list[Gradients]:
+    def record_gradients(self, point: Tensor, batch: Batch, seed: int) -> list[list[Gradients]]:
         self._seed_dropout(seed)
         return self.gradients(point, batch)
 

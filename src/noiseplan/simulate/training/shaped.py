@@ -1,6 +1,7 @@
 """Simulated training in a plan's geometry. It runs forward only: no plan is fitted along it."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -45,8 +46,9 @@ class ShapedRun(Run):
         """A whole batch's clipped sum, in clips, and its summed moments."""
         training, batch = self.dynamics, self.dynamics.batch(step)
         sums, moments = torch.zeros_like(point), point.new_zeros(())
-        for piece, seed in training.pieces(batch, step):
-            found = dict(enumerate(training.record_gradients(point, piece, seed)))
+        pieces = (training.record_gradients(point, *piece) for piece in training.pieces(batch, step))
+        for cohort in chain.from_iterable(pieces):
+            found = dict(enumerate(cohort))
             whitened, told = shaper.whiten(found, step, training.clip)
             clipped = clipped_sums(list(whitened.values()), training.clip, training.smooth_clip)
             parts = shaper.part(dict(zip(whitened, clipped, strict=True)))
