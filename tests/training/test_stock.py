@@ -1,6 +1,7 @@
 """Stock architectures train as the loop over single records does, and the manual says by which path."""
 
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,3 +41,11 @@ def test_a_stock_model_equals_the_loop_over_records(name, groups):
     messages = [str(each.message) for each in seen if "one record at a time" in str(each.message)]
     assert len(groups) == 7 if name in LOOPED else len(groups) <= 2, groups  # padded and not
     assert len(messages) == (name in LOOPED), messages
+
+
+def test_the_manuals_table_names_each_models_path():
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    for kind in {stock.kind for stock in STOCK.values()}:
+        names = [name for name, stock in STOCK.items() if stock.kind == kind]
+        mapped, looped = (", ".join(x for x in names if (x in LOOPED) == side) for side in (False, True))
+        assert f"| {kind} | {mapped} | {looped} |".replace("|  |", "| |") in page
