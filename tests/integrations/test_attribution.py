@@ -50,7 +50,7 @@ def sorted_for_packing(model, h, x):
 
 @pytest.mark.parametrize("features", [sorted_for_packing, lambda m, h, x: h.softmax(0).mean(1)])
 def test_a_method_that_mixes_records(features, check):
-    with pytest.raises(NoiseplanError, match="`s[a-z]+`.*records of a batch apart"):
+    with pytest.raises(NoiseplanError, match=r"`s[a-z]+`.*records of a batch apart"):
         check(reading(features, rnn=DPGRU(WIDTH, WIDTH)), run=around_forward, sizes=(7,))
 
 

@@ -119,7 +119,7 @@ def test_the_size_of_a_batch_does_not_decide_who_overflows(monkeypatch):
 
 
 def plant_whole_batch_losses(monkeypatch):
-    """The loop's operations run as they were asked for, and the backward pass starts from the batch's mean."""
+    """The loop's operations run as asked, and the backward pass starts from the batch's mean."""
     monkeypatch.setattr(Follower, "run", lambda _, call: call())
     monkeypatch.setattr(backward, "own_losses", lambda follower, loss, _: loss * follower.numbers.rows)
 

@@ -132,7 +132,7 @@ class Program:
 
 @cache
 def datasets():
-    """The crowd's records are alike, so whatever one record does to the others adds up. It also moves them."""
+    """The crowd's records are alike, so what one record does to the others adds up. It also moves them."""
     stream = torch.Generator().manual_seed(0)
     crowd = torch.tensor([0.2, 0.9, 0.4, 0.7]) + 0.05 * torch.randn(RECORDS, WIDTH, generator=stream)
     odd = torch.tensor([[2.5, -1.5, 0.6, 0.1]])

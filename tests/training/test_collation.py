@@ -190,7 +190,7 @@ def test_text_is_tokenised_by_the_model_or_the_collator_and_not_by_the_loop():
 
     texts, model = ["1 2 3", "4 5 6", "7 8 1"], reader(lambda m, x: m.head(m.words(encoded(x))))
     assert error(model, texts, lambda m, x: m(x).square().mean()) < 1e-4
-    with pytest.raises(NoiseplanError, match="the batch's text.*collate_fn"):
+    with pytest.raises(NoiseplanError, match=r"the batch's text.*collate_fn"):
         by_training(tagger(), texts, lambda m, x: tagged(m, encoded(x)), 1.0)
 
 

@@ -234,7 +234,7 @@ def test_a_divisor_that_may_be_either_must_agree_with_the_plan():
     def loss(model, batch, divisor=64):
         return model(batch[0].view(len(batch[0]), -1)).square().sum() / divisor
 
-    with pytest.raises(NoiseplanError, match="comes out as a sum .* the plan says mean"):
+    with pytest.raises(NoiseplanError, match=r"comes out as a sum .* the plan says mean"):
         by_training(network(), records(65), loss, 1.0)
 
 

@@ -30,7 +30,7 @@ def released(model, plan):
 
 
 def by_training(model, data, loss, clip, plan=None, **options):
-    """`loss(model, batch)` is the hand-written loop's. The weights stay, and the last step's sum is returned."""
+    """`loss(model, batch)` is the hand-written loop's. The weights stay. Returns the last step's sum."""
     plan = plan or everyone(len(data), clip)
     private, optimizer, loader = make_private(
         plan, model, torch.optim.SGD(trained(model), 0), data, **options

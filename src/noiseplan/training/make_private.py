@@ -62,8 +62,8 @@ def make_private(
     Args:
         plan: From `design` or `Plan.load`.
         model: Trained in place. For several processes, wrap it in DistributedDataParallel first.
-        optimizer: A torch optimizer over all the model's trainable parameters, or a list of several that share
-            them out. One optimizer is returned, which steps them all.
+        optimizer: A torch optimizer over all the model's trainable parameters, or a list of several that
+            share them out. One optimizer is returned, which steps them all.
         dataset: The private records, with a length and indices, or `Units` of them. Every process passes all.
         scale_lr: Multiplies the learning rate by `plan.lr_scale` inside each update, whatever scheduler sets
             it. Give the optimizer the rate that suits uniform noise. With "advised", the run is at

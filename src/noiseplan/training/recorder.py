@@ -219,7 +219,7 @@ class Recorder:
         )
 
     def afresh(self, function: Callable[..., Any], args: Any, kwargs: Any, owner: nn.Module) -> Any:
-        """`apart`, for a method of a module that holds the model, after the loop has run it on the whole batch."""
+        """`apart`, for a method of a module that holds the model, after it has run on the whole batch."""
         assert self.follower
         self.follower.early_division = self.follower.problem = None
         self._numbers.begin(self._numbers.rows)

@@ -12,7 +12,7 @@ from noiseplan.training.validation import check_optimizer
 
 
 class Optimizers(Optimizer):
-    """Each applies its part of the one noisy gradient. The groups are theirs, so their schedulers still work."""
+    """Each applies its part of the one noisy gradient. The groups stay theirs, for their schedulers."""
 
     def __init__(self, members: Sequence[Optimizer]) -> None:
         for member in members:

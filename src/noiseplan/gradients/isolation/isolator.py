@@ -96,7 +96,7 @@ class Isolator:
     ) -> list[Outcome]:
         """`function(*tensors)` may do anything with the model. `key` names it, in case it cannot be mapped.
 
-        Each record's draws from NumPy and `random` start from `seed`, since those that share a pass share them.
+        NumPy and `random` start from `seed` for each record, since records in one pass share their draws.
         """
         try:
             return self._isolated(function, group, State(self.model), key, seed)
@@ -124,10 +124,10 @@ class Isolator:
                     holder[name] = parameter
 
     def guard_backward(self) -> None:
-        """Checkpointed blocks are running again. What they leave in the model goes when the backward pass ends."""
+        """When checkpointed blocks run again, what they leave in the model goes after the backward pass."""
         if (task := torch._C._current_graph_task_id()) not in (-1, self._repeated_in):
             self._repeated_in, state = task, State(self.model)
-            Variable._execution_engine.queue_callback(state.restore)
+            Variable._execution_engine.queue_callback(state.restore)  # type: ignore[arg-type]
 
     def _isolated(
         self, function: Any, group: Group, state: State | None, key: Hashable, seed: int | None
@@ -203,8 +203,8 @@ class Isolator:
             if change.after != change.before:
                 self._warn_once(
                     change.title,
-                    f"The forward pass changes {change.title}. It is put back after each pass, since it could "
-                    "keep records without noise. Set it from the training loop, where it stays.",
+                    f"The forward pass changes {change.title}. It is put back after each pass, since it "
+                    "could keep records without noise. Set it from the training loop, where it stays.",
                 )
         else:
             return isinstance(change.after, Tensor) and change.title.startswith("attribute")

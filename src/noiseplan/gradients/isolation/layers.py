@@ -79,7 +79,8 @@ def attention(
         attn_mask = attn_mask[(None,) * (query.ndim - attn_mask.ndim)]
         attn_mask = attn_mask.expand(len(query), *attn_mask.shape[1:])
     with run.outside():
-        whole = [x if x is None else run.whole(x).flatten(0, 1) for x in (query, key, value, attn_mask)]
+        parts = query, key, value, attn_mask
+        whole: list[Any] = [x if x is None else run.whole(x).flatten(0, 1) for x in parts]
         found = functional.scaled_dot_product_attention(*whole, *args, **kwargs)
         found = found.unflatten(0, (len(run.records), len(query)))
     return run.own(found, is_drawn=bool(args[0] if args else kwargs.get("dropout_p")))

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 _READS = operations.CONVERTING | {"item", "tolist", "is_nonzero", "equal", "allclose", "contains"}
 _LEAVING = _READS | {"numpy", "array"}
+_warn_of_fallback = _functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
 class Disagreement(BaseException):
@@ -62,8 +63,8 @@ class Pass(TorchFunctionMode):
         with ExitStack() as stack:
             if self.is_mapped:
                 lazy_load_decompositions()
-                _functorch._set_vmap_fallback_warning_enabled(False)  # Its fallback is still the fastest way.
-                stack.callback(_functorch._set_vmap_fallback_warning_enabled, True)
+                _warn_of_fallback(False)  # The map's fallback is still the fastest way.
+                stack.callback(_warn_of_fallback, True)
                 self._level = stack.enter_context(vmap_increment_nesting(len(self.records), "different"))
             if self._state and torch.is_grad_enabled():
                 self._isolator.guard_backward()
@@ -146,7 +147,7 @@ class Pass(TorchFunctionMode):
         if result is not None:
             return result
         if func is torch.rand and args and args[0] in ([], ()) and not kwargs.get("generator"):
-            # One coin for all records, as for a dropped layer. `Isolator` rewinds Python's generator for each.
+            # One coin for all records, as for a dropped layer. `Isolator` rewinds `random` for each.
             return torch.tensor(random.random(), **kwargs)
         if name == "squeeze" and self._isolator.keeps_batch_axis and len(args) + len(kwargs) == 1:
             return args[0].squeeze(tuple(range(1, args[0].ndim)))
@@ -175,7 +176,7 @@ class Pass(TorchFunctionMode):
         return answers[0]
 
     def _may_write(self, targets: list[Tensor], tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
-        """A constraint on a parameter is applied by a step's first pass alone, since their number is private."""
+        """Only a step's first pass may constrain a parameter, since the number of passes is private."""
         assert self._state
         if kwargs.get("max_norm") is not None:
             raise kept("the rows of an embedding with max_norm")

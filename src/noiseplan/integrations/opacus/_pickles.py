@@ -26,7 +26,7 @@ class ReleasedModule(PlanModule):
     """Becomes a copy of a private model as they are now, which is an ordinary model."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__class__ = PlanModule  # type: ignore[assignment]
+        self.__class__ = PlanModule
         self.__setstate__(state | {"recorder": Recorder.__new__(Recorder), "_is_built": True})
         while self.autograd_grad_sample_hooks:
             self.autograd_grad_sample_hooks.pop().remove()

@@ -232,7 +232,7 @@ class PlanTrainer(Trainer):
         """Of one record. With no num_items_in_batch, a model takes the mean over that record's tokens."""
         if not isinstance(batch, Mapping):
             raise NoiseplanError(
-                f"data_collator returned a {type(batch).__name__}. Let it return a dict of the model's arguments."
+                f"data_collator returned a {type(batch).__name__}. Return a dict of the model's arguments."
             )
         with self.compute_loss_context_manager():
             return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=None)

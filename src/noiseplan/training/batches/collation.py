@@ -55,7 +55,7 @@ def stacked_layout(batch: Any, sizes: Sequence[int]) -> Layout:
 class Collator:
     collate: Collate
     limits: frozenset[int]
-    """Lengths that no record is padded beyond: the heights of the model's tables, which may be of positions."""
+    """No record is padded beyond these: the heights of the model's tables, which may be of positions."""
 
     def __call__(self, rows: Any, by_record: Sequence[list[Any]]) -> tuple[Any, Layout]:
         """`by_record` has the same rows, in a list for each record."""
@@ -63,7 +63,7 @@ class Collator:
         return (own[0], None) if len(own) == 1 else _joined(self.collate(_fresh(rows)), own)
 
     def _alone(self, rows: list[Any]) -> Any:
-        """Records of one length can pass through the model together, so a masked one is padded to a bucket's."""
+        """Records of one length can pass through the model together, so masked ones go into buckets."""
         try:
             alone = self.collate(_fresh(rows))
         except Exception as error:
@@ -82,7 +82,7 @@ class Collator:
             cut = {key: pair[key][:-1] for key in alone}
             # Padding on the left would move the record's positions.
             if torch.equal(cut["attention_mask"][:, : mask.shape[1]], mask):
-                return type(alone)(cut)  # type: ignore[call-arg]
+                return type(alone)(cut)
         return alone
 
     def _bucket(self, length: int) -> int:
@@ -144,9 +144,9 @@ def _assembled(whole: Any, own: list[Any], is_left: bool) -> tuple[Any, Layout]:
             ]
         padding = tuple(Padding(i, short, is_left) for i, short in enumerate(missing.T) if short.any())
         return torch.cat(own, axis), Rows(axis, records.repeat(shapes[:, axis]), padding)
-    if type(whole) in (list, tuple) and all(type(x) is type(whole) for x in own):
-        if len(whole) == sum(map(len, own)) > 0:
-            return type(whole)(x for each in own for x in each), Rows(0, records.repeat(list(map(len, own))))
+    is_listed = type(whole) in (list, tuple) and all(type(x) is type(whole) for x in own)
+    if is_listed and len(whole) == sum(map(len, own)) > 0:
+        return type(whole)(x for each in own for x in each), Rows(0, records.repeat(list(map(len, own))))
     if (branches := _parallel(whole, own)) and (node := opened(whole)):
         values, layouts = zip(*(_assembled(*pair, is_left) for pair in branches), strict=True)
         return node.rebuilt(list(values)), list(layouts)

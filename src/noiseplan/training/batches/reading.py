@@ -49,7 +49,7 @@ class Reader:
         limits = frozenset(
             height - spare for height in heights for spare in (0, 2)
         )  # Some skip two positions.
-        collator = None if collate_fn in (None, default_collate) else Collator(collate_fn, limits)  # type: ignore[arg-type]
+        collator = None if collate_fn in (None, default_collate) else Collator(collate_fn, limits)
         self._batches = _Slices(records) if is_plain else _Batches(records, collator)
         self._loader = self._data_loader(**options)
         if is_plain:  # Indexing it takes less time than handing a batch between processes.

@@ -15,10 +15,10 @@ from noiseplan.training.loop.marks import FOREIGN, Mark, Mixed, One, Rows, Terms
 from noiseplan.training.loop.safe import Call
 
 GUESSED = (
-    "The loss is scaled by a plain number after the loop has read the batch's size, and comes out as a {found} "
-    "over the records, where the plan says {planned}. If that number follows the size, which is private, one "
-    "record would change the others' gradients. End the loss in .mean() or .sum(), and scale the records' losses "
-    "before that."
+    "The loss is scaled by a plain number after the loop has read the batch's size, and comes out as a "
+    "{found} over the records, where the plan says {planned}. If that number follows the size, which is "
+    "private, one record would change the others' gradients. End the loss in .mean() or .sum(), and scale "
+    "the records' losses before that."
 )
 _OPTIONS = ("retain_graph", "create_graph", "inputs", "allow_unused", "materialize_grads")
 

@@ -34,12 +34,12 @@ from noiseplan.training.loop.marks import (
 from noiseplan.training.loop.splitting import Marked
 
 KEPT = Mixed(
-    "A tensor from inside the model's forward reaches the gradient from outside it, where its records cannot be "
-    "told apart. Return it from forward, or set it as an attribute of a module."
+    "A tensor from inside the model's forward reaches the gradient from outside it, where its records "
+    "cannot be told apart. Return it from forward, or set it as an attribute of a module."
 )
 COMPARES = Mixed(
-    "The loss is zero for each record alone and not for two, so it compares records, as a contrastive loss with "
-    "in-batch negatives does. Clipping cannot bound that. Give each record its own negatives."
+    "The loss is zero for each record alone and not for two, so it compares records, as a contrastive "
+    "loss with in-batch negatives does. Clipping cannot bound that. Give each record its own negatives."
 )
 ALONE = "noiseplan gives the model each record alone, as a batch of one without the others' padding."
 _FAILURES = (RuntimeError, ValueError, IndexError, AssertionError)
@@ -66,7 +66,7 @@ class Caller:
     def call(
         self, function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable, seed: int, is_part: bool
     ) -> tuple[Any, list[Change]]:
-        """The output, and the attributes that the pass set on the model, with their new values for the batch."""
+        """The output, and the attributes that the pass set on the model, as the batch would set them."""
         follower, marks = self.follower, self.follower.marks
         leaves, rebuilt = flattened((args, kwargs), marks.of)
         found = {id(x): (x, mark) for x in leaves if (mark := self._mark_of(x)) is not None}
@@ -102,7 +102,7 @@ class Caller:
         raise failure
 
     def _readings(self, marked: Marked, leaves: list[Any]) -> Iterator[Marked]:
-        """A public input may be as long as the batch or its padding by chance. The likeliest reading is first."""
+        """A public input may be as long as the batch or its padding by chance. The likeliest is first."""
         pairs = [(x, mark) for x, mark in marked if isinstance(x, Tensor) and isinstance(mark, Rows)]
         padded = [
             (x.shape[each.axis], each) for x, mark in pairs for each in mark.padding if each.axis is not None
@@ -195,7 +195,7 @@ class Caller:
             self.follower.marks.set(stray, self.follower.marks.of(stray) or KEPT)
 
     def _trials(self, run: Any, marked: Marked, group: Group, others: list[Any]) -> list[Outcome | None]:
-        """One record twice over, and with its batch's padding. They show the outputs' forms, and train nothing."""
+        """Runs one record twice over, and with its batch's padding, only to show the outputs' forms."""
         if any(isinstance(mark, Own) for _, mark in marked):
             return [None, None]
         first, pairs = group.only([0]), list(zip(marked, others, strict=True))

@@ -60,8 +60,9 @@ class Follower:
             return Total(lambda: self._copies(value), "weights")
         if isinstance(value, Tensor) and torch._C._functorch.is_batchedtensor(value):
             raise NoiseplanError(
-                f"A tensor from inside the model's forward is used outside it ({operations.users_line()}), where "
-                "its records cannot be told apart. Return it from forward, or set it as an attribute of a module."
+                f"A tensor from inside the model's forward is used outside it ({operations.users_line()}), "
+                "where its records cannot be told apart. Return it from forward, or set it as an attribute "
+                "of a module."
             )
         return self.marks.of(value)
 
@@ -302,7 +303,7 @@ class Follower:
         ]
         if not all(joined):
             return call(), Mixed.by(call.name)
-        values, marks = zip(*joined, strict=True)  # type: ignore[misc]
+        values, marks = zip(*joined, strict=True)
         return self._delivered(call, result, list(values)), list(marks)
 
     def _unpadded(self, call: Call, result: Any, marks: Any) -> tuple[Any, Any]:
@@ -507,7 +508,7 @@ def _random_state(call: Call) -> Tensor:
 
 
 def _is_close(own: Tensor, whole: Tensor) -> bool:
-    """Kernels round differently for different shapes. Whatever the answer, the records' own result is safe."""
+    """Kernels round differently for different shapes. Either way, the records' own result is safe."""
     if not (whole.is_floating_point() or whole.is_complex()):
         return torch.equal(own, whole)
     one, other = (widened(x.detach()).nan_to_num(0, 0, 0) for x in (own, whole))

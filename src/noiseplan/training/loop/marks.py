@@ -34,7 +34,7 @@ class Padding:
     is_left: bool = False
     length: int = 0
     is_real: NDArray[np.bool_] | None = None
-    """Of an axis that has been merged: its length and, if it went into the rows, which of those are no padding."""
+    """Of a merged axis: its length and, if it went into the rows, which of those are no padding."""
 
     def real_places(self, owners: Owners, length: int) -> NDArray[np.bool_]:
         """For each row and position, whether it is no padding."""
@@ -119,8 +119,8 @@ class Fitted:
 Mark = Rows | One | Total | Terms | Own | Fitted | Mixed
 FOREIGN = Mixed(
     "The gradients are not from the loader's latest batch. Give the model that batch, or what torch's "
-    "operations made of it, and call zero_grad() after any other backward pass. Work that leaves torch, such as "
-    "tokenising, belongs in the dataset or in collate_fn."
+    "operations made of it, and call zero_grad() after any other backward pass. Work that leaves torch, "
+    "such as tokenising, belongs in the dataset or in collate_fn."
 )
 
 

@@ -31,7 +31,7 @@ STAY_IN_TORCH = (
 
 
 class Numbers:
-    """Once a value of the batch has left torch, a number is trusted only if the program had it before that."""
+    """Once a value of the batch has left torch, a number is trusted only if the program had it before."""
 
     def __init__(self) -> None:
         self._constants: set[tuple[Any, ...]] = set()
@@ -149,7 +149,7 @@ def _is_the_librarys(number: Any) -> bool:
 
 @cache
 def _literals(code: CodeType, offset: int) -> tuple[Any, list[Any], bool]:
-    """Of the running expression: its last operand if that is a written number, all of them, and whether it divides."""
+    """Of the running expression: its last operand if written out, all such numbers, and if it divides."""
     *before, running = (each for each in dis.get_instructions(code) if each.offset <= offset)
     line = running.positions and running.positions.lineno
     inside = [x for x in before if line and x.positions and (x.positions.lineno or 0) >= line]
@@ -167,7 +167,7 @@ def _is_size_of(number: Any, call: Call) -> bool:
 
 def _reachable_numbers() -> Iterator[Any]:
     """The numbers that the running functions can reach, nearest first."""
-    waiting, frame = deque([(users_frame().f_globals, 1)]), sys._getframe()
+    waiting, frame = deque[tuple[Any, int]]([(users_frame().f_globals, 1)]), sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
         if not _is_ours(frame):
             waiting.append((frame.f_locals, 0))

@@ -1,4 +1,4 @@
-"""Follows the axes along which a batch's records were padded to the longest, so that they can be cropped again."""
+"""Follows the axes along which records were padded to the longest, so that they can be cropped again."""
 
 from dataclasses import replace
 from numbers import Integral

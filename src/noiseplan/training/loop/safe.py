@@ -22,12 +22,13 @@ MIXES = Mixed("")
 CROSSES = Mixed("crosses")
 
 _ALSO_POINTWISE = """
-    to cpu cuda type type_as float double half bfloat16 long int short byte char bool contiguous clone detach data
-    deepcopy pin_memory requires_grad real imag copy fill zero normal uniform random bernoulli relu6 leaky_relu
-    elu selu celu gelu silu mish softplus softsign logsigmoid log_sigmoid hardtanh hardswish hardsigmoid threshold
-    dropout where masked_fill isclose isreal radd rsub rmul rdiv rtruediv truediv rpow floordiv floor_divide
-    rfloordiv mod rmod invert and or xor zeros_like ones_like full_like empty_like rand_like randn_like
-    randint_like tensor as_tensor asarray alias absolute divide multiply subtract true_divide negative clip
+    to cpu cuda type type_as float double half bfloat16 long int short byte char bool contiguous clone
+    detach data deepcopy pin_memory requires_grad real imag copy fill zero normal uniform random bernoulli
+    relu6 leaky_relu elu selu celu gelu silu mish softplus softsign logsigmoid log_sigmoid hardtanh
+    hardswish hardsigmoid threshold dropout where masked_fill isclose isreal radd rsub rmul rdiv rtruediv
+    truediv rpow floordiv floor_divide rfloordiv mod rmod invert and or xor zeros_like ones_like full_like
+    empty_like rand_like randn_like randint_like tensor as_tensor asarray alias absolute divide multiply
+    subtract true_divide negative clip
 """
 ALSO_POINTWISE = set(_ALSO_POINTWISE.split())
 RESHAPING = {

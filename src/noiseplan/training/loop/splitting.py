@@ -27,13 +27,13 @@ class Splitter:
         return np.bincount(rows.owners, minlength=len(self.sizes))
 
     def is_regular(self, rows: Rows) -> bool:
-        """Whether every row of the loader's has the same number of slices, as it has until a mask picks some."""
+        """Whether each of the loader's rows has as many slices, as it does until a mask picks some."""
         return bool(len(rows.owners)) and np.array_equal(
             self.counts(rows) * self.sizes.sum(), self.sizes * len(rows.owners)
         )
 
     def groups(self, marked: Marked, unpadded: bool = False) -> Iterator[tuple[Group, list[Any]]]:
-        """The records' own tensors, in groups of one shape, and a group's own of the values that are no tensors."""
+        """The records' own tensors in groups of one shape, each with its values that are no tensors."""
         marked = [_without_merged_padding(*pair) for pair in marked] if unpadded else marked
         ones = [mark.record for _, mark in marked if isinstance(mark, One)]
         rows = [mark for _, mark in marked if isinstance(mark, Rows)]
@@ -96,7 +96,7 @@ class Splitter:
     def joined(
         self, pieces: Pieces, axis: int, source: Rows | None, is_left: bool = False, is_tiled: bool = False
     ) -> tuple[Tensor, Rows]:
-        """Along `axis`, in the order of `source`. A record that is shorter along another is padded with zeros.
+        """Along `axis`, in the order of `source`. A record that is shorter along another gets zeros.
 
         With `is_tiled`, the first slices of all records come first, then the second ones, and so on.
         """

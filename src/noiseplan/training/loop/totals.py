@@ -1,7 +1,7 @@
 """Sums and means over a batch, and the little that may be done with them.
 
-A `Total` carries what it would be for each record alone, and the backward pass starts from that. So the batch's
-size scales no gradient, whether the loss is a sum or a mean.
+A `Total` carries what it would be for each record alone, and the backward pass starts from that. So the
+batch's size scales no gradient, whether the loss is a sum or a mean.
 """
 
 from collections.abc import Callable

@@ -109,9 +109,9 @@ class Tripwire(dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with operations.unwatched():
             result, watch = func(*args, **kwargs or {}), self._watch()
-            if watch and not torch._C._are_functorch_transforms_active():
-                if claim := watch.claimed(func, args, kwargs or {}):
-                    claim[0].follower.unseen(claim[1], result)  # type: ignore[union-attr]
+            is_mapping = torch._C._are_functorch_transforms_active()
+            if watch and not is_mapping and (claim := watch.claimed(func, args, kwargs or {})):
+                claim[0].follower.unseen(claim[1], result)  # type: ignore[union-attr]
             return result
 
 
