@@ -198,7 +198,7 @@ def test_round_off_before_a_normalisation_is_not_magnified(clip):
     def build():
         torch.manual_seed(0)
         return nn.Sequential(
-            nn.Conv2d(1, 4, 3), nn.GroupNorm(4, 4), nn.ReLU(), nn.Flatten(), nn.Linear(144, 2)
+            nn.Conv2d(1, 4, 3), nn.GroupNorm(4, 4), nn.Tanh(), nn.Flatten(), nn.Linear(144, 2)
         )
 
     def loss(model, images, labels):

@@ -1,5 +1,7 @@
 """Trainer.fit trains the model that the plain loop does."""
 
+from contextlib import nullcontext
+
 import lightning
 import numpy as np
 import pytest
@@ -233,6 +235,32 @@ def test_the_steps_loss_sees_one_record_and_its_metrics_see_each_once(name):
         )
     assert released(model, plan) == pytest.approx(clipped(gradients, clip), abs=1e-5)
     assert (len(task.losses), task.accuracy.tp + task.accuracy.fn) == (1, 7)
+
+
+@pytest.mark.parametrize(
+    "statistic", [lambda x: x.mean(0), lambda x: x.max().item()], ids=["tensor", "number"]
+)
+@pytest.mark.parametrize("in_a_hook", [False, True])
+def test_a_statistic_on_the_module_is_the_records_own_or_is_refused(statistic, in_a_hook):
+    class Centring(Task):
+        centre = None
+
+        def on_train_batch_start(self, batch, _):
+            self.centre = statistic(batch[0]) if in_a_hook else None
+
+        def training_step(self, batch, _):
+            self.centre = statistic(batch[0]) if self.centre is None else self.centre
+            return cross_entropy(self.model(batch[0] - self.centre), batch[1])
+
+    torch.manual_seed(0)
+    model, data = torch.nn.Linear(5, 3), list(zip(torch.randn(7, 5), torch.arange(7) % 3, strict=True))
+    gradients = own_gradients(model, data, lambda m, r: cross_entropy(m(r[0] - statistic(r[0][None])), r[1]))
+    plan = everyone(7, 1.0)
+    private, optimizer, loader = make_private(plan, model, torch.optim.SGD(model.parameters(), 0), data)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, enable_checkpointing=False, **QUIET)
+    with without_noise(), pytest.raises(NoiseplanError, match="cannot bound") if in_a_hook else nullcontext():
+        trainer.fit(Centring(private, optimizer), loader)
+        assert released(model, plan) == pytest.approx(clipped(gradients, 1.0), abs=1e-5)
 
 
 def test_the_example_learns(monkeypatch, capsys):

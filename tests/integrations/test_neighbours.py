@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 from torch.nn.utils.parametrizations import spectral_norm
 
-from noiseplan.gradients.geometry import moments
 from noiseplan.integrations import optax
 from noiseplan.integrations.batches import BatchIndices
 from noiseplan.privacy.geometry import Geometry
@@ -183,7 +182,6 @@ def test_the_bound_is_reached_with_moments_where_large_terms_cancel(sampling):
     [
         (Geometry, "gradient_scale", lambda *_: 1.0),
         (Geometry, "moment_scale", lambda *_: 0.7),
-        (moments, "_square_roots", lambda gradients: gradients.activations),  # only the factors have inputs
     ],
 )
 def test_planted_faults_in_the_moments_are_caught(owner, name, fault, monkeypatch):

@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -129,6 +130,53 @@ def test_a_model_that_returns_a_row_for_each_position():
 def test_a_loop_that_divides_by_the_padded_length_is_refused(loss):
     with pytest.raises(NoiseplanError, match=r"test_collation.py, line \d+"):
         by_training(tagger(), sentences(), lambda model, x: loss(model(x), x), 1.0, collate_fn=padded())
+
+
+BY_LENGTH = {
+    "times": lambda values, length: values * torch.linspace(0, 1, length),
+    "shares": lambda values, length: values * (torch.arange(length) / length),
+    "root": lambda values, length: values / length**0.5,
+    "second-half": lambda values, length: values[:, length // 2 :],
+    "first-half": lambda values, length: values[:, : length // 2],
+    "decay": lambda values, length: values * 0.7 ** torch.arange(length).flip(0),
+    "numpy": lambda values, length: values * torch.from_numpy(np.linspace(0, 1, length)),
+}
+
+
+@pytest.mark.parametrize("name", BY_LENGTH)
+def test_so_is_any_other_function_of_that_length(name):
+    def loss(model, x):
+        return BY_LENGTH[name](model(x)[..., 0], x.shape[1]).sum(1).mean()
+
+    with pytest.raises(NoiseplanError, match=r"test_collation.py, line \d+"):
+        by_training(tagger(), sentences(), loss, 1.0, collate_fn=padded())
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_positions_that_the_loop_counts_start_at_each_records_first(side):
+    def loss(model, x):
+        return model(x, torch.arange(x.size(1))).square().mean()
+
+    model = reader(lambda m, x, places: m.head(m.words(x) * m.words(places)))
+    assert error(model, sentences(), loss, collate_fn=padded(side)) < 1e-4
+
+
+def test_which_the_loop_itself_cannot_line_up_with_padding_on_the_left():
+    def loss(model, x):
+        return (model(x)[..., 0] * torch.arange(x.size(1))).sum(1).mean()
+
+    assert error(tagger(), sentences(), loss, collate_fn=padded()) < 1e-4
+    with pytest.raises(NoiseplanError, match="longest record pads the others"):
+        by_training(tagger(), sentences(), loss, 1.0, collate_fn=padded("left"))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_a_record_that_python_picks_from_a_batch_has_its_own_length(side):
+    def loss(model, x):
+        logits = model(x)
+        return sum(row.exp().mean() * logits[i, -1].sum() for i, row in enumerate(logits)) / x.shape[0]
+
+    assert error(tagger(), sentences(), loss, collate_fn=padded(side)) < 1e-4
 
 
 def merged_graphs(graphs):

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torchmetrics import AUROC, MeanMetric
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
@@ -87,7 +88,34 @@ def with_a_logging_hook(m, x, y):
     return F.cross_entropy(logits, y)
 
 
+def logging_a_term(m, x, y):
+    extra = m(x).square().mean()
+    MeanMetric().update(extra)
+    AUROC("multiclass", num_classes=4).update(m(x).detach().softmax(1), y)
+    with torch.no_grad():
+        extra.cpu().float().item()
+    return plain(m, x, y) + 3 * extra
+
+
+def scaled_by_the_width(m, x, y):
+    count, width = F.pad(x, (0, 1)).shape
+    return F.cross_entropy(m(x.view(count, -1)) / math.sqrt(width), y) * SETTINGS.weight
+
+
+def with_a_frozen_head(m, x, y):
+    (head := list(m.modules())[-1]).requires_grad_(False)
+    extra = m(x).square().mean()
+    head.requires_grad_(True)
+    return plain(m, x, y) + extra
+
+
 SOUND = {
+    "logged-term": logging_a_term,
+    "width": scaled_by_the_width,
+    "annealed": lambda m, x, y: plain(m, x.view(len(x), -1), y) * math.tanh(SETTINGS.weight),
+    "frozen-for-a-pass": with_a_frozen_head,
+    "no-noise": lambda m, x, y: plain(m, x + 0 * torch.distributions.Normal(0.0, 1.0).sample(x.shape), y),
+    "legacy-zeros": lambda m, x, y: plain(m, x + TEACHER[0].weight.data.new(len(x), 4).zero_(), y),
     "logging": logging_first,
     "einsum": lambda m, x, y: torch.einsum("bi,bi->b", m(x), x).square().mean(),
     "einsum-to-the-end": lambda m, x, y: torch.einsum("bi,bi->", m(x), x),
@@ -131,6 +159,7 @@ SOUND = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:No positive samples")
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("name", SOUND)
 def test_a_sound_loop_gives_each_record_its_own_gradient(name, size):
@@ -162,6 +191,12 @@ def with_a_mixing_hook(m, x, y):
     return F.cross_entropy(logits, y)
 
 
+def through_a_closure(m, x, y):
+    mean = x.mean(0)
+    with m._module.register_forward_pre_hook(lambda _, inputs: inputs[0] - mean):
+        return plain(m, x, y)
+
+
 def scripted(m, x, y):
     def largest(values: torch.Tensor):
         return values.abs().max()
@@ -187,6 +222,10 @@ COUPLED = {  # the operation that the message names, and the loop
     "list": ("tensor", lambda m, x, y: plain(m, x * torch.tensor([max(c) for c in x.T.tolist()]), y)),
     "size": ("div", lambda m, x, y: (m(x).square().sum(1) / len(y)).sum()),
     "size-twice": ("div", lambda m, x, y: plain(m, x, y) / len(y)),
+    "share-of-a-size": ("mul", lambda m, x, y: plain(m, x, y) * (len(x) / 61)),
+    "size-before-a-view": ("mul", lambda m, x, y: len(x) / 61 * plain(m, x.view(-1, 4), y)),
+    "size-and-a-bit": ("div", lambda m, x, y: m(x).square().sum() / (x.size(0) + 1e-6)),
+    "closure": ("forward", through_a_closure),
     "view": ("amax", through_a_view),
     "branch": ("if", branching),
     "own-backward": ("Centring", lambda m, x, y: F.cross_entropy(Centring.apply(m(x)), y)),
@@ -302,4 +341,20 @@ def test_two_runs_go_side_by_side():
             network(), own, lambda m, record: plain(m, record[0][None], record[1][None])
         )
         assert released(model, plan) == pytest.approx(clipped(gradients, 0.5), abs=1e-5)
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_a_backward_pass_for_some_parameters_is_refused():
+    def loss(model, batch):
+        plain(model, *batch).backward(inputs=list(model.parameters())[:1])
+
+    with pytest.raises(NoiseplanError, match="freeze them"):
+        by_training(network(), records(5), loss, 1.0)
+
+
+def test_a_batch_that_was_only_looked_at_leaves_the_next_run_alone():
+    model = network()
+    run = make_private(everyone(5, 1.0), model, torch.optim.SGD(model.parameters()), records(5))
+    next(iter(run[2]))[0].numpy()
+    assert error(network(), records(5), lambda m, batch: plain(m, *batch)) < 1e-4
     assert not torch.overrides._get_current_function_mode_stack()

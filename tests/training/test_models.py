@@ -207,11 +207,12 @@ KEEPING = {
     "dict": lambda m, x: m.table.update(last=x.tolist()),
     "object": lambda m, x: setattr(m.notes, "last", x),
     "cache": lambda m, x: m.register_buffer("cache", x.detach().clone(), persistent=False),
+    "array": lambda m, x: m.totals.__iadd__(x.flatten()[0].item()),
     "config": lambda m, x: m.notes.history.append(x.flatten()[0].item()),
 }
 
 
-@pytest.mark.filterwarnings("ignore:The forward pass changes attribute 'scale'")
+@pytest.mark.filterwarnings("ignore:The forward pass changes attribute '(scale|totals)'")
 @pytest.mark.parametrize("way", ["mapped", "alone", "checkpointed"])
 @pytest.mark.parametrize("name", KEEPING)
 def test_nothing_of_a_record_stays_in_the_model_or_reaches_a_save(name, way):
@@ -220,6 +221,7 @@ def test_nothing_of_a_record_stays_in_the_model_or_reaches_a_save(name, way):
         return model.layer(x).tanh()
 
     model = around(forward, scale=1.0, seen=[], table={}, notes=SimpleNamespace(history=[]))
+    model.totals = np.zeros(1)
     if way == "checkpointed":
         model.function = lambda m, x: checkpoint(forward, m, x, use_reentrant=False)
     function, saves = model.function, []
@@ -238,9 +240,87 @@ def test_nothing_of_a_record_stays_in_the_model_or_reaches_a_save(name, way):
     by_training(model, [torch.full((5, 4), 1234.5)] * 3, loss, 1.0, **options)
     save()
     assert (model.scale, model.seen, model.table, vars(model.notes)) == (1.0, [], {}, {"history": []})
+    assert not model.totals.any()
     assert not hasattr(model, "last")
     assert not hasattr(model, "cache")
     assert not any(np.float32(1234.5).tobytes() in each for each in saves)
+
+
+def test_nor_when_the_loop_scores_its_batch_after_the_step():
+    model = around(lambda m, x: KEEPING["attribute"](m, x) or m.layer(x))
+    private, optimizer, loader = make_private(
+        everyone(5, 1.0), model, torch.optim.SGD(model.parameters()), sequences()
+    )
+    for x in loader:
+        squared(private, x).backward()
+        optimizer.step()
+        torch.testing.assert_close(private(x), model.layer(x))
+    assert not hasattr(model, "last")
+
+
+def test_a_model_may_hold_its_optimizer():
+    model = around(lambda m, x: KEEPING["attribute"](m, x) or m.layer(x))
+    optimizer = torch.optim.SGD(model.parameters())
+    private, model.optimizer, loader = make_private(everyone(5, 1.0, 2), model, optimizer, sequences())
+    for x in loader:
+        squared(private, x).backward()
+        model.optimizer.step()
+    assert model.optimizer.steps_taken == 2
+
+
+def test_a_pass_reads_only_its_own_record_of_what_an_earlier_one_set():
+    class Attending(nn.Linear):
+        def encode(self, x):
+            self.memory = super().forward(x).flatten(0, 1)
+
+        def forward(self, x):
+            return (x @ self.memory.T).softmax(-1) @ self.memory
+
+    assert error(Attending(4, 4), sequences(), lambda m, x: m.encode(x) or squared(m, x)) < 1e-4
+
+
+def test_nor_of_what_the_loop_set():
+    model = around(lambda m, x: m.layer(x) * m.context.sum(0))
+
+    def loss(private, x):
+        model.context = x.exp()
+        return squared(private, x)
+
+    assert error(model, sequences(), loss) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "statistic", [lambda x: x.mean(0), lambda x: x.max().item()], ids=["tensor", "number"]
+)
+def test_a_statistic_of_the_batch_that_the_loop_sets_on_the_model_is_refused(statistic):
+    model = around(lambda m, x: m.layer(x - m.centre))
+
+    def loss(private, x):
+        model.centre = statistic(x)
+        return squared(private, x)
+
+    with pytest.raises(NoiseplanError, match=r"`forward` \(.*test_models.py"):
+        by_training(model, sequences(), loss, 1.0)
+
+
+def test_a_weight_that_is_changed_after_its_use_is_refused():
+    def forward(model, x):
+        weight = model.layer.weight.data
+        model.layer.weight.data = weight.sign()
+        outputs = model.layer(x)
+        model.layer.weight.data = weight
+        return outputs
+
+    with pytest.raises(NoiseplanError, match=r"parameter 'layer.weight' after using it"):
+        by_training(around(forward), sequences(), squared, 1.0)
+
+
+def test_what_a_hook_carries_out_of_the_model_can_be_logged():
+    model, features, data = around(block), [], sequences()
+    expected = model.layer(torch.stack(data))
+    model.layer.register_forward_hook(lambda *args: features.append(args[2].detach()))
+    by_training(model, data, squared, 1.0)
+    torch.testing.assert_close(features[-1].sort(0).values, expected.sort(0).values)
 
 
 def test_a_counter_that_is_put_back_says_so():

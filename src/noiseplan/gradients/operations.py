@@ -16,7 +16,7 @@ _ASSIGNING = {
 CONVERTING = {"__bool__", "__int__", "__float__", "__complex__", "__index__"}
 _DRAWING = {"normal", "uniform", "bernoulli", "multinomial", "poisson", "binomial", "exponential", "cauchy"}
 _DRAWING |= {"log_normal", "geometric", "rrelu", "gumbel_softmax", "_standard_gamma", "_sample_dirichlet"}
-_LIBRARIES = ("torch.", "noiseplan.", "contextlib.")
+_LIBRARIES = ("torch.", "noiseplan.", "opacus.", "contextlib.")
 
 unwatched = torch._C.DisableTorchFunction
 """For our own work, which no mode needs to see."""

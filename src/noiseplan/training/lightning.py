@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.isolation.state import State
 
 if TYPE_CHECKING:
     from noiseplan.training.recorder import Recorder
@@ -103,17 +104,22 @@ def _isolated_step(strategy: Any, task: Any, recorder: "Recorder", *args: Any, *
     """The step runs on the whole batch, for its logs and metrics. Unless that showed each record's own loss,
     it runs again on each record alone, where it logs nothing and leaves nothing."""
     del strategy.training_step
+    # A number that a hook took from the batch would still be there the second time.
+    may_repeat, state = not recorder.has_escaped, State(task)
     output = strategy.training_step(*args, **kwargs)
     loss = output.get("loss") if isinstance(output, Mapping) else output
-    if loss is None or recorder.knows_each_record(loss):
+    if loss is None or not may_repeat or recorder.knows_each_record(loss):
         return output
 
     def own_loss(*args: Any, **kwargs: Any) -> Any:
         found = strategy.training_step(*args, **kwargs)
         return found["loss"] if isinstance(found, Mapping) else found
 
+    changes = state.restore()
     with _silenced(task):
         loss = recorder.afresh(own_loss, args, kwargs, task)
+    for change in changes:
+        change._replace(before=change.after).undo()
     return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
 

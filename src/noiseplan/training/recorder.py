@@ -21,10 +21,10 @@ from torch.utils.hooks import RemovableHandle
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.isolator import Isolator
 from noiseplan.gradients.isolation.passes import Pass
-from noiseplan.gradients.isolation.state import Change, kept
+from noiseplan.gradients.isolation.state import Change, State, kept
 from noiseplan.gradients.isolation.taps import Use
 from noiseplan.gradients.masks import BypassHook
-from noiseplan.gradients.trees import flattened
+from noiseplan.gradients.trees import flattened, tensors_in
 from noiseplan.gradients.validation import describe, has_frozen_statistics, keeps_statistics, mixes_records
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.batches.collation import Layout, marked
@@ -82,7 +82,8 @@ class Recorder:
         self.enabled, self.is_copy = True, False
         self._model, self._plan, self._randomness, self._rank = model, plan, randomness, rank
         self._isolator = Isolator(model, parameters, self._collect)
-        self.marks, self._numbers, self.stand_in = Marks(), Numbers(), StandIn()
+        self.marks, self.stand_in = Marks(), StandIn()
+        self._numbers = Numbers(plan.sampling.size_is_secret or plan.privacy_unit == "user")
         self._derived = DerivedWeights(model)
         self._forms: dict[Hashable, Any] = {}
         self._uses: list[Use] = []
@@ -99,6 +100,9 @@ class Recorder:
         return {"enabled": False}
 
     def attach(self) -> list[RemovableHandle]:
+        for other in watch.runs():  # A batch that was only looked at would keep its run watching this one.
+            if not other._is_open:
+                other._finish()
         handles = self._derived.attach()
         for name, module in self._model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -173,9 +177,18 @@ class Recorder:
         return self._uses
 
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if not self._is_recording:
+        if self._is_recording:
+            return self.apart(module._call_impl, args, kwargs, id(module), module is not self._model)
+        is_late = module is self._model and self.follower is None and not torch.compiler.is_compiling()
+        if not (is_late and any(map(self.marks.is_of_a_batch, tensors_in((args, kwargs))))):
             return module._call_impl(*args, **kwargs)
-        return self.apart(module._call_impl, args, kwargs, id(module), module is not self._model)
+        state = State(module)  # The loop is scoring its batch after the step.
+        check = state.guard()
+        try:
+            return module._call_impl(*args, **kwargs)
+        finally:
+            state.restore()
+            check()
 
     def method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A method of the model, such as `encode`, also sees one record if it is given the batch."""
@@ -217,6 +230,11 @@ class Recorder:
         return not (
             is_refused or self.follower.has_used_padding or getattr(self.marks.of(loss), "is_guessed", False)
         )
+
+    @property
+    def has_escaped(self) -> bool:
+        """Whether some of the batch's values have left torch."""
+        return bool(self._numbers.exit)
 
     def afresh(self, function: Callable[..., Any], args: Any, kwargs: Any, owner: nn.Module) -> Any:
         """`apart`, for a method of a module that holds the model, after it has run on the whole batch."""

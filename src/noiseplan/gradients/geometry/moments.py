@@ -3,9 +3,8 @@
 A record whose gradient is the matrix g gives g^T g / |g|^2. Its trace is 1, so its Frobenius norm is at most
 1, and still so after multiplying by probes that stretch nothing. For one input a, it is a a^T / |a|^2.
 
-It must be a function of the record's gradient alone. The batch's longest record decides how far the others
-are padded, and so whether their gradients come as factors or written out. Both forms therefore go through one
-normalisation.
+It must be a function of the record's gradient alone. Gradients may come as factors or written out, so both
+forms go through one normalisation.
 """
 
 from collections.abc import Sequence

@@ -17,13 +17,14 @@ _NAMES = ("_checkpoint_without_reentrant_generator", "CheckpointFunction")
 
 
 @contextmanager
-def repeating_blocks(resumed: Callable[[], AbstractContextManager[Any]]) -> Iterator[None]:
-    """`resumed` enters the pass again."""
+def repeating_blocks(resuming: Callable[[], Callable[[], AbstractContextManager[Any]]]) -> Iterator[None]:
+    """`resuming` is called for each block, and gives what enters the pass again."""
     generator, function = (getattr(checkpoint, name) for name in _NAMES)
     code = generator.__code__
 
     def without_reentry(block: Callable[..., Any], *values: Any, **kwargs: Any) -> Any:
         settings, args = values[: code.co_argcount - 1], values[code.co_argcount - 1 :]
+        resumed = resuming()
 
         def again(*_: Any) -> None:
             with resumed():

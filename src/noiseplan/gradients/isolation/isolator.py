@@ -5,7 +5,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,13 @@ class Group:
 
     is_opaque: bool = False
     """Whether the function also gets some of a record in another form, which no pass can follow."""
+    replaced: Sequence[Tensor] = ()
+    """The whole batch's tensors that the first of `tensors` stand for, wherever the function meets them."""
 
     def only(self, chosen: Any) -> "Group":
         rows = np.arange(len(self.records))[chosen]
-        return Group(
-            self.records[rows], [x[torch.from_numpy(rows).to(x.device)] for x in self.tensors], self.is_opaque
-        )
+        tensors = [x[torch.from_numpy(rows).to(x.device)] for x in self.tensors]
+        return replace(self, records=self.records[rows], tensors=tensors)
 
 
 @dataclass
@@ -54,7 +55,7 @@ class Outcome:
     attributes: list[Change] = field(default_factory=list)
     """The tensors that it set on the model's modules, in the same form. They have been taken off again."""
     strays: list[Tensor] = field(default_factory=list)
-    """Of a single record's pass: every tensor of the record that outlived it."""
+    """Every tensor of the records that outlived the pass."""
 
 
 class Isolator:
@@ -72,6 +73,8 @@ class Isolator:
         """The pass that has constrained each parameter, by its id. Whoever takes the steps clears it."""
         self.keeps_batch_axis = False
         """Whether `squeeze()` spares a batch's first dimension, without which the model fails."""
+        self.is_of_the_batch: Callable[[Tensor], bool] | None = None
+        """Tells the tensors that a function must not read unless it is given them."""
         self._looped: set[Hashable] = set()
         self._warned: set[str] = set()
         self._repeated_in = -1
@@ -113,7 +116,7 @@ class Isolator:
     @contextmanager
     def holding(self, stand_ins: dict[int, Tensor]) -> Iterator[None]:
         """Puts other tensors in the parameters' places, so that a kernel that no mode sees gets them too."""
-        held = [(holder, name, x) for holder, name, x in self._slots if holder.get(name) is x]
+        held = [(h, name, x) for h, name, x in self._slots if h.get(name) is x and x.requires_grad]
         try:
             for holder, name, parameter in held:
                 holder[name] = stand_ins[self.positions[id(parameter)]]  # type: ignore[assignment]
@@ -179,9 +182,10 @@ class Isolator:
             with run.entered():
                 with unwatched():
                     own = list(map(run.own, tensors))
+                    run.substitutes = dict(zip(map(id, group.replaced), own, strict=False))
                 output = function(*own)
         finally:
-            changes = state.restore() if state else []
+            changes, run.is_of_the_batch = state.restore() if state else [], None
         outcome = Outcome(group.records, with_tensors(run.whole, output))
         if state:
             outcome.attributes = [
@@ -189,8 +193,8 @@ class Isolator:
                 for change in changes
                 if self._is_attribute(change, state)
             ]
-        if not run.is_mapped:
-            outcome.strays = [x for held in run.tainted.values() if (x := held()) is not None]
+        del output, changes
+        outcome.strays = run.strays() if state else []
         return outcome
 
     def _is_attribute(self, change: Change, state: State) -> bool:
@@ -199,8 +203,8 @@ class Isolator:
             is_own = isinstance(change.after, Tensor) and is_batchedtensor(change.after)
             if is_own or not is_equal(change.before, change.after):
                 raise kept(change.title)
-        elif isinstance(change.after, int | float) and isinstance(change.before, int | float):
-            if change.after != change.before:
+        elif all(isinstance(x, int | float | np.ndarray) for x in (change.before, change.after)):
+            if not np.array_equal(change.after, change.before):
                 self._warn_once(
                     change.title,
                     f"The forward pass changes {change.title}. It is put back after each pass, since it "

@@ -20,10 +20,11 @@ from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
 from torch.overrides import TorchFunctionMode
 
+from noiseplan.errors import NoiseplanError
 from noiseplan.gradients import operations, rules
 from noiseplan.gradients.isolation.checkpoints import repeating_blocks
 from noiseplan.gradients.isolation.layers import LAYERS
-from noiseplan.gradients.isolation.state import State, kept
+from noiseplan.gradients.isolation.state import State, is_equal, kept
 from noiseplan.gradients.isolation.taps import Records, Rule, Tap, Use
 from noiseplan.gradients.isolation.unfused import UNFUSED
 from noiseplan.gradients.losses import own_mean, with_dropped_weight
@@ -45,6 +46,13 @@ class Disagreement(BaseException):
         """Equal for the records that agree."""
 
 
+class Unannounced(BaseException):
+    """The function has reached a tensor of the batch that it was not given, as on a module or in a closure."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
 class Pass(TorchFunctionMode):
     def __init__(self, isolator: "Isolator", records: Records, state: State | None, has_read: bool) -> None:
         """With a `state`, the function may run the model's modules."""
@@ -57,6 +65,12 @@ class Pass(TorchFunctionMode):
         """Under the map, the tensors that depend on a random draw. Otherwise, those of the record."""
         self._has_read = has_read
         """Whether Python may know some of a record's values."""
+        self.substitutes: dict[int, Tensor] = {}
+        """The record's own tensors, by the ids of the batch's."""
+        self.is_of_the_batch = isolator.is_of_the_batch if state else None
+        self.results: list[weakref.ref[Tensor]] | None = []
+        """What the function has computed under the map. None if a checkpointed block will need it again."""
+        self._used: set[int] = set()
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -68,12 +82,16 @@ class Pass(TorchFunctionMode):
                 self._level = stack.enter_context(vmap_increment_nesting(len(self.records), "different"))
             if self._state and torch.is_grad_enabled():
                 self._isolator.guard_backward()
-                self._make_stand_ins(range(len(self._isolator.values)))
+                self._make_stand_ins([i for i, x in enumerate(self._isolator.parameters) if x.requires_grad])
                 stack.enter_context(self._isolator.holding(self._stand_ins))
-                stack.enter_context(repeating_blocks(self.entered))
+                stack.enter_context(repeating_blocks(self._resuming))
             stack.enter_context(torch._C._EnableTorchFunction())
             stack.enter_context(self)
             yield
+
+    def _resuming(self) -> Callable[[], AbstractContextManager[None]]:
+        self.results = None
+        return self.entered
 
     def outside(self) -> AbstractContextManager[None]:
         """For work on whole tensors, which have the group's records as their first dimension."""
@@ -90,12 +108,28 @@ class Pass(TorchFunctionMode):
             self.tainted[id(own)] = weakref.ref(own)
         return own
 
+    def strays(self) -> list[Tensor]:
+        """What a hook has kept of a finished pass. From the map, each becomes the group's ordinary tensor."""
+        held = self.tainted.values() if not self.is_mapped else self.results or ()
+        found = [x for each in held if (x := each()) is not None]
+        self.results = None
+        for tensor in found if self.is_mapped else ():
+            if _functorch.is_batchedtensor(tensor):
+                whole = self.whole(tensor)
+                torch._C._swap_tensor_impl(
+                    tensor, whole.squeeze(1) if whole.ndim > 1 else whole.view_as(whole)
+                )
+            else:
+                found = [x for x in found if x is not tensor]
+        return found
+
     def layer(
         self, compute: Callable[..., Tensor], inputs: Tensor, *parts: tuple[Any, Rule]
     ) -> Tensor | None:
         """Runs a layer outside the map and taps it. `parts` are its weight and bias, each with its rule."""
         positions = [self._positions.get(id(part)) for part, _ in parts]
         pairs = list(zip(positions, parts, strict=True))
+        self._used.update(id(part if i is None else self._isolator.parameters[i]) for i, (part, _) in pairs)
         values = [
             part if position is None else self._isolator.values[position] for position, (part, _) in pairs
         ]
@@ -119,6 +153,11 @@ class Pass(TorchFunctionMode):
         ):
             func, args = Tensor.to, (args[0], args[1].device, args[1].dtype)  # It takes nothing else from it.
         tensors = _tensors(args, kwargs)
+        if self.substitutes and any(id(x) in self.substitutes for x in tensors):
+            args, kwargs = operations.replaced((args, kwargs), self.substitutes)
+            tensors = _tensors(args, kwargs)
+        for tensor in filter(self.is_of_the_batch, tensors) if self.is_of_the_batch else ():
+            raise Unannounced(tensor)
         targets = operations.targets(func, args, kwargs)
         is_tracked = torch.is_grad_enabled() and name not in ("data", "detach")
         if new := self._new_stand_ins(tensors) if is_tracked else self._originals(tensors):
@@ -128,9 +167,14 @@ class Pass(TorchFunctionMode):
         self._has_read |= name in _LEAVING and any(map(self._is_private, tensors))
         if self._state and not self._may_write(targets, tensors, kwargs):
             return targets[0]
-        result = self._computed(name, func, args, kwargs, tensors)
-        if name == "data" and targets and not any(x.requires_grad for x in self._isolator.values):
-            self._isolator.refresh()  # A constraint has given a parameter other memory.
+        with self._unchanging(targets) if self._state and targets else nullcontext():
+            result = self._computed(name, func, args, kwargs, tensors)
+        if self.is_mapped and self.results is not None and type(result) is Tensor:
+            self.results.append(weakref.ref(result))
+        if name == "data" and targets and self._state:  # A constraint has given a parameter other memory.
+            vars(self._state).pop("tensors", None)
+            if not any(x.requires_grad for x in self._isolator.values):
+                self._isolator.refresh()
         if is_tainted or (self.is_mapped and operations.draws(name) and not _is_idle(args, kwargs, result)):
             for tensor in _tensors((result, targets, [x._base for x in targets]), {}):
                 self.tainted[id(tensor)] = weakref.ref(tensor)
@@ -193,6 +237,20 @@ class Pass(TorchFunctionMode):
                     return False
         return True
 
+    @contextmanager
+    def _unchanging(self, targets: list[Tensor]) -> Iterator[None]:
+        """Later passes skip the writes, so a layer must have computed with what they leave."""
+        assert self._state
+        held = filter(None, (self._state.tensors.get(operations.memory_of(x)) for x in targets))
+        copies = [(title, x, x.detach().clone()) for title, x in held if id(x) in self._used]
+        yield
+        for title, tensor, before in copies:
+            if not is_equal(tensor.detach(), before):
+                raise NoiseplanError(
+                    f"The forward pass changes {title} after using it. Change it first, or after step(); or "
+                    "compute with a changed copy, as in F.linear(x, w + (w.sign() - w).detach())."
+                )
+
     def _is_tainted(self, tensor: Tensor) -> bool:
         return any((held := self.tainted.get(id(x))) and held() is x for x in (tensor, tensor._base))
 
@@ -208,9 +266,8 @@ class Pass(TorchFunctionMode):
 
     def _new_stand_ins(self, tensors: list[Tensor]) -> dict[int, Tensor]:
         """For parameters that were reached some other way than through their modules."""
-        positions = {
-            id(x): self._isolator.positions[id(x)] for x in tensors if id(x) in self._isolator.positions
-        }
+        known = self._isolator.positions
+        positions = {id(x): known[id(x)] for x in tensors if id(x) in known and x.requires_grad}
         self._make_stand_ins(list(positions.values()))
         return {key: self._stand_ins[position] for key, position in positions.items()}
 

@@ -7,8 +7,10 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.operations import memory_of
@@ -26,13 +28,15 @@ _MISSING = object()
 class Change(NamedTuple):
     title: str
     holder: Any
-    """A dict, or a list, set or deque, which has no `key`."""
+    """A dict, or a list, set, deque or array, which has no `key`."""
     key: Any
     before: Any
     after: Any
 
     def undo(self) -> None:
-        if not isinstance(self.holder, dict):
+        if isinstance(self.holder, np.ndarray):
+            self.holder[...] = self.before
+        elif not isinstance(self.holder, dict):
             self.holder.clear()
             (self.holder.update if isinstance(self.holder, set) else self.holder.extend)(self.before)
         elif self.before is _MISSING:
@@ -55,6 +59,7 @@ class State:
         self._holders: dict[int, tuple[str, Any, Any]] = {}
         self._saved: dict[int, tuple[str, nn.Module]] = {}
         """The holders of parameters and buffers, with the word for what they hold."""
+        self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
         self._classes = []
         for path, module in model.named_modules():
             self._classes.append((module, type(module)))
@@ -66,7 +71,11 @@ class State:
                     self._hold(path if id(value) in self._saved else _join(path, name), value, DEEPEST)
 
     def changes(self) -> list[Change]:
-        found = []
+        found = [
+            Change(f"attribute '{path}'", array, None, before, array.copy())
+            for path, array, before in self._arrays
+            if array.tobytes() != before.tobytes()
+        ]
         for path, holder, before in self._holders.values():
             if len(holder) == len(before) and (len(holder) > LARGEST or _is_same(holder, before)):
                 continue
@@ -123,7 +132,11 @@ class State:
         return f"{self._saved.get(id(holder), ['attribute'])[0]} '{_join(path, key)}'"
 
     def _hold(self, path: str, value: Any, depth: int) -> None:
-        if not depth or isinstance(value, (*_PLAIN, Tensor, nn.Module)) or callable(value):
+        if isinstance(value, np.ndarray) and value.flags.writeable:
+            self._arrays.append((path, value, value.copy()))
+        if not depth or isinstance(value, (*_PLAIN, Tensor, nn.Module, Optimizer)) or callable(value):
+            return
+        if type(value).__module__.startswith("noiseplan."):  # A model may hold its own run.
             return
         holder = (
             value if isinstance(value, dict | list | set | deque | tuple) else getattr(value, "__dict__", ())

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.operations import operands
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.loop import totals
@@ -41,6 +42,12 @@ def roots_of(follower: Follower, call: Call, plan: Plan, weight: float) -> Calla
             return root
         roots.append(root)
     options = {key: value for key, value in call.kwargs.items() if key in _OPTIONS}
+    wanted = operands([options.get("inputs")])
+    if any(id(x) in follower.isolator.positions for x in wanted):
+        raise NoiseplanError(
+            "backward(inputs=) cannot name trained parameters. To leave some out of a loss, freeze them for "
+            "its forward pass."
+        )
     weights = [torch.full_like(root, weight) for root in roots]
     if call.func is torch.autograd.grad:
         return partial(torch.autograd.grad, roots, call.args[1], weights, **options)
@@ -58,7 +65,7 @@ def own_losses(follower: Follower, loss: Tensor, plan: Plan) -> Tensor | Mixed:
         return FOREIGN
     if mark.reduction == "root":
         return Mixed.by("norm", "is the root of a sum over the batch")
-    is_size_secret = plan.sampling.size_is_secret or plan.privacy_unit == "user"
+    is_size_secret = follower.numbers.is_size_secret
     if follower.early_division:
         division, has_gradient = follower.early_division
         if mark.reduction != "mean" or (has_gradient and is_size_secret):

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import repeat
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.isolator import Group, Outcome
+from noiseplan.gradients.isolation.passes import Unannounced
 from noiseplan.gradients.isolation.state import Change
 from noiseplan.gradients.isolation.taps import Records
 from noiseplan.gradients.losses import widened
@@ -67,14 +69,30 @@ class Caller:
         self, function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable, seed: int, is_part: bool
     ) -> tuple[Any, list[Change]]:
         """The output, and the attributes that the pass set on the model, as the batch would set them."""
+        reached: dict[int, Tensor] = {}
+        while True:
+            try:
+                return self._given(list(reached.values()), function, (args, kwargs), key, seed, is_part)
+            except Unannounced as found:
+                reached[id(found.tensor)] = found.tensor
+            finally:
+                self.follower.isolator.is_of_the_batch = None
+
+    def _given(
+        self, reached: list[Tensor], function: Any, inputs: Any, key: Hashable, seed: int, is_part: bool
+    ) -> tuple[Any, list[Change]]:
+        """`reached` are the batch's tensors that the function takes from elsewhere, such as an attribute."""
         follower, marks = self.follower, self.follower.marks
-        leaves, rebuilt = flattened((args, kwargs), marks.of)
-        found = {id(x): (x, mark) for x in leaves if (mark := self._mark_of(x)) is not None}
+        leaves, rebuilt = flattened(inputs, marks.of)
+        found = {id(x): (x, mark) for x in (*reached, *leaves) if (mark := self._mark_of(x)) is not None}
         marked = list(found.values())
-        call = safe.Call("forward", function, args, kwargs, leaves, marked)
+        changes = follower.state.changes() if follower.numbers.is_wary else []
+        settings = [change.after for change in changes if isinstance(change.after, Number | np.ndarray)]
+        call = safe.Call("forward", function, *inputs, [*leaves, *settings], marked)
         problem = follower.numbers.suspect(call) or self._problem(marked, is_part)
         if not problem:
             marked += self._level(leaves, found)
+        follower.isolator.is_of_the_batch = lambda x: id(x) not in found and marks.is_of_a_batch(x)
 
         def run(marked: Marked, group: Group, others: list[Any]) -> list[Outcome]:
             def alone(*tensors: Tensor) -> Any:
@@ -85,7 +103,8 @@ class Caller:
                 own_args, own_kwargs = rebuilt([own.get(id(leaf), leaf) for leaf in leaves])
                 return function(*own_args, **own_kwargs)
 
-            return follower.isolator.run(alone, group, key, seed)
+            wholes = [x for (x, _), other in zip(marked, others, strict=True) if other is None]
+            return follower.isolator.run(alone, replace(group, replaced=wholes), key, seed)
 
         if problem:
             return self._whole(run, [(x, mark) for x, mark in marked if isinstance(x, Tensor)], problem)
@@ -168,8 +187,8 @@ class Caller:
         sample = min(groups, key=lambda pair: sum(x[0].numel() for x in pair[0].tensors))
         trials = cache(partial(self._trials, run, marked, *sample))
         if not one and key not in self.forms:
-            self.forms[key] = None
             trials()  # first, so that the user's hooks see the real pass last
+            self.forms[key] = None
         outcomes = [outcome for group, others in groups for outcome in run(marked, group, others)]
         self._mark_strays(outcomes)
         titles = set.intersection(*({change.title for change in x.attributes} for x in outcomes))

@@ -4,6 +4,7 @@ An operation keeps the records apart if `safe.py` lists it. Any other is run on 
 result is used if it is what the whole batch gives. Whatever is left is `Mixed`.
 """
 
+import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -32,7 +33,6 @@ _LEAVING = operations.CONVERTING | {"item", "tolist", "numpy", "array", "repr", 
 _LEAVING |= {"is_nonzero", "contains"}
 _LIKE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 """They take only a type, a device or a shape from their second tensor."""
-_BLANK = {"zeros", "ones", "full", "empty", "rand", "randn", "randint", "normal"}
 _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "random"}
 _ALIASING = {"grad", "grad_fn", "_base", "retain_grad", "record_stream", "share_memory"}
 BRANCH = "Choose for each record with torch.where, or branch after backward()."
@@ -44,6 +44,7 @@ class Follower:
         self.isolator, self.marks, self.numbers, self.splitter = isolator, marks, numbers, splitter
         self.state = State(isolator.model)
         self.padded_lengths: dict[int, Padding] = {}
+        self.stretched = padding.Stretched()
         self.early_division: tuple[Mixed, bool] | None = None
         """Of rows by what may be the batch's size, and whether they had a gradient."""
         self.problem: Mixed | None = None
@@ -56,7 +57,7 @@ class Follower:
 
     def mark_of(self, value: Any) -> Mark | None:
         """A trained parameter counts as marked: whatever uses it must do so for each record."""
-        if id(value) in self.isolator.positions and torch.is_grad_enabled():
+        if id(value) in self.isolator.positions and value.requires_grad and torch.is_grad_enabled():
             return Total(lambda: self._copies(value), "weights")
         if isinstance(value, Tensor) and torch._C._functorch.is_batchedtensor(value):
             raise NoiseplanError(
@@ -73,7 +74,7 @@ class Follower:
         values = [*args, *kwargs.values()]
         if name in _LIKE:
             values = values[:1]
-        elif name.startswith("new_") or (name in _OVERWRITING and operations.named(func)[1]):
+        elif name.partition("_")[0] == "new" or (name in _OVERWRITING and operations.named(func)[1]):
             values = values[1:]
         operands = operations.operands(values, lambda x: self.marks.of(x) and not list(tensors_in(x[:1])))
         marked = [(x, mark) for x in operands if (mark := self.mark_of(x)) is not None]
@@ -90,8 +91,9 @@ class Follower:
             return call()
         if call.name == "register_hook" and not all(is_public(mark) for _, mark in call.marked):
             return call.func(call.args[0], partial(self._look, call.argument(1, "hook"), Mixed.by(call.name)))
-        targets = self.writes(call)
-        suspicion = self.numbers.suspect(call) or self._sized(call)
+        targets = call.targets
+        is_stretched = self.stretched.makes(call, self.numbers.lengths)
+        suspicion = self.numbers.suspect(call) or self._sized(call) or self.stretched.problem(call)
         if targets and (suspicion or not all(is_public(mark) for _, mark in call.marked)):
             for target in targets:
                 if held := self.state.tensors.get(operations.memory_of(target)):
@@ -100,7 +102,11 @@ class Follower:
         result, mark = (call(), suspicion) if suspicion else self._marked(call)
         if not targets and isinstance(mark, Rows | list) and padding.may_read_padding(call):
             result, mark = self._unpadded(call, result, mark)
+        if not targets and padding.paddings(call):
+            result = padding.own_pieces(call, result, mark)
         outputs = targets or [x for x in operations.operands([result]) if isinstance(x, Tensor)]
+        if is_stretched:
+            self.stretched.update(outputs)
         if not outputs and not all(is_public(mark) for _, mark in call.marked):
             self._left_torch(call, result)
         for output, own in zip(
@@ -111,7 +117,7 @@ class Follower:
                 own = replace(own, shares=self._answers(call))
             if targets:
                 self._written(call, output, before[0], own)
-            elif own is not None or not any(output is x for x in call.operands):
+            elif not any(output is x for x in call.operands):  # A cast may return its operand.
                 self.marks.set(output, own)
         return result
 
@@ -126,23 +132,17 @@ class Follower:
             mark = Mixed.by(call.name, "runs where it cannot be followed, as in TorchScript")
             if isinstance(result, int | float):
                 self.numbers.escape(exit_at(call.name), result)
-        for target in self.writes(call) if isinstance(mark, Mixed) else ():
+        for target in call.targets if isinstance(mark, Mixed) else ():
             self.marks.spoil(target, mark)  # type: ignore[arg-type]
         for output in operations.operands([result]) if mark else ():
             if isinstance(output, Tensor):
                 self.marks.set(output, mark)
-
-    def writes(self, call: Call) -> list[Tensor]:
-        return operations.targets(call.func, call.args, call.kwargs)
 
     def is_padded_length(self, number: Any) -> bool:
         """Or that of all the batch's positions. A causal model's loss has one position fewer."""
         lengths = [n - fewer for n in self.padded_lengths for fewer in (0, 1)]
         sizes = [*lengths, *(n * self.numbers.rows for n in lengths)]
         return bool(sizes) and number != self.numbers.rows and self.numbers.is_size(number, sizes, "length")
-
-    def refusal(self, mark: Mixed) -> NoiseplanError:
-        return NoiseplanError(mark.problem)
 
     def by_record(self, call: Call, unpadded: bool = False) -> Pieces | None:
         """The result for each record alone, if there is one, and it is one tensor."""
@@ -151,7 +151,7 @@ class Follower:
 
     def _outputs_by_record(self, call: Call, unpadded: bool = False) -> list[Pieces] | None:
         marked = [pair for pair in call.marked if id(pair[0]) not in self.isolator.positions]
-        marked, is_in_place = list({id(x): (x, mark) for x, mark in marked}.values()), bool(self.writes(call))
+        marked, is_in_place = list({id(x): (x, mark) for x, mark in marked}.values()), bool(call.targets)
         if not all(isinstance(x, Tensor) for x, _ in marked):
             return None
 
@@ -198,7 +198,7 @@ class Follower:
         """A hook may log a batch's gradient. What it made of it could mix the records."""
         self.marks.set(seen := gradient.clone(), mixed)
         if hook(seen) is not None:
-            raise self.refusal(mixed)
+            raise NoiseplanError(mixed.problem)
 
     def _copies(self, parameter: Tensor) -> Tensor:
         pieces = self.by_record(Call("view", Tensor.view_as, (parameter, parameter), {}, [], []))
@@ -233,7 +233,7 @@ class Follower:
             return found
         if all(isinstance(mark, Rows) for mark in marks) and (rule := safe.rule_for(call)):
             result = call()
-            shown = next(iter(self.writes(call)), result)
+            shown = next(iter(call.targets), result)
             shown = shown[0] if isinstance(shown, tuple) and safe.is_pointwise(call.name) else shown
             if not isinstance(shown, Tensor | tuple | list):
                 return result, None
@@ -243,9 +243,10 @@ class Follower:
 
     def _public(self, call: Call) -> tuple[Any, Mark | None]:
         result = call()
-        if call.name.removeprefix("new_") in _BLANK and isinstance(result, Tensor) and self.numbers.rows > 1:
+        if call.name in safe.BLANK and isinstance(result, Tensor) and self.numbers.rows > 1:
             axis = self.numbers.row_axis(result.shape)
-            if axis is not None and not any(isinstance(x, Tensor) for x in call.operands):
+            tensors = [x for x in call.operands if isinstance(x, Tensor)]
+            if axis is not None and all(x.shape == result.shape and safe.is_level(x, axis) for x in tensors):
                 self._note_division(call)
                 return result, self.blank(axis)
         return result, None
@@ -258,9 +259,7 @@ class Follower:
         others = [mark for _, mark in call.marked if not is_public(mark) and not totals.is_neutral(mark)]
         if not all(isinstance(mark, One) and mark == others[0] for mark in others):
             return totals.of_several(self, call)
-        if len(self.splitter.sizes) > 1 and not all(
-            self._is_whole(x, call, others[0]) for x in self.writes(call)
-        ):
+        if len(self.splitter.sizes) > 1 and not all(self._is_whole(x, call, others[0]) for x in call.targets):
             return call(), Mixed.by(call.name, "writes one record into a tensor that is not its own")
         call.marked = [(x, mark) for x, mark in call.marked if not isinstance(mark, Rows)]
         if all(isinstance(mark, One) for _, mark in call.marked):
@@ -276,7 +275,7 @@ class Follower:
         return mark == one or (mark is None and target._base is None and safe.is_pointwise(call.name))
 
     def _unlisted(self, call: Call) -> tuple[Any, Any]:
-        is_in_place = bool(self.writes(call))
+        is_in_place = bool(call.targets)
         local = _with_local_rows(call)
         found = self._outputs_by_record(local)
         if not found and any(map(_is_blank, call.marked)) and not all(map(_is_blank, call.marked)):
@@ -350,7 +349,7 @@ class Follower:
 
     def _delivered(self, call: Call, result: Any, values: list[Tensor]) -> Any:
         """`result` with `values` as its tensors."""
-        if targets := self.writes(call):
+        if targets := call.targets:
             for target, value in zip(targets, values, strict=False):
                 target.copy_(value)
             return None if call.name == "setitem" else targets[0]
@@ -370,7 +369,7 @@ class Follower:
 
     def _sized(self, call: Call) -> Mixed | None:
         """The batch's size may scale a sum or the rows, which is dealt with elsewhere, and nothing else."""
-        if not safe.is_pointwise(call.name) or (call.name in totals.SCALING and call.marked):
+        if not safe.is_pointwise(call.name) or (call.name in safe.SCALING and call.marked):
             return None
         kind = "multiple" if call.name in CONSTRUCTORS else "rows"
         if len(self.splitter.sizes) > 1 and any(
@@ -380,10 +379,10 @@ class Follower:
         return None
 
     def _note_division(self, call: Call) -> None:
-        if call.name not in totals.SCALING | {"full", "new_full"} or len(self.splitter.sizes) == 1:
+        if call.name not in safe.SCALING | {"full", "new_full"} or len(self.splitter.sizes) == 1:
             return
         for number in call.operands:
-            is_scale = call.name in totals.SCALING or isinstance(number, float)
+            is_scale = call.name in safe.SCALING or isinstance(number, float)
             if is_scale and self.numbers.is_size(number, [self.numbers.rows]) and not self.early_division:
                 mixed = Mixed.by(call.name, "scales the records by what may be the batch's size")
                 self.early_division = mixed, any(getattr(x, "requires_grad", False) for x, _ in call.marked)
@@ -424,8 +423,20 @@ class Follower:
             self.marks.set(target, after)
 
     def _size_read(self, call: Call) -> None:
-        mark = call.marked[0][1]
-        self.numbers.size_was_read |= not isinstance(mark, One | Total)
+        (value, mark), lengths = call.marked[0], set[int]()
+        axes = range(value.ndim)
+        if call.name == "len" or (axis := call.argument(1, "dim")) is not None:
+            axes = axes[:1] if call.name == "len" else axes[axis:][:1]
+        private = {getattr(mark, "axis", 0)}
+        for each in getattr(mark, "padding", ()):
+            private.add(each.axis)
+            if each.axis in axes:
+                lengths.add(value.shape[each.axis])
+        if not isinstance(mark, One | Total) and private.intersection(axes) and len(self.splitter.sizes) > 1:
+            fixed = (value.shape[axis] for axis in axes if axis not in private)
+            self.numbers.read_sizes(exit_at(call.name), fixed, lengths)
+        else:
+            self.numbers.read_fixed(value.shape[axis] for axis in axes)
         is_picked = isinstance(mark, Rows) and not self.splitter.is_regular(mark)
         if is_picked or (
             isinstance(mark, Mixed) and call.args[0].ndim and len(call.args[0]) != self.numbers.rows
@@ -442,7 +453,7 @@ class Follower:
             shares = getattr(call.marked[0][1], "shares", None)
             own = shares and call.name in ("__bool__", "is_nonzero", "item") and shares()
             is_agreed = isinstance(own, Tensor) and bool((own.bool() == answer).all())
-        if not is_agreed and not self.problem:
+        if not is_agreed and not self.problem and not _is_in_a_metric():
             self.problem = Mixed.by(
                 "if", "branches on the batch, where its records alone would not agree", BRANCH
             )
@@ -467,6 +478,12 @@ class Follower:
                 if is_column or isinstance(mark, One)
                 else Mixed.by(call.name, "takes the batch out of torch", STAY_IN_TORCH),
             )
+
+
+def _is_in_a_metric() -> bool:
+    """torchmetrics branches on the batch only to update its totals."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(frame.f_globals.get("__name__") == "torchmetrics.metric" for frame in frames)
 
 
 def _is_blank(pair: tuple[Any, Mark]) -> bool:

@@ -153,6 +153,12 @@ class Marks:
             )
         return mark
 
+    def is_of_a_batch(self, tensor: Tensor) -> bool:
+        """Whether it holds something of records, or has a row for each."""
+        if not self._spoiled and id(tensor) not in self._tensors:
+            return False
+        return isinstance(mark := self.of(tensor), Rows) or not is_public(mark)
+
     def set(self, value: Any, mark: Mark | None) -> None:
         if mark is None:
             self._tensors.pop(id(value), None)

@@ -4,21 +4,24 @@ import dis
 import math
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from numbers import Number
 from types import CodeType, EllipsisType, FrameType, FunctionType, ModuleType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from noiseplan.gradients.operations import is_library, operands, users_frame, users_line
-from noiseplan.training.loop.marks import Mixed
-from noiseplan.training.loop.safe import DIVIDING, RESHAPING, Call, is_pointwise
+from noiseplan.training.loop.marks import Mixed, Total
+from noiseplan.training.loop.padding import indexed_positions
+from noiseplan.training.loop.safe import BLANK, DIVIDING, RESHAPING, SCALING, Call, is_pointwise
 
 DEEPEST, MOST_OBJECTS, LONGEST = 4, 20_000, 500
 """Limits of the search for the program's own settings. A number beyond them is not trusted."""
+HUGE = torch.finfo(torch.float16).max
+"""Masks use numbers this large, and no function of a size gives one."""
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "lift_fresh", "lift_fresh_copy"}
 _FILLING = {"full", "new_full", "fill", "setitem", "forward"}
 _INERT = (Number, Tensor, str, NoneType, EllipsisType, range, torch.dtype, torch.device, torch.layout)
@@ -30,49 +33,81 @@ STAY_IN_TORCH = (
 )
 
 
-class Numbers:
-    """Once a value of the batch has left torch, a number is trusted only if the program had it before."""
+BEFORE_THE_SIZE = (
+    "Compute the number before the loop reads the batch's shape, or inside the model's forward, where a "
+    "batch is one record."
+)
+SHAPING = RESHAPING | BLANK | {"arange", "eye", "expand", "repeat", "getitem"}
+"""Operations that take sizes."""
 
-    def __init__(self) -> None:
+
+class Read(NamedTuple):
+    """The user's code has read a size that depends on the other records."""
+
+    site: tuple[CodeType, int]
+    how: str
+    lengths: set[int]
+    """The padded lengths among them."""
+
+
+class Numbers:
+    """Once a value or a size of the batch is out, a number is trusted only if the program had it before."""
+
+    def __init__(self, is_size_secret: bool) -> None:
+        self.is_size_secret = is_size_secret
         self._constants: set[tuple[Any, ...]] = set()
         """Numbers that a place in the program has used while they could not be the batch's."""
-        self._settings: set[Any] = set()
-        self._wants_settings = True
+        self._near: set[Any] = set()
+        self._far: set[Any] = set()
+        self._wants_far = True
+        """The search for far settings takes milliseconds, so it is repeated only for loops that use some."""
         self.begin(0)
 
     def begin(self, rows: int) -> None:
         self.rows, self.size_was_read, self.holds_text = rows, False, False
-        self._exit: str | None = None
+        self.exit: str | None = None
+        self._reads: list[Read] = []
         self._escaped: set[Any] = set()
+        self._fixed: set[Any] = set()
 
     def escape(self, how: str, values: Any = None) -> None:
         """Notes that something of the batch has left torch, and which numbers, if that is known."""
-        if self._exit is None:
-            self._exit = how
-            # The search takes milliseconds, and most loops compute nothing more after they have logged.
-            if self._wants_settings:
-                self._settings, self._wants_settings = set(_reachable_numbers()), False
+        self._note_settings()
+        self.exit = self.exit or how
         self._escaped.update(x for x in operands([values]) if isinstance(x, Number))
+
+    def read_sizes(self, how: str, fixed: Iterable[int], lengths: set[int]) -> None:
+        """`fixed` are those of the sizes that any batch would have."""
+        self.size_was_read = True
+        if (lengths or self.is_size_secret) and not _library_reads():
+            self._note_settings()
+            self._reads.append(Read(_site(), how, lengths))
+        self.read_fixed(fixed)
+
+    def read_fixed(self, sizes: Iterable[int]) -> None:
+        self._fixed.update(_scales(sizes))
+
+    @property
+    def lengths(self) -> set[int]:
+        """The padded lengths that the loop may hold. A causal model's loss has one position fewer."""
+        return {length - fewer for read in self._reads for length in read.lengths for fewer in (0, 1)}
+
+    @property
+    def is_wary(self) -> bool:
+        return bool(self.exit or self._reads)
 
     def suspect(self, call: Call) -> Mixed | None:
         """Why the call's plain operands may be the batch's, if they may."""
-        has_left = self._exit or (self.holds_text and call.name in CONSTRUCTORS)
-        is_computed_with = is_pointwise(call.name) or call.name in _FILLING
-        if (
-            call.name in DIVIDING and type(call.args[-1]) is int and call.args[-1] == 1
-        ):  # as frameworks divide by their accumulation
-            return None
-        for operand in call.operands:
-            if isinstance(operand, bool) or call.mark_of(operand):
-                continue
-            if isinstance(operand, Number) and (is_computed_with or not _is_size_of(operand, call)):
-                if not has_left:
-                    self._constants.add(("value", *_site(), operand))
-                elif not self._is_trusted(operand):
-                    return self._refusal(call)
-            elif has_left and not isinstance(operand, _INERT) and not callable(operand):
-                return self._refusal(call)
-        return self._refusal(call) if has_left and call.name.startswith("lift_fresh") else None
+        if call.name in DIVIDING and type(call.args[-1]) is int and call.args[-1] == 1:
+            return None  # as frameworks divide by their accumulation
+        has_left = bool(self.exit or self.lengths or (self.holds_text and call.name in CONSTRUCTORS))
+        is_trusted = not (has_left and call.name.startswith("lift_fresh")) and all(
+            self._may_take(call, x, has_left) for x in call.operands if not call.mark_of(x)
+        )
+        refusal = None if is_trusted else self._refusal(call)
+        if call.name in SHAPING:  # A size that went straight into a shape is not Python's to use.
+            self._reads = [read for read in self._reads if not _is_argument(*read.site)]
+        return refusal
 
     def may_follow_size(self, number: Any) -> bool:
         """Whether the loop has read the batch's size, and the number is not written out where it is used."""
@@ -107,21 +142,58 @@ class Numbers:
                 found = axis
         return found
 
-    def _is_trusted(self, number: Any) -> bool:
+    def _note_settings(self) -> None:
+        if not self.is_wary:
+            self._near = set(_reachable_numbers(0))
+            if self._wants_far:
+                self._far, self._wants_far = set(_reachable_numbers(DEEPEST)), False
+
+    def _may_take(self, call: Call, operand: Any, has_left: bool) -> bool:
+        if isinstance(operand, bool) or not isinstance(operand, Number):
+            return not has_left or isinstance(operand, _INERT) or callable(operand)
+        is_computed_with = is_pointwise(call.name) or call.name in _FILLING
+        if self.lengths and type(operand) is int and call.name in SHAPING:
+            if operand in indexed_positions(call):
+                return operand in _literals(*_site())[1]  # Any small integer is also some setting.
+            if operand in self.lengths or (call.name == "getitem" and call.marked and not self.exit):
+                return True
+        if not is_computed_with and operand not in self.lengths and _is_size_of(operand, call):
+            return True
+        if not self.is_wary and not has_left:
+            self._constants.add(("value", *_site(), operand))
+            return True
+        return not (has_left or is_computed_with) or self._is_trusted(operand, call)
+
+    def _is_trusted(self, number: Any, call: Call) -> bool:
         if ("value", *_site(), number) in self._constants or number in _literals(*_site())[1]:
             return True
-        if number == self.rows:
+        # What the size itself may scale is decided with the loss.
+        if number == self.rows and call.name != "forward":
             return number not in self._escaped
         if _is_the_librarys(number):
             return True
-        self._wants_settings = True
-        if is_setting := number in self._settings and number not in self._escaped:
-            self._constants.add(("value", *_site(), number))
-        return is_setting
+        if number in self._escaped or number in self.lengths:
+            return False
+        if not self.exit and (abs(number) >= HUGE or self._divides_a_sum(number, call)):
+            return True
+        if (
+            number in self._near
+            or number in self._fixed
+            or (not self.exit and number in _running_layers_numbers())
+        ):
+            return True
+        self._wants_far = True
+        return number in self._far
+
+    def _divides_a_sum(self, number: Any, call: Call) -> bool:
+        is_sum = any(isinstance(m, Total) and m.reduction in ("sum", "mean") for _, m in call.marked)
+        return is_sum and call.name in SCALING and self.is_size(number, [self.rows], "multiple")
 
     def _refusal(self, call: Call) -> Mixed:
-        source = self._exit or "the batch's text"
-        return Mixed.by(call.name, f"takes a number or an array that may come from {source}", STAY_IN_TORCH)
+        source, remedy = self.exit or "the batch's text", STAY_IN_TORCH
+        if self._reads and not self.exit:
+            source, remedy = f"the size of {self._reads[-1].how}", BEFORE_THE_SIZE
+        return Mixed.by(call.name, f"takes a number or an array that may come from {source}", remedy)
 
 
 def exit_at(name: str) -> str:
@@ -137,14 +209,50 @@ def _is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith("noiseplan.training")
 
 
-def _is_the_librarys(number: Any) -> bool:
-    """torch's Python functions, and our losses, pass numbers of their own."""
+def _library_frames() -> Iterator[FrameType]:
+    """Those of torch's Python functions, and of our losses, that the user's code has called."""
     frame = sys._getframe()
     while frame.f_back and is_library(frame):
-        if not _is_ours(frame) and number in frame.f_code.co_consts:
-            return True
+        if not _is_ours(frame):
+            yield frame
         frame = frame.f_back
-    return False
+
+
+def _is_the_librarys(number: Any) -> bool:
+    return any(number in frame.f_code.co_consts for frame in _library_frames())
+
+
+def _library_reads() -> bool:
+    return any(x.f_globals["__name__"] not in ("torch._tensor", "torch.overrides") for x in _library_frames())
+
+
+def _running_layers_numbers() -> Iterator[Any]:
+    """A frozen network in the loop reads sizes, and then uses settings that lie too deep for the search."""
+    for frame in (*_library_frames(), users_frame()):
+        if isinstance(layer := frame.f_locals.get("self"), nn.Module):
+            yield from _scales(x for x in vars(layer).values() if type(x) in (int, float))
+
+
+def _scales(sizes: Iterable[float]) -> Iterator[float]:
+    for size in sizes:
+        yield from (size, 1 / size, math.sqrt(size), size**-0.5, 1 / math.sqrt(size)) if size > 0 else [size]
+
+
+def _is_argument(code: CodeType, offset: int) -> bool:
+    """Whether what was read there is being handed to the running call."""
+    running, now = _site()
+    return running is code and _encloses(code, offset, now)
+
+
+@cache
+def _encloses(code: CodeType, start: int, end: int) -> bool:
+    between = [each for each in dis.get_instructions(code) if start <= each.offset <= end]
+    if len(between) < 2 or any(each.opname.startswith("STORE") for each in between):
+        return False
+    inner, outer = (
+        (x.lineno or 0, x.col_offset or 0) for x in (between[0].positions, between[-1].positions) if x
+    )
+    return outer < inner
 
 
 @cache
@@ -165,7 +273,7 @@ def _is_size_of(number: Any, call: Call) -> bool:
     return isinstance(number, int) and (is_known or call.name in RESHAPING)
 
 
-def _reachable_numbers() -> Iterator[Any]:
+def _reachable_numbers(deepest: int) -> Iterator[Any]:
     """The numbers that the running functions can reach, nearest first."""
     waiting, frame = deque[tuple[Any, int]]([(users_frame().f_globals, 1)]), sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
@@ -178,7 +286,7 @@ def _reachable_numbers() -> Iterator[Any]:
             if issubclass(kind := type(value), Number):
                 yield from [value] * (kind.__module__ in ("builtins", "numpy"))
             elif (
-                depth < DEEPEST and id(value) not in seen and not issubclass(kind, ModuleType | type | Tensor)
+                depth < deepest and id(value) not in seen and not issubclass(kind, ModuleType | type | Tensor)
             ):
                 seen[id(value)] = value
                 if issubclass(kind, dict | list | tuple):

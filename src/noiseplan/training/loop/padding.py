@@ -1,22 +1,80 @@
 """Follows the axes along which records were padded to the longest, so that they can be cropped again."""
 
 from dataclasses import replace
+from functools import cache
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from noiseplan.gradients.operations import operands
 from noiseplan.training.loop import safe
-from noiseplan.training.loop.marks import Fitted, Mark, Padding, Rows
+from noiseplan.training.loop.marks import Fitted, Mark, Mixed, One, Padding, Rows
 from noiseplan.training.loop.safe import Call
+from noiseplan.training.loop.splitting import cropped
 
 FAULT = "depends on how far the batch's longest record pads the others"
 REMEDY = "Divide by each record's own count of positions, or pad every record to one length."
 _COPYING = (
     safe.RESHAPING | safe.MOVING | safe.JOINING | safe.SPLITTING | {"expand", "expand_as", "repeat", "narrow"}
 )
+
+
+_BY_POSITION = (
+    _COPYING | safe.BLANK | {"arange", "eye", "getitem", "triu", "tril", "embedding", "linear", "outer"}
+)
+
+
+class Stretched:
+    """The public tensors that the loop has made as long as the padded batch, such as a causal mask.
+
+    Each must begin with what a record alone would get, so only work that goes position by position is safe.
+    """
+
+    def __init__(self) -> None:
+        self._tensors = WeakIdKeyDictionary()
+
+    def update(self, tensors: list[Tensor]) -> None:
+        self._tensors.update((x, None) for x in tensors)
+
+    def makes(self, call: Call, lengths: set[int]) -> bool:
+        is_public = all(getattr(mark, "is_blank", False) for _, mark in call.marked)
+        return is_public and (
+            self._reads(call) or any(type(x) is int and x in lengths for x in call.operands)
+        )
+
+    def problem(self, call: Call) -> Mixed | None:
+        if not self._reads(call):
+            return None
+        is_listed = safe.is_pointwise(call.name) or call.name in _BY_POSITION
+        is_safe = not any(each.is_left for *_, each in paddings(call)) if paddings(call) else is_listed
+        return None if is_safe else Mixed.by(call.name, FAULT, "Compute it inside the model's forward.")
+
+    def _reads(self, call: Call) -> bool:
+        return bool(self._tensors) and any(
+            isinstance(x, Tensor) and x in self._tensors for x in call.operands
+        )
+
+
+def own_pieces(call: Call, result: Any, marks: Any) -> Any:
+    """Where Python picks single records from a padded batch, each comes without the others' padding."""
+    source, rows, _ = paddings(call)[0]
+    marks = marks if isinstance(marks, list) else [marks]
+    if source is not call.args[0] or not any(isinstance(mark, One) for mark in marks):
+        return result
+
+    @cache
+    def pieces(missing: tuple[int, ...]) -> Any:
+        return call.func(cropped(source, rows.padding, examples[missing]), *call.args[1:], **call.kwargs)
+
+    keys = [tuple(x.missing[m.record] for x in rows.padding) if isinstance(m, One) else None for m in marks]
+    examples = {key: mark.record for key, mark in zip(keys, marks, strict=True) if key}
+    if isinstance(result, Tensor):
+        return pieces(keys[0])
+    return tuple(pieces(key)[place] if key else result[place] for place, key in enumerate(keys))
 
 
 def paddings(call: Call) -> list[tuple[Tensor, Rows, Padding]]:
@@ -37,6 +95,17 @@ def may_read_padding(call: Call) -> bool:
         entries = [x for x in safe.index_entries(call) if x is not None]
         return len(entries) == source.ndim and not all(_is_shift(entries[i]) for i in axes - {rows.axis})
     return call.name not in ("embedding", "linear", "one_hot")
+
+
+def indexed_positions(call: Call) -> list[Any]:
+    """The numbers with which an index picks along a padded axis."""
+    if call.name != "getitem" or not (
+        found := [x for source, _, x in paddings(call) if source is call.args[0]]
+    ):
+        return []
+    entries = [entry for entry in safe.index_entries(call) if entry is not None]
+    picked = operands(entries[x.axis] for x in found if x.axis is not None and x.axis < len(entries))
+    return [x for x in picked if isinstance(x, int)]
 
 
 def _is_shift(entry: Any) -> bool:
@@ -117,6 +186,6 @@ def fitted(value: Any, mark: Mark | None, by_length: dict[int, Padding]) -> Mark
         return None
     padding = _by_length(value, mark, by_length)
     if mark is None:
-        return Fitted(padding) if padding else None
+        return Fitted(tuple(replace(each, is_left=False) for each in padding)) if padding else None
     is_mask = mark.is_blank or (value.ndim > 2 and not value.is_floating_point())
     return replace(mark, padding=padding) if is_mask and len(padding) > len(mark.padding) else None

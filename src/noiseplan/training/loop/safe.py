@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from noiseplan.gradients import operations
 from noiseplan.training.loop.marks import Mark, Mixed, One, Owners, Rows
 from noiseplan.training.loop.splitting import Splitter
 
@@ -46,6 +47,9 @@ MOVING = {"t", "T", "mT", "transpose", "swapaxes", "swapdims", "permute", "moved
 JOINING = {"cat", "concat", "concatenate", "stack"}
 SPLITTING = {"chunk", "split", "tensor_split", "split_with_sizes", "unbind"}
 DIVIDING = {"div", "divide", "true_divide", "truediv"}
+SCALING = DIVIDING | {"mul", "multiply", "rmul"}
+BLANK = {"zeros", "ones", "full", "empty", "new", "rand", "randn", "randint", "normal", "bernoulli"}
+BLANK |= {"new_zeros", "new_ones", "new_full", "new_empty"}
 ADDING_UP = {"sum", "nansum", "mean", "nanmean", "count_nonzero"}
 NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
 _ALONG = (
@@ -73,6 +77,11 @@ class Call:
     def argument(self, place: int, *names: str, default: Any = None) -> Any:
         given = (self.kwargs[name] for name in names if name in self.kwargs)
         return self.args[place] if len(self.args) > place else next(given, default)
+
+    @property
+    def targets(self) -> list[Tensor]:
+        """The tensors that it writes into."""
+        return operations.targets(self.func, self.args, self.kwargs)
 
     def mark_of(self, value: Any) -> Any:
         return next((mark for known, mark in self.marked if known is value), None)

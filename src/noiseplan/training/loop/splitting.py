@@ -59,7 +59,7 @@ class Splitter:
 
     def _own(self, value: Any, mark: Mark, records: Records, unpadded: bool) -> Any:
         if isinstance(mark, Fitted):
-            value = _cropped(value, mark.padding, records[0])
+            value = cropped(value, mark.padding, records[0])
             return value.expand(len(records), *value.shape)
         if isinstance(mark, Total | Mixed):
             if (shares := mark.shares and mark.shares()) is None:
@@ -80,7 +80,7 @@ class Splitter:
             return value.take(places, mark.axis) if is_array else type(value)(value[i] for i in places)
         if not np.array_equal(places, np.arange(len(mark.owners))):
             value = value.index_select(mark.axis, _index(places, value))
-        value = _cropped(value, mark.padding if unpadded else (), records[0])
+        value = cropped(value, mark.padding if unpadded else (), records[0])
         value = value.unflatten(mark.axis, (len(records), len(places) // len(records))).movedim(mark.axis, 0)
         return value.contiguous() if unpadded and (mark.axis or mark.padding) else value
 
@@ -157,7 +157,7 @@ def _without_merged_padding(value: Any, mark: Mark) -> tuple[Any, Mark]:
     return value, mark
 
 
-def _cropped(value: Tensor, paddings: tuple[Padding, ...], record: int) -> Tensor:
+def cropped(value: Tensor, paddings: tuple[Padding, ...], record: int) -> Tensor:
     for padding in paddings:
         if padding.axis is not None:
             length = value.shape[padding.axis]

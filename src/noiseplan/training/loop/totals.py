@@ -13,17 +13,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.losses import reduction_of, widened
 from noiseplan.gradients.operations import named
 from noiseplan.training.loop import padding
 from noiseplan.training.loop.marks import Mark, Mixed, One, Reduction, Rows, Terms, Total
-from noiseplan.training.loop.safe import ADDING_UP, DIVIDING, JOINING, NORMS, RESHAPING, Call, crosses_rows
+from noiseplan.training.loop.safe import (
+    ADDING_UP,
+    DIVIDING,
+    JOINING,
+    NORMS,
+    RESHAPING,
+    SCALING,
+    Call,
+    crosses_rows,
+)
 
 if TYPE_CHECKING:
     from noiseplan.training.loop.follower import Follower
 
 ADDING = {"add", "radd", "sub", "subtract", "rsub"}
-SCALING = DIVIDING | {"mul", "multiply", "rmul"}
 _FLOORING = {"clamp", "clamp_min", "clip", "max", "maximum"}
 _CASTING = {"to", "cpu", "cuda", "type", "type_as", "float", "double", "half", "bfloat16", "long", "clone"}
 _LINEAR = _CASTING | RESHAPING | JOINING | {"neg", "contiguous", "getitem", "unbind", "sum", "mean", "pos"}
@@ -125,11 +134,11 @@ def _of_neutrals(follower: "Follower", call: Call) -> tuple[Any, Mark | None]:
     def shares() -> Tensor:
         with torch.enable_grad():
             if (pieces := follower.by_record(call)) is None:
-                raise follower.refusal(Mixed.by(call.name))
+                raise NoiseplanError(Mixed.by(call.name).problem)
             return follower.splitter.stacked(pieces)
 
     is_weights = all(mark.reduction == "weights" for _, mark in call.marked)
-    if follower.writes(call):
+    if call.targets:
         shares()
     if not isinstance(result := call(), Tensor):
         return result, Mixed.by(call.name, "splits a tensor that all records share")

@@ -43,6 +43,10 @@ def stop(recorder: "Recorder") -> None:
             watch.stance.__exit__(None, None, None)
 
 
+def runs() -> list["Recorder"]:
+    return watch.recorders() if (watch := _current()) else []
+
+
 @contextmanager
 def lifted() -> Iterator[None]:
     """For work that is done on each record alone, or that is our own."""
