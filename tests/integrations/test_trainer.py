@@ -368,7 +368,7 @@ def test_how_a_collator_pads_or_packs_changes_no_records_loss(collator, tmp_path
 
 
 def test_a_collator_must_give_the_models_arguments(tmp_path):
-    with pytest.raises(NoiseplanError, match="return a dict"):
+    with pytest.raises(NoiseplanError, match="Return a dict"):
         trainer_for(named_plan("any"), tmp_path, data_collator=list).train()
 
 

@@ -17,7 +17,7 @@ from noiseplan.integrations.opacus import make_private
 from ..integrations.support import Composed
 from .truth import by_training, clipped, error, everyone, own_gradients, released, without_noise
 
-SETTINGS = SimpleNamespace(weight=0.37, classes=torch.tensor([0.5, 1.0, 4.0, 2.0]))
+SETTINGS = SimpleNamespace(weight=0.37, views=13, classes=torch.tensor([0.5, 1.0, 4.0, 2.0]))
 TEACHER = nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.GELU(), nn.Linear(6, 4)).requires_grad_(False)
 SIZES = [2, 4, 7]  # One is as long as a row is wide, which must confuse nothing.
 
@@ -48,7 +48,11 @@ def logging_first(m, x, y):
     ]
     assert torch.isfinite(first)
     assert y.max() < 4
-    return first + SETTINGS.weight * logits.square().mean() + 0.5 * (logits * SETTINGS.classes).mean()
+    return (
+        SETTINGS.views * first
+        + SETTINGS.weight * logits.square().mean()
+        + 0.5 * (logits * SETTINGS.classes).mean()
+    )
 
 
 def scattered(m, x, y):
@@ -217,6 +221,7 @@ COUPLED = {  # the operation that the message names, and the loop
     "item": ("div", lambda m, x, y: (loss := plain(m, x, y)) / loss.item()),
     "float": ("div", lambda m, x, y: plain(m, x / math.sqrt(float(x.square().mean()) + 1e-8), y)),
     "small-count": ("div", lambda m, x, y: plain(m, x, y) / int((y == 0).sum())),
+    "count-and-more": ("div", lambda m, x, y: plain(m, x, y) / (int((y == 0).sum()) + 11)),
     "numpy": ("lift_fresh", lambda m, x, y: plain(m, torch.from_numpy(x.numpy() - x.numpy().mean(0)), y)),
     "numpy-number": ("mul", lambda m, x, y: plain(m, x, y) * np.abs(x.numpy()).max()),
     "list": ("tensor", lambda m, x, y: plain(m, x * torch.tensor([max(c) for c in x.T.tolist()]), y)),

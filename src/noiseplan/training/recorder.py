@@ -101,8 +101,9 @@ class Recorder:
 
     def attach(self) -> list[RemovableHandle]:
         for other in watch.runs():  # A batch that was only looked at would keep its run watching this one.
-            if not other._is_open:
-                other._finish()
+            if other.follower and not other._is_open:
+                other.follower.problem = FOREIGN
+                watch.stop(other)
         handles = self._derived.attach()
         for name, module in self._model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):

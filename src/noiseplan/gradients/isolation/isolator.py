@@ -78,6 +78,7 @@ class Isolator:
         self._looped: set[Hashable] = set()
         self._warned: set[str] = set()
         self._repeated_in = -1
+        self._tracked = {id(parameter) for parameter in parameters if parameter.requires_grad}
         self._slots = [
             (module._parameters, name, parameter)
             for module in model.modules()
@@ -89,6 +90,10 @@ class Isolator:
     def refresh(self) -> None:
         """A parameter may have been moved, or given other memory."""
         self.values = [parameter.detach() for parameter in self.parameters]
+
+    def trains(self, tensor: Any) -> bool:
+        """Whether it is one of the parameters, and has not been frozen for this pass."""
+        return id(tensor) in self.positions and (tensor.requires_grad or id(tensor) not in self._tracked)
 
     def operation(self, function: Callable[..., Any], group: Group) -> list[Outcome]:
         """For one of torch's own operations, which keeps no state."""
@@ -116,7 +121,9 @@ class Isolator:
     @contextmanager
     def holding(self, stand_ins: dict[int, Tensor]) -> Iterator[None]:
         """Puts other tensors in the parameters' places, so that a kernel that no mode sees gets them too."""
-        held = [(h, name, x) for h, name, x in self._slots if h.get(name) is x and x.requires_grad]
+        held = [
+            (holder, name, x) for holder, name, x in self._slots if holder.get(name) is x and self.trains(x)
+        ]
         try:
             for holder, name, parameter in held:
                 holder[name] = stand_ins[self.positions[id(parameter)]]  # type: ignore[assignment]

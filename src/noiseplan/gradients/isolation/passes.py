@@ -47,7 +47,7 @@ class Disagreement(BaseException):
 
 
 class Unannounced(BaseException):
-    """The function has reached a tensor of the batch that it was not given, as on a module or in a closure."""
+    """The function has reached a tensor of the batch that it was not given, such as an attribute."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -82,7 +82,7 @@ class Pass(TorchFunctionMode):
                 self._level = stack.enter_context(vmap_increment_nesting(len(self.records), "different"))
             if self._state and torch.is_grad_enabled():
                 self._isolator.guard_backward()
-                self._make_stand_ins([i for i, x in enumerate(self._isolator.parameters) if x.requires_grad])
+                self._new_stand_ins(self._isolator.parameters)
                 stack.enter_context(self._isolator.holding(self._stand_ins))
                 stack.enter_context(repeating_blocks(self._resuming))
             stack.enter_context(torch._C._EnableTorchFunction())
@@ -265,9 +265,8 @@ class Pass(TorchFunctionMode):
         }
 
     def _new_stand_ins(self, tensors: list[Tensor]) -> dict[int, Tensor]:
-        """For parameters that were reached some other way than through their modules."""
-        known = self._isolator.positions
-        positions = {id(x): known[id(x)] for x in tensors if id(x) in known and x.requires_grad}
+        """For those that are trained parameters, by their ids."""
+        positions = {id(x): self._isolator.positions[id(x)] for x in filter(self._isolator.trains, tensors)}
         self._make_stand_ins(list(positions.values()))
         return {key: self._stand_ins[position] for key, position in positions.items()}
 

@@ -88,11 +88,12 @@ class Caller:
         marked = list(found.values())
         changes = follower.state.changes() if follower.numbers.is_wary else []
         settings = [change.after for change in changes if isinstance(change.after, Number | np.ndarray)]
-        call = safe.Call("forward", function, *inputs, [*leaves, *settings], marked)
+        call = safe.Call("forward", function, inputs[0], inputs[1], [*leaves, *settings], marked)
         problem = follower.numbers.suspect(call) or self._problem(marked, is_part)
         if not problem:
             marked += self._level(leaves, found)
-        follower.isolator.is_of_the_batch = lambda x: id(x) not in found and marks.is_of_a_batch(x)
+        given = {*found, *map(id, tensors_in(inputs))}
+        follower.isolator.is_of_the_batch = lambda x: marks.is_of_a_batch(x) and id(x) not in given
 
         def run(marked: Marked, group: Group, others: list[Any]) -> list[Outcome]:
             def alone(*tensors: Tensor) -> Any:

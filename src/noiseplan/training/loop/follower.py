@@ -57,7 +57,7 @@ class Follower:
 
     def mark_of(self, value: Any) -> Mark | None:
         """A trained parameter counts as marked: whatever uses it must do so for each record."""
-        if id(value) in self.isolator.positions and value.requires_grad and torch.is_grad_enabled():
+        if self.isolator.trains(value) and torch.is_grad_enabled():
             return Total(lambda: self._copies(value), "weights")
         if isinstance(value, Tensor) and torch._C._functorch.is_batchedtensor(value):
             raise NoiseplanError(
@@ -333,7 +333,7 @@ class Follower:
         )
         if any(x.ndim != whole.ndim + 1 for _, x in pieces):
             return None
-        axes = np.flatnonzero((shapes != whole.shape).any(0)) if whole.ndim else []
+        axes: Any = np.flatnonzero((shapes != whole.shape).any(0)) if whole.ndim else []
         if len(axes) == 1 or (not len(axes) and len(source.owners) == len(pieces) == 1 and whole.ndim):
             for is_tiled in (False, True):
                 value, rows = self.splitter.joined(

@@ -3,10 +3,12 @@
 import dis
 import math
 import sys
+import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from numbers import Number
+from itertools import islice, repeat
+from numbers import Integral, Number
 from types import CodeType, EllipsisType, FrameType, FunctionType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
@@ -18,7 +20,7 @@ from noiseplan.training.loop.marks import Mixed, Total
 from noiseplan.training.loop.padding import indexed_positions
 from noiseplan.training.loop.safe import BLANK, DIVIDING, RESHAPING, SCALING, Call, is_pointwise
 
-DEEPEST, MOST_OBJECTS, LONGEST = 4, 20_000, 500
+DEEPEST, MOST_OBJECTS, LONGEST, CALLERS = 4, 20_000, 500, 3
 """Limits of the search for the program's own settings. A number beyond them is not trusted."""
 HUGE = torch.finfo(torch.float16).max
 """Masks use numbers this large, and no function of a size gives one."""
@@ -26,6 +28,7 @@ CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "lift_fresh", "lift_fresh_copy
 _FILLING = {"full", "new_full", "fill", "setitem", "forward"}
 _INERT = (Number, Tensor, str, NoneType, EllipsisType, range, torch.dtype, torch.device, torch.layout)
 _INERT += (torch.memory_format, torch.Generator)  # type: ignore[assignment]
+_OPAQUE = ModuleType | type | Tensor
 _LOADING = ("LOAD_CONST", "LOAD_SMALL_INT")
 STAY_IN_TORCH = (
     "Keep the computation in torch's operations, or move it into the dataset or collate_fn. If the value is "
@@ -183,7 +186,7 @@ class Numbers:
         ):
             return True
         self._wants_far = True
-        return number in self._far
+        return _is_among(number, self._far)
 
     def _divides_a_sum(self, number: Any, call: Call) -> bool:
         is_sum = any(isinstance(m, Total) and m.reduction in ("sum", "mean") for _, m in call.marked)
@@ -274,24 +277,35 @@ def _is_size_of(number: Any, call: Call) -> bool:
 
 
 def _reachable_numbers(deepest: int) -> Iterator[Any]:
-    """The numbers that the running functions can reach, nearest first."""
-    waiting, frame = deque[tuple[Any, int]]([(users_frame().f_globals, 1)]), sys._getframe()
+    """The numbers that the running functions can reach, nearest first. A whole one comes with its name."""
+    waiting, frame = deque[tuple[Any, Any, int]]([(None, users_frame().f_globals, 1)]), sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
         if not _is_ours(frame):
-            waiting.append((frame.f_locals, 0))
+            waiting.append((None, frame.f_locals, 0))
     seen: dict[int, Any] = {}
     while waiting and len(seen) < MOST_OBJECTS:
-        holder, depth = waiting.popleft()
-        for value in list(holder.values() if isinstance(holder, Mapping) else holder)[:LONGEST]:
+        owner, holder, depth = waiting.popleft()
+        entries = holder.items() if isinstance(holder, Mapping) else zip(repeat(owner), holder)
+        for name, value in list(islice(entries, LONGEST)):
             if issubclass(kind := type(value), Number):
-                yield from [value] * (kind.__module__ in ("builtins", "numpy"))
-            elif (
-                depth < deepest and id(value) not in seen and not issubclass(kind, ModuleType | type | Tensor)
-            ):
+                if kind.__module__ in ("builtins", "numpy"):
+                    yield (name, value) if isinstance(value, Integral) else value
+            elif depth < deepest and id(value) not in seen and not issubclass(kind, _OPAQUE):
                 seen[id(value)] = value
                 if issubclass(kind, dict | list | tuple):
-                    waiting.append((value, depth + 1))
+                    waiting.append((name, value, depth + 1))
                 elif kind is FunctionType:
-                    waiting.append(((*(value.__defaults__ or ()), value.__kwdefaults__), depth + 1))
+                    waiting.append((name, (*(value.__defaults__ or ()), value.__kwdefaults__), depth + 1))
                 elif kind.__dictoffset__:
-                    waiting.append((object.__getattribute__(value, "__dict__"), depth + 1))
+                    waiting.append((name, object.__getattribute__(value, "__dict__"), depth + 1))
+
+
+def _is_among(number: Any, settings: set[Any]) -> bool:
+    """A program holds many small integers, so one counts only under a name that the running code uses."""
+    if not isinstance(number, Integral) and number in settings:
+        return True
+    codes = [frame.f_code for frame, _ in islice(traceback.walk_stack(users_frame()), CALLERS)]
+    names = (
+        x for code in codes for x in (*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_consts)
+    )
+    return any((name, number) in settings for name in names)

@@ -1,5 +1,6 @@
 """Puts torch's operations under watch, from the moment that a batch is handed out until its step."""
 
+import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -117,6 +118,15 @@ class Tripwire(dispatch.TorchDispatchMode):
             if watch and not is_mapping and (claim := watch.claimed(func, args, kwargs or {})):
                 claim[0].follower.unseen(claim[1], result)  # type: ignore[union-attr]
             return result
+
+
+def _stop_all() -> None:
+    for recorder in runs():
+        stop(recorder)
+
+
+if hasattr(os, "register_at_fork"):  # A DataLoader's worker is no part of the loop.
+    os.register_at_fork(after_in_child=_stop_all)
 
 
 def _bare(tensor: Tensor) -> Tensor:
