@@ -25,6 +25,8 @@ DEEPEST, MOST_OBJECTS, LONGEST, CALLERS = 4, 20_000, 500, 3
 HUGE = torch.finfo(torch.float16).max
 """Masks use numbers this large, and no function of a size gives one."""
 CONSTRUCTORS = {"tensor", "as_tensor", "asarray", "lift_fresh", "lift_fresh_copy"}
+IGNORED = -100
+"""The label that losses skip."""
 _FILLING = {"full", "new_full", "fill", "setitem", "forward"}
 _INERT = (Number, Tensor, str, NoneType, EllipsisType, range, torch.dtype, torch.device, torch.layout)
 _INERT += (torch.memory_format, torch.Generator)  # type: ignore[assignment]
@@ -180,13 +182,14 @@ class Numbers:
         if not self.exit and (abs(number) >= HUGE or self._divides_a_sum(number, call)):
             return True
         if (
-            number in self._near
+            number == IGNORED
+            or _is_among(number, self._near, CALLERS)
             or number in self._fixed
             or (not self.exit and number in _running_layers_numbers())
         ):
             return True
         self._wants_far = True
-        return _is_among(number, self._far)
+        return _is_among(number, self._far, 1)
 
     def _divides_a_sum(self, number: Any, call: Call) -> bool:
         is_sum = any(isinstance(m, Total) and m.reduction in ("sum", "mean") for _, m in call.marked)
@@ -272,7 +275,7 @@ def _literals(code: CodeType, offset: int) -> tuple[Any, list[Any], bool]:
 def _is_size_of(number: Any, call: Call) -> bool:
     """Whether it can be a dimension or a size, in an operation that does not compute with its numbers."""
     shapes = [x.shape for x in call.operands if isinstance(x, Tensor)]
-    is_known = number == -100 or any(abs(number) <= len(shape) or number in shape for shape in shapes)
+    is_known = number == IGNORED or any(abs(number) <= len(shape) or number in shape for shape in shapes)
     return isinstance(number, int) and (is_known or call.name in RESHAPING)
 
 
@@ -288,8 +291,9 @@ def _reachable_numbers(deepest: int) -> Iterator[Any]:
         entries = holder.items() if isinstance(holder, Mapping) else zip(repeat(owner), holder)
         for name, value in list(islice(entries, LONGEST)):
             if issubclass(kind := type(value), Number):
-                if kind.__module__ in ("builtins", "numpy"):
-                    yield (name, value) if isinstance(value, Integral) else value
+                is_whole = isinstance(value, Integral)
+                if kind.__module__ in ("builtins", "numpy") and (type(name) is str or not is_whole):
+                    yield (name, value) if is_whole else value
             elif depth < deepest and id(value) not in seen and not issubclass(kind, _OPAQUE):
                 seen[id(value)] = value
                 if issubclass(kind, dict | list | tuple):
@@ -300,12 +304,14 @@ def _reachable_numbers(deepest: int) -> Iterator[Any]:
                     waiting.append((name, object.__getattribute__(value, "__dict__"), depth + 1))
 
 
-def _is_among(number: Any, settings: set[Any]) -> bool:
-    """A program holds many small integers, so one counts only under a name that the running code uses."""
+def _is_among(number: Any, settings: set[Any], scopes: int) -> bool:
+    """A program holds many small integers, so one counts only under a name that the running code uses.
+
+    That may be an attribute or a key in any of the nearest callers, or a variable in the first `scopes`.
+    """
     if not isinstance(number, Integral) and number in settings:
         return True
     codes = [frame.f_code for frame, _ in islice(traceback.walk_stack(users_frame()), CALLERS)]
-    names = (
-        x for code in codes for x in (*code.co_names, *code.co_varnames, *code.co_freevars, *code.co_consts)
-    )
+    names = [x for code in codes for x in (*code.co_names, *code.co_consts)]
+    names += [x for code in codes[:scopes] for x in (*code.co_varnames, *code.co_freevars, *code.co_cellvars)]
     return any((name, number) in settings for name in names)
