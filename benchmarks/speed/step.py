@@ -59,7 +59,7 @@ def step_times(model: nn.Module, optimizer: torch.optim.Optimizer, loader) -> It
             yield time.perf_counter() - start
 
 
-def contenders(plan: Plan) -> dict[str, Iterator[float]]:
+def contenders(plan: Plan, with_loop: bool) -> dict[str, Iterator[float]]:
     records = getattr(plan.sampling, "records", RECORDS)
     dataset = TensorDataset(torch.randn(records, 1, 28, 28), torch.randint(10, (records,)))
 
@@ -76,12 +76,18 @@ def contenders(plan: Plan) -> dict[str, Iterator[float]]:
         max_grad_norm=plan.clip,
         poisson_sampling=isinstance(plan.sampling, Poisson),
     )
-    return {
+    runs = {
         "stock Opacus": step_times(*stock),
         "noiseplan": step_times(*make_private(plan, *fresh(), dataset)),
         "noiseplan, ghost": step_times(*make_private(plan, *fresh(), dataset, clipping="ghost")),
         "noiseplan, secure": step_times(*make_private(plan, *fresh(), dataset, secure=True)),
     }
+    if with_loop:
+        model, optimizer = fresh()
+        # torch.vmap cannot map NumPy.
+        model.register_forward_pre_hook(lambda _, inputs: torch.from_numpy(inputs[0].numpy()))
+        runs["noiseplan, looped"] = step_times(*make_private(plan, model, optimizer, dataset))
+    return runs
 
 
 def main() -> None:
@@ -102,8 +108,8 @@ def main() -> None:
     if not 0 < arguments.steps <= plan.steps - WARM_UP:
         parser.error(f"--steps must be from 1 to {plan.steps - WARM_UP} for this plan")
 
-    warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook")
-    runs = contenders(plan)
+    warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook|The model runs one record")
+    runs = contenders(plan, with_loop=not arguments.auto)
     # In turns, so that a change in the machine's load falls on all of them.
     steps = plan.steps if arguments.auto else WARM_UP + arguments.steps
     rounds = [[next(run) for run in runs.values()] for _ in range(steps)][WARM_UP:]

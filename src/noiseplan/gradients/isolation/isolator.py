@@ -173,8 +173,8 @@ class Isolator:
             self._warn_once(
                 "loop",
                 f"The model runs one record at a time, because torch.vmap cannot map it: {cause}. The result "
-                "is the same. A step takes up to about 15 times as long on a small model, and little longer "
-                "where one record fills the device.",
+                "is the same, but slower: a step of a small CNN takes about 16 times as long. The more work "
+                "one record is, the less is lost.",
             )
         return outcomes
 
