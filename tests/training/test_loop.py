@@ -13,7 +13,9 @@ from torchmetrics import AUROC, MeanMetric
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
+from noiseplan.privacy.sampling import Poisson
 
+from ..integrations.plans import plan_of
 from ..integrations.support import Composed
 from .truth import by_training, clipped, error, everyone, own_gradients, released, without_noise
 
@@ -113,7 +115,21 @@ def with_a_frozen_head(m, x, y):
     return plain(m, x, y) + extra
 
 
+def guarded_against_no_rows(m, x, y):
+    if len(x) == 0 or not y.shape[0] or not x.numel() > 0:
+        return None
+    return plain(m, x, y) * math.exp(math.sin(SETTINGS.weight))
+
+
+def blended_after_logging(m, x, y):
+    print((first := plain(m, x, y)).item())
+    second = F.log_softmax(F.normalize(m(x)), 1).mean() * SETTINGS.views**2
+    return SETTINGS.weight * first + (1 - SETTINGS.weight) * second
+
+
 SOUND = {
+    "guarded": guarded_against_no_rows,
+    "blended": blended_after_logging,
     "logged-term": logging_a_term,
     "width": scaled_by_the_width,
     "annealed": lambda m, x, y: plain(m, x.view(len(x), -1), y) * math.tanh(SETTINGS.weight),
@@ -221,6 +237,8 @@ COUPLED = {  # the operation that the message names, and the loop
     "item": ("div", lambda m, x, y: (loss := plain(m, x, y)) / loss.item()),
     "float": ("div", lambda m, x, y: plain(m, x / math.sqrt(float(x.square().mean()) + 1e-8), y)),
     "small-count": ("div", lambda m, x, y: plain(m, x, y) / int((y == 0).sum())),
+    "size-tested": ("mul", lambda m, x, y: plain(m, x, y) * (math.pi if len(x) > 5 else math.e) ** 0.3),
+    "size-or-one": ("mul", lambda m, x, y: plain(m, x, y) * math.sqrt(len(x) or 1)),
     "count-and-more": ("div", lambda m, x, y: plain(m, x, y) / (int((y == 0).sum()) + 11)),
     "numpy": ("lift_fresh", lambda m, x, y: plain(m, torch.from_numpy(x.numpy() - x.numpy().mean(0)), y)),
     "numpy-number": ("mul", lambda m, x, y: plain(m, x, y) * np.abs(x.numpy()).max()),
@@ -256,6 +274,21 @@ def test_any_other_is_refused_with_the_operation_the_line_and_a_remedy(name):
         train()
     assert not optimizer.steps_taken
     torch.testing.assert_close(model.state_dict(), network().state_dict(), rtol=0, atol=0)
+
+
+def test_an_empty_batch_has_a_gradient_for_its_inputs():
+    model, plan = network(), plan_of(Poisson(batch_size=1, records=7), 12)
+    private, optimizer, loader = make_private(
+        plan, model, torch.optim.SGD(model.parameters(), 0), records(7), insecure_seed=0
+    )
+    sizes = []
+    for x, y in loader:
+        adversarial(private, x, y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        sizes.append(len(x))
+    assert 0 in sizes
+    assert optimizer.steps_taken == 12
 
 
 @pytest.mark.parametrize("name", ["standardised", "item", "numpy", "root", "branch", "size"])

@@ -99,7 +99,8 @@ def _has_rows(field: Any, rows: int) -> bool:
 
 
 def _blank(empty: Tensor, value: int) -> Tensor:
-    return empty.new_full((1, *empty.shape[1:]), value)
+    row = empty.new_full((1, *empty.shape[1:]), value)
+    return row + empty.sum() if empty.requires_grad else row  # The loop may ask for the inputs' gradient.
 
 
 def _is_array(field: Any) -> bool:

@@ -2,12 +2,13 @@
 
 import dis
 import math
+import re
 import sys
 import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import islice, repeat
+from itertools import islice, product, repeat
 from numbers import Integral, Number
 from types import CodeType, EllipsisType, FrameType, FunctionType, ModuleType, NoneType
 from typing import Any, NamedTuple
@@ -32,6 +33,7 @@ _INERT = (Number, Tensor, str, NoneType, EllipsisType, range, torch.dtype, torch
 _INERT += (torch.memory_format, torch.Generator)  # type: ignore[assignment]
 _OPAQUE = ModuleType | type | Tensor
 _LOADING = ("LOAD_CONST", "LOAD_SMALL_INT")
+_PASSING = ("CALL", "TO_BOOL", "EXTENDED_ARG")
 STAY_IN_TORCH = (
     "Keep the computation in torch's operations, or move it into the dataset or collate_fn. If the value is "
     "only logged, read it after backward()."
@@ -83,6 +85,8 @@ class Numbers:
 
     def read_sizes(self, how: str, fixed: Iterable[int], lengths: set[int]) -> None:
         """`fixed` are those of the sizes that any batch would have."""
+        if not _library_reads() and _is_only_tested_for_zero(*_site()):
+            return
         self.size_was_read = True
         if (lengths or self.is_size_secret) and not _library_reads():
             self._note_settings()
@@ -175,7 +179,7 @@ class Numbers:
         # What the size itself may scale is decided with the loss.
         if number == self.rows and call.name != "forward":
             return number not in self._escaped
-        if _is_the_librarys(number):
+        if _is_the_librarys(number) or _is_a_default(number, call):
             return True
         if number in self._escaped or number in self.lengths:
             return False
@@ -189,7 +193,7 @@ class Numbers:
         ):
             return True
         self._wants_far = True
-        return _is_among(number, self._far, 1)
+        return _is_among(number, self._far, 1) or number in _worked_out(self._near | self._far)
 
     def _divides_a_sum(self, number: Any, call: Call) -> bool:
         is_sum = any(isinstance(m, Total) and m.reduction in ("sum", "mean") for _, m in call.marked)
@@ -228,6 +232,10 @@ def _is_the_librarys(number: Any) -> bool:
     return any(number in frame.f_code.co_consts for frame in _library_frames())
 
 
+def _is_a_default(number: Any, call: Call) -> bool:
+    return any(number is default for default in getattr(call.func, "__defaults__", None) or ())
+
+
 def _library_reads() -> bool:
     return any(x.f_globals["__name__"] not in ("torch._tensor", "torch.overrides") for x in _library_frames())
 
@@ -262,11 +270,33 @@ def _encloses(code: CodeType, start: int, end: int) -> bool:
 
 
 @cache
-def _literals(code: CodeType, offset: int) -> tuple[Any, list[Any], bool]:
-    """Of the running expression: its last operand if written out, all such numbers, and if it divides."""
+def _is_only_tested_for_zero(code: CodeType, offset: int) -> bool:
+    """As in `if len(x)` or `x.shape[0] == 0`, which tell a record nothing of the others."""
+    after = (x for x in dis.get_instructions(code) if x.offset > offset and x.opname not in _PASSING)
+    words = " ".join(f"={x.argval!r}" if x.opname in _LOADING else x.opname for x in islice(after, 4))
+    return bool(re.match(r"(=0 BINARY_SUBSCR )?(=0 COMPARE_OP|POP_JUMP\w*_(TRUE|FALSE)|UNARY_NOT)", words))
+
+
+@cache
+def _expression(code: CodeType, offset: int) -> tuple[list[dis.Instruction], dis.Instruction]:
+    """The instructions that lead up to the running one on its lines, and that one."""
     *before, running = (each for each in dis.get_instructions(code) if each.offset <= offset)
     line = running.positions and running.positions.lineno
-    inside = [x for x in before if line and x.positions and (x.positions.lineno or 0) >= line]
+    return [x for x in before if line and x.positions and (x.positions.lineno or 0) >= line], running
+
+
+def _worked_out(settings: set[Any]) -> set[Any]:
+    """What one step of arithmetic makes of the settings that the running line names, such as `1 - alpha`."""
+    names = {x.argval for x in _expression(*_site())[0] if isinstance(x.argval, str)}
+    named = [x[1] for x in settings if type(x) is tuple and x[0] in names]
+    pairs = product([*named, *_literals(*_site())[1]] if named else [], repeat=2)
+    return {x for a, b in pairs for x in (a + b, a - b, a * b, a / b if b else a)}
+
+
+@cache
+def _literals(code: CodeType, offset: int) -> tuple[Any, list[Any], bool]:
+    """Of the running expression: its last operand if written out, all such numbers, and if it divides."""
+    inside, running = _expression(code, offset)
     written = operands(each.argval for each in inside if each.opname in _LOADING)
     last = inside[-1].argval if inside and inside[-1].opname in _LOADING else None
     return last, [x for x in written if isinstance(x, Number)], running.argrepr.startswith("/")
@@ -280,7 +310,7 @@ def _is_size_of(number: Any, call: Call) -> bool:
 
 
 def _reachable_numbers(deepest: int) -> Iterator[Any]:
-    """The numbers that the running functions can reach, nearest first. A whole one comes with its name."""
+    """The numbers that the running functions can reach, with their names. A fraction also comes alone."""
     waiting, frame = deque[tuple[Any, Any, int]]([(None, users_frame().f_globals, 1)]), sys._getframe()
     while frame := frame.f_back:  # type: ignore[assignment]
         if not _is_ours(frame):
@@ -291,9 +321,9 @@ def _reachable_numbers(deepest: int) -> Iterator[Any]:
         entries = holder.items() if isinstance(holder, Mapping) else zip(repeat(owner), holder)
         for name, value in list(islice(entries, LONGEST)):
             if issubclass(kind := type(value), Number):
-                is_whole = isinstance(value, Integral)
-                if kind.__module__ in ("builtins", "numpy") and (type(name) is str or not is_whole):
-                    yield (name, value) if is_whole else value
+                if kind.__module__ in ("builtins", "numpy"):
+                    yield from [(name, value)] * (type(name) is str)
+                    yield from [value] * (not isinstance(value, Integral))
             elif depth < deepest and id(value) not in seen and not issubclass(kind, _OPAQUE):
                 seen[id(value)] = value
                 if issubclass(kind, dict | list | tuple):
