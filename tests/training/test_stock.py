@@ -39,8 +39,9 @@ def test_a_stock_model_equals_the_loop_over_records(name, groups):
     with warnings.catch_warnings(record=True, action="always") as seen:
         assert error(model, data, own_loss, clipping=mode) < 1e-3
     messages = [str(each.message) for each in seen if "one record at a time" in str(each.message)]
-    assert len(groups) == 7 if name in LOOPED else len(groups) <= 2, groups  # padded and not
-    assert len(messages) == (name in LOOPED), messages
+    is_looped = name in LOOPED or (name == "Mixtral" and not hasattr(torch, "_grouped_mm"))
+    assert len(groups) == 7 if is_looped else len(groups) <= 2, groups  # padded and not
+    assert len(messages) == is_looped, messages
 
 
 def test_the_manuals_table_names_each_models_path():

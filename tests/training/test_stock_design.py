@@ -81,6 +81,8 @@ def stock(name):
 def test_a_stock_model_is_simulated_as_the_loop_over_records(name, simulate):
     recipe = stock(name)
     check_against_the_loop(recipe, own_loss, simulate)
+    if "MoE" in name and not hasattr(torch, "_grouped_mm"):
+        pytest.skip("Without torch's grouped product, the experts have no second derivative.")
     plan = quietly_designed(recipe)
     assert (plan.notes.evidence, plan.loss_reduction) == ("public-data", "mean")
 

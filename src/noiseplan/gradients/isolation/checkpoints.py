@@ -5,12 +5,14 @@ so while a pass runs, the two helpers that `checkpoint` looks up by name are our
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 from torch._C._functorch import get_unwrapped, is_batchedtensor
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.utils import checkpoint
 
 _NAMES = ("_checkpoint_without_reentrant_generator", "CheckpointFunction")
@@ -32,7 +34,12 @@ def repeating_blocks(resuming: Callable[[], Callable[[], AbstractContextManager[
 
         # torch reads their devices, for the generators that it must rewind.
         tensors = [get_unwrapped(x) if is_batchedtensor(x) else x for x in args if isinstance(x, Tensor)]
-        return generator(again, *settings, *tensors)
+        with closing(generator(again, *settings, *tensors)) as stages:
+            # Older versions of torch start with an operation that cannot be mapped.
+            with temporarily_pop_interpreter_stack() if _are_functorch_transforms_active() else nullcontext():
+                next(stages)
+            yield
+            yield from stages
 
     def with_reentry(block: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
         return checkpoint.checkpoint(block, *args, use_reentrant=False, preserve_rng_state=preserve_rng_state)
