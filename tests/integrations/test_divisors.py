@@ -204,14 +204,15 @@ def test_outputs_that_broadcast_against_every_records_target_are_refused():
         clipped_sum(nn.Linear(4, 1), loss, *sentences())
 
 
-def test_a_constant_divisor_that_a_logged_count_comes_to_equal_is_no_count():
+@pytest.mark.parametrize("divided", [lambda loss, _: loss / 4, lambda loss, parts: loss / parts])
+def test_a_constant_divisor_that_a_logged_count_comes_to_equal_is_no_count(divided):
     plan, model = plan_of(FixedOrder(batch_size=RECORDS, records=RECORDS), 4), nn.Linear(4, CLASSES)
     optimizer = torch.optim.SGD(model.parameters())
     model, optimizer, loader = make_private(plan, model, optimizer, TensorDataset(*sentences()))
-    logged = []
+    logged, parts = [], 4
     for x, y in loader:
         logged.append(((y >= 0).sum(1) >= optimizer.steps_taken).sum().item())
-        (model(x).square().sum() / 4).backward()
+        divided(model(x).square().sum(), parts).backward()
         optimizer.step()
     assert logged == [6, 5, 4, 3]
 

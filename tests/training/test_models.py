@@ -1,6 +1,7 @@
 """Whatever a model does, it does to one record at a time, and it keeps nothing of it."""
 
 import copy
+import gc
 import io
 import pickle
 import random
@@ -126,6 +127,21 @@ def test_reentrant_checkpointing():
         return lambda _, x: setattr(model, "reenters", reenters) or squared(model, x)
 
     assert error(model, sequences(), loss(True), alone=loss(False)) < 1e-4
+
+
+def test_a_block_that_runs_again_mistakes_no_new_tensor_for_an_input_that_was_freed():
+    def many(hidden):
+        return torch.stack([hidden * (count / 300) for count in range(300)]).sin().mean(0)
+
+    def forward(m, inputs):
+        return checkpoint(many, m.layer(torch.stack(inputs).mean(0)), use_reentrant=False)
+
+    def loss(model, x):
+        outputs = model([x + count / 100 for count in range(100)])
+        gc.collect()
+        return outputs.square().mean()
+
+    assert error(around(forward), sequences(), loss) < 1e-4
 
 
 def test_a_model_that_squeezes_away_a_batch_of_one():

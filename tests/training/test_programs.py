@@ -6,11 +6,16 @@ NOISEPLAN_PROGRAMS=20000 pytest tests/training/test_programs.py -s  runs the lon
 import os
 from collections import Counter
 
+import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 from noiseplan.training.loop import safe
 
+from ..integrations.support import Composed
 from .programs import PLACES, Program, Step, couples, drawn, moved
+from .truth import by_training
 
 PROGRAMS = int(os.environ.get("NOISEPLAN_PROGRAMS", "240"))
 
@@ -37,3 +42,16 @@ def test_a_planted_hole_in_the_list_is_caught(monkeypatch):
     assert moved(program) is None
     monkeypatch.setattr(safe, "crosses_rows", lambda _: False)
     assert moved(program) > 1.2
+
+
+@pytest.mark.parametrize("lookup", [F.embedding, lambda ids, table: torch.embedding(table, ids)])
+@pytest.mark.parametrize("stray", [-1, 1])
+def test_an_id_outside_a_records_own_table_reads_no_other_records(lookup, stray):
+    """torch.vmap alone would give it the neighbour's row."""
+
+    def forward(m, x):
+        return lookup(stray * (x[:, 0] > 0).long(), m.layer(x))
+
+    data = [torch.tensor([sign, 0.5]) for sign in (-1.0, 1.0, -1.0)]
+    with pytest.raises(IndexError):
+        by_training(Composed(forward, layer=nn.Linear(2, 2)), data, lambda m, x: m(x).sum(), 1.0)

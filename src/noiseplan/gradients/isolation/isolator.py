@@ -189,7 +189,7 @@ class Isolator:
             with run.entered():
                 with unwatched():
                     own = list(map(run.own, tensors))
-                    run.substitutes = dict(zip(map(id, group.replaced), own, strict=False))
+                    run.substitute(group.replaced, own)
                 output = function(*own)
         finally:
             changes, run.is_of_the_batch = state.restore() if state else [], None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor
 from torch.nn import functional
 
 from noiseplan.gradients import rules
@@ -60,11 +61,22 @@ def convolution(
 def embedding(
     run: "Pass", input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
 ) -> Tensor | None:
-    if options.get("scale_grad_by_freq"):
-        return None
     padding = None if padding_idx is None else padding_idx % len(weight)
     rule = partial(rules.lookup, height=len(weight), padding=padding)
-    return run.layer(partial(functional.embedding, padding_idx=padding), input, (weight, rule))
+    compute = partial(functional.embedding, padding_idx=padding)
+    found = None if options.get("scale_grad_by_freq") else run.layer(compute, input, (weight, rule))
+    if found is None:
+        check_ids(run, weight, input)
+    return found
+
+
+def check_ids(run: "Pass", weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> None:
+    """The map joins the records' own tables into one, so an id outside a record's would read another's."""
+    if is_batchedtensor(weight):
+        height = len(weight)
+        with run.outside():
+            if (((ids := run.whole(indices)) < 0) | (ids >= height)).any():
+                raise IndexError("An id is outside its embedding's table")
 
 
 def attention(
@@ -92,5 +104,6 @@ LAYERS: dict[Any, Callable[..., Tensor | None]] = {
     torch.conv1d: partial(convolution, torch.conv1d),
     torch.conv2d: partial(convolution, torch.conv2d),
     functional.embedding: embedding,
+    torch.embedding: check_ids,
     functional.scaled_dot_product_attention: attention,
 }

@@ -65,8 +65,9 @@ class Pass(TorchFunctionMode):
         """Under the map, the tensors that depend on a random draw. Otherwise, those of the record."""
         self._has_read = has_read
         """Whether Python may know some of a record's values."""
-        self.substitutes: dict[int, Tensor] = {}
+        self._substitutes: dict[int, Tensor] = {}
         """The record's own tensors, by the ids of the batch's."""
+        self._replaced: Sequence[Tensor] = ()
         self.is_of_the_batch = isolator.is_of_the_batch if state else None
         self.results: list[weakref.ref[Tensor]] | None = []
         """What the function has computed under the map. None if a checkpointed block will need it again."""
@@ -88,6 +89,10 @@ class Pass(TorchFunctionMode):
             stack.enter_context(torch._C._EnableTorchFunction())
             stack.enter_context(self)
             yield
+
+    def substitute(self, wholes: Sequence[Tensor], own: Sequence[Tensor]) -> None:
+        self._substitutes = dict(zip(map(id, wholes), own, strict=False))
+        self._replaced = wholes  # Or else a block that runs again could meet new tensors under their ids.
 
     def _resuming(self) -> Callable[[], AbstractContextManager[None]]:
         self.results = None
@@ -153,8 +158,8 @@ class Pass(TorchFunctionMode):
         ):
             func, args = Tensor.to, (args[0], args[1].device, args[1].dtype)  # It takes nothing else from it.
         tensors = _tensors(args, kwargs)
-        if self.substitutes and any(id(x) in self.substitutes for x in tensors):
-            args, kwargs = operations.replaced((args, kwargs), self.substitutes)
+        if self._substitutes and any(id(x) in self._substitutes for x in tensors):
+            args, kwargs = operations.replaced((args, kwargs), self._substitutes)
             tensors = _tensors(args, kwargs)
         for tensor in filter(self.is_of_the_batch, tensors) if self.is_of_the_batch else ():
             raise Unannounced(tensor)

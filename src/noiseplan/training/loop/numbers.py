@@ -181,19 +181,25 @@ class Numbers:
             return number not in self._escaped
         if _is_the_librarys(number) or _is_a_default(number, call):
             return True
-        if number in self._escaped or number in self.lengths:
+        # A count can come to equal a setting, long after the setting's first use.
+        was_setting = (key := ("setting", *_site(), number)) in self._constants
+        if (number in self._escaped or number in self.lengths) and not was_setting:
             return False
         if not self.exit and (abs(number) >= HUGE or self._divides_a_sum(number, call)):
             return True
-        if (
-            number == IGNORED
-            or _is_among(number, self._near, CALLERS)
-            or number in self._fixed
-            or (not self.exit and number in _running_layers_numbers())
-        ):
+        if self._is_setting(number):
+            self._constants.add(key)
+        return key in self._constants
+
+    def _is_setting(self, number: Any) -> bool:
+        if number == IGNORED or number in self._fixed or _is_among(number, self._near, CALLERS):
+            return True
+        if not self.exit and number in _running_layers_numbers():
             return True
         self._wants_far = True
-        return _is_among(number, self._far, 1) or number in _worked_out(self._near | self._far)
+        if _is_among(number, self._far, 1):
+            return True
+        return number in _worked_out(self._near | self._far, {self.rows, *self._escaped, *self.lengths})
 
     def _divides_a_sum(self, number: Any, call: Call) -> bool:
         is_sum = any(isinstance(m, Total) and m.reduction in ("sum", "mean") for _, m in call.marked)
@@ -285,10 +291,10 @@ def _expression(code: CodeType, offset: int) -> tuple[list[dis.Instruction], dis
     return [x for x in before if line and x.positions and (x.positions.lineno or 0) >= line], running
 
 
-def _worked_out(settings: set[Any]) -> set[Any]:
+def _worked_out(settings: set[Any], doubtful: set[Any]) -> set[Any]:
     """What one step of arithmetic makes of the settings that the running line names, such as `1 - alpha`."""
     names = {x.argval for x in _expression(*_site())[0] if isinstance(x.argval, str)}
-    named = [x[1] for x in settings if type(x) is tuple and x[0] in names]
+    named = [x[1] for x in settings if type(x) is tuple and x[0] in names and x[1] not in doubtful]
     pairs = product([*named, *_literals(*_site())[1]] if named else [], repeat=2)
     return {x for a, b in pairs for x in (a + b, a - b, a * b, a / b if b else a)}
 
