@@ -6,6 +6,7 @@ import io
 import pickle
 import random
 import warnings
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -142,6 +143,20 @@ def test_a_block_that_runs_again_mistakes_no_new_tensor_for_an_input_that_was_fr
         return outputs.square().mean()
 
     assert error(around(forward), sequences(), loss) < 1e-4
+
+
+def test_a_steps_outputs_do_not_wait_for_a_garbage_collection(request):
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    held = []
+
+    def loss(model, x):
+        outputs = model(x)
+        held.append(weakref.ref(outputs.untyped_storage()))
+        return outputs.square().mean()
+
+    by_training(nn.Linear(4, 4), sequences(), loss, 1.0, everyone(len(sequences()), 1.0, steps=3))
+    assert [storage() for storage in held] == [None] * 3
 
 
 def test_a_model_that_squeezes_away_a_batch_of_one():

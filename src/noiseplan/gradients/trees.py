@@ -59,19 +59,20 @@ def tensors_in(tree: Any, depth: int = 2 * DEEPEST) -> Iterator[Tensor]:
 def flattened(tree: Any, is_leaf: Callable[[Any], Any] = lambda _: False) -> Node:
     """Every leaf as a branch of one node. A holder whose leaves all stay the same is not rebuilt."""
     leaves: list[Any] = []
+    return Node(leaves, _visit(tree, (), is_leaf, leaves))
 
-    def visit(holder: Any, above: tuple[int, ...]) -> Callable[[list[Any]], Any]:
-        start = len(leaves)
-        if id(holder) in above or is_leaf(holder) or (node := opened(holder)) is None:
-            leaves.append(holder)
-            return lambda new: new[start]
-        makers = [visit(branch, (*above, id(holder))) for branch in node.branches]
-        places = range(start, len(leaves))
-        return lambda new: (
-            holder if all(new[i] is leaves[i] for i in places) else node.rebuilt([f(new) for f in makers])
-        )
 
-    return Node(leaves, visit(tree, ()))
+def _visit(holder: Any, above: tuple[int, ...], is_leaf: Any, leaves: list[Any]) -> Callable[..., Any]:
+    """Not nested, since a closure that calls itself would hold the tensors until a garbage collection."""
+    start = len(leaves)
+    if id(holder) in above or is_leaf(holder) or (node := opened(holder)) is None:
+        leaves.append(holder)
+        return lambda new: new[start]
+    makers = [_visit(branch, (*above, id(holder)), is_leaf, leaves) for branch in node.branches]
+    places = range(start, len(leaves))
+    return lambda new: (
+        holder if all(new[i] is leaves[i] for i in places) else node.rebuilt([f(new) for f in makers])
+    )
 
 
 def with_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
