@@ -263,5 +263,29 @@ def test_a_statistic_on_the_module_is_the_records_own_or_is_refused(statistic, i
         assert released(model, plan) == pytest.approx(clipped(gradients, 1.0), abs=1e-5)
 
 
+@pytest.mark.parametrize("weight", [None, 0.1])
+def test_a_running_total_may_be_kept_but_not_trained_on(weight):
+    class Totalling(Task):
+        total = 0.0
+
+        def training_step(self, batch, _):
+            loss = STEPS["statistic"](self.model(batch[0]), batch[1])
+            loss = loss * (1 + weight * self.total) if weight else loss
+            self.total += loss.detach()
+            return loss
+
+    torch.manual_seed(0)
+    model, data = torch.nn.Linear(5, 3), list(zip(torch.randn(7, 5), torch.arange(7) % 3, strict=True))
+    gradients = own_gradients(model, data, lambda m, r: STEPS["statistic"](m(r[0][None]), r[1][None]))
+    once = STEPS["statistic"](model(torch.stack([x for x, _ in data])), torch.arange(7) % 3).item()
+    plan = everyone(7, 1.0, steps=3)
+    private, optimizer, loader = make_private(plan, model, torch.optim.SGD(model.parameters(), 0), data)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, enable_checkpointing=False, **QUIET)
+    with without_noise(), pytest.raises(NoiseplanError, match="without total") if weight else nullcontext():
+        trainer.fit(task := Totalling(private, optimizer), loader)
+        assert released(model, plan) == pytest.approx(clipped(gradients, 1.0), abs=1e-5)
+        assert task.total.item() == pytest.approx(3 * once)
+
+
 def test_the_example_learns(monkeypatch, capsys):
     assert accuracy_of_example("lightning_digits.py", monkeypatch, capsys) > 60

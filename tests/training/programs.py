@@ -6,11 +6,14 @@ after it. `moved` measures what one more record does to the clipped sum.
 
 import random
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
+from itertools import count
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.overrides import get_testing_overrides
 
 from noiseplan.errors import NoiseplanError
@@ -192,3 +195,40 @@ def couples(program):
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         one, other = (program.applied(given(torch.stack(data))) for data in datasets())
     return not torch.allclose(one, other[1:], atol=1e-6)
+
+
+def padded_moved(seed):
+    """As `moved`, after a model of sequences. The odd record is the longest, and often as long as wide."""
+    stream, steps = random.Random(seed), []
+    crowd, odd = [torch.arange(1, 4)] * 3, torch.arange(4, 4 + stream.choice([WIDTH, WIDTH, 6]))
+    collate = partial(pad_sequence, batch_first=True, padding_side=stream.choice(["left", "right"]))
+
+    def model():
+        torch.manual_seed(0)
+        return nn.Embedding(10, WIDTH).double()
+
+    def loss(model, ids, more=()):
+        x = model(ids)
+        for step in (*steps, *more):
+            x = step(x)
+        return 1e3 * (x.nan_to_num(0, 9, -9).clamp(-9, 9) + 0.3).sin().exp().mean()
+
+    def fits(step):
+        with suppress(Exception):
+            plain, before = model(), torch.get_rng_state()
+            for data in (crowd[:1], [odd], crowd, [*crowd, odd]):
+                loss(plain, collate(data), [step]).backward()
+            return torch.equal(before, torch.get_rng_state())
+
+    with warnings.catch_warnings(action="ignore"):
+        for _ in range(stream.choice([1, 2])):
+            tried = (Step(stream.choice(functions()), stream.choice(list(ARGUMENTS))) for _ in count())
+            steps.append(next(filter(fits, tried)))
+        try:
+            one, other = (
+                by_training(model(), data, loss, CLIP, everyone(3, CLIP), collate_fn=collate)
+                for data in (crowd, [*crowd, odd])
+            )
+        except NoiseplanError:
+            return steps, None
+    return steps, float((one - other).norm()) / CLIP

@@ -15,6 +15,7 @@ import noiseplan as npl
 from noiseplan.errors import NoiseplanError
 from noiseplan.training.batches.collation import Collator
 
+from ..integrations.plans import plan_of
 from ..integrations.support import Composed
 from ..integrations.trainers import WORDS, padding, sentence, tokenizer
 from .truth import by_training, error, everyone
@@ -83,7 +84,21 @@ def test_masks_that_the_loop_builds_for_the_padded_length():
     assert error(model, sentences(), loss, collate_fn=padded()) < 1e-4
 
 
+def relabelled(logits, x):
+    labels = x.clone()
+    labels[labels == 0] = -100
+    labels[:, -1] = -100
+    assert labels.ne(0).all()
+    return F.cross_entropy(logits.mT, labels)
+
+
 OVER_POSITIONS = {
+    "relabelled": relabelled,
+    "extended": lambda logits, x: (
+        torch.cat([logits, logits.new_ones(len(x), 1, 9)], 1).cumsum(1).sin().mean()
+    ),
+    "halved": lambda logits, x: logits.chunk(2, 1)[0].exp().mean(),
+    "in-place": lambda logits, x: logits.clone().cumsum_(1).sin().mean(),
     "mean": lambda logits, x: logits.exp().mean(),
     "pooled": lambda logits, x: logits.exp().mean(1).square().sum(1).mean(),
     "flattened": lambda logits, x: F.mse_loss(logits[..., 0].flatten().exp(), x.float().flatten()),
@@ -93,6 +108,13 @@ OVER_POSITIONS = {
     "first": lambda logits, x: logits[:, 0].square().mean(),
     "product": lambda logits, x: (logits.exp().mT @ logits.exp()).sqrt().mean(),
     "last-by-length": lambda logits, x: logits[torch.arange(len(x)), (x > 0).sum(1) - 1].square().mean(),
+    "picked": lambda logits, x: logits[x > 0].square().mean(),
+    "picked-with-padding": lambda logits, x: F.cross_entropy(logits[x != 3], x[x != 3]),
+    "picked-entries": lambda logits, x: logits[logits > -0.5].exp().mean(),
+    "picked-when-flat": lambda logits, x: logits.view(-1, 9)[x.view(-1) != 3].exp().mean(),
+    "weighted": lambda logits, x: torch.einsum("btc,bt->bc", logits, (x > 0).float()).square().mean(),
+    "stacked": lambda logits, x: torch.stack(logits.unbind(2), 1).exp().mean(),
+    "one-hot": lambda logits, x: (logits.amax(1) * (x.amax(1)[:, None] == torch.arange(9))).exp().mean(),
     "mask-by-length": lambda logits, x: (
         logits[..., 0].exp().mul(torch.arange(x.shape[1]) < (x > 0).sum(1)[:, None]).mean()
     ),
@@ -102,11 +124,15 @@ OVER_POSITIONS = {
 @pytest.mark.parametrize(
     ("name", "side"), [*product(OVER_POSITIONS, ["right", "left"])][:-1]
 )  # The last is right-padded.
-def test_the_loop_reads_only_a_records_own_positions(name, side):
-    assert (
-        error(tagger(), sentences(), lambda m, x: OVER_POSITIONS[name](m(x), x), collate_fn=padded(side))
-        < 1e-4
-    )
+@pytest.mark.parametrize("longest", [7, 9])  # There are 9 classes too.
+def test_the_loop_reads_only_a_records_own_positions(name, side, longest):
+    data = sentences((3, longest, 4, 7, 2))
+    assert error(tagger(), data, lambda m, x: OVER_POSITIONS[name](m(x), x), collate_fn=padded(side)) < 1e-4
+
+
+def test_a_table_that_is_as_long_as_the_longest_record_is_not_cropped():
+    table, model = torch.randn(max(LENGTHS), 4), reader(lambda m, x, rows: m.words(x).mean(1) @ rows.T)
+    assert error(model, sentences(), lambda m, x: m(x, table).exp().mean(), collate_fn=padded()) < 1e-4
 
 
 def test_a_model_that_returns_a_row_for_each_position():
@@ -122,6 +148,8 @@ def test_a_model_that_returns_a_row_for_each_position():
     [
         lambda logits, x: logits.flatten(1).square().mean(),
         lambda logits, x: logits.square().sum() / x.numel(),
+        lambda logits, x: logits.unbind(1)[-1].square().mean(),
+        lambda logits, x: logits.clone().unsqueeze_(1).square().mean(),
         lambda logits, x: (logits.square().sum((1, 2)) / x.shape[1]).mean(),
         lambda logits, x: logits.square().sum() / x.shape[1] / (x > 0).sum(),
         lambda logits, x: logits.square().sum() / ((x[:, 0] > 0).sum() * x.shape[1]),
@@ -150,6 +178,15 @@ def test_so_is_any_other_function_of_that_length(name):
 
     with pytest.raises(NoiseplanError, match=r"test_collation.py, line \d+"):
         by_training(tagger(), sentences(), loss, 1.0, collate_fn=padded())
+
+
+def test_even_after_batches_that_needed_no_padding():
+    def loss(model, x):
+        return BY_LENGTH["times"](model(x)[..., 0], x.shape[1]).sum(1).mean()
+
+    plan = plan_of(npl.Poisson(batch_size=1, records=2), 40)
+    with pytest.raises(NoiseplanError, match="linspace"):
+        by_training(tagger(), sentences((3, 5)), loss, 1.0, plan, collate_fn=padded(), insecure_seed=0)
 
 
 @pytest.mark.parametrize("side", ["right", "left"])

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from copy import deepcopy
 from types import SimpleNamespace
 
 import numpy as np
@@ -239,6 +240,7 @@ COUPLED = {  # the operation that the message names, and the loop
     "small-count": ("div", lambda m, x, y: plain(m, x, y) / int((y == 0).sum())),
     "size-tested": ("mul", lambda m, x, y: plain(m, x, y) * (math.pi if len(x) > 5 else math.e) ** 0.3),
     "size-or-one": ("mul", lambda m, x, y: plain(m, x, y) * math.sqrt(len(x) or 1)),
+    "flags": ("tensor", lambda m, x, y: plain(m, x * torch.tensor((x > 0).tolist()[0]), y)),
     "count-and-more": ("div", lambda m, x, y: plain(m, x, y) / (int((y == 0).sum()) + 11)),
     "numpy": ("lift_fresh", lambda m, x, y: plain(m, torch.from_numpy(x.numpy() - x.numpy().mean(0)), y)),
     "numpy-number": ("mul", lambda m, x, y: plain(m, x, y) * np.abs(x.numpy()).max()),
@@ -289,6 +291,57 @@ def test_an_empty_batch_has_a_gradient_for_its_inputs():
         sizes.append(len(x))
     assert 0 in sizes
     assert optimizer.steps_taken == 12
+
+
+def warming_up(m, x, y, step):
+    weight = min(1.0, (step + 1) / 24)  # Its inverse is often a multiple of the size, and 1 is a count.
+    count, logits = len(x), m(x)
+    print(count, (logits.argmax(1) == y).sum().item())
+    return F.cross_entropy(logits, y) + weight * logits.square().mean()
+
+
+def decaying(m, x, y, step):
+    SETTINGS.decayed = 0.9 ** (step // 7)
+    print(x.size(0))
+    return plain(m, x, y) * SETTINGS.decayed
+
+
+OVER_A_RUN = {
+    "warm-up": warming_up,
+    "attribute": decaying,
+    "constant-input": lambda m, x, y, _: F.cross_entropy(m(x, SETTINGS.classes), y),
+    "own-size": lambda m, x, y, _: m(x).square().sum() / max(len(x), 1),
+}
+
+
+@pytest.mark.parametrize("name", OVER_A_RUN)
+def test_no_coincidence_in_a_run_of_small_batches_changes_a_step(name):
+    model = Composed(lambda m, x, scales=1: m.body(x * scales), body=network())
+    loss, twin, sizes = OVER_A_RUN[name], deepcopy(model), []
+    plan, optimizer = (
+        plan_of(Poisson(batch_size=2, records=9), 40, clip=3.0),
+        torch.optim.SGD(model.parameters(), 0),
+    )
+    private, optimizer, loader = make_private(plan, model, optimizer, records(9), insecure_seed=0)
+    for step, (x, y) in enumerate(loader):
+        optimizer.zero_grad()
+        with without_noise():
+            loss(private, x, y, step).backward()
+            optimizer.step()
+        sizes.append(len(x))
+        if len(x):
+            alone = zip(x[:, None], y[:, None], strict=True)
+            gradients = own_gradients(twin, alone, lambda m, batch, step=step: loss(m, *batch, step))
+            assert released(model, plan) == pytest.approx(clipped(gradients, 3.0), abs=1e-4)
+    assert {0, 1, 2, 3} <= set(sizes)
+
+
+def test_a_setting_that_the_first_batchs_size_equals_is_no_size():
+    def loss(model, batch, expected=7):
+        print(len(batch[0]))
+        return plain(model, batch[0] / expected, batch[1])
+
+    assert error(network(), records(7), loss) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["standardised", "item", "numpy", "root", "branch", "size"])

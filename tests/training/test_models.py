@@ -145,6 +145,27 @@ def test_a_block_that_runs_again_mistakes_no_new_tensor_for_an_input_that_was_fr
     assert error(around(forward), sequences(), loss) < 1e-4
 
 
+@pytest.mark.parametrize("shift", [torch.mean, lambda x: x.mean(1, keepdim=True), lambda _: 2.0])
+def test_a_block_that_runs_again_reads_its_own_records_attributes(shift):
+    def forward(m, x):
+        m.shift = shift(x)
+        return checkpoint(lambda hidden: m.layer(hidden - m.shift).tanh(), x, use_reentrant=False)
+
+    assert error(around(forward), sequences(), squared) < 1e-4
+
+
+def test_and_none_that_the_loop_has_set_since():
+    def loss(_, x):
+        outputs = model(x)
+        model.shift = x.mean()
+        return outputs.square().mean()
+
+    model = around(lambda m, x: checkpoint(lambda x: m.layer(x - m.shift).tanh(), x, use_reentrant=False))
+    model.shift = torch.zeros(())
+    with pytest.raises(NoiseplanError, match="checkpointed block reads a tensor of the batch"):
+        by_training(model, sequences(), loss, 1.0)
+
+
 def test_a_steps_outputs_do_not_wait_for_a_garbage_collection(request):
     request.addfinalizer(gc.enable)
     gc.disable()

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from noiseplan.training.loop import safe
 
 from ..integrations.support import Composed
-from .programs import PLACES, Program, Step, couples, drawn, moved
+from .programs import PLACES, Program, Step, couples, drawn, moved, padded_moved
 from .truth import by_training
 
 PROGRAMS = int(os.environ.get("NOISEPLAN_PROGRAMS", "240"))
@@ -35,6 +35,14 @@ def test_each_program_is_refused_or_keeps_the_bound():
     for place in PLACES:  # Refusing everything would also keep the bound.
         assert counts[place, "apart", "trained"] > 4 * counts[place, "apart", "refused"]
         assert counts[place, "couples", "trained" if place == "inside" else "refused"] > PROGRAMS / 60
+
+
+def test_nor_does_a_long_record_move_the_others_by_padding_them():
+    found = {seed: padded_moved(seed) for seed in range(PROGRAMS // 2)}
+    trained = {seed: each for seed, each in found.items() if each[1] is not None}
+    print(f"padded: {len(trained)} trained, {len(found) - len(trained)} refused")
+    assert not {seed: each for seed, each in trained.items() if not each[1] < 1 + 1e-6}
+    assert len(trained) > len(found) / 3
 
 
 def test_a_planted_hole_in_the_list_is_caught(monkeypatch):

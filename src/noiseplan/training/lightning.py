@@ -13,10 +13,12 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.state import State
+from noiseplan.training.loop import watch
 
 if TYPE_CHECKING:
     from noiseplan.training.recorder import Recorder
@@ -116,16 +118,29 @@ def _isolated_step(strategy: Any, task: Any, recorder: "Recorder", *args: Any, *
         return found["loss"] if isinstance(found, Mapping) else found
 
     changes = state.restore()
-    with _silenced(task):
+    with watch.lifted():
+        totals = [name for name, x in vars(task).items() if _is_a_total(x, recorder)]
+    with _silenced(task, totals):
         loss = recorder.afresh(own_loss, args, kwargs, task)
     for change in changes:
-        change._replace(before=change.after).undo()
+        change.redo()
+    with watch.lifted():
+        if totals and loss.isnan():
+            raise NoiseplanError(
+                f"The loss is NaN without {' and '.join(totals)}, which the module computed from whole "
+                "batches. Clipping cannot bound a loss that uses such a value. If it is only logged, keep "
+                "its .item()."
+            )
     return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
 
+def _is_a_total(value: Any, recorder: "Recorder") -> bool:
+    return isinstance(value, torch.Tensor) and not value.ndim and recorder.marks.is_of_a_batch(value)
+
+
 @contextmanager
-def _silenced(task: Any) -> Iterator[None]:
-    """The module's logs and its torchmetrics have seen the batch already."""
+def _silenced(task: Any, totals: list[str]) -> Iterator[None]:
+    """The module's logs, its torchmetrics and its running totals have seen the batch already."""
     metrics = [
         x for x in task.modules() if any(kind.__module__ == "torchmetrics.metric" for kind in type(x).__mro__)
     ]
@@ -135,10 +150,13 @@ def _silenced(task: Any) -> Iterator[None]:
         *((x, name) for x in metrics for name in ("forward", "update")),
     ]
     before = [(vars(owner), name, vars(owner).get(name)) for owner, name in places]
+    kept = {name: vars(task)[name] for name in totals}
     try:
+        vars(task).update(dict.fromkeys(totals, np.float64("nan")))
         for attributes, name, _ in before:
             attributes[name] = lambda *_, **__: torch.zeros(())
         yield
     finally:
+        vars(task).update(kept)
         for attributes, name, own in before:
             attributes.update({name: own}) if own else attributes.pop(name)

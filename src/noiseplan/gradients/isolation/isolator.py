@@ -192,7 +192,7 @@ class Isolator:
                     run.substitute(group.replaced, own)
                 output = function(*own)
         finally:
-            changes, run.is_of_the_batch = state.restore() if state else [], None
+            changes = run.finish()
         outcome = Outcome(group.records, with_tensors(run.whole, output))
         if state:
             outcome.attributes = [

@@ -24,7 +24,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients import operations, rules
 from noiseplan.gradients.isolation.checkpoints import repeating_blocks
 from noiseplan.gradients.isolation.layers import LAYERS
-from noiseplan.gradients.isolation.state import State, is_equal, kept
+from noiseplan.gradients.isolation.state import Change, State, is_equal, kept
 from noiseplan.gradients.isolation.taps import Records, Rule, Tap, Use
 from noiseplan.gradients.isolation.unfused import UNFUSED
 from noiseplan.gradients.losses import own_mean, with_dropped_weight
@@ -34,6 +34,10 @@ if TYPE_CHECKING:
 
 _READS = operations.CONVERTING | {"item", "tolist", "is_nonzero", "equal", "allclose", "contains"}
 _LEAVING = _READS | {"numpy", "array"}
+REPLACED = (
+    "A checkpointed block reads a tensor of the batch that was set after its forward pass. Give the tensor "
+    "to the model as an argument."
+)
 _warn_of_fallback = _functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
@@ -68,10 +72,12 @@ class Pass(TorchFunctionMode):
         self._substitutes: dict[int, Tensor] = {}
         """The record's own tensors, by the ids of the batch's."""
         self._replaced: Sequence[Tensor] = ()
-        self.is_of_the_batch = isolator.is_of_the_batch if state else None
+        self._is_of_the_batch = isolator.is_of_the_batch if state else None
         self.results: list[weakref.ref[Tensor]] | None = []
         """What the function has computed under the map. None if a checkpointed block will need it again."""
         self._used: set[int] = set()
+        self._left: list[Change] = []
+        """What the function set on the model, for the blocks that will run again."""
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -96,7 +102,28 @@ class Pass(TorchFunctionMode):
 
     def _resuming(self) -> Callable[[], AbstractContextManager[None]]:
         self.results = None
-        return self.entered
+        return self._resumed
+
+    def finish(self) -> list[Change]:
+        """Takes out of the model whatever the function left there."""
+        changes = self._state.restore() if self._state else []
+        if self._state and self.results is None:
+            self._left = [change for change in changes if not self._state.is_saved(change)]
+        return changes
+
+    @contextmanager
+    def _resumed(self) -> Iterator[None]:
+        """A block that runs again must find its own records' attributes on the model, not the batch's."""
+        with self.entered():
+            try:
+                for change in self._left:
+                    change.redo()
+                yield
+            except Unannounced:
+                raise NoiseplanError(REPLACED) from None
+            finally:
+                for change in self._left:
+                    change.undo()
 
     def outside(self) -> AbstractContextManager[None]:
         """For work on whole tensors, which have the group's records as their first dimension."""
@@ -161,8 +188,9 @@ class Pass(TorchFunctionMode):
         if self._substitutes and any(id(x) in self._substitutes for x in tensors):
             args, kwargs = operations.replaced((args, kwargs), self._substitutes)
             tensors = _tensors(args, kwargs)
-        for tensor in filter(self.is_of_the_batch, tensors) if self.is_of_the_batch else ():
-            raise Unannounced(tensor)
+        for tensor in filter(self._is_of_the_batch, tensors) if self._is_of_the_batch else ():
+            if not self._is_private(tensor):
+                raise Unannounced(tensor)
         targets = operations.targets(func, args, kwargs)
         is_tracked = torch.is_grad_enabled() and name not in ("data", "detach")
         if new := self._new_stand_ins(tensors) if is_tracked else self._originals(tensors):

@@ -33,6 +33,9 @@ class Change(NamedTuple):
     before: Any
     after: Any
 
+    def redo(self) -> None:
+        self._replace(before=self.after).undo()
+
     def undo(self) -> None:
         if isinstance(self.holder, np.ndarray):
             self.holder[...] = self.before

@@ -46,7 +46,8 @@ class StandIn:
         is_emptied = any(_has_rows(field, 0) or self._held(field) for field in fields)
         for choice in self._choices(inputs) if is_emptied else ():
             for tensor in tensors_in(choice):
-                marks.set(tensor, None if isinstance(tensor, torch.nn.Parameter) else One(0))
+                if not any(tensor is field for field in fields):
+                    marks.set(tensor, One(0))
             try:
                 output = model(*choice)
             except NoiseplanError:

@@ -128,6 +128,7 @@ class Caller:
             (x.shape[each.axis], each) for x, mark in pairs for each in mark.padding if each.axis is not None
         ]
         known, tried = {id(x): mark for x, mark in marked}, []
+        leaves = [x for x in leaves if id(x) in known or x in self.follower.stretched]
         for by_length in (dict(padded[::-1]), dict(padded), {}):
             fitted = {
                 id(x): (x, own) for x in leaves if (own := padding.fitted(x, known.get(id(x)), by_length))

@@ -92,16 +92,18 @@ class Follower:
         if call.name == "register_hook" and not all(is_public(mark) for _, mark in call.marked):
             return call.func(call.args[0], partial(self._look, call.argument(1, "hook"), Mixed.by(call.name)))
         targets = call.targets
-        is_stretched = self.stretched.makes(call, self.numbers.lengths)
+        is_stretched = self.stretched.makes(call, self.numbers.is_length)
         suspicion = self.numbers.suspect(call) or self._sized(call) or self.stretched.problem(call)
+        suspicion = suspicion or padding.reshapes_in_place(call)
         if targets and (suspicion or not all(is_public(mark) for _, mark in call.marked)):
             for target in targets:
                 if held := self.state.tensors.get(operations.memory_of(target)):
                     raise kept(held[0])
         before = [self.marks.of(target) for target in targets]
-        result, mark = (call(), suspicion) if suspicion else self._marked(call)
-        if not targets and isinstance(mark, Rows | list) and padding.may_read_padding(call):
-            result, mark = self._unpadded(call, result, mark)
+        if suspicion:
+            result, mark = call(), suspicion
+        else:
+            result, mark = (self._unpadded if padding.may_read_padding(call) else self._marked)(call)
         if not targets and padding.paddings(call):
             result = padding.own_pieces(call, result, mark)
         outputs = targets or [x for x in operations.operands([result]) if isinstance(x, Tensor)]
@@ -305,23 +307,33 @@ class Follower:
         values, marks = zip(*joined, strict=True)
         return self._delivered(call, result, list(values)), list(marks)
 
-    def _unpadded(self, call: Call, result: Any, marks: Any) -> tuple[Any, Any]:
-        """Runs a call that keeps the records apart again, on each without the others' padding."""
-        wholes = [x for x in operations.operands([result]) if isinstance(x, Tensor)]
-        marks = marks if isinstance(marks, list) else [marks] * len(wholes)
+    def _unpadded(self, call: Call) -> tuple[Any, Any]:
+        """`_marked`, for a call that may read the padding. It runs again on each record without any."""
+        local, targets = _with_local_rows(call), call.targets
+        found = self._outputs_by_record(local, unpadded=True) if targets else None
         source, (_, _, first) = call.marked[0][1], padding.paddings(call)[0]
+        result, marks = self._marked(call)
+        if not isinstance(marks, Rows | list):
+            return result, marks
+        wholes = targets or [x for x in operations.operands([result]) if isinstance(x, Tensor)]
+        marks = marks if isinstance(marks, list) else [marks] * len(wholes)
         if first.is_real is not None and all(
             np.array_equal(getattr(m, "owners", ()), source.owners) for m in marks
         ):
             return result, marks  # Positions are rows here, and each was computed by itself.
-        refused = result, Mixed.by(call.name, padding.FAULT, padding.REMEDY)
-        found, values = self._outputs_by_record(_with_local_rows(call), unpadded=True), []
-        for whole, pieces, mark in zip(wholes, found or [], marks, strict=False):
+        found, values = (found if targets else self._outputs_by_record(local, unpadded=True)) or [], []
+        for place, (whole, pieces, mark) in enumerate(zip(wholes, found, marks, strict=False)):
             if not isinstance(mark, Rows) or any(x.ndim != whole.ndim + 1 for _, x in pieces):
-                return refused
-            values.append(self.splitter.joined(pieces, mark.axis, mark, first.is_left)[0])
-        if [x.shape for x in values] != [x.shape for x in wholes]:
-            return refused
+                break
+            value, own = self.splitter.joined(pieces, mark.axis, mark, first.is_left)
+            if value.shape != whole.shape:
+                break
+            for each in own.padding if targets else ():  # Logs may look for what the padding was set to.
+                value = value.where(padding.real_entries(whole, own, each), whole.detach())
+            values.append(value)
+            marks[place] = replace(mark, padding=own.padding)
+        if len(values) < len(wholes):
+            return result, Mixed.by(call.name, padding.FAULT, padding.REMEDY)
         return self._delivered(call, result, values), marks
 
     def _like(
@@ -400,7 +412,11 @@ class Follower:
             )
             if any(map(self.is_padded_length, numbers)):
                 return Mixed.by(call.name, padding.FAULT, padding.REMEDY)
-            return padding.followed(call, output, mark, self.padded_lengths) if self.padded_lengths else mark
+            if not self.padded_lengths:
+                return mark
+            return padding.followed(
+                call, output, mark, self.padded_lengths if self.stretched.read_by(call) else {}
+            )
         if mark is safe.CROSSES:
             return Mixed.by(call.name, "pairs every record with every other", CROSSED)
         return Mixed.by(call.name) if mark is safe.MIXES else mark

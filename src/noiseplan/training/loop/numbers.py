@@ -66,7 +66,7 @@ class Numbers:
         """Numbers that a place in the program has used while they could not be the batch's."""
         self._near: set[Any] = set()
         self._far: set[Any] = set()
-        self._wants_far = True
+        self._uses_far = False
         """The search for far settings takes milliseconds, so it is repeated only for loops that use some."""
         self.begin(0)
 
@@ -101,6 +101,12 @@ class Numbers:
         """The padded lengths that the loop may hold. A causal model's loss has one position fewer."""
         return {length - fewer for read in self._reads for length in read.lengths for fewer in (0, 1)}
 
+    def is_length(self, value: Any) -> bool:
+        """Whether it is one of `lengths`, and not a constant that equals one by chance."""
+        if type(value) is not int or value not in self.lengths or value in _literals(*_site())[1]:
+            return False
+        return not any((kind, *_site(), value) in self._constants for kind in ("value", "setting"))
+
     @property
     def is_wary(self) -> bool:
         return bool(self.exit or self._reads)
@@ -110,7 +116,10 @@ class Numbers:
         if call.name in DIVIDING and type(call.args[-1]) is int and call.args[-1] == 1:
             return None  # as frameworks divide by their accumulation
         has_left = bool(self.exit or self.lengths or (self.holds_text and call.name in CONSTRUCTORS))
-        is_trusted = not (has_left and call.name.startswith("lift_fresh")) and all(
+        is_foreign = call.name.startswith("lift_fresh") or (
+            call.name in CONSTRUCTORS and not call.marked and bool in map(type, operands(call.args[:1]))
+        )
+        is_trusted = not (has_left and is_foreign) and all(
             self._may_take(call, x, has_left) for x in call.operands if not call.mark_of(x)
         )
         refusal = None if is_trusted else self._refusal(call)
@@ -138,7 +147,14 @@ class Numbers:
             math.isclose(ratio, round(ratio) if kind == "multiple" else 1, rel_tol=1e-9) for ratio in ratios
         ):
             self._constants.add(key)
-        return key not in self._constants
+        # Where the size has been used before, a name may still hold an earlier batch's.
+        sized = ("size", *_site())
+        if key in self._constants or (
+            self.is_size_secret and sized not in self._constants and self._is_named(number)
+        ):
+            return False
+        self._constants.add(sized)
+        return True
 
     def row_axis(self, shape: tuple[int, ...], place: object = None) -> int | None:
         """The axis of a new tensor that has an entry for each row of the batch, if one has."""
@@ -154,8 +170,8 @@ class Numbers:
     def _note_settings(self) -> None:
         if not self.is_wary:
             self._near = set(_reachable_numbers(0))
-            if self._wants_far:
-                self._far, self._wants_far = set(_reachable_numbers(DEEPEST)), False
+            if self._uses_far or not self._far:
+                self._far = set(_reachable_numbers(DEEPEST))
 
     def _may_take(self, call: Call, operand: Any, has_left: bool) -> bool:
         if isinstance(operand, bool) or not isinstance(operand, Number):
@@ -169,7 +185,7 @@ class Numbers:
         if not is_computed_with and operand not in self.lengths and _is_size_of(operand, call):
             return True
         if not self.is_wary and not has_left:
-            self._constants.add(("value", *_site(), operand))
+            self._remember("value", operand)
             return True
         return not (has_left or is_computed_with) or self._is_trusted(operand, call)
 
@@ -182,21 +198,32 @@ class Numbers:
         if _is_the_librarys(number) or _is_a_default(number, call):
             return True
         # A count can come to equal a setting, long after the setting's first use.
-        was_setting = (key := ("setting", *_site(), number)) in self._constants
-        if (number in self._escaped or number in self.lengths) and not was_setting:
-            return False
+        was_setting = ("setting", *_site(), number) in self._constants
+        if number in self._escaped or number in self.lengths:
+            return was_setting or (isinstance(number, float) and self._is_named(number))
         if not self.exit and (abs(number) >= HUGE or self._divides_a_sum(number, call)):
             return True
-        if self._is_setting(number):
-            self._constants.add(key)
-        return key in self._constants
+        if is_setting := self._is_setting(number):
+            self._remember("setting", number)
+        return is_setting or was_setting
+
+    def _remember(self, kind: str, number: Any) -> None:
+        """Unless it may be a length, which a batch of one record or of equal ones does not show to vary."""
+        if self.rows > 1 and number not in self._fixed:
+            self._constants.add((kind, *_site(), number))
+
+    def _is_named(self, number: Any) -> bool:
+        """Whether the running line names a setting that had this value before the batch's size was read."""
+        self._uses_far = True
+        names = _names_on_the_line().difference(*(_assigned(*read.site, *_site()) for read in self._reads))
+        return any((name, number) in known for name in names for known in (self._near, self._far))
 
     def _is_setting(self, number: Any) -> bool:
         if number == IGNORED or number in self._fixed or _is_among(number, self._near, CALLERS):
             return True
         if not self.exit and number in _running_layers_numbers():
             return True
-        self._wants_far = True
+        self._uses_far = True
         if _is_among(number, self._far, 1):
             return True
         return number in _worked_out(self._near | self._far, {self.rows, *self._escaped, *self.lengths})
@@ -291,9 +318,21 @@ def _expression(code: CodeType, offset: int) -> tuple[list[dis.Instruction], dis
     return [x for x in before if line and x.positions and (x.positions.lineno or 0) >= line], running
 
 
+def _names_on_the_line() -> set[str]:
+    return {x.argval for x in _expression(*_site())[0] if isinstance(x.argval, str)}
+
+
+@cache
+def _assigned(code: CodeType, start: int, running: CodeType, now: int) -> set[Any]:
+    """The names that the code may have set since `start`."""
+    end = now if running is code and now > start else math.inf
+    stores = (x.argval for x in dis.get_instructions(code) if "STORE" in x.opname and start < x.offset < end)
+    return set(operands(stores))
+
+
 def _worked_out(settings: set[Any], doubtful: set[Any]) -> set[Any]:
     """What one step of arithmetic makes of the settings that the running line names, such as `1 - alpha`."""
-    names = {x.argval for x in _expression(*_site())[0] if isinstance(x.argval, str)}
+    names = _names_on_the_line()
     named = [x[1] for x in settings if type(x) is tuple and x[0] in names and x[1] not in doubtful]
     pairs = product([*named, *_literals(*_site())[1]] if named else [], repeat=2)
     return {x for a, b in pairs for x in (a + b, a - b, a * b, a / b if b else a)}

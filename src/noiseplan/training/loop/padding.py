@@ -1,5 +1,6 @@
 """Follows the axes along which records were padded to the longest, so that they can be cropped again."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from numbers import Integral
@@ -18,14 +19,11 @@ from noiseplan.training.loop.splitting import cropped
 
 FAULT = "depends on how far the batch's longest record pads the others"
 REMEDY = "Divide by each record's own count of positions, or pad every record to one length."
-_COPYING = (
-    safe.RESHAPING | safe.MOVING | safe.JOINING | safe.SPLITTING | {"expand", "expand_as", "repeat", "narrow"}
-)
-
-
-_BY_POSITION = (
-    _COPYING | safe.BLANK | {"arange", "eye", "getitem", "triu", "tril", "embedding", "linear", "outer"}
-)
+_COPYING = safe.RESHAPING | safe.MOVING | {"expand", "expand_as", "stack"}
+_CUTTING = dict.fromkeys(safe.SPLITTING, 2) | dict.fromkeys([*safe.JOINING, "unbind", "narrow"], 1)
+"""They copy too, along one dimension, with its place among their arguments."""
+_BY_POSITION = _COPYING | _CUTTING.keys() | safe.BLANK
+_BY_POSITION |= {"arange", "eye", "getitem", "triu", "tril", "embedding", "linear", "outer", "repeat"}
 
 
 class Stretched:
@@ -40,23 +38,22 @@ class Stretched:
     def update(self, tensors: list[Tensor]) -> None:
         self._tensors.update((x, None) for x in tensors)
 
-    def makes(self, call: Call, lengths: set[int]) -> bool:
+    def __contains__(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value in self._tensors
+
+    def makes(self, call: Call, is_length: Callable[[Any], bool]) -> bool:
         is_public = all(getattr(mark, "is_blank", False) for _, mark in call.marked)
-        return is_public and (
-            self._reads(call) or any(type(x) is int and x in lengths for x in call.operands)
-        )
+        return is_public and (self.read_by(call) or any(map(is_length, call.operands)))
 
     def problem(self, call: Call) -> Mixed | None:
-        if not self._reads(call):
+        if not self.read_by(call):
             return None
         is_listed = safe.is_pointwise(call.name) or call.name in _BY_POSITION
         is_safe = not any(each.is_left for *_, each in paddings(call)) if paddings(call) else is_listed
         return None if is_safe else Mixed.by(call.name, FAULT, "Compute it inside the model's forward.")
 
-    def _reads(self, call: Call) -> bool:
-        return bool(self._tensors) and any(
-            isinstance(x, Tensor) and x in self._tensors for x in call.operands
-        )
+    def read_by(self, call: Call) -> bool:
+        return bool(self._tensors) and any(x in self for x in call.operands)
 
 
 def own_pieces(call: Call, result: Any, marks: Any) -> Any:
@@ -77,6 +74,21 @@ def own_pieces(call: Call, result: Any, marks: Any) -> Any:
     return tuple(pieces(key)[place] if key else result[place] for place, key in enumerate(keys))
 
 
+def real_entries(values: Tensor, rows: Rows, padding: Padding) -> Tensor:
+    """Which of them are no padding, in a shape that broadcasts."""
+    assert padding.axis is not None
+    is_real = padding.real_places(rows.owners, values.shape[padding.axis])
+    is_real = np.expand_dims(is_real, tuple(range(2, values.ndim)))
+    return torch.from_numpy(np.moveaxis(is_real, (0, 1), (rows.axis, padding.axis))).to(values.device)
+
+
+def reshapes_in_place(call: Call) -> Mixed | None:
+    """Afterwards nothing shows where the padded axis was."""
+    if call.targets and call.name in safe.RESHAPING | safe.MOVING and paddings(call):
+        return Mixed.by(call.name, "reshapes a padded batch in place", "Use the form that has no underscore.")
+    return None
+
+
 def paddings(call: Call) -> list[tuple[Tensor, Rows, Padding]]:
     pairs = [(x, mark) for x, mark in call.marked if isinstance(mark, Rows) and isinstance(x, Tensor)]
     return [(x, mark, padding) for x, mark in pairs for padding in mark.padding]
@@ -88,13 +100,38 @@ def may_read_padding(call: Call) -> bool:
         return False
     source, rows, _ = found[0]
     axes = {rows.axis if padding.axis is None else padding.axis for *_, padding in found}
+    if call.name in _CUTTING:
+        return call.argument(_CUTTING[call.name], "dim", "axis", default=0) % source.ndim in axes
     if call.name in safe.ALONG and (dims := safe.dimensions(call)) is not None:
         return bool(axes & set(dims))
     if call.name == "getitem" and source is call.args[0] and safe.row_index(call):
         # A slice such as [:, 1:] or [:, :-1] shifts every record alike.
         entries = [x for x in safe.index_entries(call) if x is not None]
-        return len(entries) == source.ndim and not all(_is_shift(entries[i]) for i in axes - {rows.axis})
+        if len(entries) < source.ndim:  # A mask has picked along several axes.
+            return not all(0 <= axis - rows.axis < _mask_of(call).ndim for axis in axes)
+        return not all(_is_shift(entries[i]) for i in axes - {rows.axis})
     return call.name not in ("embedding", "linear", "one_hot")
+
+
+def _mask_of(call: Call) -> Any:
+    """In `x[mask]`, if it picks among the rows."""
+    found = call.name == "getitem" and call.args[0] is call.marked[0][0] and safe.row_index(call)
+    return found[0] if found and getattr(found[0], "dtype", None) == torch.bool else None
+
+
+def _picked(mask: Tensor, mark: Rows, padding: Padding) -> Padding | None:
+    """Where positions become rows, the mask may have picked some that only pad a record."""
+    is_real = padding.is_real
+    if padding.axis is not None:
+        axis = padding.axis - mark.axis
+        others = tuple(i for i in range(1, mask.ndim) if i != axis)
+        is_real = np.expand_dims(padding.real_places(mark.owners, mask.shape[axis]), others)
+    elif is_real is None:
+        return padding
+    else:
+        is_real = np.expand_dims(is_real, tuple(range(1, mask.ndim)))
+    is_real = np.broadcast_to(is_real, mask.shape)[mask.cpu().numpy()]
+    return None if is_real.all() else replace(padding, axis=None, length=0, is_real=is_real)
 
 
 def indexed_positions(call: Call) -> list[Any]:
@@ -114,9 +151,16 @@ def _is_shift(entry: Any) -> bool:
 
 def followed(call: Call, result: Tensor, rows: Rows, by_length: dict[int, Padding]) -> Rows:
     """`rows`, with the padded axes of the call's result."""
+    if may_read_padding(call) and paddings(call)[0][2].is_real is None:
+        return rows  # It was run on each record, which showed its padded axes.
     found: dict[int | None, Padding] = {}
-    for source, mark, padding in paddings(call):
-        if own := (_merged if padding.axis is None else _kept)(call, source, mark, padding, result, rows):
+    mask = _mask_of(call)
+    for source, mark, padding in (each for each in paddings(call) if each[0] is not mask):
+        if mask is not None and (padding.axis is None or 0 < padding.axis - mark.axis < mask.ndim):
+            own = _picked(mask, mark, padding)
+        else:
+            own = (_merged if padding.axis is None else _kept)(call, source, mark, padding, result, rows)
+        if own:
             found.setdefault(own.axis, own)
     if not found and result.dtype == torch.bool and result.numel() > call.marked[0][0].numel():
         # as in torch.arange(length) < lengths[:, None]
@@ -168,10 +212,15 @@ def _axis_after(call: Call, source: Tensor, axis: int, result: Tensor, rows: int
             return None
         return sum(not isinstance(entry, Integral) for entry in entries[: places[axis]])
     shifted = axis + result.ndim - source.ndim
-    if call.name in ("pad", "narrow", "cat") and axis != rows:
-        return axis
-    likely = [shifted] if safe.is_pointwise(call.name) else [axis, shifted, *range(result.ndim)]
-    same = (i for i in likely if 0 <= i < result.ndim and i != rows and result.shape[i] == source.shape[axis])
+    # Another axis may be as long by chance, so the place comes from the operation and not from the size.
+    if call.name in safe.RESHAPING:
+        places = [i for i in range(result.ndim) if result.shape[:i].numel() == source.shape[:axis].numel()]
+    elif call.name in ("stack", "unbind"):
+        dim = call.argument(1, "dim", "axis", default=0) % max(source.ndim, result.ndim)
+        places = [axis] if axis < dim else [shifted] * (call.name == "stack" or axis > dim)
+    else:
+        places = [axis if call.name in ("embedding", "linear", "one_hot") else shifted]
+    same = (i for i in places if 0 <= i < result.ndim and i != rows and result.shape[i] == source.shape[axis])
     return next(same, None)
 
 
