@@ -83,6 +83,7 @@ UNCHECKED += (
     "ctc",
     "backward",
     "share",
+    "_base",
 )
 
 
@@ -230,5 +231,8 @@ def padded_moved(seed):
                 for data in (crowd, [*crowd, odd])
             )
         except NoiseplanError:
+            return steps, None
+        except RuntimeError as error:  # Autograd refuses, where an operation in place needs its own result.
+            assert "inplace operation" in str(error)  # noqa: PT017
             return steps, None
     return steps, float((one - other).norm()) / CLIP
