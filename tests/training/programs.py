@@ -218,7 +218,8 @@ def padded_moved(seed):
         with suppress(Exception):
             plain, before = model(), torch.get_rng_state()
             for data in (crowd[:1], [odd], crowd, [*crowd, odd]):
-                loss(plain, collate(data), [step]).backward()
+                (value := loss(plain, collate(data), [step])).backward()
+                assert value.isfinite()  # The mean of nothing is not.
             return torch.equal(before, torch.get_rng_state())
 
     with warnings.catch_warnings(action="ignore"):

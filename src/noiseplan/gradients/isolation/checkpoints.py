@@ -15,7 +15,10 @@ from torch._C._functorch import get_unwrapped, is_batchedtensor
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.utils import checkpoint
 
-_NAMES = ("_checkpoint_without_reentrant_generator", "CheckpointFunction")
+_GENERATOR = "_checkpoint_without_reentrant_generator"
+_IS_PACKED = hasattr(checkpoint, f"{_GENERATOR}_impl")
+"""From torch 2.14, the block's arguments come as a tuple and a dict, and the settings by name."""
+_NAMES = (_GENERATOR + "_impl" * _IS_PACKED, "CheckpointFunction")
 
 
 @contextmanager
@@ -24,8 +27,9 @@ def repeating_blocks(resuming: Callable[[], Callable[[], AbstractContextManager[
     generator, function = (getattr(checkpoint, name) for name in _NAMES)
     code = generator.__code__
 
-    def without_reentry(block: Callable[..., Any], *values: Any, **kwargs: Any) -> Any:
-        settings, args = values[: code.co_argcount - 1], values[code.co_argcount - 1 :]
+    def without_reentry(block: Callable[..., Any], /, *values: Any, **named: Any) -> Any:
+        settings = values[: code.co_argcount - 1]
+        args, kwargs = values if _IS_PACKED else (values[len(settings) :], named)
         resumed = resuming()
 
         def again(*_: Any) -> None:
@@ -34,7 +38,10 @@ def repeating_blocks(resuming: Callable[[], Callable[[], AbstractContextManager[
 
         # torch reads their devices, for the generators that it must rewind.
         tensors = [get_unwrapped(x) if is_batchedtensor(x) else x for x in args if isinstance(x, Tensor)]
-        with closing(generator(again, *settings, *tensors)) as stages:
+        stages = (
+            generator(again, tensors, {}, **named) if _IS_PACKED else generator(again, *settings, *tensors)
+        )
+        with closing(stages):
             # Older versions of torch start with an operation that cannot be mapped.
             with temporarily_pop_interpreter_stack() if _are_functorch_transforms_active() else nullcontext():
                 next(stages)
