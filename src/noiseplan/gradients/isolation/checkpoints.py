@@ -18,13 +18,13 @@ from torch.utils import checkpoint
 _GENERATOR = "_checkpoint_without_reentrant_generator"
 _IS_PACKED = hasattr(checkpoint, f"{_GENERATOR}_impl")
 """From torch 2.14, the block's arguments come as a tuple and a dict, and the settings by name."""
-_NAMES = (_GENERATOR + "_impl" * _IS_PACKED, "CheckpointFunction")
+HELPERS = (_GENERATOR + "_impl" * _IS_PACKED, "CheckpointFunction")
 
 
 @contextmanager
 def repeating_blocks(resuming: Callable[[], Callable[[], AbstractContextManager[Any]]]) -> Iterator[None]:
     """`resuming` is called for each block, and gives what enters the pass again."""
-    generator, function = (getattr(checkpoint, name) for name in _NAMES)
+    generator, function = (getattr(checkpoint, name) for name in HELPERS)
     code = generator.__code__
 
     def without_reentry(block: Callable[..., Any], /, *values: Any, **named: Any) -> Any:
@@ -53,9 +53,9 @@ def repeating_blocks(resuming: Callable[[], Callable[[], AbstractContextManager[
 
     if code is not without_reentry.__code__:  # Another model's pass may be running this one.
         vars(checkpoint).update(
-            zip(_NAMES, (without_reentry, SimpleNamespace(apply=with_reentry)), strict=True)
+            zip(HELPERS, (without_reentry, SimpleNamespace(apply=with_reentry)), strict=True)
         )
     try:
         yield
     finally:
-        vars(checkpoint).update(zip(_NAMES, (generator, function), strict=True))
+        vars(checkpoint).update(zip(HELPERS, (generator, function), strict=True))

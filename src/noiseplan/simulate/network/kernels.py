@@ -9,6 +9,8 @@ import torch
 from torch import backends
 from torch.utils import checkpoint
 
+from noiseplan.gradients.isolation.checkpoints import HELPERS
+
 
 @contextmanager
 def unfused() -> Iterator[None]:
@@ -26,8 +28,8 @@ def without_checkpoints() -> Iterator[None]:
 
     direct = SimpleNamespace(apply=lambda block, _, *arguments: block(*arguments))
     with (
-        _switched(checkpoint, "_checkpoint_without_reentrant_generator", unrecorded),
-        _switched(checkpoint, "CheckpointFunction", direct),
+        _switched(checkpoint, HELPERS[0], unrecorded),
+        _switched(checkpoint, HELPERS[1], direct),
     ):
         yield
 
