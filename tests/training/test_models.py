@@ -403,6 +403,13 @@ def test_what_a_hook_carries_out_of_the_model_is_refused(physical):
         by_training(model, sequences(), lambda m, x: (m(x) * features[-1].detach()).mean(), 1.0)
 
 
+def test_so_is_what_an_operation_in_place_has_changed():
+    model, features = nn.Sequential(nn.Linear(4, 5), nn.ReLU(inplace=True), nn.Linear(5, 2)), []
+    model[1].register_forward_hook(lambda *args: features.append(args[2]))
+    with pytest.raises(NoiseplanError, match="Return it from forward"):
+        by_training(model, sequences(), lambda m, x: squared(m, x) + features[-1].var(0).mean(), 1.0)
+
+
 def test_a_kernels_write_into_a_buffer_is_undone_and_refused():
     model = around(lambda m, x: m.layer(F.batch_norm(x, m.mean, m.variance, training=True)))
     model.register_buffer("mean", torch.zeros(5))

@@ -14,6 +14,9 @@ _ASSIGNING = {
     for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 } | {"__ilshift__", "__irshift__"}
 CONVERTING = {"__bool__", "__int__", "__float__", "__complex__", "__index__"}
+READING = CONVERTING | {"item", "tolist", "is_nonzero", "equal", "allclose", "contains"}
+LEAVING = READING | {"numpy", "array"}
+"""They hand a tensor's values to Python or to NumPy."""
 _DRAWING = {"normal", "uniform", "bernoulli", "multinomial", "poisson", "binomial", "exponential", "cauchy"}
 _DRAWING |= {"log_normal", "geometric", "rrelu", "gumbel_softmax", "_standard_gamma", "_sample_dirichlet"}
 _LIBRARIES = ("torch.", "noiseplan.", "opacus.", "contextlib.")

@@ -32,8 +32,6 @@ from noiseplan.gradients.losses import own_mean, with_dropped_weight
 if TYPE_CHECKING:
     from noiseplan.gradients.isolation.isolator import Isolator
 
-_READS = operations.CONVERTING | {"item", "tolist", "is_nonzero", "equal", "allclose", "contains"}
-_LEAVING = _READS | {"numpy", "array"}
 REPLACED = (
     "A checkpointed block reads a tensor of the batch that was set after its forward pass. Give the tensor "
     "to the model as an argument."
@@ -145,14 +143,13 @@ class Pass(TorchFunctionMode):
         held = self.tainted.values() if not self.is_mapped else self.results or ()
         found = [x for each in held if (x := each()) is not None]
         self.results = None
-        for tensor in found if self.is_mapped else ():
-            if _functorch.is_batchedtensor(tensor):
+        if self.is_mapped:
+            # An operation in place has the same tensor as its result again.
+            found = list({id(x): x for x in found if _functorch.is_batchedtensor(x)}.values())
+            for tensor in found:
                 whole = self.whole(tensor)
-                torch._C._swap_tensor_impl(
-                    tensor, whole.squeeze(1) if whole.ndim > 1 else whole.view_as(whole)
-                )
-            else:
-                found = [x for x in found if x is not tensor]
+                ordinary = whole.squeeze(1) if whole.ndim > 1 else whole.view_as(whole)
+                torch._C._swap_tensor_impl(tensor, ordinary)
         return found
 
     def layer(
@@ -197,7 +194,7 @@ class Pass(TorchFunctionMode):
             args, kwargs = operations.replaced((args, kwargs), new)
             tensors, targets = _tensors(args, kwargs), operations.targets(func, args, kwargs)
         is_tainted = bool(self.tainted) and any(map(self._is_tainted, tensors))
-        self._has_read |= name in _LEAVING and any(map(self._is_private, tensors))
+        self._has_read |= name in operations.LEAVING and any(map(self._is_private, tensors))
         if self._state and not self._may_write(targets, tensors, kwargs):
             return targets[0]
         with self._unchanging(targets) if self._state and targets else nullcontext():
@@ -229,7 +226,7 @@ class Pass(TorchFunctionMode):
         if name == "squeeze" and self._isolator.keeps_batch_axis and len(args) + len(kwargs) == 1:
             return args[0].squeeze(tuple(range(1, args[0].ndim)))
         if self.is_mapped and any(map(_functorch.is_batchedtensor, tensors)):
-            if name in _READS:
+            if name in operations.READING:
                 return self._agreed(func, args, kwargs, tensors)
             if name == "requires_grad":  # Under the map, only the whole tensor knows or needs it.
                 with self.outside():

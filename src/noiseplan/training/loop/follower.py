@@ -29,8 +29,7 @@ from noiseplan.training.loop.splitting import Pieces, Splitter
 _SIZES = {"shape", "size", "len", "numel", "nelement", "stride", "nbytes"}
 _FACTS = _SIZES | {"dim", "ndim", "ndimension", "element_size", "itemsize", "get_device", "_version", "hash"}
 _FACTS |= {"storage_offset", "output_nr", "dense_dim", "sparse_dim", "dlpack_device"}
-_LEAVING = operations.CONVERTING | {"item", "tolist", "numpy", "array", "repr", "format", "equal", "allclose"}
-_LEAVING |= {"is_nonzero", "contains"}
+_LEAVING = operations.LEAVING | {"repr", "format"}
 _LIKE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 """They take only a type, a device or a shape from their second tensor."""
 _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "random"}
