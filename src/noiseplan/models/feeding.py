@@ -107,9 +107,7 @@ def feed_of(recipe: "Recipe") -> Feed:
 
 def _as_in_training(read: Reader, model: nn.Module) -> Reader:
     """For a single record, whose padded length then depends on its own length alone."""
-    heights = {layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)}
-    limits = frozenset(height - spare for height in heights for spare in (0, 2))
-    collator = Collator(read.collate_fn or _stacked, limits)
+    collator = Collator.of(read.collate_fn or _stacked, model)
     return replace(read, collate_fn=lambda records: collator(records, [records])[0])
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from noiseplan.errors import NoiseplanError
@@ -56,6 +56,12 @@ class Collator:
     collate: Collate
     limits: frozenset[int]
     """No record is padded beyond these: the heights of the model's tables, which may be of positions."""
+
+    @classmethod
+    def of(cls, collate: Collate, model: nn.Module) -> "Collator":
+        heights = {layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)}
+        # Some models skip their first two positions.
+        return cls(collate, frozenset(height - spare for height in heights for spare in (0, 2)))
 
     def __call__(self, rows: Any, by_record: Sequence[list[Any]]) -> tuple[Any, Layout]:
         """`by_record` has the same rows, in a list for each record."""

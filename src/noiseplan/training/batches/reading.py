@@ -45,11 +45,7 @@ class Reader:
         self.dataset, self._randomness, self._requests = dataset, randomness, _Requests()
         records = records_in(dataset)
         is_plain = type(records) is TensorDataset and collate_fn is None
-        heights = {layer.num_embeddings for layer in model.modules() if isinstance(layer, nn.Embedding)}
-        limits = frozenset(
-            height - spare for height in heights for spare in (0, 2)
-        )  # Some skip two positions.
-        collator = None if collate_fn in (None, default_collate) else Collator(collate_fn, limits)
+        collator = None if collate_fn in (None, default_collate) else Collator.of(collate_fn, model)
         self._batches = _Slices(records) if is_plain else _Batches(records, collator)
         self._loader = self._data_loader(**options)
         if is_plain:  # Indexing it takes less time than handing a batch between processes.
