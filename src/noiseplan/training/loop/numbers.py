@@ -1,13 +1,10 @@
 """Plain numbers, which carry no mark: those that may have come from the batch's values, or from its size."""
 
-import dis
 import math
-import re
 import sys
 import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from itertools import islice, product, repeat
 from numbers import Integral, Number
 from types import CodeType, EllipsisType, FrameType, FunctionType, ModuleType, NoneType
@@ -17,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.gradients.operations import is_library, operands, users_frame, users_line
+from noiseplan.training.loop import bytecode
 from noiseplan.training.loop.marks import Mixed, Total
 from noiseplan.training.loop.padding import indexed_positions
 from noiseplan.training.loop.safe import BLANK, DIVIDING, RESHAPING, SCALING, Call, is_pointwise
@@ -32,8 +30,6 @@ _FILLING = {"full", "new_full", "fill", "setitem", "forward"}
 _INERT = (Number, Tensor, str, NoneType, EllipsisType, range, torch.dtype, torch.device, torch.layout)
 _INERT += (torch.memory_format, torch.Generator)  # type: ignore[assignment]
 _OPAQUE = ModuleType | type | Tensor
-_LOADING = ("LOAD_CONST", "LOAD_SMALL_INT")
-_PASSING = ("CALL", "TO_BOOL", "EXTENDED_ARG")
 STAY_IN_TORCH = (
     "Keep the computation in torch's operations, or move it into the dataset or collate_fn. If the value is "
     "only logged, read it after backward()."
@@ -85,10 +81,11 @@ class Numbers:
 
     def read_sizes(self, how: str, fixed: Iterable[int], lengths: set[int]) -> None:
         """`fixed` are those of the sizes that any batch would have."""
-        if not _library_reads() and _is_only_tested_for_zero(*_site()):
+        is_the_users = not _library_reads()
+        if is_the_users and bytecode.is_only_tested_for_zero(*_site()):
             return
         self.size_was_read = True
-        if (lengths or self.is_size_secret) and not _library_reads():
+        if (lengths or self.is_size_secret) and is_the_users:
             self._note_settings()
             self._reads.append(Read(_site(), how, lengths))
         self.read_fixed(fixed)
@@ -103,7 +100,7 @@ class Numbers:
 
     def is_length(self, value: Any) -> bool:
         """Whether it is one of `lengths`, and not a constant that equals one by chance."""
-        if type(value) is not int or value not in self.lengths or value in _literals(*_site())[1]:
+        if type(value) is not int or value not in self.lengths or value in bytecode.literals(*_site())[1]:
             return False
         return not any((kind, *_site(), value) in self._constants for kind in ("value", "setting"))
 
@@ -131,7 +128,7 @@ class Numbers:
         """Whether the loop has read the batch's size, and the number is not written out where it is used."""
         if not self.size_was_read or abs(number) == 1 or _is_the_librarys(number):
             return False
-        last, others, divides = _literals(*_site())
+        last, others, divides = bytecode.literals(*_site())
         return number != last and (divides or number not in others)
 
     def is_size(self, number: Any, sizes: Sequence[int], kind: str = "rows") -> bool:
@@ -179,7 +176,7 @@ class Numbers:
         is_computed_with = is_pointwise(call.name) or call.name in _FILLING
         if self.lengths and type(operand) is int and call.name in SHAPING:
             if operand in indexed_positions(call):
-                return operand in _literals(*_site())[1]  # Any small integer is also some setting.
+                return operand in bytecode.literals(*_site())[1]  # Any small integer is also some setting.
             if operand in self.lengths or (call.name == "getitem" and call.marked and not self.exit):
                 return True
         if not is_computed_with and operand not in self.lengths and _is_size_of(operand, call):
@@ -190,7 +187,7 @@ class Numbers:
         return not (has_left or is_computed_with) or self._is_trusted(operand, call)
 
     def _is_trusted(self, number: Any, call: Call) -> bool:
-        if ("value", *_site(), number) in self._constants or number in _literals(*_site())[1]:
+        if ("value", *_site(), number) in self._constants or number in bytecode.literals(*_site())[1]:
             return True
         # What the size itself may scale is decided with the loss.
         if number == self.rows and call.name != "forward":
@@ -215,7 +212,9 @@ class Numbers:
     def _is_named(self, number: Any) -> bool:
         """Whether the running line names a setting that had this value before the batch's size was read."""
         self._uses_far = True
-        names = _names_on_the_line().difference(*(_assigned(*read.site, *_site()) for read in self._reads))
+        names = _names_on_the_line().difference(
+            *(bytecode.assigned(*read.site, *_site()) for read in self._reads)
+        )
         return any((name, number) in known for name in names for known in (self._near, self._far))
 
     def _is_setting(self, number: Any) -> bool:
@@ -288,63 +287,19 @@ def _scales(sizes: Iterable[float]) -> Iterator[float]:
 def _is_argument(code: CodeType, offset: int) -> bool:
     """Whether what was read there is being handed to the running call."""
     running, now = _site()
-    return running is code and _encloses(code, offset, now)
-
-
-@cache
-def _encloses(code: CodeType, start: int, end: int) -> bool:
-    between = [each for each in dis.get_instructions(code) if start <= each.offset <= end]
-    if len(between) < 2 or any(each.opname.startswith("STORE") for each in between):
-        return False
-    inner, outer = (
-        (x.lineno or 0, x.col_offset or 0) for x in (between[0].positions, between[-1].positions) if x
-    )
-    return outer < inner
-
-
-@cache
-def _is_only_tested_for_zero(code: CodeType, offset: int) -> bool:
-    """As in `if len(x)` or `x.shape[0] == 0`, which tell a record nothing of the others."""
-    after = (x for x in dis.get_instructions(code) if x.offset > offset and x.opname not in _PASSING)
-    words = " ".join(f"={x.argval!r}" if x.opname in _LOADING else x.opname for x in islice(after, 4))
-    return bool(re.match(r"(=0 BINARY_SUBSCR )?(=0 COMPARE_OP|POP_JUMP\w*_(TRUE|FALSE)|UNARY_NOT)", words))
-
-
-@cache
-def _expression(code: CodeType, offset: int) -> tuple[list[dis.Instruction], dis.Instruction]:
-    """The instructions that lead up to the running one on its lines, and that one."""
-    *before, running = (each for each in dis.get_instructions(code) if each.offset <= offset)
-    line = running.positions and running.positions.lineno
-    return [x for x in before if line and x.positions and (x.positions.lineno or 0) >= line], running
+    return running is code and bytecode.encloses(code, offset, now)
 
 
 def _names_on_the_line() -> set[str]:
-    return {x.argval for x in _expression(*_site())[0] if isinstance(x.argval, str)}
-
-
-@cache
-def _assigned(code: CodeType, start: int, running: CodeType, now: int) -> set[Any]:
-    """The names that the code may have set since `start`."""
-    end = now if running is code and now > start else math.inf
-    stores = (x.argval for x in dis.get_instructions(code) if "STORE" in x.opname and start < x.offset < end)
-    return set(operands(stores))
+    return {x.argval for x in bytecode.expression(*_site())[0] if isinstance(x.argval, str)}
 
 
 def _worked_out(settings: set[Any], doubtful: set[Any]) -> set[Any]:
     """What one step of arithmetic makes of the settings that the running line names, such as `1 - alpha`."""
     names = _names_on_the_line()
     named = [x[1] for x in settings if type(x) is tuple and x[0] in names and x[1] not in doubtful]
-    pairs = product([*named, *_literals(*_site())[1]] if named else [], repeat=2)
+    pairs = product([*named, *bytecode.literals(*_site())[1]] if named else [], repeat=2)
     return {x for a, b in pairs for x in (a + b, a - b, a * b, a / b if b else a)}
-
-
-@cache
-def _literals(code: CodeType, offset: int) -> tuple[Any, list[Any], bool]:
-    """Of the running expression: its last operand if written out, all such numbers, and if it divides."""
-    inside, running = _expression(code, offset)
-    written = operands(each.argval for each in inside if each.opname in _LOADING)
-    last = inside[-1].argval if inside and inside[-1].opname in _LOADING else None
-    return last, [x for x in written if isinstance(x, Number)], running.argrepr.startswith("/")
 
 
 def _is_size_of(number: Any, call: Call) -> bool:

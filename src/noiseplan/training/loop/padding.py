@@ -77,9 +77,14 @@ def own_pieces(call: Call, result: Any, marks: Any) -> Any:
 def real_entries(values: Tensor, rows: Rows, padding: Padding) -> Tensor:
     """Which of them are no padding, in a shape that broadcasts."""
     assert padding.axis is not None
-    is_real = padding.real_places(rows.owners, values.shape[padding.axis])
-    is_real = np.expand_dims(is_real, tuple(range(2, values.ndim)))
-    return torch.from_numpy(np.moveaxis(is_real, (0, 1), (rows.axis, padding.axis))).to(values.device)
+    is_real = _real_places(padding, rows, values.shape, (rows.axis, padding.axis))
+    return torch.from_numpy(is_real).to(values.device)
+
+
+def _real_places(padding: Padding, rows: Rows, shape: torch.Size, axes: tuple[int, int]) -> np.ndarray:
+    """To broadcast to `shape`, whose `axes` are those of the rows and of the padding."""
+    is_real = padding.real_places(rows.owners, shape[axes[1]])
+    return np.moveaxis(np.expand_dims(is_real, tuple(range(2, len(shape)))), (0, 1), axes)
 
 
 def reshapes_in_place(call: Call) -> Mixed | None:
@@ -123,9 +128,7 @@ def _picked(mask: Tensor, mark: Rows, padding: Padding) -> Padding | None:
     """Where positions become rows, the mask may have picked some that only pad a record."""
     is_real = padding.is_real
     if padding.axis is not None:
-        axis = padding.axis - mark.axis
-        others = tuple(i for i in range(1, mask.ndim) if i != axis)
-        is_real = np.expand_dims(padding.real_places(mark.owners, mask.shape[axis]), others)
+        is_real = _real_places(padding, mark, mask.shape, (0, padding.axis - mark.axis))
     elif is_real is None:
         return padding
     else:
@@ -180,8 +183,7 @@ def _kept(
     leading = source.shape[: max(mark.axis, padding.axis) + 1]
     if rows.axis or len(rows.owners) % leading.numel():
         return replace(padding, axis=None, length=length, is_real=None)
-    is_real = np.expand_dims(padding.real_places(mark.owners, length), tuple(range(2, len(leading))))
-    is_real = np.broadcast_to(np.moveaxis(is_real, (0, 1), (mark.axis, padding.axis)), leading)
+    is_real = np.broadcast_to(_real_places(padding, mark, leading, (mark.axis, padding.axis)), leading)
     return replace(
         padding, axis=None, length=length, is_real=is_real.repeat(len(rows.owners) // leading.numel())
     )
