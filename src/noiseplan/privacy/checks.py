@@ -1,12 +1,11 @@
 """Checks on privacy parameters. Each comparison is written so that NaN fails it."""
 
-import math
 from contextlib import suppress
-from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from noiseplan.arguments import NonNegative, Positive, at_least, checked
 from noiseplan.errors import NoiseplanError
 
 Floats = NDArray[np.float64]
@@ -16,19 +15,11 @@ MIN_MULTIPLIER, MAX_MULTIPLIER = 1e-4, 1e12
 
 
 def positive(name: str, value: object, *, or_zero: bool = False) -> float:
-    if isinstance(value, Real) and not isinstance(value, bool):
-        with suppress(OverflowError):
-            number = float(value)
-            if 0 < number < math.inf or (or_zero and number == 0):
-                return number
-    least = "zero or more" if or_zero else "above zero"
-    raise NoiseplanError(f"{name} must be a finite number {least}, not {value!r}.")
+    return checked(name, value, NonNegative if or_zero else Positive)
 
 
 def count(name: str, value: object, *, least: int = 1) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
-        return int(value)
-    raise NoiseplanError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return checked(name, value, at_least(least))
 
 
 def step_count(value: object) -> int:
@@ -65,6 +56,8 @@ def selection_rho(value: object) -> float:
 
 def array(name: str, values: ArrayLike, ndim: int = 1) -> Floats:
     """A float64 copy, so that the caller cannot change it after it is certified."""
+    if isinstance(values, range) and values[MAX_STEPS:]:  # NumPy would try to hold it all.
+        raise NoiseplanError(f"{name} is past the limit of {MAX_STEPS:,} numbers. Use a shorter run.")
     try:
         given = np.asarray(values)
     except (TypeError, ValueError, RuntimeError) as error:
