@@ -1,12 +1,21 @@
+import tracemalloc
+
 import numpy as np
 import pytest
+from scipy import signal
 from scipy.optimize import approx_fprime
 
 import noiseplan as npl
 from noiseplan.allocate.correlated.banded import BandedError, Bands, optimise_bands
-from noiseplan.allocate.correlated.fitting import DENSE_STEPS, Correlator, band_choices, predicted_error
+from noiseplan.allocate.correlated.fitting import (
+    DENSE_STEPS,
+    Correlator,
+    band_choices,
+    predicted_error,
+    step_variances,
+)
 from noiseplan.allocate.correlated.toeplitz import fit_coefficients, power_spectrum
-from noiseplan.allocate.response import Noise
+from noiseplan.allocate.response import LONG_RUN, Noise
 from noiseplan.allocate.spending import Spending
 from noiseplan.privacy.strategy import Strategy
 
@@ -103,3 +112,20 @@ def test_poisson_bands_stop_where_lost_amplification_outweighs_them():
     spending = Spending(npl.Poisson(batch_size=1, records=50), npl.Budget(epsilon=1, delta=1e-5), 100, 1e-6)
     assert band_choices(spending, 1000) == [2, 4, 8, 16, 32, 50]
     assert 2 <= Correlator(spending, band_choices(spending, 1000)).fit(running_sums(100)).bands <= 16
+
+
+@pytest.mark.parametrize("bands", [2, 64])
+def test_a_long_run_is_priced_as_the_recurrence_would_without_copies_of_its_factor(bands):
+    steps, generator = LONG_RUN + 1, np.random.default_rng(0)
+    factor = np.asfortranarray(generator.normal(size=(steps, 32)).cumsum(0))
+    strategy = Strategy.toeplitz(fit_coefficients(power_spectrum(factor), bands), steps)
+    noise = Noise(generator.uniform(1, 2, steps), strategy)
+    tracemalloc.start()
+    error, (_, peak) = predicted_error(factor, noise), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < factor.nbytes
+    norms = np.sqrt(np.convolve(np.ones(steps), strategy.values**2)[:steps])[::-1]
+    backward = signal.lfilter([1], strategy.values, (factor.T * noise.multipliers * norms)[:, ::-1])
+    assert error == pytest.approx((backward**2).sum(), rel=1e-10)
+    echo = signal.lfilter([1], strategy.values, signal.unit_impulse(steps) + 1e-200)
+    assert np.allclose(step_variances(noise), (noise.multipliers * norms) ** 2 * np.cumsum(echo**2), 1e-10)

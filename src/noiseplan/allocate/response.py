@@ -55,6 +55,14 @@ class Paths:
     draws: int = 1
 
 
+LONG_RUN = 2**17
+"""Past this many steps, a copy of all of a factor's columns costs more than the work on them."""
+
+
+def column_blocks(factor: Array) -> list[Array]:
+    return np.hsplit(factor, factor.shape[1]) if len(factor) > LONG_RUN else [factor]
+
+
 class Use(IntEnum):
     """Each use of randomness has its own thousand seeds, so no plan is judged on paths that shaped it."""
 

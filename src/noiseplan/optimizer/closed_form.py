@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from noiseplan.allocate.response import Array
+from noiseplan.allocate.response import Array, column_blocks
 from noiseplan.optimizer.known_gains import KnownGains
 
 if TYPE_CHECKING:
@@ -104,10 +104,13 @@ def _response(update: _Recurrence, sources: Array, curvature: float = 0.0) -> Ar
     system = np.zeros((3, 2 * len(keep)), order="F")
     system[1, ::2], system[2, :-2:2] = through, -keep[1:]
     system[1, 1:-1:2], system[2, 1:-1:2] = -(feed * pull)[1:], (direct * pull - shrink)[1:]
-    targets = np.zeros((2 * len(keep), sources.shape[1]), order="F")
-    targets[1::2] = sources
-    pulled = lapack.dtbtrs(system, targets, uplo="L", trans="T", diag="U", overwrite_b=True)[0]
-    return feed[:, None] * pulled[::2] - direct[:, None] * pulled[1::2]
+    found = []
+    for block in column_blocks(sources):
+        targets = np.zeros((2 * len(keep), block.shape[1]), order="F")
+        targets[1::2] = block
+        pulled = lapack.dtbtrs(system, targets, uplo="L", trans="T", diag="U", overwrite_b=True)[0]
+        found.append(feed[:, None] * pulled[::2] - direct[:, None] * pulled[1::2])
+    return np.vstack([block.T for block in found]).T
 
 
 def _last(steps: int) -> Array:

@@ -1,7 +1,7 @@
 """Correlated noise fitted to a factor of G: the number of bands, the strategy and the timing."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 from itertools import takewhile
 
 import numpy as np
@@ -14,7 +14,7 @@ from noiseplan.allocate.correlated.toeplitz import (
     power_spectrum,
     solve_transposed,
 )
-from noiseplan.allocate.response import Array, Noise
+from noiseplan.allocate.response import Array, Noise, column_blocks
 from noiseplan.allocate.spending import Spending
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.strategy import Strategy
@@ -44,6 +44,10 @@ def band_choices(spending: Spending, most: int) -> list[int]:
 
 def predicted_error(factor: Array, noise: Noise) -> float:
     """tr(G S S^T) for G = factor factor^T and S = diag(multipliers) C^-1."""
+    return sum(_block_error(block, noise) for block in column_blocks(factor))
+
+
+def _block_error(factor: Array, noise: Noise) -> float:
     vectors, strategy = factor * noise.multipliers[:, None], noise.correlation
     if strategy and strategy.is_toeplitz:
         vectors = solve_transposed(strategy.values, vectors)
@@ -120,8 +124,8 @@ class Correlator:
     def _timed(self, factor: Array, stationary: Noise) -> Noise:
         """The square-root rule on what is left of each step, smoothed: a jump would undo the cancelling."""
         strategy, spending = stationary.correlation, self._spending(stationary.bands)
-        left = (solve_transposed(strategy.values, factor) if strategy else factor) ** 2
-        smooth = left.sum(1)
+        left = (solve_transposed(strategy.values, b) if strategy else b for b in column_blocks(factor))
+        smooth: Array = reduce(np.add, ((block**2).sum(1) for block in left))
         for _ in range(2):
             smooth = ndimage.uniform_filter1d(smooth, max(4 * stationary.bands, len(factor) // 50))
         shape = np.maximum(smooth / smooth.mean(), 1e-4) ** (0.5 if spending.amplified_rate is None else 0.25)

@@ -1,13 +1,17 @@
 """Banded Toeplitz strategies, fitted in the frequency domain with no steps-by-steps array."""
 
+from functools import lru_cache
+
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import fft, signal
 from scipy.optimize import minimize
 
-from noiseplan.allocate.response import Array
+from noiseplan.allocate.response import LONG_RUN, Array
 
 POINTS_PER_BAND = 32
 ITERATIONS = 200
+NEGLIGIBLE_ECHO = 1e-13
 
 
 def power_spectrum(factor: Array) -> Array:
@@ -43,20 +47,45 @@ def solve_transposed(coefficients: Array, vectors: Array) -> Array:
     """C^-T vectors, for the Toeplitz C with normalised columns."""
     steps = len(vectors)
     norms, inverse = _inverted(coefficients, steps)
-    return signal.fftconvolve((vectors * norms[:, None])[::-1], inverse[:, None], axes=0)[:steps][::-1]
+    backward = (vectors * norms[:, None])[::-1]
+    if steps > LONG_RUN:
+        return np.stack([_convolved(column, inverse) for column in backward.T]).T[::-1]
+    return signal.fftconvolve(backward, inverse[:, None], axes=0)[:steps][::-1]
+
+
+def _convolved(values: Array, taps: Array) -> Array:
+    """By overlap-save. SciPy's `oaconvolve` picks blocks too long for the processor's cache."""
+    overlap = len(taps) - 1
+    length = fft.next_fast_len(overlap + min(len(values), max(4096, 3 * overlap)), real=True)
+    padded = np.pad(values, (overlap, -len(values) % (length - overlap)))
+    windows = sliding_window_view(padded, length)[:: length - overlap]
+    return fft.irfft(fft.rfft(windows) * fft.rfft(taps, length), length)[:, overlap:].ravel()[: len(values)]
 
 
 def inverse_row_squares(coefficients: Array, steps: int) -> Array:
     """The squared norm of each row of C^-1."""
     norms, inverse = _inverted(coefficients, steps)
-    return norms**2 * np.cumsum(inverse**2)
+    return norms**2 * _extended(np.cumsum(inverse**2), steps)
 
 
 def _inverted(coefficients: Array, steps: int) -> tuple[Array, Array]:
-    """C^-1 is diag(norms) times the Toeplitz matrix whose first column is `inverse`."""
-    norms = np.sqrt(np.cumsum(coefficients**2))[np.minimum(len(coefficients), np.arange(steps, 0, -1)) - 1]
-    inverse = signal.lfilter([1.0], coefficients, signal.unit_impulse(steps) + 1e-200)  # Denormals are slow.
-    return norms, inverse
+    """C^-1 is diag(norms) times the Toeplitz matrix whose first column starts with `inverse`."""
+    norms = _extended(np.sqrt(np.cumsum(coefficients**2)), steps)[::-1]
+    return norms, _impulse_response(tuple(coefficients), steps)
+
+
+def _extended(values: Array, length: int) -> Array:
+    return np.pad(values[:length], (0, max(0, length - len(values))), "edge")
+
+
+@lru_cache(maxsize=1)
+def _impulse_response(coefficients: tuple[float, ...], steps: int) -> Array:
+    """A long run's is cut where it has died out, so that convolving with it takes short transforms."""
+    impulse = signal.unit_impulse(steps) + 1e-200  # Denormals are slow.
+    response = signal.lfilter([1.0], coefficients, impulse)
+    if steps <= LONG_RUN:
+        return response
+    return response[: np.flatnonzero(~(abs(response) < NEGLIGIBLE_ECHO))[-1] + 1].copy()
 
 
 def _minimum_phase(coefficients: Array) -> Array:
