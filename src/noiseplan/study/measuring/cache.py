@@ -1,24 +1,33 @@
 """Cells, the finished pieces of a study, kept in a folder and shared out among processes."""
 
-import json
-import tempfile
+import hashlib
+import secrets
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from noiseplan.errors import NoiseplanError
-from noiseplan.files import write_text
-from noiseplan.privacy import planfile
+from noiseplan.files import make_folder
+from noiseplan.privacy import sealed
 from noiseplan.privacy.plan import Plan
 from noiseplan.simulate.team import Team
 
 
+class _Cell(BaseModel, ser_json_inf_nan="constants"):  # A run can diverge.
+    name: str
+    value: Any
+
+
 @dataclass(frozen=True)
 class Cache:
-    """A cell's name is a digest of all that determines it. A missing or damaged one is computed again.
+    """A cell's name is a digest of all that determines it, and its checksum covers the name too.
 
+    One that is missing, damaged, edited or under another's name is computed again.
     The first process decides what is saved, so the others need not share its disk.
     """
 
@@ -28,13 +37,7 @@ class Cache:
     def prepare(self) -> None:
         def make(_: object) -> list[None]:
             if self.folder:
-                try:
-                    self.folder.mkdir(parents=True, exist_ok=True)
-                    tempfile.TemporaryFile(dir=self.folder).close()
-                except OSError as error:
-                    raise NoiseplanError(
-                        f"Cannot save cells in {self.folder}: {error.strerror}. Choose another folder."
-                    ) from error
+                make_folder(self.folder)
             return []
 
         self.team.share(range(self.team.size), make)
@@ -66,29 +69,41 @@ class Cache:
             start = time.perf_counter()
             found = self.team.broadcast((design(), time.perf_counter() - start))
             if self.folder and self.team.rank == 0:
-                found[0].save(self.folder / f"{name}.plan.json")
-                self._write(name, found[1])
+                found[0].save(path := _vacated(self.folder / f"{name}.plan.json"))
+                self._write(name, {"seconds": found[1], "file": _file_digest(path)})
         return found
 
     def _read_plan(self, name: str) -> tuple[Plan, float] | None:
-        if not self.folder or (seconds := self._read(name)) is None:
-            return None
-        try:
-            return Plan.load(self.folder / f"{name}.plan.json"), seconds
-        except NoiseplanError:
-            return None
+        if self.folder and (cell := self._read(name)):
+            path = self.folder / f"{name}.plan.json"
+            with suppress(OSError, NoiseplanError):
+                if _file_digest(path) == cell["file"]:
+                    return Plan.load(path), cell["seconds"]
+        return None
 
     def _read(self, name: str) -> Any:
-        if not self.folder:
-            return None
-        try:
-            content = json.loads((self.folder / f"{name}.json").read_bytes())
-            return content["value"] if content.pop("checksum") == planfile.checksum(content) else None
-        except (OSError, ValueError, LookupError, TypeError, AttributeError):
-            return None
+        if self.folder:
+            with suppress(NoiseplanError):
+                cell = sealed.read(_Cell, self.folder / f"{name}.json")
+                return cell.value if cell.name == name else None
+        return None
 
     def _write(self, name: str, value: Any) -> Any:
         if self.folder:
-            content = {"value": value, "checksum": planfile.checksum({"value": value})}
-            write_text(self.folder / f"{name}.json", json.dumps(content))
+            path = self.folder / f"{name}.json"
+            sealed.write(_vacated(path) if self._read(name) is None else path, _Cell(name=name, value=value))
         return value
+
+
+def _file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _vacated(path: Path) -> Path:
+    """What is there could not be verified, so it may be the user's own, and is kept under another name."""
+    try:
+        with suppress(FileNotFoundError):
+            path.rename(f"{path}.{secrets.token_hex(4)}.unverified")
+    except OSError as error:
+        raise NoiseplanError(f"Cannot move {path} aside: {error.strerror}. Choose another folder.") from error
+    return path
