@@ -132,8 +132,8 @@ def test_the_cost_is_announced_on_stderr(make_recipe, capsys):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"method": "best"}, "no method 'best'"),
-        ({"objective": "accuracy"}, "no objective"),
+        ({"method": "best"}, "method must be one of .*'best'"),
+        ({"objective": "accuracy"}, "objective must be"),
         ({"seed": -1}, "seed"),
         ({"floor": float("nan")}, "floor"),
         ({"floor": 5}, "exceeds the budget"),

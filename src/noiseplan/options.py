@@ -1,13 +1,16 @@
 """Settings of a design that most users leave alone."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
-from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
+from pydantic import Field
 
-MAX_PATHS = 100_000
+from noiseplan.arguments import Must, validated
+
+Size = Annotated[int, Field(ge=1, lt=2**63), Must("an integer from 1 to 2**63 - 1")]
 
 
+@validated()
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """How hard a design works, and within what limits. None lets the design choose.
@@ -27,23 +30,14 @@ class Options:
         geometry: Whether "auto" may clip and add noise in a geometry that suits each layer's inputs.
 
     Raises:
-        NoiseplanError: A count is not a positive integer, or `paths` is over 100,000.
+        NoiseplanError: An argument is of the wrong type, or out of range.
     """
 
-    paths: int | None = None
+    paths: Annotated[int, Field(ge=1, le=100_000), Must("an integer from 1 to 100,000")] | None = None
     fresh_paths: bool = False
-    batch_size: int | None = None
-    bands: int | None = None
-    memory: int = 2**31
-    noise_memory: int = 2**30
+    batch_size: Size | None = None
+    bands: Size | None = None
+    memory: Size = 2**31
+    noise_memory: Size = 2**30
     distributed: bool = True
     geometry: bool = True
-
-    def __post_init__(self) -> None:
-        for name in ("paths", "batch_size", "bands", "memory", "noise_memory"):
-            if getattr(self, name) is not None or name.endswith("memory"):
-                object.__setattr__(self, name, checks.count(name, getattr(self, name)))
-        if not isinstance(self.geometry, bool):
-            raise NoiseplanError(f"geometry must be True or False, not {self.geometry!r}.")
-        if self.paths and self.paths > MAX_PATHS:
-            raise NoiseplanError(f"paths may be up to {MAX_PATHS:,}, and is {self.paths:,}.")

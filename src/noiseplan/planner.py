@@ -14,16 +14,17 @@ from noiseplan.allocate.response import Noise, Response
 from noiseplan.allocate.robust.designer import RobustDesigner, blame
 from noiseplan.allocate.selection.advice import Advice, shared_advice
 from noiseplan.allocate.selection.verdicts import Choice
+from noiseplan.arguments import NonNegative, validated
 from noiseplan.errors import NoDerivativeError, TooLargeError
 from noiseplan.models import cautions
-from noiseplan.models.learning_rate import advise_rate
+from noiseplan.models.learning_rate import advise_rate, scale_instruction
 from noiseplan.models.problem import Problem
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.notes import DesignNotes
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter, meter
-from noiseplan.request import Request, agreed, problems_of
+from noiseplan.request import Method, Objective, Request, Seed, agreed, problems_of
 from noiseplan.threads import one_thread
 
 if TYPE_CHECKING:
@@ -35,13 +36,14 @@ if TYPE_CHECKING:
     Description = Recipe | Linear | Federated
 
 
+@validated("model", "budget")
 def design(
     model: Description | Sequence[Description],
     budget: Budget,
-    method: str = "auto",
-    objective: str = "loss",
-    floor: float | None = None,
-    seed: int = 0,
+    method: Method = "auto",
+    objective: Objective = "loss",
+    floor: NonNegative | None = None,
+    seed: Seed = 0,
     *,
     options: Options | None = None,
     progress: bool = False,
@@ -186,8 +188,7 @@ def _instructions(problems: list[Problem], budget: Budget, choice: Choice) -> li
             f"It was designed for {budget}. Its certificate is for this run: compose gives the total."
         )
     if scale != 1:
-        runner = "PlanStrategy" if problems[0].privacy_unit == "client" else "make_private"
-        found.append(f"Train at {scale:g} times the learning rate: {runner}(..., scale_lr=True) does that.")
+        found.append(scale_instruction(scale, problems[0].privacy_unit))
     return found
 
 
@@ -196,6 +197,6 @@ def _warned(findings: list[str | None]) -> list[str]:
     for number, finding in enumerate(findings, 1):
         if finding:
             message = f"Model {number} of the list: {finding}" if findings[1:] else finding
-            warnings.warn(message, stacklevel=3)
+            warnings.warn(message, stacklevel=4)
             return [f"Warning: {message}"]
     return []

@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from noiseplan.allocate.base import SELECTING
 from noiseplan.allocate.geometry import Shapeable
 from noiseplan.allocate.methods import METHODS
 from noiseplan.allocate.robust.designer import ROBUST_METHODS, blame
 from noiseplan.allocate.spending import Spending
+from noiseplan.arguments import Must
 from noiseplan.errors import NoiseplanError
 from noiseplan.models.problem import EXACT_FLOOR, Problem, problem_of
 from noiseplan.options import Options
-from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget, check_unit
 
-OBJECTIVES = ("loss", "tracking")
+Method = Annotated[str, Field(pattern=f"^({'|'.join(METHODS)})$"), Must(f"one of {', '.join(METHODS)}")]
+Objective = Annotated[str, Field(pattern="^(loss|tracking)$"), Must('"loss" or "tracking"')]
+Seed = Annotated[int, Field(ge=0, lt=2**63), Must("an integer from 0 to 2**63 - 1")]
 MAX_DESCRIPTIONS = 100
 
 
@@ -30,14 +33,6 @@ class Request:
     options: Options
 
     def __post_init__(self) -> None:
-        for name, given, known in ("method", self.method, METHODS), ("objective", self.objective, OBJECTIVES):
-            if given not in known:
-                raise NoiseplanError(f"There is no {name} {given!r}. Choose from: {', '.join(known)}.")
-        if not isinstance(self.seed, Integral) or not 0 <= self.seed < 2**63:
-            raise NoiseplanError(f"seed must be an integer from 0 to 2**63 - 1, not {self.seed!r}.")
-        object.__setattr__(self, "seed", int(self.seed))
-        if not isinstance(self.options, Options):
-            raise NoiseplanError(f"options must be a noiseplan.Options, not {self.options!r}.")
         if (self.options.bands or 1) > 1 and self.method not in SELECTING:
             raise NoiseplanError(
                 f'The method {self.method!r} adds independent noise. For bands, use "correlated".'
@@ -82,9 +77,8 @@ class Request:
                 f"{bands} bands do not fit in noise_memory={self.options.noise_memory:,} bytes, which holds "
                 f"{most}. Raise Options(noise_memory=), or use fewer bands."
             )
-        floor = 0.0 if self.floor is None else checks.positive("floor", self.floor, or_zero=True)
         share = largest.default_floor if self.floor is None else EXACT_FLOOR  # No step gets infinite noise.
-        spending = Spending(problems[0].sampling, self.budget, steps, floor, floor_share=share)
+        spending = Spending(problems[0].sampling, self.budget, steps, self.floor or 0.0, floor_share=share)
         _ = spending.uniform  # Refuses a bad budget, or a floor that it cannot pay for.
         check_unit(self.budget, problems[0].privacy_unit)
         if bands > 1:

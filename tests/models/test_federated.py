@@ -370,7 +370,7 @@ def spoiled():
     [
         ({"rounds": 0}, "rounds must be"),
         ({"rounds": None}, "rounds must be"),
-        ({"rounds": 10**7}, "up to 1,000,000 rounds"),
+        ({"rounds": 10**7}, "rounds must be .* 1,000,000"),
         ({"clip": float("nan")}, "clip must be"),
         ({"sampling": 0.1}, "sampling must be"),
         ({"dropout": 1}, "below 1"),

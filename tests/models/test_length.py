@@ -38,7 +38,7 @@ def test_epochs_can_replace_steps(make_recipe):
         ("not both", {"steps": 30}),
         ("steps= or as epochs=.$", {"epochs": None}),
         ("epochs must", {"epochs": 1.5}),
-        ("up to 1,000,000 steps", {"epochs": 10**6}),
+        ("steps .* 1 to 1,000,000", {"epochs": 10**6}),
         ("AnyBatches has no count", {"sampling": npl.AnyBatches(batch_size=5)}),
         ("scheduler_interval must", {"scheduler_interval": "batch"}),
     ],

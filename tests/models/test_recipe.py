@@ -50,7 +50,7 @@ REFUSED = {
     "learning rate is -0.2 at step 6": {"scheduler": lambda o: lr_scheduler.LambdaLR(o, lambda step: 5 - step)},
     "loss must be a function": {"loss": nn.CrossEntropyLoss},
     "steps must": {"steps": 0},
-    "up to 1,000,000 steps": {"steps": 10**9},
+    "steps .* 1 to 1,000,000": {"steps": 10**9},
     "clip": {"clip": float("nan")},
     "sampling": {"sampling": "poisson"},
     "DataLoader": {"public_data": DataLoader(with_nan())},

@@ -1,3 +1,7 @@
+import math
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -5,8 +9,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
+from noiseplan.models.learning_rate import at_tested_rate
 from noiseplan.simulate.simulation import Simulation
+from noiseplan.simulate.team import Team
 from noiseplan.study import comparison
+from noiseplan.study.measuring.cache import Cache
 
 BUDGET = npl.Budget(rho=1)
 TWO_STEPS = npl.Linear([0, 1 / 3])
@@ -94,7 +101,9 @@ def test_plans_are_those_of_design_and_are_evaluated_on_other_randomness(make_re
     assert torch.equal(weights, recipe.model[0].weight)
     assert torch.equal(state, torch.get_rng_state())
     runs.clear()
-    assert study.plans["auto"] == npl.design(recipe, BUDGET, seed=3, options=FEW_PATHS)
+    assert (
+        study.plans["auto"].fingerprint == npl.design(recipe, BUDGET, seed=3, options=FEW_PATHS).fingerprint
+    )
     assert (len(stages["rates"]), len(stages["measure"])) == (1, 3)
     assert len(set(runs) | stages["rates"] | stages["measure"]) == len(set(runs)) + 4
 
@@ -123,6 +132,70 @@ def test_saved_cells_are_reused_only_by_the_study_that_made_them(make_recipe, ru
         {"options": npl.Options(batch_size=8)},
     ):
         assert row(study(**changes), measure="loss").mean != row(first, measure="loss").mean
+
+
+def test_swapped_cells_and_plans_are_computed_again_and_no_file_is_lost(make_recipe, tmp_path):
+    def study():
+        found = npl.compare(make_recipe(steps=4), BUDGET, ["linearized"], folder=tmp_path, **QUICK)
+        return found.plans, [(row.mean, row.against_mean, row.low) for row in found.rows]
+
+    def contents():
+        return {path.read_bytes() for path in tmp_path.iterdir()}
+
+    first = study()
+    for pattern in ("*.plan.json", "runs-*.json", "plan-" + "?" * 32 + ".json"):
+        paths = sorted(tmp_path.glob(pattern))
+        texts = [path.read_bytes() for path in paths]
+        assert len(set(texts)) > 1
+        for path, text in zip(paths, texts[1:] + texts[:1], strict=True):
+            path.write_bytes(text)
+        assert study() == first
+    for path in tmp_path.glob("*.json"):
+        path.write_text(f"My notes on {path.name}")
+    own = contents()
+    assert study() == first
+    assert own < contents()
+
+
+def test_a_cell_keeps_the_figures_of_a_run_that_diverged(tmp_path):
+    cache = Cache(tmp_path, Team())
+    cache.together("cell", lambda: {"loss": [math.inf, math.nan, 1.0]})
+    assert repr(cache.together("cell", pytest.fail)) == "{'loss': [inf, nan, 1.0]}"
+
+
+@pytest.mark.filterwarnings("ignore:The recipe's learning rate")
+@pytest.mark.parametrize("tune_rate", [True, False])
+def test_a_studys_plans_carry_the_rate_that_they_ran_at(make_recipe, tune_rate):
+    recipe = make_recipe(
+        optimizer=lambda model: torch.optim.Adam(model.parameters(), 1e-3),
+        sampling=npl.FixedOrder(batch_size=16, records=192),
+    )
+    designed = npl.design(replace(recipe, public_data=None), BUDGET, "correlated")
+    assert "Train at" in designed.notes.verdict
+    study = npl.compare(recipe, BUDGET, plans={"own": designed}, **QUICK | {"tune_rate": tune_rate})
+    tested, ran = study.plans["own"], row(study, measure="loss")
+    assert designed.lr_scale != tested.lr_scale == ran.lr_scale == study.lr_scales["own"]
+    assert study.plans["uniform"].lr_scale == ran.against_lr_scale
+    assert (tested.fingerprint, tested.learning_rate) == (designed.fingerprint, designed.learning_rate)
+    for plan in (tested, at_tested_rate(tested, 7, 1e-3)):
+        told = [f"{plan.lr_scale:g}"] * (plan.lr_scale != 1)
+        assert re.findall(r"Train at (\S+)", plan.notes.verdict) == told
+        assert plan.notes.verdict.count("A study") == 1
+        assert '"advised"' not in plan.notes.verdict
+
+
+def test_an_advised_rate_that_the_search_left_is_withdrawn(make_recipe):
+    plan = replace(npl.design(make_recipe(), BUDGET, "uniform"), learning_rate=0.2)
+    assert [at_tested_rate(plan, scale, 0.2).learning_rate for scale in (1, 2)] == [0.2, None]
+
+
+@pytest.mark.filterwarnings("ignore:The recipe's learning rate")
+def test_the_report_of_a_design_is_of_the_plan_as_it_was_saved(make_recipe):
+    recipe = make_recipe(optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.004), steps=4)
+    plan = npl.design(recipe, BUDGET, "uniform")
+    study = comparison.examine(recipe, plan, 1.0, None, npl.Options(), progress=False)
+    assert study.plans["the designed plan"] is plan
+    assert f"lr_scale 1, and was tested at {study.lr_scales['the designed plan']:g}." in study.warnings[-1]
 
 
 def test_private_data_changes_no_plan_and_marks_every_output(make_recipe, tmp_path):
@@ -176,15 +249,15 @@ def test_bad_requests_are_refused_before_any_run(make_recipe, runs, tmp_path):
         ({"model": [recipe, recipe]}, "one model"),
         ({"budget": 2}, "budget must be"),
         ({"methods": "auto"}, "list of names"),
-        ({"methods": ["auto", "best"]}, "no method 'best'"),
+        ({"methods": ["auto", "best"]}, "methods must be one of .*'best'"),
         ({"methods": ["uniform"]}, "beside uniform"),
         ({"methods": ["auto", "correlated"]}, "separation"),
         ({"options": npl.Options(bands=2), "methods": ["linearized", "auto"]}, "separation"),
-        ({"objective": "accuracy"}, "no objective"),
+        ({"objective": "accuracy"}, "objective must be"),
         ({"repeats": 1}, "repeats"),
         ({"plans": {"old": other_budget}}, "one certificate"),
         ({"plans": {"uniform": other_budget}}, "study's own"),
-        ({"plans": {"a": "plan.json"}}, "Pass a noiseplan.Plan"),
+        ({"plans": {"a": "plan.json"}}, "dict of Plans"),
         ({"transfer": [recipe]}, "must be a dict"),
         ({"transfer": {"a\nb": recipe}}, "one line"),
         ({"transfer": {"label noise": recipe}}, "study's own"),
@@ -194,7 +267,7 @@ def test_bad_requests_are_refused_before_any_run(make_recipe, runs, tmp_path):
         ({"private_data": spoilt}, "private_data.*record 7"),
         ({"private_data": 3}, "private_data must have"),
         ({"model": TWO_STEPS, "private_data": spoilt}, "no records"),
-        ({"folder": tmp_path / "file"}, "Cannot save cells"),
+        ({"folder": tmp_path / "file"}, "Cannot write in"),
     ]:
         with pytest.raises(npl.NoiseplanError, match=message):
             npl.compare(**{"model": recipe, "budget": BUDGET} | arguments)

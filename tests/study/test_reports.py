@@ -4,7 +4,6 @@ import pickle
 import re
 from dataclasses import replace
 from html.parser import HTMLParser
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -49,11 +48,10 @@ def test_a_factor_on_the_rate_is_not_shown_as_the_advised_rate(study, tmp_path, 
     plans = study.plans | {PLAN: replace(study.plans[PLAN], lr_scale=3, learning_rate=0.07)}
     study = replace(study, plans=plans, lr_scales=study.lr_scales | {PLAN: 5})
     cells = [text for tags, text in Page(study, tmp_path).texts if tags in (["th"], ["td"]) and text.strip()]
-    for pair in (("Plan's lr_scale", "Tested lr_scale"), ("\xd73", "\xd75")):
-        assert pair in pairwise(cells)
+    assert "\xd73, tested at \xd75" in cells
     monkeypatch.setenv("COLUMNS", "300")
     print_study(study)
-    assert re.search(r"Plan's lr_scale +Tested lr_scale.* x3 +x5", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"lr_scale .* x3 ", capsys.readouterr().out, re.DOTALL)
 
 
 def test_the_page_is_whole_in_order_and_needs_nothing_else(make_recipe, tmp_path):

@@ -17,16 +17,7 @@ def print_study(study: Study) -> None:
     """The verdict comes last, where it stays on the screen."""
     _print_table(
         "Plans",
-        (
-            "Plan",
-            "Spends",
-            "Length",
-            "Bands",
-            "Geometry",
-            "Plan's lr_scale",
-            "Tested lr_scale",
-            "Design time",
-        ),
+        ("Plan", "Spends", "Length", "Bands", "Geometry", "lr_scale", "Design time"),
         [
             (
                 name,
@@ -35,7 +26,6 @@ def print_study(study: Study) -> None:
                 str(plan.bands),
                 shaped_layers(plan),
                 f"x{plan.lr_scale:g}",
-                f"x{study.lr_scales[name]:g}",
                 f"{study.design_seconds[name]:.1f} s" if name in study.design_seconds else "",
             )
             for name, plan in study.plans.items()
@@ -74,16 +64,6 @@ def print_study(study: Study) -> None:
 
 def print_verdict(study: Study) -> None:
     print_rows(*(("Warning", warning) for warning in study.warnings), ("Verdict", study.verdict))
-
-
-def print_tested_rate(study: Study) -> None:
-    """The recommended plan's file does not hold the rate that the study found for it."""
-    tested, saved = study.lr_scales[study.best], study.plans[study.best].lr_scale
-    if tested != saved:
-        print(
-            f"The plan was tested at {tested:g} times the recipe's learning rate. Set that rate yourself: "
-            f"scale_lr=True would apply the plan's own lr_scale, {saved:g}."
-        )
 
 
 def _print_measures(study: Study, scenario: str, suffix: str) -> None:

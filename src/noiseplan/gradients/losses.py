@@ -1,13 +1,18 @@
 """Losses in which each record is divided by its own count, and never by its batch's."""
 
 import inspect
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
+from pydantic import Field
 from torch import Tensor
 from torch.nn import _reduction, functional
 
+from noiseplan.arguments import Must, checked
 from noiseplan.errors import NoiseplanError
+
+Reduction = Literal["mean", "sum", "none"]
+Label = Annotated[int, Field(ge=-(2**63), lt=2**63), Must("an integer that fits in 64 bits")]
 
 
 def token_loss(
@@ -16,7 +21,7 @@ def token_loss(
     *,
     shift: bool = False,
     ignore_index: int = -100,
-    reduction: Literal["mean", "sum", "none"] = "mean",
+    reduction: Reduction = "mean",
 ) -> Tensor:
     """Cross-entropy, averaged over each record's own labelled tokens and then over the records.
 
@@ -30,22 +35,25 @@ def token_loss(
         reduction: Over the records. "none" returns each record's loss.
 
     Raises:
-        NoiseplanError: If the shapes do not fit, or `reduction` is unknown.
+        NoiseplanError: If the shapes do not fit, or an argument is of the wrong type.
 
     >>> labels = torch.tensor([[1, 0, 1], [1, -100, -100]])
     >>> token_loss(torch.zeros(2, 3, 2), labels, reduction="none")
     tensor([0.6931, 0.6931])
     """
+    is_plain = (type(shift), type(ignore_index), type(reduction)) == (bool, int, str)
+    if not (is_plain and abs(ignore_index) < 2**63 and reduction in ("mean", "sum", "none")):
+        # Off the usual path, since torch.compile cannot trace pydantic.
+        shift, ignore_index = checked("shift", shift, bool), checked("ignore_index", ignore_index, Label)
+        reduction = checked("reduction", reduction, Reduction)
     logits = getattr(outputs, "logits", outputs)
     if not isinstance(logits, Tensor) or not isinstance(labels, Tensor):
-        raise NoiseplanError("token_loss takes logits, or an output with .logits, and a tensor of labels.")
+        raise NoiseplanError("token_loss takes logits, or outputs with .logits, and a tensor of labels.")
     if logits.shape[:-1] != labels.shape or labels.ndim < 1 + shift:
         raise NoiseplanError(
-            f"token_loss needs logits of shape (records, tokens, classes) and labels of shape (records, "
+            f"token_loss needs outputs of shape (records, tokens, classes) and labels of shape (records, "
             f"tokens), and got {tuple(logits.shape)} and {tuple(labels.shape)}. Do not flatten or transpose."
         )
-    if reduction not in ("mean", "sum", "none"):
-        raise NoiseplanError(f'reduction must be "mean", "sum" or "none", not {reduction!r}.')
     if shift:
         logits, labels = logits[:, :-1], labels[:, 1:]
     shape = len(labels), labels.shape[1:].numel()

@@ -5,22 +5,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from noiseplan.arguments import Must, NonNegative, Positive, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_layers, is_scripted, keeps_statistics, trained_by
-from noiseplan.models.length import MAX_STEPS
+from noiseplan.models.length import Steps
 from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Extent, Problem
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import Group, why_unmodelled
 from noiseplan.optimizer.updates import first_moments
-from noiseplan.options import Options
-from noiseplan.privacy import checks
+from noiseplan.options import Options, Size
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.simulate.batches import collate
 from noiseplan.simulate.network.functional import hook_masks
@@ -38,6 +39,7 @@ DESIGN_COHORT = 64
 """Public clients in a simulated round, at most. Skewed clients differ much, so few would be a noisy mean."""
 
 
+@validated("loss", "public_clients", "sampling")
 @dataclass(frozen=True, eq=False)
 class Federated:
     """A model, its loss, the server's and the clients' optimizers, and how rounds will be run privately.
@@ -71,27 +73,16 @@ class Federated:
     scheduler: LRScheduler | None = None
     _: KW_ONLY
     public_clients: Sequence[Any] | None
-    rounds: int
-    clip: float
+    rounds: Steps
+    clip: Positive
     sampling: Sampling
     local_optimizer: Optimizer
-    local_steps: int | None = None
-    local_epochs: int | None = None
-    local_batch_size: int | None = None
-    dropout: float = 0.0
+    local_steps: Size | None = None
+    local_epochs: Size | None = None
+    local_batch_size: Size | None = None
+    dropout: Annotated[NonNegative, Field(lt=1), Must("a chance of at least 0 and below 1")] = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("rounds", "local_steps", "local_epochs", "local_batch_size"):
-            if name == "rounds" or getattr(self, name) is not None:
-                object.__setattr__(self, name, checks.count(name, getattr(self, name)))
-        object.__setattr__(self, "clip", checks.positive("clip", self.clip))
-        object.__setattr__(self, "dropout", checks.positive("dropout", self.dropout, or_zero=True))
-        if self.rounds > MAX_STEPS:
-            raise NoiseplanError(f"A run may have up to {MAX_STEPS:,} rounds, and this has {self.rounds:,}.")
-        if self.dropout >= 1:
-            raise NoiseplanError(
-                f"dropout is the chance that a client fails. It must be below 1, not {self.dropout:g}."
-            )
         if self.local_steps and self.local_epochs:
             raise NoiseplanError("Give local_steps or local_epochs, not both.")
         check_sampling(self.sampling)

@@ -1,13 +1,22 @@
 """The advised learning rate of a plan, and what its verdict says of the rate and the clip."""
 
+import math
+import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from noiseplan.allocate.response import Noise
 from noiseplan.models.problem import Problem
+from noiseplan.privacy.plan import Plan
 
 FAR_FROM_ADVICE = 8.0
 MOST_ADVISED_CLIP = 4.0
 UNMODELLED = "the rule was not measured on this optimizer"
+_SUPERSEDED = re.compile(
+    r" ?(Train at \S+ times the learning rate: \S+ scale_lr=True\) does that\."
+    r"|Warning: (Model \d+ of the list: )?The recipe's learning rate, .*|A study tested it at .*)"
+)
+"""What a verdict told the user to do about the rate. The last two come at its end."""
 
 
 class RateAdvice(NamedTuple):
@@ -50,3 +59,26 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
         f"{' in place of scale_lr=True' * (lr_scale != 1)}."
     )
     return RateAdvice(rate, remarks, warning)
+
+
+def scale_instruction(lr_scale: float, privacy_unit: str) -> str:
+    runner = "PlanStrategy" if privacy_unit == "client" else "make_private"
+    return f"Train at {lr_scale:g} times the learning rate: {runner}(..., scale_lr=True) does that."
+
+
+def at_tested_rate(plan: Plan, lr_scale: float, recipe_rate: float) -> Plan:
+    """The same run, with the factor on `recipe_rate` at which a study ran it.
+
+    That rate never becomes `learning_rate`: training there rescales the first layer, and the study did not.
+    """
+    advised, remarks = plan.learning_rate, [f"A study tested it at {lr_scale:g} times the recipe's rate."]
+    if lr_scale != 1:
+        remarks.append(scale_instruction(lr_scale, plan.privacy_unit))
+    if advised and lr_scale != 1 and math.isclose(advised, recipe_rate, rel_tol=1e-6):
+        remarks.append(f"This takes the place of the advised rate, {advised:g}.")
+        advised = None
+    elif lr_scale == plan.lr_scale:
+        return plan
+    verdict = " ".join([_SUPERSEDED.sub("", plan.notes.verdict), *remarks]).lstrip()
+    notes = plan.notes.model_copy(update={"verdict": verdict})
+    return replace(plan, lr_scale=lr_scale, learning_rate=advised, notes=notes)

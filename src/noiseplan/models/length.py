@@ -1,13 +1,16 @@
 """How long a recipe runs, in steps or in epochs, and how often its scheduler steps."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+from pydantic import Field
+
+from noiseplan.arguments import Must, checked
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.sampling import Sampling
 from noiseplan.privacy.sampling.base import FromRecords
 
 MAX_STEPS = 1_000_000
+Steps = Annotated[int, Field(ge=1, le=MAX_STEPS), Must(f"an integer from 1 to {MAX_STEPS:,}")]
 
 
 class Length(NamedTuple):
@@ -17,6 +20,7 @@ class Length(NamedTuple):
 
 def length_of(steps: int | None, epochs: int | None, sampling: Sampling, before: Length | None) -> Length:
     """`dataclasses.replace` passes on both of the counts `before`, so the one that it changed counts."""
+    steps = checked("steps", steps, Steps | None)
     if before and steps is not None and epochs is not None:
         if steps == before.steps:
             steps = None
@@ -25,17 +29,12 @@ def length_of(steps: int | None, epochs: int | None, sampling: Sampling, before:
     if (steps is None) == (epochs is None):
         raise NoiseplanError(f"Give the run's length as steps= or as epochs={', not both' * bool(epochs)}.")
     if epochs is not None:
-        epochs = checks.count("epochs", epochs)
         steps = epochs * _epoch_steps(sampling, "give steps=")
-    if (steps := checks.count("steps", steps)) > MAX_STEPS:
-        raise NoiseplanError(f"A recipe may have up to {MAX_STEPS:,} steps, and this has {steps:,}.")
-    return Length(steps, epochs)
+    return Length(checked("The number of steps in these epochs", steps, Steps), epochs)
 
 
 def scheduler_period(interval: str, sampling: Sampling) -> int:
     """The updates between two steps of the scheduler."""
-    if interval not in ("step", "epoch"):
-        raise NoiseplanError(f'scheduler_interval must be "step" or "epoch", not {interval!r}.')
     return _epoch_steps(sampling, "restate the scheduler in steps") if interval == "epoch" else 1
 
 

@@ -1,13 +1,16 @@
 """Linear error dynamics, solved exactly."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from noiseplan.allocate.response import Array
+from noiseplan.arguments import validated
 from noiseplan.errors import DivergenceError, NoiseplanError
 from noiseplan.models.problem import Problem
 from noiseplan.optimizer.known_gains import KnownGains
@@ -19,6 +22,7 @@ SAMPLING = AnyBatches(batch_size=1)
 MAX_CORRELATED_STEPS = 5_000
 
 
+@validated("transitions", "scales", "weight", "probabilities", "covariance")
 class Linear:
     """The error e' = A e + s n, from e = 0, where n has variance 1 / (2 charge). The objective is e^T W e.
 
@@ -65,6 +69,7 @@ class Linear:
         self._terms = (terms.clip(min=0) if across is None else terms) / 2
         """One for each step, or with a covariance one for each pair of steps."""
 
+    @validated("charges")
     def error(self, charges: ArrayLike) -> float:
         """The expected objective when each step has this zCDP charge."""
         given = checks.array("charges", charges)
@@ -133,13 +138,15 @@ class _Exact(KnownGains):
 
 
 def _finite(name: str, values: ArrayLike) -> Array:
-    try:
-        array = np.array(values, dtype=float)
-    except (TypeError, ValueError) as error:
-        raise NoiseplanError(f"{name} must hold real numbers, in matrices of one shape: {error}") from error
-    if not array.size or not np.isfinite(array).all():
-        raise NoiseplanError(f"{name} is empty, or holds NaN or infinity.")
-    return array
+    with suppress(TypeError, ValueError, RuntimeError, OverflowError):
+        given = checks.array(name, values) if isinstance(values, range) else np.asarray(values)
+        # NumPy would read text and flags as numbers. Fractions come as objects.
+        is_real = given.dtype.kind in "fiu" or all(isinstance(each, Real) for each in given.flat)
+        if is_real and given.size and np.isfinite(array := given.astype(float)).all():
+            return array
+    raise NoiseplanError(
+        f"{name} must hold real numbers, in matrices of one shape: not empty, NaN or infinite."
+    )
 
 
 def _transitions(given: Array, is_random: bool) -> Array:

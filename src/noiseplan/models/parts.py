@@ -35,8 +35,6 @@ class Parts:
     scheduler_period: int = 1
 
     def __post_init__(self) -> None:
-        if not isinstance(self.model, nn.Module):
-            raise NoiseplanError(f"model is a {type(self.model).__name__}. Pass a torch.nn.Module.")
         if not callable(self.loss) or isinstance(self.loss, type):
             raise NoiseplanError(
                 "loss must be a function of (outputs, targets), such as nn.CrossEntropyLoss()."

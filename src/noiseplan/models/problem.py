@@ -85,7 +85,7 @@ def problem_of(model: Any) -> Problem:
                 "Recipe(model, loss, optimizer, epochs=..., clip=..., sampling=...), and pass that."
             )
         raise NoiseplanError(
-            f"A description is a Recipe, a Linear or a Federated, and this is a {type(model).__name__}."
+            f"model must be a Recipe, a Linear or a Federated, and this is a {type(model).__name__}."
         )
     problem: Problem = model._problem()
     return problem

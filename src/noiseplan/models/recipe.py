@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from noiseplan.arguments import Positive, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.geometry.blocks import blocks_of
 from noiseplan.gradients.validation import (
@@ -23,7 +24,7 @@ from noiseplan.gradients.validation import (
 from noiseplan.models.advisable import input_width, why_unadvisable
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import feed_of, is_plain
-from noiseplan.models.length import Length, length_of, scheduler_period
+from noiseplan.models.length import Length, Steps, length_of, scheduler_period
 from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Extent, Problem
 from noiseplan.models.rehearsal import training_refusal
@@ -32,7 +33,6 @@ from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import Group
 from noiseplan.optimizer.updates import moment_names
 from noiseplan.options import Options
-from noiseplan.privacy import checks
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.simulate.batches import PublicData, check_dataset, collate, random_rows, records_in
 from noiseplan.simulate.network.functional import hook_masks
@@ -45,6 +45,7 @@ from noiseplan.simulate.training.inspection import INSPECTED_COPIES, inspect_net
 from noiseplan.training.batches.units import Units
 
 
+@validated("loss", "optimizer", "steps", "sampling")
 @dataclass(frozen=True, eq=False)
 class Recipe:
     """A model, its loss, optimizer and scheduler, and how it will be trained privately.
@@ -86,8 +87,8 @@ class Recipe:
     _: KW_ONLY
     public_data: Any = None
     steps: int = None  # type: ignore[assignment]
-    epochs: int | None = None
-    clip: float
+    epochs: Steps | None = None
+    clip: Positive
     sampling: Sampling
     smooth_clip: bool = False
     public_inputs: Any = None
@@ -98,12 +99,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         check_sampling(self.sampling)
-        if self.privacy_unit not in ("record", "user"):
-            raise NoiseplanError(f'privacy_unit must be "record" or "user", not {self.privacy_unit!r}.')
         length = length_of(self.steps, self.epochs, self.sampling, self._length)
-        checked = {**length._asdict(), "_length": length, "clip": checks.positive("clip", self.clip)}
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        vars(self).update(length._asdict(), _length=length)
         _checked_parts(self)
 
     def _problem(self, extent: Extent | None = None) -> Problem:
@@ -193,8 +190,6 @@ def _checked_parts(recipe: Recipe) -> Parts:
     period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
     parts = Parts(recipe.model, loss, recipe.optimizer, recipe.scheduler, is_simulated, recipe.steps, period)
     check_layers(recipe.model, [mixes_records, keeps_statistics, is_scripted])
-    if not (recipe.collate_fn is None or callable(recipe.collate_fn)):
-        raise NoiseplanError("collate_fn must be a function from a list of records to a batch, or None.")
     if isinstance(recipe.public_data, Units):
         raise NoiseplanError(
             "A design simulates one record for each unit. Pass the plain records as public_data, and Units "

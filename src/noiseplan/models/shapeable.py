@@ -64,7 +64,7 @@ def _unlabelled(recipe: "Recipe") -> Any:
 
 def check_inputs(recipe: "Recipe") -> None:
     inputs = recipe.public_inputs
-    if not is_indexable(inputs) or isinstance(inputs, str | dict) or len(inputs) < MIN_RECORDS:
+    if not is_indexable(inputs) or isinstance(inputs, dict) or len(inputs) < MIN_RECORDS:
         raise NoiseplanError(
             f"public_inputs must be a tensor, list or Dataset of at least {MIN_RECORDS} inputs of the model."
         )

@@ -1,20 +1,25 @@
 """Label-skewed clients from one labelled dataset."""
 
-from numbers import Integral
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
+from noiseplan.arguments import Count, Must, Positive, shown, validated
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.sampling.base import Indices
 from noiseplan.simulate.batches import is_indexable
 
 
+@validated()
 def split_by_label(
-    dataset: Any, clients: int, *, concentration: float = 0.5, seed: int = 0
+    dataset: Any,
+    clients: Count,
+    *,
+    concentration: Positive = 0.5,
+    seed: Annotated[int, Field(ge=0, lt=2**64), Must("an integer from 0 to 2**64 - 1")] = 0,
 ) -> list[Subset[Any]]:
     """Deal `(inputs, label)` records out to clients of equal size, give or take one. Each is dealt once.
 
@@ -28,15 +33,12 @@ def split_by_label(
     >>> [len(client) for client in split_by_label([(0.5, n % 3) for n in range(10)], 3)]
     [3, 3, 4]
     """
-    clients, concentration = checks.count("clients", clients), checks.positive("concentration", concentration)
-    if not isinstance(seed, Integral) or seed < 0:
-        raise NoiseplanError(f"seed must be an integer of zero or more, not {seed!r}.")
     if not is_indexable(dataset):
         raise NoiseplanError(
             f"dataset is a {type(dataset).__name__}. Pass a Dataset that has a length and can be indexed."
         )
     if clients > len(dataset):
-        raise NoiseplanError(f"{len(dataset):,} records cannot fill {clients:,} clients. Ask for fewer.")
+        raise NoiseplanError(f"A dataset of {len(dataset):,} records cannot fill {shown(clients)} clients.")
     generator = np.random.default_rng(seed)
     _, labels, left = np.unique(_labels(dataset), return_inverse=True, return_counts=True)
     shuffled = generator.permutation(len(labels))
@@ -69,9 +71,9 @@ def _labels(dataset: Any) -> Indices:
         labels = np.array(targets).reshape(len(dataset))
         if labels.dtype.kind in "biuf" and np.all(np.isfinite(labels) & (labels == labels.round())):
             return labels.astype(np.int64)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, LookupError):
         pass
     raise NoiseplanError(
-        "split_by_label needs records (inputs, label) with one whole number as the label. For other "
+        "split_by_label needs a dataset of (inputs, label) with one whole number as the label. For other "
         "targets, make each client's Dataset yourself."
     )

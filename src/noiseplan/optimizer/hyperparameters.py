@@ -64,7 +64,7 @@ def why_unmodelled(optimizer: object) -> str | None:
     return f"noiseplan models a plain SGD, Adam, AdamW or RMSprop, and not {type(optimizer).__name__}"
 
 
-def check_optimizer(optimizer: Any, scheduler: Any) -> None:
+def check_optimizer(optimizer: Any, scheduler: LRScheduler | None) -> None:
     is_wrapped = hasattr(optimizer, "original_optimizer")
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, LBFGS | SparseAdam) or is_wrapped:
         raise NoiseplanError(
@@ -73,10 +73,6 @@ def check_optimizer(optimizer: Any, scheduler: Any) -> None:
         )
     if scheduler is None:
         return
-    if not isinstance(scheduler, LRScheduler):
-        raise NoiseplanError(
-            f"scheduler is a {type(scheduler).__name__}. Pass a torch LR scheduler, or None."
-        )
     if scheduler.optimizer is not optimizer:
         raise NoiseplanError(
             "The scheduler belongs to another optimizer. Build it on the recipe's optimizer."

@@ -111,7 +111,8 @@ def first_non_finite(records: Batch) -> int | None:
 
 
 def is_indexable(dataset: Any) -> bool:
-    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    is_one_value = isinstance(dataset, str | bytes) or getattr(dataset, "ndim", None) == 0
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_one_value
 
 
 def check_dataset(dataset: Any) -> None:

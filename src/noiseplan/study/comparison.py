@@ -1,54 +1,58 @@
 """`compare`: whether plans beat uniform noise on one certificate, and whether that survives a wrong model."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, InstanceOf
 
 from noiseplan.allocate.base import SELECTING
+from noiseplan.arguments import Must, NonNegative, UserPath, validated
 from noiseplan.errors import DivergenceError, NoDerivativeError, NoiseplanError, TooLargeError
+from noiseplan.models.learning_rate import at_tested_rate
 from noiseplan.models.problem import Extent, Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter, meter
-from noiseplan.request import Request
+from noiseplan.request import Objective, Request, Seed
 from noiseplan.simulate.batches import records_in
 from noiseplan.simulate.team import Team, joined
 from noiseplan.study import baselines, extents, refusals, verdict
 from noiseplan.study.measuring.cache import Cache
 from noiseplan.study.measuring.measurer import Entry, Measurer, opened
 from noiseplan.study.measuring.variants import Variant, for_evaluation, perturbations, scale_rate
-from noiseplan.study.refusals import MAX_REPEATS
 from noiseplan.study.report.plans import method_name
 from noiseplan.study.result import Study
 from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM, Arm, Row, tabulate
 
 
+@validated("budget", "methods")
 def compare(
     model: Any,
     budget: Budget,
     methods: Sequence[str] | None = None,
-    objective: str = "loss",
-    floor: float | None = None,
-    seed: int = 0,
+    objective: Objective = "loss",
+    floor: NonNegative | None = None,
+    seed: Seed = 0,
     *,
-    plans: Mapping[str, Plan] | None = None,
-    repeats: int = 8,
+    plans: Annotated[Mapping[str, InstanceOf[Plan]], Must("a dict of Plans by name")] | None = None,
+    repeats: Annotated[int, Field(ge=2, le=1_000), Must("an integer from 2 to 1,000")] = 8,
     tune_rate: bool = True,
     perturb: bool = True,
-    transfer: Mapping[str, Any] | None = None,
+    transfer: Annotated[Mapping[str, Any], Must("a dict of models by name")] | None = None,
     private_data: Any = None,
-    folder: str | os.PathLike[str] | None = None,
+    folder: UserPath | None = None,
     options: Options | None = None,
     progress: bool = False,
 ) -> Study:
     """Test plans against uniform noise on one certificate, on shared batches and noise that no design saw.
+
+    Each of `study.plans` has the `lr_scale` at which it was tested, so train it with `scale_lr=True`.
 
     >>> from noiseplan import Linear
     >>> study = compare(Linear([0, 1 / 3]), Budget(rho=1), transfer={"no decay": Linear([0, 1])})
@@ -76,8 +80,6 @@ def compare(
     transfer, options = {} if transfer is None else transfer, Options() if options is None else options
     request, default = Request(budget, "auto", objective, floor, seed, options), () if plans else ["auto"]
     wanted = refusals.check_methods(default if methods is None else methods, problem, options)
-    if not isinstance(repeats, Integral) or not 2 <= repeats <= MAX_REPEATS:
-        raise NoiseplanError(f"repeats must be an integer from 2 to {MAX_REPEATS:,}, not {repeats!r}.")
     _design(model, request, UNIFORM)  # Checks the budget and the floor.
     refusals.check_plans(plans, wanted, problem, budget, objective)
     refusals.check_transfer(transfer, problem)
@@ -88,7 +90,7 @@ def compare(
     with joined() if options.distributed else nullcontext(Team()) as team:
         cache = Cache(None if folder is None else Path(folder).absolute(), team)
         cache.prepare()
-        work, base = _Comparison(request, cache, int(repeats)), for_evaluation(model)
+        work, base = _Comparison(request, cache, repeats), for_evaluation(model)
         scenarios = work.scenarios(base, perturb, others)
         # Its own identity: the records that a study reserves are not the ones that a design holds out.
         with opened(Variant(model, ()), request, cache) as measurer:
@@ -98,7 +100,12 @@ def compare(
                     entries[method] = entry
         entries = {UNIFORM: entries[UNIFORM]} | entries | {name: Entry(plan) for name, plan in plans.items()}
         with meter(progress) as bar:
-            return work.study(base, entries, scenarios, bool(tune_rate) and objective == "loss", bar)
+            study = work.study(base, entries, scenarios, tune_rate and objective == "loss", bar)
+    if problem.simulate is None:  # A Linear has no learning rate.
+        return study
+    rates, own_rate = study.lr_scales, problem.starting_rate
+    tested = {name: at_tested_rate(plan, rates[name], own_rate) for name, plan in study.plans.items()}
+    return replace(study, plans=tested)
 
 
 def examine(
@@ -109,13 +116,13 @@ def examine(
     if not refusals.is_measurable(problem := problem_of(first)):
         cause = "with this optimizer" if problem.why_unmodelled else "without public data"
         return _unmeasured(problem, plan, seconds, cause)
-    name, notes, transfer, skipped = "the designed plan", plan.notes, {}, []
+    name, notes, transfer, warnings = "the designed plan", plan.notes, {}, []
     for number, other in enumerate(others, 2):
         try:
             refusals.check_transfer({f"model {number}": other}, problem)
             transfer[f"model {number}"] = other
         except NoiseplanError as error:
-            skipped.append(f"Model {number} is left out of the transfer test. {error}")
+            warnings.append(f"Model {number} is left out of the transfer test. {error}")
     asked = first, plan.budget, (), notes.objective, floor, notes.seed
     try:
         study = compare(*asked, plans={name: plan}, transfer=transfer, options=options, progress=progress)
@@ -125,7 +132,13 @@ def examine(
         return _unmeasured(problem, plan, seconds, "for a study within the memory limit")
     rows = tuple(replace(row, design_seconds=seconds) if row.method == name else row for row in study.rows)
     times = {**study.design_seconds, name: seconds}
-    return replace(study, rows=rows, design_seconds=times, warnings=(*study.warnings, *skipped))
+    if (tested := study.lr_scales[name]) != plan.lr_scale:
+        warnings.append(
+            f"The saved plan has lr_scale {plan.lr_scale:g}, and was tested at {tested:g}. To save it with "
+            "the tested one, run noiseplan compare with --plan and -o."
+        )
+    plans = {**study.plans, name: plan}  # The report is of the file, which was saved before the study.
+    return replace(study, plans=plans, rows=rows, design_seconds=times, warnings=(*study.warnings, *warnings))
 
 
 def _unmeasured(problem: Problem, plan: Plan, seconds: float, cause: str) -> Study:
@@ -326,7 +339,7 @@ class _Comparison:
             "Every plan, uniform noise too, ran at the learning rate that the same search found for it. "
             "Tracking error is the distance to the noiseless run at that rate, so it grows with the rate."
             if tuned
-            else "Every plan ran at the recipe's own learning rate, whatever its lr_scale advises.",
+            else "Every plan ran at the recipe's own learning rate, whatever its design advised.",
         ]
         if any(layer.known for plan in plans.values() if plan.geometry for layer in plan.geometry.layers):
             notes.append(

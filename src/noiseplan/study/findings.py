@@ -1,11 +1,15 @@
 """What a study found, as the data that reports read. `Study` explains the fields, and can save them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+from pydantic import InstanceOf
 
 from noiseplan.allocate.linearity import PropagationCheck
 from noiseplan.allocate.response import Array
+from noiseplan.arguments import NonNegative, Positive
 from noiseplan.privacy.plan import Plan
+from noiseplan.request import Objective
 from noiseplan.study.rows import Row
 
 
@@ -13,14 +17,14 @@ from noiseplan.study.rows import Row
 class Findings:
     verdict: str
     best: str
-    warnings: tuple[str, ...] = ()
+    warnings: Sequence[str] = ()
     outside_certificate: bool = False
-    objective: str = field(repr=False)
-    plans: Mapping[str, Plan] = field(repr=False)
-    design_seconds: Mapping[str, float] = field(repr=False)
-    lr_scales: Mapping[str, float] = field(repr=False)
-    rows: tuple[Row, ...] = field(default=(), repr=False)
-    baselines: tuple[Row, ...] = field(default=(), repr=False)
+    objective: Objective = field(repr=False)
+    plans: Mapping[str, InstanceOf[Plan]] = field(repr=False)
+    design_seconds: Mapping[str, NonNegative] = field(repr=False)
+    lr_scales: Mapping[str, Positive] = field(repr=False)
+    rows: Sequence[InstanceOf[Row]] = field(default=(), repr=False)
+    baselines: Sequence[InstanceOf[Row]] = field(default=(), repr=False)
     survival: Array = field(repr=False)
     propagation: PropagationCheck | None = field(default=None, repr=False)
-    notes: tuple[str, ...] = field(default=(), repr=False)
+    notes: Sequence[str] = field(default=(), repr=False)

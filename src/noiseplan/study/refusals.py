@@ -4,16 +4,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from noiseplan.allocate.methods import METHODS
+from noiseplan.arguments import checked, shown
 from noiseplan.errors import NoiseplanError
 from noiseplan.models.problem import Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.calibration import spends_the_rest
 from noiseplan.privacy.plan import Plan
+from noiseplan.request import Method
 from noiseplan.study.rows import AS_DESIGNED, PRIVATE, RECOMPUTED, UNIFORM
 
-MAX_PLANS, MAX_SCENARIOS, MAX_NAME, MAX_REPEATS = 16, 100, 200, 1_000
+MAX_PLANS, MAX_SCENARIOS, MAX_NAME = 16, 100, 200
 _RUN = ("steps", "sampling", "privacy_unit")
 
 
@@ -42,20 +43,20 @@ def measurable(description: Any) -> Problem:
 
 def check_methods(methods: Any, problem: Problem, options: Options) -> list[str]:
     """Those to design, apart from uniform noise, which is always compared."""
-    if isinstance(methods, str | Mapping) or not isinstance(methods, Iterable):
-        raise NoiseplanError(f'methods must be a list of names, such as ["auto"], not {methods!r}.')
-    methods = list(methods)
-    for method in methods:
-        if method not in METHODS:
-            raise NoiseplanError(
-                f"There is no method {method!r}. Choose from: {', '.join(METHODS)}. "
-                "A finished plan goes in plans=."
-            )
+    if (
+        isinstance(methods, str | Mapping)
+        or not isinstance(methods, Iterable)
+        or getattr(methods, "ndim", 1) != 1
+    ):
+        raise NoiseplanError(f'methods must be a list of names, such as ["auto"], not {shown(methods)}.')
+    methods = [checked("A finished plan goes in plans=. Each of methods", each, Method) for each in methods]
     problem.sampling.period(options.bands or (2 if "correlated" in methods else 1))
     return [method for method in dict.fromkeys(methods) if method != UNIFORM]
 
 
-def check_plans(plans: Any, methods: list[str], problem: Problem, budget: Budget, objective: str) -> None:
+def check_plans(
+    plans: Mapping[str, Plan], methods: list[str], problem: Problem, budget: Budget, objective: str
+) -> None:
     _check_names("plans", plans, {UNIFORM, RECOMPUTED, *methods})
     if not 1 <= len(plans) + len(methods) <= MAX_PLANS:
         raise NoiseplanError(
@@ -65,8 +66,6 @@ def check_plans(plans: Any, methods: list[str], problem: Problem, budget: Budget
     shared = ("privacy_unit",) if problem.resized else _RUN
     wanted = {part: getattr(problem, part) for part in (*shared, "clip", "smooth_clip")} | {"budget": budget}
     for name, plan in plans.items():
-        if not isinstance(plan, Plan):
-            raise NoiseplanError(f"The plan {name!r} is a {type(plan).__name__}. Pass a noiseplan.Plan.")
         for part, value in wanted.items():
             if getattr(plan, part) != value and not (
                 part == "budget" and spends_the_rest(plan.certificate, budget)
@@ -92,7 +91,7 @@ def _check_extent(name: str, plan: Plan, problem: Problem, objective: str) -> No
         )
 
 
-def check_transfer(transfer: Any, problem: Problem) -> None:
+def check_transfer(transfer: Mapping[str, Any], problem: Problem) -> None:
     _check_names("transfer", transfer, {AS_DESIGNED, PRIVATE})
     if len(transfer) > MAX_SCENARIOS:
         raise NoiseplanError(f"transfer may have up to {MAX_SCENARIOS} models, and has {len(transfer):,}.")
@@ -124,11 +123,9 @@ def on_private(description: Any, private_data: Any) -> Any:
         raise NoiseplanError(f"private_data must have the form of {field}. {error}") from error
 
 
-def _check_names(argument: str, named: Any, taken: set[str]) -> None:
-    if not isinstance(named, Mapping):
-        raise NoiseplanError(f"{argument} must be a dict, by names of your choice, not {named!r:.60}.")
+def _check_names(argument: str, named: Mapping[str, Any], taken: set[str]) -> None:
     for name in named:
-        if not (isinstance(name, str) and name.strip() and name.isprintable() and len(name) <= MAX_NAME):
+        if not (name.strip() and name.isprintable() and len(name) <= MAX_NAME):
             raise NoiseplanError(
                 f"A name in {argument} must be one line of 1 to {MAX_NAME} characters, not {name!r:.60}."
             )

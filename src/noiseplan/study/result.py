@@ -8,6 +8,7 @@ from dataclasses import asdict, astuple, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from noiseplan.arguments import UserPath, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import write_text
 from noiseplan.study.findings import Findings
@@ -18,6 +19,7 @@ FORMAT, VERSION = "noiseplan-study", 1
 SUFFIXES = (".html", ".json", ".csv")
 
 
+@validated()
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Study(Findings):
     """The result of `compare`. docs/compare.md explains the fields of a row, and the reports.
@@ -31,14 +33,15 @@ class Study(Findings):
         verdict, best: The conclusion, and the name of the plan that it recommends, which may be "uniform".
         warnings, notes: What to beware of, and how it was measured.
         objective, outside_certificate: What plans were judged by, and whether private data was read.
-        plans, design_seconds, lr_scales: By name. A scale is the factor on the rate that the plan ran at.
+        plans, design_seconds, lr_scales: By name. A plan's `lr_scale` is the one at which it was tested.
         rows: One for each scenario, pair of plans and measure.
         baselines: Like rows, for training on the public data alone and for a warm start, beside `best`.
         survival: The predicted error at the end of the run from unit noise at each step.
         propagation: Whether real noise bears that out; None where nothing was simulated.
     """
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    @validated()
+    def save(self, path: UserPath) -> None:
         """Write a .html, .json or .csv report. An existing file is replaced whole or not at all.
 
         Raises:
@@ -56,7 +59,7 @@ class Study(Findings):
 
 def report_suffix(path: str | os.PathLike[str]) -> str:
     if (suffix := Path(path).suffix.lower()) not in SUFFIXES:
-        raise NoiseplanError(f"Cannot write {path}: a report's name ends in {', '.join(SUFFIXES)}.")
+        raise NoiseplanError(f"Cannot write {path}: a report's path ends in {', '.join(SUFFIXES)}.")
     return suffix
 
 

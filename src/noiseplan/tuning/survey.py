@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -15,13 +15,13 @@ from noiseplan.allocate.selection.advice import rounded
 from noiseplan.allocate.selection.choosing import choose_by_closed_form
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.spending import Spending
+from noiseplan.arguments import Must, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.models.problem import Problem, problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.drift import USUAL_WIDTH, Drift
-from noiseplan.options import Options
-from noiseplan.privacy import checks
+from noiseplan.options import Options, Size
 from noiseplan.privacy.budget import Budget, check_budget
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.privacy.sampling.base import FromRecords
@@ -58,7 +58,10 @@ class Survey:
     verdict: str
 
 
-def survey(model: Recipe | int, budget: Budget, *, max_epochs: int) -> Survey:
+@validated("budget")
+def survey(
+    model: Recipe | Annotated[Size, Must("a number of records")], budget: Budget, *, max_epochs: Size
+) -> Survey:
     """Lays out batch sizes and epochs against the noise that the best plan for each leaves. It reads no data.
 
     >>> found = survey(2_000, Budget(epsilon=1, delta=1e-5), max_epochs=2)
@@ -81,10 +84,7 @@ def survey(model: Recipe | int, budget: Budget, *, max_epochs: int) -> Survey:
             "FixedOrder."
         )
     check_budget(budget, sampling)
-    problem, epoch_counts = (
-        problem_of(recipe),
-        _halvings(checks.count("max_epochs", max_epochs), EPOCH_COUNTS),
-    )
+    problem, epoch_counts = problem_of(recipe), _halvings(max_epochs, EPOCH_COUNTS)
     if problem.why_unmodelled:
         raise NoiseplanError(f"A survey needs SGD, Adam, AdamW or RMSprop. {problem.why_unmodelled}")
     largest = min(max(LARGEST_BATCH, sampling.records // 64), max(1, sampling.records // 2))
@@ -110,13 +110,11 @@ def survey(model: Recipe | int, budget: Budget, *, max_epochs: int) -> Survey:
     return Survey(rows, best, f"{verdict}, at the plan's learning_rate: about {best.learning_rate:g}.")
 
 
-def _usual_recipe(records: Any) -> Recipe:
-    if isinstance(records, bool) or not isinstance(records, int | np.integer):
-        raise NoiseplanError(f"A survey takes a Recipe or a number of records, not {records!r:.60}.")
+def _usual_recipe(records: int) -> Recipe:
     with torch.random.fork_rng([]):
         layer = torch.nn.Linear(USUAL_WIDTH, 100)
     optimizer = torch.optim.SGD(layer.parameters(), lr=1, momentum=0.9)
-    sampling = Poisson(batch_size=1, records=int(records))
+    sampling = Poisson(batch_size=1, records=records)
     return Recipe(layer, torch.nn.CrossEntropyLoss(), optimizer, steps=1, clip=1, sampling=sampling)
 
 

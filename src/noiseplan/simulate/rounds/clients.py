@@ -75,7 +75,7 @@ def _in_folds(rows: Indices, generator: np.random.Generator) -> Indices:
 
 
 def check_clients(datasets: Any) -> None:
-    if not is_indexable(datasets) or isinstance(datasets, Dataset | dict | str):
+    if not is_indexable(datasets) or isinstance(datasets, Dataset | dict):
         raise NoiseplanError(
             f"public_clients is a {type(datasets).__name__}. Pass a list with a Dataset for each client "
             "(split_by_label makes one), or None to design from the server optimizer alone."

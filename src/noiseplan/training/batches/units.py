@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from noiseplan.arguments import validated
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
+from noiseplan.options import Size
 from noiseplan.privacy.sampling.base import Indices
 from noiseplan.training.noise.randomness import Randomness
 
 
+@validated("ids")
 class Units:
     """A dataset for `make_private` or `PlanTrainer`, in which several rows share one clip.
 
@@ -37,14 +39,14 @@ class Units:
         dataset: Any,
         ids: Iterable[Any] | None = None,
         *,
-        max_records: int | None = None,
-        copies: int = 1,
+        max_records: Size | None = None,
+        copies: Size = 1,
     ) -> None:
-        if isinstance(dataset, Units | Mapping) or not (
-            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, Units | Mapping | str | bytes) or not (
+            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and getattr(dataset, "ndim", 1) > 0
         ):
             raise NoiseplanError(
-                f"Units takes records with a length and indices, not a {type(dataset).__name__}. Pass one "
+                f"Units takes a dataset with a length and indices, not a {type(dataset).__name__}. Pass one "
                 "map-style Dataset. For users and augmentations together, give both ids and copies."
             )
         if (ids is None) != (max_records is None):
@@ -54,8 +56,8 @@ class Units:
             )
         self._dataset: Any = dataset
         self._privacy_unit = "record" if ids is None else "user"
-        self._max_records = 1 if max_records is None else checks.count("max_records", max_records)
-        self._copies = checks.count("copies", copies)
+        self._max_records = max_records or 1
+        self._copies = copies
         self._most_rows = self._max_records * self._copies
         owners = np.arange(len(dataset)) if ids is None else _numbered(ids, len(dataset))
         self._records = np.argsort(owners, kind="stable")
