@@ -75,7 +75,7 @@ def validated(*by_hand: str) -> Callable[[_Target], _Target]:
 
     def decorate(target: _Target) -> _Target:
         if inspect.isclass(target):
-            target.__init__ = decorate_function(target.__init__, target)  # type: ignore[misc]
+            target.__init__ = decorate_function(target.__init__, target)  # type: ignore[method-assign]
             return target
         return cast(_Target, decorate_function(target, target))
 
@@ -124,9 +124,15 @@ def _plain(value: object) -> object:
     return value
 
 
+class _Never:
+    pass
+
+
 @cache
 def _adapter(kind: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(_instances(kind), config=ConfigDict(strict=True, arbitrary_types_allowed=True))
+    # Pydantic takes no configuration for a class with fields of its own, unless that is a part of a union.
+    either: Any = Union[_instances(kind), _Never]  # noqa: UP007
+    return TypeAdapter(either, config=ConfigDict(strict=True, arbitrary_types_allowed=True))
 
 
 def _instances(kind: Any) -> Any:

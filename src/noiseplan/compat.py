@@ -1,6 +1,8 @@
 """Stand-ins for Opacus's PrivacyEngine and BatchMemoryManager, so that a script ports by its imports."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any, Literal, NoReturn
 
 from torch import nn
@@ -8,10 +10,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, default_collate
 
+from noiseplan.arguments import Count, Positive, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.models.recipe import Recipe
 from noiseplan.planner import design
-from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder, Poisson
@@ -40,7 +42,7 @@ class PrivacyEngine:
 
     Args:
         accountant: Ignored: the plan's certificate does the accounting.
-        secure_mode: Draw noise and batches from a cryptographic generator.
+        secure_mode: As `secure` in `make_private`.
 
     >>> import torch
     >>> model, records = nn.Linear(5, 1), DataLoader(torch.randn(1000, 5), batch_size=500)
@@ -51,33 +53,38 @@ class PrivacyEngine:
     2
     """
 
-    def __init__(self, *, accountant: str = "prv", secure_mode: bool = False) -> None:
+    @validated()
+    def __init__(
+        self, *, accountant: Literal["prv", "rdp", "gdp"] = "prv", secure_mode: bool = False
+    ) -> None:
         self.plan: Plan | None = None
         """What `make_private_with_epsilon` designed."""
         self._secure = secure_mode
         self._optimizer: PlanOptimizer | None = None
 
+    @validated("optimizer", "data_loader", "scheduler")
     def make_private_with_epsilon(
         self,
         *,
         module: nn.Module,
         optimizer: Optimizer,
         data_loader: DataLoader[Any],
-        target_epsilon: float,
-        target_delta: float,
-        epochs: int,
-        max_grad_norm: float,
-        criterion: Any = None,
-        loss_reduction: str = "mean",
+        target_epsilon: Positive,
+        target_delta: Positive,
+        epochs: Count,
+        max_grad_norm: Positive,
+        criterion: Callable[..., Any] | None = None,
+        loss_reduction: Literal["mean", "sum"] = "mean",
         poisson_sampling: bool = True,
-        grad_sample_mode: str = "hooks",
+        grad_sample_mode: Literal["hooks", "functorch", "ew", "ghost"] = "hooks",
         scheduler: LRScheduler | None = None,
         scheduler_interval: Literal["step", "epoch"] = "step",
         **others: Any,
     ) -> tuple[Any, ...]:
         """The model, the optimizer and a loader that runs one epoch in each loop, as in Opacus.
 
-        The design reads no record. It takes the dataset's length as public.
+        The design reads no record. It takes the dataset's length as public, so the certificate is for
+        zero-out adjacency: it hides what a record holds, and not how many there are.
 
         Args:
             criterion: Handed back before the loader when `grad_sample_mode` is "ghost".
@@ -93,7 +100,7 @@ class PrivacyEngine:
                 "This engine already runs a plan. Use a new engine for each run, and add up their plans with "
                 "noiseplan.compose."
             )
-        _check_options(loss_reduction, others)
+        _check_options(others)
         kind = Poisson if poisson_sampling else FixedOrder
         recipe = Recipe(
             unwrap(module)[0],
@@ -106,6 +113,7 @@ class PrivacyEngine:
             sampling=kind(batch_size=_batch_size(data_loader), records=len(data_loader.dataset)),  # type: ignore[arg-type]
         )
         plan = design(recipe, Budget(epsilon=target_epsilon, delta=target_delta))
+        plan = replace(plan, count_is_public=poisson_sampling)  # A fixed order takes it as public anyway.
         is_ghost = grad_sample_mode == "ghost"
         module, self._optimizer, loader = make_private(
             plan,
@@ -123,8 +131,9 @@ class PrivacyEngine:
             return module, self._optimizer, criterion or nn.CrossEntropyLoss(reduction=loss_reduction), loader
         return module, self._optimizer, loader
 
-    def get_epsilon(self, delta: float) -> float:
-        """An upper bound on the epsilon of the steps taken so far."""
+    @validated()
+    def get_epsilon(self, delta: Positive) -> float:
+        """An upper bound on the epsilon of the steps taken so far, under zero-out adjacency."""
         return self._optimizer.epsilon_spent(delta) if self._optimizer else 0.0
 
     @property
@@ -146,11 +155,14 @@ class BatchMemoryManager(AbstractContextManager[PlanLoader]):
         NoiseplanError: If the loader is not a plan's, or is between the physical batches of a step.
     """
 
-    def __init__(self, *, data_loader: PlanLoader, max_physical_batch_size: int, optimizer: object) -> None:
+    @validated("data_loader")
+    def __init__(
+        self, *, data_loader: PlanLoader, max_physical_batch_size: Count, optimizer: Optimizer
+    ) -> None:
         if not isinstance(data_loader, PlanLoader):
             raise NoiseplanError("Pass the loader that make_private_with_epsilon returned.")
         self._loader = data_loader
-        self._max_rows = checks.count("max_physical_batch_size", max_physical_batch_size)
+        self._max_rows = max_physical_batch_size
 
     def __enter__(self) -> PlanLoader:
         self._loader.split_above(self._max_rows)
@@ -160,11 +172,9 @@ class BatchMemoryManager(AbstractContextManager[PlanLoader]):
         """The limit stays, since the block may end between the physical batches of a step."""
 
 
-def _check_options(loss_reduction: str, others: dict[str, Any]) -> None:
-    if loss_reduction not in ("mean", "sum"):
-        raise NoiseplanError(f'loss_reduction must be "mean" or "sum", not {loss_reduction!r}.')
+def _check_options(others: dict[str, Any]) -> None:
     for name, value in others.items():
-        if name not in _DEFAULTS_ONLY or value != _DEFAULTS_ONLY[name]:
+        if name not in _DEFAULTS_ONLY or repr(value) != repr(_DEFAULTS_ONLY[name]):
             raise NoiseplanError(
                 f"A plan cannot follow {name}={value!r}. Leave it out, or see docs/from-opacus.md for what "
                 "takes its place."

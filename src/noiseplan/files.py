@@ -1,13 +1,16 @@
-"""Writes a file whole or not at all."""
+"""Writes a file whole or not at all, and reads one with errors that name the cause."""
 
 import os
 import secrets
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from noiseplan.errors import NoiseplanError
+
+MAX_BYTES = 2**30
 
 
 @contextmanager
@@ -25,13 +28,55 @@ def replacing(path: Path, *, secret: bool = False) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         scratch.replace(path)
+        if os.name == "posix":  # Without this, a power cut can undo the rename.
+            with suppress(OSError):  # Some file systems cannot sync a folder.
+                _sync(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
 
 
-def write_text(path: str | os.PathLike[str], text: str) -> None:
+def _sync(folder: Path) -> None:
+    handle = os.open(folder, os.O_RDONLY)
     try:
-        with replacing(Path(path)) as file:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
+
+
+def write_text(path: str | os.PathLike[str], text: str, *, secret: bool = False) -> None:
+    try:
+        with replacing(Path(path), secret=secret) as file:
             file.write(text.encode())
     except OSError as error:
         raise NoiseplanError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def make_folder(folder: Path) -> None:
+    """Also proves that files can be made in it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise NoiseplanError(f"Cannot write in {folder}: {error.strerror}. Choose another folder.") from error
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    try:
+        if Path(path).stat().st_size > MAX_BYTES:
+            raise NoiseplanError(
+                f"It is past the limit of {MAX_BYTES // 2**20:,} MiB. Check that it is the right file."
+            )
+        return Path(path).read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise NoiseplanError(f"{error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise NoiseplanError("It is not UTF-8 text. Save it as UTF-8.") from error
+
+
+@contextmanager
+def blame(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Name the file in any error about its content."""
+    try:
+        yield
+    except NoiseplanError as error:
+        raise NoiseplanError(f"Cannot load {path}: {error}") from error

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from noiseplan.cli import files, ledger, report, script
+from noiseplan.cli import files, ledger, report, script, statements
 from noiseplan.cli.flags import RunFlags, SamplingName
-from noiseplan.cli.study import print_study, print_tested_rate, print_verdict
+from noiseplan.cli.study import print_study, print_verdict
 from noiseplan.cli.survey import print_survey
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
@@ -102,7 +102,7 @@ def design(
     budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho, spent=earlier)
     options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib, geometry)
     file, name = script.split_target(target)
-    output, reports = output.absolute(), [path.absolute() for path in reports or []]  # the script may move
+    output, reports = files.fixed(output), [files.fixed(path) for path in reports or []]
     files.check_writable(output, reports, inputs=[file, *(spent or [])])
     with script.stdout_to_stderr():
         model = script.load_all({target: (file, name)})[target]
@@ -112,7 +112,7 @@ def design(
         plan = planner.design(model, budget, method, objective, floor, seed, options=options, progress=leader)
         seconds = time.perf_counter() - start
         if leader:
-            plan.save(output)  # before the study, which may be stopped
+            files.save_plan(plan, output)  # before the study, which may be stopped
         if reports:
             from noiseplan.study.comparison import examine
 
@@ -177,8 +177,8 @@ def compare(
     options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib, geometry)
     sources = {each: script.split_target(each) for each in (target, *(transfer or []), private_data) if each}
     saved = {str(path): Plan.load(path) for path in plans or []}
-    output, reports = output and output.absolute(), [path.absolute() for path in reports or []]
-    folder, leader = folder.absolute(), files.is_leader()
+    output, reports = output and files.fixed(output), [files.fixed(path) for path in reports or []]
+    folder, leader = files.fixed(folder), files.is_leader()
     inputs = [*(file for file, _ in sources.values()), *(plans or []), *(spent or [])]
     files.check_writable(output, reports, inputs, folder)
     with script.stdout_to_stderr():
@@ -210,7 +210,7 @@ def compare(
     if not leader:
         return
     if output:
-        study.plans[study.best].save(output)
+        files.save_plan(study.plans[study.best], output)
     for path in reports:
         study.save(path)
     if as_json:
@@ -219,8 +219,6 @@ def compare(
     print_study(study)
     if written := [str(path) for path in (output, *reports) if path]:
         print(f"\nSaved to {', '.join(written)}")
-    if output:
-        print_tested_rate(study)
 
 
 @app.command()
@@ -249,8 +247,14 @@ def survey(
 
 
 @app.command()
-def show(file: Annotated[Path, Argument(help="A plan.")], as_json: Json = False) -> None:
-    """Plot a plan's schedule, and explain its design and its certificate."""
+def show(
+    file: Annotated[Path, Argument(help="A plan, or the folder of a saved model or of a tuning.")],
+    as_json: Json = False,
+) -> None:
+    """Explain a plan's schedule, design and certificate, or the guarantee of what a folder holds."""
+    if statements.holds_statements(file := file.expanduser()):
+        statements.show(file, as_json)
+        return
     plan = Plan.load(file)
     if as_json:
         report.print_json(plan_json(plan))

@@ -1,18 +1,26 @@
 """Finds out before a long run, and not after it, that its results cannot be saved."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import marks
+from noiseplan.privacy.plan import Plan, plan_at
 from noiseplan.study.result import report_suffix
 
 
 def is_leader() -> bool:
     """Under torchrun, the one process that writes and prints."""
     return os.environ.get("RANK", "0") == "0"
+
+
+def fixed(path: Path) -> Path:
+    """The user's script may change the working folder."""
+    return Path(os.path.expanduser(path)).absolute()
 
 
 def check_writable(
@@ -44,6 +52,20 @@ def check_writable(
                 f"Cannot write {path}: {error.strerror}. Choose another path with {flag}."
             ) from error
         taken.add(_real(path))
+    if plan and plan.exists() and plan.stat().st_size and not plan_at(plan):
+        raise NoiseplanError(
+            f"{plan} is not a plan, and would be lost. Move it, or name another file with -o."
+        )
+
+
+def save_plan(plan: Plan, path: Path) -> None:
+    """Keeps any other plan that it replaces, which checkpoints on another machine may need."""
+    if (other := plan_at(path)) and other.fingerprint != plan.fingerprint:
+        is_needed = marks.has_unfinished_run(other.fingerprint, other.steps)
+        kept = path.with_stem(f"{path.stem}-{(plan if is_needed else other).fingerprint[:8]}")
+        (plan if is_needed else other).save(kept)
+        print(f"The {'new' if is_needed else 'earlier'} plan is kept as {kept}.", file=sys.stderr)
+    plan.save(path)
 
 
 def _real(path: Path) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from noiseplan.cli import report
 from noiseplan.cli.flags import RunFlags
 from noiseplan.cli.multipliers import parse_multipliers
-from noiseplan.privacy import planfile
+from noiseplan.files import blame, read_text
 from noiseplan.privacy.certificate import Certificate, certify, runs_of
 from noiseplan.privacy.ledger import compose
 from noiseplan.privacy.plan import Plan
@@ -57,11 +57,11 @@ def certify_files(paths: Sequence[Path], flags: RunFlags, delta: float | None, a
 
 def _column(path: Path) -> list[float] | None:
     """None for a plan."""
-    with planfile.blame(path):
-        text = planfile.read_text(path)
+    with blame(path):
+        text = read_text(path)
         return None if text.lstrip().startswith("{") else parse_multipliers(text)
 
 
 def _json(certificate: Certificate) -> dict[str, Any]:
-    [run] = runs_of(certificate)
+    run = runs_of(certificate)[-1]
     return certificate_json(certificate, run.sampling, len(run.sigmas), run.bands)

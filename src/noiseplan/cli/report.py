@@ -3,7 +3,7 @@
 import json
 import statistics
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -55,8 +55,12 @@ def print_certificate(certificate: Certificate, steps: int, unit: str, *more: tu
     print_rows(
         *certificate_rows(certificate, steps, unit),
         *more,
-        *(("" if i else "Assumes", f"- {text}") for i, text in enumerate(certificate.assumptions)),
+        *listed("Assumes", certificate.assumptions),
     )
+
+
+def listed(label: str, items: Sequence[str]) -> list[tuple[str, str]]:
+    return [("" if index else label, f"- {text}") for index, text in enumerate(items)]
 
 
 def print_plan(plan: Plan) -> None:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from numpy.typing import ArrayLike
 
+from noiseplan.arguments import Count, CountOrZero, validated
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import Indices
 from noiseplan.training.arguments import check_plan, warn_of_geometry
@@ -23,7 +23,7 @@ class BatchIndices(Iterator[Indices]):
         records: The length of the dataset.
         start: To resume, the number of steps already taken.
         assignment: To resume, the `.assignment` of the interrupted run.
-        secure: Draw from a cryptographic generator.
+        secure: As in `make_private`.
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
 
     Raises:
@@ -36,20 +36,19 @@ class BatchIndices(Iterator[Indices]):
     [0, 1, 2, 3]
     """
 
+    @validated("plan", "assignment")
     def __init__(
         self,
         plan: Plan,
-        records: int,
+        records: Count,
         *,
-        start: int = 0,
+        start: CountOrZero = 0,
         assignment: ArrayLike | None = None,
         secure: bool = False,
         insecure_seed: int | None = None,
     ) -> None:
         check_plan(plan)
         warn_of_geometry(plan)
-        checks.count("records", records)
-        checks.count("start", start, least=0)
         if start > plan.steps:
             raise NoiseplanError(f"start is {start}, past the end of the plan's {plan.steps} steps.")
         if start and assignment is None:

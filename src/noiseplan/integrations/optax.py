@@ -1,6 +1,7 @@
 """Trains a JAX model under a plan. Batches come from `noiseplan.integrations.batches`."""
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,10 @@ from jax.experimental import io_callback
 from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike, NDArray
 
+from noiseplan.arguments import CountOrZero, UserPath, validated
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._jax_runs import VERSION, Place, progress_at, step_from
+from noiseplan.privacy import statement
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.strategy import next_noise
 from noiseplan.training.arguments import (
@@ -21,15 +25,12 @@ from noiseplan.training.arguments import (
     warn_of_geometry,
 )
 from noiseplan.training.noise.randomness import Randomness
-from noiseplan.training.state.saved_run import check_position, check_version
 
-__all__ = ["NoiseState", "add_noise", "clipped_sum"]
-
-_VERSION = 1
+__all__ = ["NoiseState", "add_noise", "clipped_sum", "epsilon_spent", "save_statement"]
 
 
 class NoiseState(NamedTuple):
-    """The run's place in its plan. It holds no key, but `history` is as secret as the data."""
+    """The run's place in its plan. It holds no key, but until the end `history` is as secret as the data."""
 
     version: jax.Array
     plan: jax.Array
@@ -54,7 +55,10 @@ def clipped_sum(plan: Plan, gradients: Any, mask: ArrayLike | None = None) -> An
     [1.0, 0.5]
     """
     check_plan(plan)
-    gradients = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, "float32")), gradients)
+    try:
+        gradients = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf, "float32")), gradients)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise NoiseplanError("gradients must be a pytree of arrays, with a row for each record.") from error
     leaves = jax.tree.leaves(gradients)
     lengths = {leaf.shape[:1] for leaf in leaves} | (set() if mask is None else {np.shape(mask)})
     if not leaves or len(lengths) != 1 or () in lengths:
@@ -75,15 +79,20 @@ def clipped_sum(plan: Plan, gradients: Any, mask: ArrayLike | None = None) -> An
     return jax.tree.map(total, gradients)
 
 
+@validated("plan")
 def add_noise(
-    plan: Plan, *, noise_memory: int = NOISE_MEMORY, secure: bool = False, insecure_seed: int | None = None
+    plan: Plan,
+    *,
+    noise_memory: CountOrZero = NOISE_MEMORY,
+    secure: bool = False,
+    insecure_seed: int | None = None,
 ) -> optax.GradientTransformation:
     """Adds the plan's noise to a clipped sum and divides by the plan's batch size. Put it first in a chain.
 
     Args:
         plan: From `design` or `Plan.load`.
         noise_memory: The most bytes that a correlated plan's noise history may take.
-        secure: Draw the noise from a cryptographic generator.
+        secure: As in `make_private`.
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
 
     Raises:
@@ -100,51 +109,113 @@ def add_noise(
     check_plan(plan)
     warn_of_geometry(plan)
     Randomness.create(secure=secure, insecure_seed=insecure_seed)  # refuses bad options now
-    identity = np.frombuffer(bytes.fromhex(plan.fingerprint), np.uint8)
 
     def init(params: Any) -> NoiseState:
-        leaves = jax.tree.leaves(params)
+        leaves = _whole_leaves(params)
         size, dtype = sum(leaf.size for leaf in leaves), jnp.result_type("float32", *leaves)
         check_noise_memory(plan, size * dtype.itemsize, noise_memory)
         history = jnp.zeros((plan.correlation.memory, size), dtype)
-        return NoiseState(jnp.int32(_VERSION), jnp.asarray(identity), jnp.int32(0), history)
+        return NoiseState(jnp.int32(VERSION), jnp.asarray(_as_bytes(plan, Place())), jnp.int32(0), history)
 
     def update(updates: Any, state: NoiseState, params: Any = None) -> tuple[Any, NoiseState]:
         _check_sum(updates, state, plan)
         total, unravel = ravel_pytree(updates)
+        total, history = _neither_mapped_nor_differentiated((total, jnp.asarray(state.history)))
         (slots, size), dtype = state.history.shape, state.history.dtype
 
         def draw(version: Any, owner: Any, step: Any) -> tuple[NDArray[Any], ...]:
-            step = int(step)
-            check_version(int(version), _VERSION, "The state")
-            check_position(plan, np.asarray(owner, np.uint8).tobytes().hex(), step, "The state")
-            check_unspent(plan, step)
+            place = _place(plan, version, owner, step)
+            check_unspent(plan, place.step)
             # A key for each call: JAX states get reused, and noise that repeats can be subtracted.
-            normal = Randomness.create(secure=secure, insecure_seed=insecure_seed).normal(step, size, dtype)
+            randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
+            after, step = step_from(plan, place, is_seeded=randomness.is_seeded), place.step
+            normal = randomness.normal(step, size, dtype)
             parts = normal, *plan.correlation.recurrence(step), plan.clip * plan.noise_multipliers[step]
-            return tuple(np.asarray(part, dtype) for part in parts)
+            return _as_bytes(plan, after), *(np.asarray(part, dtype) for part in parts)
 
         position = state.version, state.plan, state.steps_taken
-        if isinstance(state.steps_taken, jax.core.Tracer) or isinstance(total, jax.core.Tracer):
-            shapes = tuple(jax.ShapeDtypeStruct(shape, dtype) for shape in [(size,), (slots,), (), ()])
-            normal, weights, diagonal, scale = io_callback(draw, shapes, *position)
+        if any(isinstance(part, jax.core.Tracer) for part in (*position, total)):
+            shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(size,), (slots,), (), ()]]
+            drawn = io_callback(draw, (jax.ShapeDtypeStruct((32,), np.uint8), *shapes), *position)
         else:
-            normal, weights, diagonal, scale = draw(*position)
-        history = jnp.asarray(state.history)
+            drawn = draw(*position)
+        owner, normal, weights, diagonal, scale = drawn
         with jax.default_matmul_precision("highest"):  # an accelerator's default is reduced precision
             noise = next_noise(normal, history, weights, diagonal)
+        steps_taken = state.steps_taken + 1
         if slots:
             history = history.at[plan.correlation.slot(state.steps_taken)].set(noise)
+            history = jnp.where(steps_taken < plan.steps, history, 0)  # A finished state keeps no secret.
         release = (total + scale * noise) / plan.sampling.batch_size
-        return unravel(release.astype(total.dtype)), state._replace(
-            steps_taken=state.steps_taken + 1, history=history
-        )
+        after = NoiseState(jnp.int32(VERSION), jnp.asarray(owner), steps_taken, history)
+        return unravel(release.astype(total.dtype)), after
 
     return optax.GradientTransformation(init, update)
 
 
+def epsilon_spent(plan: Plan, state: Any, delta: float | None = None) -> float:
+    """An upper bound on all that the state's run has spent, with any steps taken again from an older state.
+
+    `state` is that of `add_noise`, or of a chain that holds it.
+    """
+    return progress_at(plan, _place_in(plan, state)).epsilon(delta)
+
+
+@validated("plan")
+def save_statement(plan: Plan, state: Any, folder: UserPath) -> None:
+    """Writes the guarantee of the parameters that go with `state` to `privacy.json`, for `noiseplan show`."""
+    progress = progress_at(plan, _place_in(plan, state))
+    statement.save(statement.statement_of(progress), Path(folder, statement.NAME))
+
+
+def _place_in(plan: Plan, state: Any) -> Place:
+    check_plan(plan)
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, NoiseState))
+    if len(found := [part for part in parts if isinstance(part, NoiseState)]) != 1:
+        raise NoiseplanError("state must be that of add_noise, or of a chain that holds it once.")
+    return _place(plan, *found[0][:3])
+
+
+def _place(plan: Plan, version: Any, owner: Any, step: Any) -> Place:
+    return Place.unpacked(plan, int(version), np.asarray(owner, np.uint8).tobytes(), int(step))
+
+
+def _as_bytes(plan: Plan, place: Place) -> NDArray[np.uint8]:
+    return np.frombuffer(place.packed(plan), np.uint8)
+
+
+@jax.custom_jvp
+@jax.custom_batching.custom_vmap
+def _neither_mapped_nor_differentiated(arrays: Any) -> Any:
+    """JAX calls the rules below whenever it transforms a step, even one that was compiled before."""
+    return arrays
+
+
+@_neither_mapped_nor_differentiated.fun.def_vmap  # type: ignore[attr-defined]
+def _refuse_mapping(*_: Any) -> NoReturn:
+    raise NoiseplanError(
+        "Under jax.vmap every member would get the same noise, so that their differences would have none. "
+        "Each member of a sweep spends the budget again: run them one by one, and compose their plans."
+    )
+
+
+@_neither_mapped_nor_differentiated.defjvp
+def _refuse_differentiating(*_: Any) -> NoReturn:
+    raise NoiseplanError("A derivative through add_noise has no noise. Call update outside jax.grad.")
+
+
+def _whole_leaves(tree: Any) -> list[Any]:
+    leaves = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, optax.MaskedNode))
+    if any(isinstance(leaf, optax.MaskedNode) for leaf in leaves):
+        raise NoiseplanError(
+            "Inside optax.masked or optax.partition, the other leaves would go out with no noise. Put "
+            "add_noise first, on the whole tree: optax.chain(add_noise(plan), optax.partition(...))."
+        )
+    return leaves
+
+
 def _check_sum(updates: Any, state: NoiseState, plan: Plan) -> None:
-    leaves = jax.tree.leaves(updates)
+    leaves = _whole_leaves(updates)
     if jax.sharding.get_abstract_mesh().manual_axes:
         raise NoiseplanError(
             "Under pmap or shard_map each device would make a release of its own. Sum over the devices "

@@ -6,6 +6,11 @@ from collections.abc import Sequence
 from noiseplan.privacy.runs import PrivacyUnit as PrivacyUnit
 from noiseplan.privacy.runs import Run
 
+OMITTED_TUNING = (
+    "The plan's learning rate was tuned on the private data, and its file, from an earlier release, does not "
+    "say what the trials cost. `noiseplan show` on the tuning's folder gives the total."
+)
+
 
 def assumptions(runs: Sequence[Run], adjacency: str, selection_rho: float) -> tuple[str, ...]:
     unit = runs[0].privacy_unit
@@ -19,7 +24,16 @@ def assumptions(runs: Sequence[Run], adjacency: str, selection_rho: float) -> tu
         )
         if any(run.sampling.is_amplified for run in runs):
             selection += " They did not choose the multipliers, the bands or the sampling."
-    once = "Each plan is run once for each time that it is listed." if runs[1:] else "The plan is run once."
+    if any(run.omitted_runs for run in runs):
+        selection = f"{OMITTED_TUNING} {selection if selection_rho else ''}".strip()
+    carried = sum(bool(run.label) for run in runs)
+    once = "The plan is run once."
+    if len(runs) - carried > 1:
+        once = "Each plan is run once for each time that it is listed."
+    if carried:
+        once += f" {carried:,} of the runs came earlier, and chose a plan's settings."
+    if repeated := sum(run.repeated_steps for run in runs):
+        once += f" It includes {repeated:,} repeated {step}s. No result decided which were repeated."
     return (
         *(_of_several(runs, draws, adjacency) if runs[1:] else draws),
         *_CONTRIBUTIONS[unit],
@@ -48,7 +62,7 @@ def _of_several(runs: Sequence[Run], draws: list[str], adjacency: str) -> list[s
             stated[-1] += (
                 f" Unless that run samples in secret, it does not depend on the {unit}'s own data either."
             )
-    for other in {run.sampling.adjacency for run in runs} - {adjacency}:
+    for other in {run.adjacency for run in runs} - {adjacency}:
         stated.append(f"The runs that were certified under {other} adjacency are converted to {adjacency}.")
     return stated
 

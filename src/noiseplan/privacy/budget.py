@@ -64,6 +64,11 @@ class Budget:
             )
         object.__setattr__(self, "spent", checked_entries("spent", self.spent))
         if runs := all_runs(self.spent):
+            if any(run.omitted_runs >= len(runs) for run in runs):
+                raise NoiseplanError(
+                    "A plan in `spent` was tuned by an earlier release, and leaves out its trials. Call tune "
+                    "again with that tuning's folder, which spends nothing, and list the plan it returns."
+                )
             if self.rho and any(run.sampling.is_amplified for run in runs):
                 raise NoiseplanError(
                     "A rho budget cannot express what the Poisson runs in `spent` cost. "

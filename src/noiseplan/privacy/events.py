@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,8 +18,16 @@ if TYPE_CHECKING:
     from dp_accounting import DpEvent
 
 
-def dp_event(run: Run, delta: float | None, group: int | None) -> DpEvent:
+def dp_event(runs: Sequence[Run], delta: float | None, group: int | None) -> DpEvent:
+    """`group` is of the last run. Each earlier one gives its worst."""
     import dp_accounting as peer  # slow to import
+
+    earlier = [event for run in runs[:-1] for event in _events(run, delta, None)]
+    return peer.ComposedDpEvent(earlier + _events(runs[-1], delta, group))
+
+
+def _events(run: Run, delta: float | None, group: int | None) -> list[DpEvent]:
+    import dp_accounting as peer
 
     rows = run.grouped(run.sigmas)
     group = _worst_group(run, delta) if group is None else checks.count("group", group, least=0)
@@ -30,7 +39,7 @@ def dp_event(run: Run, delta: float | None, group: int | None) -> DpEvent:
         step = peer.GaussianDpEvent(sigma / clips)
         step = peer.PoissonSampledDpEvent(run.rate, step) if run.rate < 1 else step
         events.append(peer.SelfComposedDpEvent(step, count))
-    return peer.ComposedDpEvent(events)
+    return events
 
 
 def _worst_group(run: Run, delta: float | None) -> int:

@@ -64,5 +64,7 @@ def checked_entries(name: str, given: Iterable[Plan | Certificate]) -> tuple[Pla
 
 
 def all_runs(entries: Iterable[Plan | Certificate]) -> list[Run]:
+    """A run that several of the plans carry comes once."""
     certificates = (entry if isinstance(entry, Certificate) else entry.certificate for entry in entries)
-    return [run for certificate in certificates for run in runs_of(certificate)]
+    runs = enumerate(run for certificate in certificates for run in runs_of(certificate))
+    return list({(run.label, run.identity) if run.label else place: run for place, run in runs}.values())

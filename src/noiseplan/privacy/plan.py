@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
+import warnings
+from contextlib import suppress
 from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse
 
+from noiseplan.arguments import Positive, UserPath, checked, validated
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks, events, planfile, tiling
-from noiseplan.privacy.assumptions import PrivacyUnit
+from noiseplan.files import blame
+from noiseplan.privacy import checks, events, marks, planfile, tiling
+from noiseplan.privacy.assumptions import OMITTED_TUNING, PrivacyUnit
 from noiseplan.privacy.budget import (
     ROUND_OFF_OF_A_SUM,
     Budget,
@@ -24,7 +30,7 @@ from noiseplan.privacy.budget import (
     share_spent,
 )
 from noiseplan.privacy.calibration import calibrate, own_budget
-from noiseplan.privacy.certificate import Certificate, attach_runs, certify_runs
+from noiseplan.privacy.certificate import Certificate, attach_runs, certify_runs, runs_of
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.ledger import all_runs
@@ -35,6 +41,9 @@ from noiseplan.privacy.strategy import Strategy
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent
+
+# All that tells of a plan that release 90e40fb tuned.
+_TUNED = re.compile(r"Its learning rate, \S+, was tuned on private data: \d+ of (\d+) trials")
 
 
 @dataclass(frozen=True, init=False, eq=False, repr=False)
@@ -64,49 +73,53 @@ class Plan:
     privacy_unit: PrivacyUnit
     geometry: Geometry | None = None
     learning_rate: float | None = None
+    earlier: tuple[Run, ...] = ()
+    """The runs that read private data to choose its settings. Its budget and certificate include them."""
+    count_is_public: bool = False
 
+    @validated("noise_multipliers", "sampling", "budget", "privacy_unit", "earlier")
     def __init__(
         self,
         noise_multipliers: ArrayLike,
         *,
         sampling: Sampling,
         budget: Budget,
-        clip: float,
+        clip: Positive,
         notes: DesignNotes,
         correlation: Strategy | None = None,
         smooth_clip: bool = False,
         loss_reduction: Literal["mean", "sum"] = "mean",
-        lr_scale: float = 1.0,
+        lr_scale: Positive = 1.0,
         privacy_unit: PrivacyUnit = "record",
         geometry: Geometry | None = None,
-        learning_rate: float | None = None,
+        learning_rate: Positive | None = None,
+        earlier: tuple[Run, ...] = (),
+        count_is_public: bool = False,
     ) -> None:
         sigmas = checks.multipliers(noise_multipliers)
         check_budget(budget, sampling)
         if correlation is None:
             correlation = Strategy.identity(len(sigmas))
-        if not isinstance(correlation, Strategy) or correlation.steps != len(sigmas):
+        if correlation.steps != len(sigmas):
             raise NoiseplanError(
                 f"correlation must be a Strategy of {len(sigmas):,} steps, not {correlation!r}."
             )
-        if loss_reduction not in ("mean", "sum"):
-            raise NoiseplanError(f'loss_reduction must be "mean" or "sum", not {loss_reduction!r}.')
-        if not isinstance(notes, DesignNotes):
-            raise NoiseplanError(f"notes must be DesignNotes, not {notes!r}.")
-        if geometry is not None and not isinstance(geometry, Geometry):
-            raise NoiseplanError(f"geometry must be another plan's geometry, or None, not {geometry!r}.")
+        for run in checked("earlier", earlier, tuple):
+            checked("Each of earlier", run, Run)
         vars(self).update(
             geometry=geometry,
-            learning_rate=None if learning_rate is None else checks.positive("learning_rate", learning_rate),
+            learning_rate=learning_rate,
+            earlier=earlier,
+            count_is_public=count_is_public,
             noise_multipliers=checks.read_only(sigmas),
             sampling=sampling,
             budget=budget,
-            clip=checks.positive("clip", clip),
+            clip=clip,
             notes=notes,
             correlation=correlation,
-            smooth_clip=bool(smooth_clip),
+            smooth_clip=smooth_clip,
             loss_reduction=loss_reduction,
-            lr_scale=checks.positive("lr_scale", lr_scale),
+            lr_scale=lr_scale,
             privacy_unit=privacy_unit,
         )
         total = self.certificate
@@ -125,11 +138,14 @@ class Plan:
 
     @cached_property
     def certificate(self) -> Certificate:
-        return certify_runs([self._run()], self.budget.delta)
+        return certify_runs([*self.earlier, self._run()], self.budget.delta)
 
     def _run(self) -> Run:
         bands, selection = self.correlation.separation, self.budget.selection_rho
         run = checked_run(self.noise_multipliers, self.sampling, bands, selection, self.privacy_unit)
+        tuned = None if self.earlier else _TUNED.match(self.notes.verdict)
+        omitted = 2 * int(tuned[1]) if tuned else 0  # Each trial had a score.
+        run = replace(run, count_is_public=self.count_is_public, omitted_runs=omitted)
         tiling.remember(run)
         return run
 
@@ -177,7 +193,7 @@ class Plan:
         >>> round(PLDAccountant().compose(plan.dp_event()).get_epsilon(plan.delta), 3)
         1.0
         """
-        return events.dp_event(self._run(), self.delta, group)
+        return events.dp_event(runs_of(self.certificate), self.delta, group)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -198,7 +214,7 @@ class Plan:
         """A plan to run instead of this one: the same shape and correlation, scaled for `sampling`.
 
         What the design found out (its verdict, gain and advised rates) no longer holds, and is dropped.
-        It keeps the plan's own budget, which knows of no earlier runs: `compose` gives the new total.
+        It keeps the plan's own budget, and the runs that the plan carries.
 
         Args:
             sampling: The new sampling.
@@ -217,7 +233,8 @@ class Plan:
             selection_rho = implied_selection_rho(self.budget.selection_rho, self.sampling, sampling)
         try:
             budget = replace(self.budget, selection_rho=selection_rho)
-            sigmas = calibrate(self.charges, sampling, budget, bands=self.correlation.separation)
+            left = replace(budget, spent=[certify_runs(self.earlier, self.delta)] if self.earlier else [])
+            sigmas = calibrate(self.charges, sampling, left, bands=self.correlation.separation)
         except NoiseplanError as error:
             if selection_rho == self.budget.selection_rho:
                 raise
@@ -236,28 +253,43 @@ class Plan:
         unadvised: dict[str, Any] = {"notes": notes, "lr_scale": 1.0, "learning_rate": None}
         return replace(self, noise_multipliers=sigmas, sampling=sampling, budget=budget, **unadvised)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the plan as JSON, or raise NoiseplanError and leave any file at `path` as it was."""
+    @validated()
+    def save(self, path: UserPath) -> None:
+        """Write the plan as JSON, or raise NoiseplanError and leave any file at `path` as it was.
+
+        It never replaces another plan that the checkpoints of an unfinished run need.
+        """
+        other = plan_at(Path(path)) or self
+        if other.fingerprint != self.fingerprint and marks.has_unfinished_run(other.fingerprint, other.steps):
+            raise NoiseplanError(
+                f"{path} holds another plan, without which an unfinished run cannot resume from its "
+                "checkpoints. Choose another path, or delete that file if the run is abandoned."
+            )
         planfile.write(path, self.certificate, **self._arguments())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Plan:
+    @validated()
+    def load(cls, path: UserPath) -> Plan:
         """Read a plan and certify it again: the file's own certificate is checked, never trusted.
 
         Raises:
             NoiseplanError: If the file is unreadable, damaged, edited, overspent or from a later release.
         """
-        with planfile.blame(path):
+        with blame(path):
             document = planfile.read(path)
             plan = cls(**document.arguments())
             document.check_claims(plan.certificate)
+        if runs_of(plan.certificate)[-1].omitted_runs:
+            warnings.warn(f"{path} is certified for its final run alone. {OMITTED_TUNING}", stacklevel=3)
         return plan
 
     def _arguments(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def _content(self) -> tuple[object, ...]:
-        return self.fingerprint, self.budget, self.notes, self.lr_scale, self.learning_rate
+        earlier = tuple((run.label, run.identity) for run in self.earlier)
+        advice = self.notes, self.lr_scale, self.learning_rate
+        return self.fingerprint, self.budget, earlier, self.count_is_public, *advice
 
     def __eq__(self, other: object) -> bool:
         return self._content() == other._content() if isinstance(other, Plan) else NotImplemented
@@ -267,7 +299,9 @@ class Plan:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, noise_multipliers=checks.read_only(state["noise_multipliers"]))
-        attach_runs(self.certificate, [self._run()])  # the first release pickled only its numbers
+        if (run := self._run()).omitted_runs:  # Its pickled certificate says that nothing was tuned.
+            vars(self).pop("certificate", None)
+        attach_runs(self.certificate, [*self.earlier, run])  # the first release pickled only its numbers
 
     def __repr__(self) -> str:
         spent = (
@@ -276,3 +310,10 @@ class Plan:
         return (
             f"Plan({self.notes.method!r}, steps={self.steps}, bands={self.bands}, {spent}, {self.sampling})"
         )
+
+
+def plan_at(path: Path) -> Plan | None:
+    """The plan that a file holds, if it holds one."""
+    with suppress(NoiseplanError), warnings.catch_warnings(action="ignore"):
+        return Plan.load(path) if os.path.isfile(path) else None
+    return None

@@ -1,30 +1,27 @@
 """The plan file: versioned JSON with a checksum. See docs/plan-format.md."""
 
-import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, fields
-from pathlib import Path
+from dataclasses import asdict, fields, replace
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import ValidationError
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.files import write_text
+from noiseplan.files import read_text, write_text
 from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.budget import Budget, budget_json
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.notes import DesignNotes, Record
-from noiseplan.privacy.sampling import SAMPLINGS
+from noiseplan.privacy.runs import Run, checked_run
+from noiseplan.privacy.sampling import SAMPLINGS, Sampling
+from noiseplan.privacy.sealed import checksum, whole_numbers
 from noiseplan.privacy.strategy import Strategy
 
-FORMAT, VERSION = "noiseplan", 2
-MAX_BYTES = 2**30
-ADDED_IN_2 = ("geometry", "learning_rate")
+FORMAT, VERSION = "noiseplan", 3
+ADDED_IN = {"geometry": 2, "learning_rate": 2, "earlier": 3, "count_is_public": 3}
 """Each is written only if the plan has it. With none, the file is of format 1, which any release opens."""
 _RESTORE = "Restore the original file, or design the plan again."
 
@@ -33,6 +30,23 @@ class _Sampling(Record):
     kind: Literal[*SAMPLINGS]  # type: ignore[valid-type]
     batch_size: int
     records: int | None = None
+
+    def built(self) -> Sampling:
+        kind, sizes = SAMPLINGS[self.kind], self.model_dump(exclude={"kind"}, exclude_none=True)
+        if list(sizes) != (names := [field.name for field in fields(kind)]):
+            raise NoiseplanError(f"{self.kind} takes exactly sampling.{' and sampling.'.join(names)}.")
+        return kind(**sizes)
+
+
+class _EarlierRun(Record):
+    label: str
+    sampling: _Sampling
+    bands: int
+    noise_multipliers: list[float]
+
+    def built(self, unit: PrivacyUnit) -> Run:
+        run = checked_run(self.noise_multipliers, self.sampling.built(), self.bands, 0.0, unit)
+        return replace(run, label=self.label)
 
 
 class _Budget(Record):
@@ -76,6 +90,8 @@ class Document(Record):
     correlation: _Correlation
     geometry: Geometry | None = None
     learning_rate: float | None = None
+    earlier: list[_EarlierRun] = []  # noqa: RUF012
+    count_is_public: bool = False
 
     def arguments(self) -> dict[str, Any]:
         """What Plan() takes."""
@@ -91,13 +107,10 @@ class Document(Record):
             raise NoiseplanError(
                 f"The correlation's values are not the {stated.bands} {stated.kind} bands stated."
             )
-        sampling = SAMPLINGS[self.sampling.kind]
-        sizes = self.sampling.model_dump(exclude={"kind"}, exclude_none=True)
-        if list(sizes) != (names := [field.name for field in fields(sampling)]):
-            raise NoiseplanError(f"{sampling.kind} takes exactly sampling.{' and sampling.'.join(names)}.")
         plain = ("noise_multipliers", "clip", "smooth_clip", "loss_reduction", "lr_scale", "notes")
-        return {name: getattr(self, name) for name in (*plain, *ADDED_IN_2)} | {
-            "sampling": sampling(**sizes),
+        return {name: getattr(self, name) for name in (*plain, *ADDED_IN)} | {
+            "sampling": self.sampling.built(),
+            "earlier": tuple(run.built(self.privacy_unit) for run in self.earlier),
             "budget": Budget(**self.budget.model_dump()),
             "correlation": correlation,
             "privacy_unit": self.privacy_unit,
@@ -123,9 +136,18 @@ def write(path: str | os.PathLike[str], certificate: Certificate, **plan: Any) -
         steps=len(plan["noise_multipliers"]),
         noise_multipliers=plan["noise_multipliers"].tolist(),
         correlation={"kind": kind, "bands": bands, "values": plan["correlation"].values.tolist()},
+        earlier=[
+            {
+                "label": run.label,
+                "sampling": run.sampling.as_json(),
+                "bands": run.bands,
+                "noise_multipliers": run.sigmas.tolist(),
+            }
+            for run in plan["earlier"]
+        ],
     )
-    unused = {name for name in ADDED_IN_2 if plan[name] is None}
-    version = _version(set(ADDED_IN_2) - unused, plan["privacy_unit"])
+    unused = {name for name in ADDED_IN if not plan[name]}
+    version = _version(set(ADDED_IN) - unused, plan["privacy_unit"])
     plan.update(format=FORMAT, version=version, certificate=asdict(certificate))
     content = Document(**plan).model_dump(mode="json", exclude=unused)
     content["checksum"] = checksum(content)
@@ -159,46 +181,9 @@ def read(path: str | os.PathLike[str]) -> Document:
         ) from error
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        if Path(path).stat().st_size > MAX_BYTES:
-            raise NoiseplanError(
-                f"It is past the limit of {MAX_BYTES // 2**20:,} MiB. Check that it is the right file."
-            )
-        return Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise NoiseplanError(f"{error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise NoiseplanError("It is not UTF-8 text. Save it as UTF-8.") from error
-
-
-@contextmanager
-def blame(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Name the file in any error about its content."""
-    try:
-        yield
-    except NoiseplanError as error:
-        raise NoiseplanError(f"Cannot load {path}: {error}") from error
-
-
-def checksum(content: dict[str, Any]) -> str:
-    """Of the content, not the bytes: layout, key order and 1.0 against 1 make no difference."""
-    text = json.dumps(_whole_numbers(content), sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def _whole_numbers(value: Any) -> Any:
-    """JSON does not tell 1.0 from 1, and tools that save a file again write either."""
-    if isinstance(value, float):
-        return int(value) if value.is_integer() else value
-    if isinstance(value, dict):
-        return {key: _whole_numbers(item) for key, item in value.items()}
-    return list(map(_whole_numbers, value)) if isinstance(value, list) else value
-
-
 def _version(keys: set[str], privacy_unit: object) -> int:
     """The oldest format that can hold the plan. Format 1 knows no users."""
-    return 2 if keys & set(ADDED_IN_2) or privacy_unit == "user" else 1
+    return max([2 if privacy_unit == "user" else 1, *(ADDED_IN[key] for key in keys & set(ADDED_IN))])
 
 
 def _describe(correlation: Strategy) -> tuple[str, int]:
@@ -212,7 +197,7 @@ def _parse(text: str) -> Any:
         return dict(pairs)
 
     try:
-        return _whole_numbers(json.loads(text, object_pairs_hook=unique))
+        return whole_numbers(json.loads(text, object_pairs_hook=unique))
     except (ValueError, RecursionError) as error:
         if not text.strip() or (text.lstrip().startswith("{") and text.count("{") > text.count("}")):
             raise NoiseplanError(f"It is truncated: it ends before the plan does. {_RESTORE}") from error

@@ -1,5 +1,6 @@
 """Runs as the accountant sees them, and what several cost together. The proofs are in docs/ledger.md."""
 
+import hashlib
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -33,6 +34,24 @@ class Run:
     bands: int
     selection_rho: float
     privacy_unit: PrivacyUnit
+    label: str = ""
+    """Names a run that has already happened, so that it counts once however many plans carry it."""
+    count_is_public: bool = False
+    """Its plan was designed from the exact number of records, so it cannot hide that one was added."""
+    repeated_steps: int = 0
+    omitted_runs: int = 0
+    """That tuned its plan under release 90e40fb, which did not store what they cost."""
+
+    @property
+    def adjacency(self) -> str:
+        is_known = self.count_is_public and self.sampling.adjacency == "add-remove"
+        return "zero-out" if is_known else self.sampling.adjacency
+
+    @property
+    def identity(self) -> str:
+        """Equal for runs of the same price. Tuning folders store it, so it can never change."""
+        facts = f"{self.sampling} {self.bands} {self.selection_rho} {self.sigmas.tolist()}"
+        return hashlib.sha256(facts.encode()).hexdigest()
 
     def grouped(self, per_step: Floats) -> Floats:
         return by_group(per_step, self.sampling.period(self.bands))
@@ -79,7 +98,7 @@ def shared_adjacency(runs: Sequence[Run]) -> str:
     found = {run.sampling.adjacency for run in runs}
     for shared in found:
         if all(other == shared or (other, shared) in _CONVERSIONS for other in found):
-            return shared
+            return next((run.adjacency for run in runs if run.adjacency != run.sampling.adjacency), shared)
     raise NoiseplanError(
         f"These runs mix {' and '.join(sorted(found))} adjacency, which no one certificate here covers. "
         "Poisson runs compose with FixedOrder runs, and FixedOrder runs with AnyBatches runs, but not "

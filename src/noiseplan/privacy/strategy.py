@@ -95,14 +95,16 @@ class Strategy:
         """The row of the history that keeps this step's noise."""
         return step % self.memory
 
-    def sparse(self) -> sparse.csr_array:
-        lags = range(min(self.bands, self.steps))
-        if len(lags) * self.steps > MAX_SPARSE_ENTRIES:
+    def sparse(self, steps: int | None = None) -> sparse.csr_array:
+        """The rows and columns of so many first steps, or of all."""
+        steps = steps or self.steps
+        lags = range(min(self.bands, steps))
+        if len(lags) * steps > MAX_SPARSE_ENTRIES:
             raise NoiseplanError(
                 f"{self.bands:,} bands by {self.steps:,} steps is past the limit of {MAX_SPARSE_ENTRIES:,} "
                 "entries for one matrix. Read it a row at a time, with plan.correlation.row(step)."
             )
-        diagonals = [self._at(lag, np.arange(self.steps - lag)) for lag in lags]
+        diagonals = [self._at(lag, np.arange(steps - lag)) for lag in lags]
         return sparse.diags_array(diagonals, offsets=[-lag for lag in lags], format="csr")
 
     def _at(self, lags: Any, columns: Any) -> Floats:

@@ -3,7 +3,6 @@
 import warnings
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
 
 NOISE_MEMORY = 2**30
@@ -34,7 +33,7 @@ def warn_of_geometry(plan: Plan) -> None:
         warnings.warn(
             "Only make_private applies a plan's geometry, so this run goes without it. The certificate and "
             "lr_scale hold. To silence this, design with Options(geometry=False).",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
@@ -47,7 +46,6 @@ def check_unspent(plan: Plan, steps_taken: int, steps: str = "steps") -> None:
 
 
 def check_noise_memory(plan: Plan, vector_bytes: int, noise_memory: int) -> None:
-    checks.count("noise_memory", noise_memory, least=0)
     needed = plan.correlation.memory * vector_bytes
     if needed > noise_memory:
         raise NoiseplanError(

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 
-from noiseplan.errors import NoiseplanError
+from noiseplan.arguments import Must
 from noiseplan.gradients.clipping import guarded_sums
 from noiseplan.gradients.factors import Dense, Gradients, Outer, combine, written_out
 from noiseplan.gradients.geometry.shaper import Shaper
@@ -17,18 +17,16 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.training.masks import Masks
 from noiseplan.training.noise.stream import working_dtype
 
-Clipping = Literal["flat", "ghost", "per-layer"]
+Clipping = Annotated[
+    Literal["flat", "ghost", "per-layer"],
+    Must("'flat', 'ghost' or 'per-layer' (adaptive clipping is outside the certificate)"),
+]
 
 
 class Clipper:
     def __init__(
         self, plan: Plan, mode: Clipping, parameters: list[Tensor], masks: Masks, shaper: Shaper | None
     ) -> None:
-        if mode not in get_args(Clipping):
-            raise NoiseplanError(
-                f"clipping must be 'flat', 'ghost' or 'per-layer', not {mode!r}. The bound is always the "
-                "plan's: adaptive clipping is outside its certificate."
-            )
         self._plan, self._mode, self.masks = plan, mode, masks
         self.parameters, self.sizes = parameters, [p.numel() for p in parameters]
         self._dtype = working_dtype(parameters)

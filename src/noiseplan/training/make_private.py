@@ -3,15 +3,18 @@
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from multiprocessing.context import BaseContext
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
+from noiseplan.arguments import Count, CountOrZero, Must, NonNegative, validated
 from noiseplan.gradients.validation import check_layers
-from noiseplan.privacy import checks
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.progress import Progress
 from noiseplan.training.arguments import NOISE_MEMORY, check_plan, check_unit
 from noiseplan.training.batches.cursor import Cursor
 from noiseplan.training.batches.loader import PlanLoader
@@ -25,14 +28,19 @@ from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.ranks import unwrap
-from noiseplan.training.rates import ScaleLr, is_advised, rate_factor
+from noiseplan.training.rates import RateFactor, ScaleLr, is_advised, rate_factor
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.several import Optimizers
 from noiseplan.training.shaping import input_scale_for, shaper_for
+from noiseplan.training.soundness import check_starting_weights
+from noiseplan.training.state.saving import RunState
 from noiseplan.training.state.signature import Signature
 from noiseplan.training.validation import dataset_length, trained_parameters
 
+Workers = Annotated[int, Field(ge=0, le=4096), Must("an integer from 0 to 4,096")]
 
+
+@validated("plan", "optimizer", "dataset")
 def make_private(
     plan: Plan,
     model: nn.Module,
@@ -41,16 +49,16 @@ def make_private(
     *,
     scale_lr: ScaleLr = False,
     clipping: Clipping = "flat",
-    max_physical_batch_size: int | None = None,
-    noise_memory: int = NOISE_MEMORY,
+    max_physical_batch_size: Count | None = None,
+    noise_memory: CountOrZero = NOISE_MEMORY,
     collate_fn: Callable[[list[Any]], Any] | None = None,
-    num_workers: int = 0,
+    num_workers: Workers = 0,
     pin_memory: bool = False,
     persistent_workers: bool = False,
-    prefetch_factor: int | None = None,
-    timeout: float = 0,
+    prefetch_factor: Count | None = None,
+    timeout: NonNegative = 0,
     worker_init_fn: Callable[[int], None] | None = None,
-    multiprocessing_context: Any = None,
+    multiprocessing_context: Literal["fork", "forkserver", "spawn"] | BaseContext | None = None,
     secure: bool = False,
     insecure_seed: int | None = None,
 ) -> tuple[PlanModule, PlanOptimizer, PlanLoader]:
@@ -71,13 +79,13 @@ def make_private(
         clipping: "flat" bounds each record's whole gradient. "ghost" gives the same result without building
             per-record gradients for Linear, Conv and Embedding layers. "per-layer" gives each of K parameter
             tensors the bound clip / sqrt(K).
-        max_physical_batch_size: Splits larger batches. The loader yields the parts, and the last part's
-            `step()` updates the model.
+        max_physical_batch_size: Splits each batch into a number of parts that the plan alone decides. The
+            loader yields them, and the last part's `step()` updates the model.
         noise_memory: The most bytes that a correlated plan's noise history may take.
         collate_fn: As in DataLoader. It is also run on each record alone, and the model gets those rows.
         num_workers, pin_memory, persistent_workers, prefetch_factor, timeout, worker_init_fn,
             multiprocessing_context: As in DataLoader.
-        secure: Draw noise and batches from a cryptographic generator.
+        secure: Hardens the generator, which is cryptographic anyway, at some cost in time.
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
 
     Raises:
@@ -96,9 +104,7 @@ def make_private(
     """
     check_plan(plan)
     check_unit(plan, unit_of(dataset)[0])
-    part_units = None
-    if max_physical_batch_size is not None:
-        part_units = units_within(checks.count("max_physical_batch_size", max_physical_batch_size), dataset)
+    part_units = max_physical_batch_size and units_within(max_physical_batch_size, dataset)
     randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
     records = dataset_length(dataset)
     model, ranks = unwrap(model)
@@ -125,25 +131,19 @@ def make_private(
     cursor = Cursor(Sampler(plan, records, randomness))
     clipper = Clipper(plan, clipping, parameters, Masks(model), shaper_for(plan, model, parameters))
     factor = rate_factor(plan, optimizer, scale_lr)
+    input_scale = partial(input_scale_for, plan, model, parameters)
     if is_advised(plan, optimizer, factor):
-        clipper.input_scale = input_scale_for(plan, model, parameters)
+        clipper.input_scale = input_scale()
     noise = NoiseStream(plan, parameters, randomness, noise_memory)
     usual_records = min(-(-plan.sampling.batch_size // ranks.count), part_units or sys.maxsize)
     recorder = Recorder(model, parameters, plan, randomness, ranks.rank, int(usual_records))
+    recorder.progress = progress = Progress(plan, randomness.attempt, is_seeded=randomness.is_seeded)
+    applied = RateFactor(None if scale_lr == "advised" else factor)
+    run = RunState(progress, cursor, clipper, noise, applied, signature, input_scale)
+    check_starting_weights(model, parameters)
     # Only now, when nothing is left to refuse, is the user's model changed.
-    module = PlanModule(model, plan.loss_reduction, recorder)
     return (
-        module,
-        PlanOptimizer(
-            optimizer,
-            plan,
-            recorder,
-            cursor,
-            clipper,
-            noise,
-            ranks,
-            signature,
-            None if scale_lr == "advised" else factor,
-        ),
-        PlanLoader(reader, plan, cursor, recorder, ranks, part_units),
+        PlanModule(model, plan.loss_reduction, recorder),
+        PlanOptimizer(optimizer, recorder, ranks, run),
+        PlanLoader(reader, progress, cursor, recorder, ranks, part_units),
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import ismethod
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from opacus import GradSampleModule
 from torch import nn
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import statement
+from noiseplan.privacy.progress import Progress
 from noiseplan.training.recorder import Recorder
 
 PREFIX = "_module."
@@ -40,7 +43,7 @@ class PlanModule(GradSampleModule):
             return submodules[name]
         found = getattr(self._module, name)
         if name == "save_pretrained":
-            return partial(_save_pretrained, found)
+            return partial(_save_pretrained, found, self.recorder.progress)
         return partial(self.recorder.method, found) if ismethod(found) and self.recorder.ticket else found
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -95,8 +98,13 @@ class PlanModule(GradSampleModule):
         self.recorder.zero_grad(partial(super().zero_grad, set_to_none))
 
 
-def _save_pretrained(save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Given the wrapper's state, it would write weights that `from_pretrained` does not recognise."""
+def _save_pretrained(
+    save: Callable[..., Any], progress: Progress | None, save_directory: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Given the wrapper's state, `save` would write weights that `from_pretrained` does not recognise."""
     if state := kwargs.get("state_dict"):
         kwargs["state_dict"] = {key.removeprefix(PREFIX): value for key, value in state.items()}
-    return save(*args, **kwargs)
+    result = save(save_directory, *args, **kwargs)
+    if progress:
+        statement.save(statement.statement_of(progress), Path(save_directory, statement.NAME))
+    return result

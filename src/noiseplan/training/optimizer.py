@@ -1,10 +1,11 @@
 """Opacus's optimizer, held to a plan."""
 
 import warnings
-import zlib
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -12,26 +13,43 @@ from opacus.optimizers import DPOptimizer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from noiseplan.arguments import UserPath, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.input_scale import VOTES
+from noiseplan.gradients.precision import exact_products
 from noiseplan.gradients.validation import trained_by
-from noiseplan.privacy import checks
-from noiseplan.privacy.accounting import bounds
-from noiseplan.privacy.certificate import certify
+from noiseplan.privacy import statement
 from noiseplan.privacy.plan import Plan
+from noiseplan.training import soundness
 from noiseplan.training.arguments import check_unspent
-from noiseplan.training.batches.cursor import Cursor, Ticket
-from noiseplan.training.batches.sampler import Sampler
-from noiseplan.training.clipping import Clipper
+from noiseplan.training.batches.cursor import Ticket
+from noiseplan.training.lightning import checkpoints as lightning
 from noiseplan.training.loop.watch import lifted
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.ranks import Ranks
-from noiseplan.training.rates import divided_rate, rate_factor, scaled_rates
+from noiseplan.training.rates import divided_rate, scaled_rates
 from noiseplan.training.recorder import Recorder
-from noiseplan.training.shaping import read_whiteners, saved_whiteners
-from noiseplan.training.state.checkpoint import KEY, VERSION, Checkpoint
-from noiseplan.training.state.saved_run import check_position, damaged
-from noiseplan.training.state.signature import Signature
+from noiseplan.training.signal import SignalWatch
+from noiseplan.training.state.checkpoint import KEY
+from noiseplan.training.state.saving import RunState
+
+_NO_SIGNAL = (
+    "a NaN in the inputs, labels that are all ignored, a loss with no gradient (as after round, or "
+    "cross-entropy on one logit), or a clip far above the gradients"
+)
+_HOOKS = [
+    f"{event}_{when}" for event in ("step", "state_dict", "load_state_dict") for when in ("pre", "post")
+]
+
+
+class Copy(Optimizer):
+    """A copied or pickled private optimizer. It has the settings and state, but no secret and no run."""
+
+    def step(self, closure: object = None) -> NoReturn:
+        raise NoiseplanError(
+            "This is a copy of a private optimizer, and a second run would spend the budget again. Step the "
+            "one that make_private returned. To resume, load its state_dict() after make_private."
+        )
 
 
 def _set_by_plan(meaning: str, read: Callable[["PlanOptimizer"], object]) -> Any:
@@ -64,30 +82,21 @@ class PlanOptimizer(DPOptimizer):
     # GradScaler then leaves unscaling to step(), and never skips it because of what a batch holds.
     _step_supports_amp_scaling = True
 
-    def __init__(
-        self,
-        optimizer: Optimizer,
-        plan: Plan,
-        recorder: Recorder,
-        cursor: Cursor,
-        clipper: Clipper,
-        noise: NoiseStream,
-        ranks: Ranks,
-        signature: Callable[[], Signature],
-        lr_scale: float | None,
-    ) -> None:
-        """With an `lr_scale` of None, the run is at the advised rate."""
-        self._signature, self._lr_scale = signature, lr_scale
-        self._advised_factor: float | None = None
-        self._plan, self._recorder, self._cursor = plan, recorder, cursor
-        self._clipper, self._noise, self._ranks = clipper, noise, ranks
+    def __init__(self, optimizer: Optimizer, recorder: Recorder, ranks: Ranks, run: RunState) -> None:
+        self._run, self._recorder, self._ranks, self.progress = run, recorder, ranks, run.progress
+        self._plan, self._cursor = run.progress.plan, run.cursor
+        self._clipper, self._noise = run.clipper, run.noise
+        self._rate_check = soundness.RateCheck(is_an_experiment=run.progress.is_seeded)
+        self._signal = SignalWatch(self._plan, _NO_SIGNAL)
+        self._is_rehearsed = False
+        for name in _HOOKS:  # Opacus leaves these out.
+            setattr(self, f"_optimizer_{name}_hooks", OrderedDict())
         self._sums_before: dict[int, Tensor] = {}
         """Of the step's earlier parts, by the part that is due. So a part that comes again counts once."""
         self._failed_steps = 0
         self._rates: list[Any] = []
         self._first_loss_scale: float | None = None
         self._updated = False
-        self._resumed_from = 0
         super().__init__(
             optimizer,
             noise_multiplier=self.noise_multiplier,
@@ -96,6 +105,9 @@ class PlanOptimizer(DPOptimizer):
             loss_reduction=self.loss_reduction,
             secure_mode=self.secure_mode,
         )
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        return Copy, ([{"params": []}], {}), Optimizer.__getstate__(self)
 
     @property
     def steps_taken(self) -> int:
@@ -108,19 +120,16 @@ class PlanOptimizer(DPOptimizer):
         return self._updated
 
     def epsilon_spent(self, delta: float | None = None) -> float:
-        """An upper bound on the epsilon of the steps taken and any selection charge, at the plan's delta."""
-        plan = self._plan
-        delta = plan.delta if delta is None else delta
-        if delta is None:
-            raise NoiseplanError("This plan's budget is in rho and has no delta. Call epsilon_spent(delta).")
-        multipliers, selection = plan.noise_multipliers[: self.steps_taken], plan.budget.selection_rho
-        if not self.steps_taken:
-            delta = checks.delta(delta)
-            return bounds.zcdp_epsilon(selection, delta) if selection else 0.0
-        spent = certify(multipliers, plan.sampling, delta, bands=plan.bands, selection_rho=selection).epsilon
-        # Both are upper bounds, and a numerical one for part of the run can be the looser.
-        known = [spent, plan.epsilon if delta == plan.delta else None]
-        return min(bound for bound in known if bound is not None)
+        """An upper bound on the epsilon of all that the plan has spent so far, at its own delta by default.
+
+        That is the steps taken, repeated ones too, and any selection or tuning that came before.
+        """
+        return self.progress.epsilon(delta)
+
+    @validated()
+    def save_statement(self, folder: UserPath) -> None:
+        """Writes the guarantee of the weights as they are now to `privacy.json`, for `noiseplan show`."""
+        statement.save(statement.statement_of(self.progress), Path(folder, statement.NAME))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._recorder.zero_grad(partial(self.original_optimizer.zero_grad, set_to_none))
@@ -130,12 +139,7 @@ class PlanOptimizer(DPOptimizer):
             loss = closure() if closure else None
         try:
             if self.pre_step():
-                scale = self._clipper.input_scale
-                with ExitStack() as stack:
-                    stack.enter_context(scaled_rates(self.original_optimizer, self._rate_factor()))
-                    if scale and scale.size:
-                        stack.enter_context(divided_rate(self.original_optimizer, scale.weight, scale.size))
-                    self.original_optimizer.step()
+                self._update()
         except BaseException:
             # GradScaler would leave these behind, and multiply the next step's scale by this one.
             self.__dict__.pop("grad_scale", None)
@@ -151,9 +155,9 @@ class PlanOptimizer(DPOptimizer):
         ticket = self._cursor.check_due(self._recorder.ticket)
         self._check_parameters()
         self._check_rates()
+        self._check_worthwhile(ticket)
         uses = self._recorder.uses_for(ticket)
-        device_type = self._clipper.parameters[0].device.type
-        with torch.no_grad(), torch.autocast(device_type, enabled=False), lifted():
+        with torch.no_grad(), exact_products(self._clipper.parameters[0].device), lifted():
             total = self._clipper.clipped_sum(uses, ticket.step, self._loss_scale())
             if ticket.part:
                 total += self._sums_before[ticket.part]
@@ -179,7 +183,9 @@ class PlanOptimizer(DPOptimizer):
     def _release(self, clipped_sum: Tensor, ticket: Ticket) -> None:
         # Ranks that drew in different ways would release one sum under two noises.
         self._noise.prepare(ticket.step, clipped_sum.device)
-        state = ticket.step, self._failed_steps, self._resumed_from, *self._noise.drawing(clipped_sum.device)
+        drawing = self._noise.drawing(clipped_sum.device)
+        state = ticket.step, self._failed_steps, self._run.resumed_from, *drawing
+        self.progress.reach(ticket.step + 1)
         total = self._ranks.total(clipped_sum, state)
         multiplier = self.noise_multiplier
         # The step is counted before its noise is drawn or anyone can see it, whatever fails afterwards.
@@ -191,6 +197,7 @@ class PlanOptimizer(DPOptimizer):
         self._noise.add(ticket.step, release, self.max_grad_norm * multiplier)
         if len(moments):
             moments.add_(self._noise.independent(ticket.step, moments), alpha=self.max_grad_norm * multiplier)
+        self._signal.observe(ticket.step, release)
         total /= self.expected_batch_size
         shaper, deviation = self._clipper.shaper, multiplier / self.expected_batch_size
         if shaper:
@@ -207,14 +214,31 @@ class PlanOptimizer(DPOptimizer):
             self._clipper.masks.set_gradient(parameter, part)
         self._failed_steps -= 1
 
-    def _rate_factor(self) -> float:
-        """The advised one is fixed at the first update, when any scheduler has been built."""
-        if self._lr_scale is not None:
-            return self._lr_scale
-        self._advised_factor = self._advised_factor or rate_factor(
-            self._plan, self.original_optimizer, "advised"
-        )
-        return self._advised_factor
+    def _update(self) -> None:
+        """Hooks run here, once for each step of the plan, and see the noisy gradient."""
+        for hook in list(self._optimizer_step_pre_hooks.values()):
+            hook(self, (self,), {})
+        own, scale = self.original_optimizer, self._clipper.input_scale
+        with ExitStack() as stack:
+            stack.enter_context(scaled_rates(own, self._run.factor.value(self._plan, own)))
+            if scale and scale.size:
+                stack.enter_context(divided_rate(own, scale.weight, scale.size))
+            own.step()
+        for hook in list(self._optimizer_step_post_hooks.values()):
+            hook(self, (self,), {})
+        self._is_rehearsed = False  # If the weights are lost, the next step must be refused too.
+        soundness.check_still_finite(self._clipper.parameters, self.steps_taken, self._plan.steps)
+        self._is_rehearsed = True
+
+    def _check_worthwhile(self, ticket: Ticket) -> None:
+        own = self.original_optimizer
+        self._rate_check.check(own, ticket.step)
+        if not self._is_rehearsed:
+            with lifted():
+                soundness.check_starting_weights(self._recorder.model, self._clipper.parameters)
+                noise = self.max_grad_norm * self.noise_multiplier / self.expected_batch_size
+                soundness.rehearse_update(own, self._run.factor.value(self._plan, own), noise)
+            self._is_rehearsed = True
 
     def _check_parameters(self) -> None:
         if list(map(id, trained_by(self))) != list(map(id, self._clipper.parameters)):
@@ -254,84 +278,35 @@ class PlanOptimizer(DPOptimizer):
         return scale
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer's state and the run's, as of the latest update. It is as secret as the data."""
-        checkpoint = Checkpoint(
-            version=VERSION,
-            plan=self._plan.fingerprint,
-            steps_taken=self.steps_taken,
-            records=self._cursor.sampler.records,
-            sizes=self._clipper.sizes,
-            assignment=torch.tensor(self._cursor.sampler.assignment, device="cpu"),
-            noise_history=self._noise.history_after(self.steps_taken).to("cpu", copy=True),
-            signature=self._signature(),
-            geometry=saved_whiteners(self._clipper.shaper),
-            advised_factor=self._advised_factor,
-            input_size=self._clipper.input_scale.size if self._clipper.input_scale else None,
-        )
-        return {**self.original_optimizer.state_dict(), KEY: checkpoint.model_dump()}
+        """The optimizer's state and the run's. Until the last step, it is as secret as the data."""
+        lightning.refuse_searches()
+        for hook in list(self._optimizer_state_dict_pre_hooks.values()):
+            hook(self)
+        state = {**self.original_optimizer.state_dict(), KEY: self._run.save()}
+        for rewrite in list(self._optimizer_state_dict_post_hooks.values()):
+            state = rewrite(self, state) or state
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Resumes a run. The loader follows, and the steps to come draw fresh noise."""
+        for rewrite in list(self._optimizer_load_state_dict_pre_hooks.values()):
+            state_dict = rewrite(self, dict(state_dict)) or state_dict
         if not isinstance(state_dict, Mapping) or not isinstance(state_dict.get(KEY), Mapping):
             raise NoiseplanError(
                 "This state has no position in a plan. Load the state_dict() of an optimizer that "
                 "make_private returned."
             )
-        saved = Checkpoint.read(state_dict[KEY], VERSION)
-        self._check_resumable(saved)
-        whiteners = read_whiteners(self._clipper.shaper, saved.geometry)
-        sampler = Sampler(self._plan, saved.records, self._noise.randomness, saved.assignment.cpu().numpy())
+        if folder := lightning.folder_being_loaded():
+            self.progress.travel_with(folder)
+        self._run.load(state_dict[KEY], partial(self._load_own, state_dict))
+        self._sums_before, self._failed_steps, self._updated, self._is_rehearsed = {}, 0, False, False
+        for hook in list(self._optimizer_load_state_dict_post_hooks.values()):
+            hook(self)
+
+    def _load_own(self, state_dict: Mapping[str, Any]) -> None:
         try:
             self.original_optimizer.load_state_dict({k: v for k, v in state_dict.items() if k != KEY})
         except (KeyError, ValueError) as error:
             raise NoiseplanError(
                 f"The checkpoint does not fit this optimizer ({error}). Build it as the interrupted run did."
             ) from error
-        self._noise.restore(saved.noise_history, saved.steps_taken)
-        if self._clipper.shaper:
-            self._clipper.shaper.whiteners = whiteners
-        self._advised_factor = saved.advised_factor  # It belongs with the saved rates.
-        if self._clipper.input_scale:
-            self._clipper.input_scale.size = saved.input_size
-        self._cursor.restore(sampler, saved.steps_taken)
-        self._sums_before, self._failed_steps, self._updated = {}, 0, False
-        self._resumed_from = zlib.crc32(
-            saved.noise_history[:1].cpu().numpy().tobytes() + sampler.assignment.tobytes()
-        )
-
-    def _check_resumable(self, saved: Checkpoint) -> None:
-        check_position(self._plan, saved.plan, saved.steps_taken)
-        if saved.records != self._cursor.sampler.records or saved.sizes != self._clipper.sizes:
-            raise NoiseplanError(
-                "The checkpoint was made with another dataset length or other trained parameters. Resume "
-                "with the same records, in the same order, and the same model."
-            )
-        if saved.signature and not saved.signature.agrees_with(self._signature()):
-            raise NoiseplanError(
-                "The checkpoint was made with other records, or the same ones in another order, so a record "
-                "could be used more often than the plan certifies. Build the dataset as the interrupted run "
-                "did: give random_split a seeded generator, and sort any list of files."
-            )
-        if saved.input_size and not self._clipper.input_scale:
-            raise NoiseplanError(
-                "The checkpoint is from a run at plan.learning_rate, which rescales the first layer, and "
-                "this optimizer has another rate. Build it and call make_private as the interrupted run did."
-            )
-        history, own = saved.noise_history, self._noise.history_after(self.steps_taken)
-        if history.shape != own.shape or not history.isfinite().all():
-            raise damaged("its noise history does not fit the plan")
-        if history.dtype not in (torch.float32, torch.float64):
-            raise damaged(f"its noise history was rounded to {history.dtype}")
-        if self.steps_taken not in (0, saved.steps_taken):
-            raise NoiseplanError(
-                f"This optimizer is at step {self.steps_taken}, and moving it to step {saved.steps_taken} "
-                "would spend more than the certificate says. Load checkpoints straight after make_private."
-            )
-        if self.steps_taken and not (
-            saved.assignment.tolist() == self._cursor.sampler.assignment.tolist()
-            and torch.equal(history.to(own), own)
-        ):
-            raise NoiseplanError(
-                "The checkpoint is from another run of this plan, with other batches or noise than the steps "
-                "already taken here. Load checkpoints straight after make_private."
-            )

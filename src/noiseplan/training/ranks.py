@@ -90,8 +90,6 @@ class Rehearsed(nn.Module):
 
 def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
     """Takes off a distributed wrapper: it has synchronised the weights, but would average raw gradients."""
-    if not isinstance(model, nn.Module):
-        raise NoiseplanError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, Rehearsed):
         return model.module, Ranks()
     if isinstance(model, nn.DataParallel):

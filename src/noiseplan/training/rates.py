@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Literal
 
 from torch import Tensor
@@ -23,7 +24,7 @@ def rate_factor(plan: Plan, optimizer: Optimizer, scale_lr: ScaleLr) -> float:
             warnings.warn(
                 "The optimizer is at plan.learning_rate, which already suits the plan, and scale_lr=True "
                 f"multiplies it by {plan.lr_scale:g}. Leave scale_lr out.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return plan.lr_scale if scale_lr else 1.0
     if plan.learning_rate is None:
@@ -34,6 +35,20 @@ def rate_factor(plan: Plan, optimizer: Optimizer, scale_lr: ScaleLr) -> float:
     if not (rate := starting_rate(optimizer.param_groups[0])):
         raise NoiseplanError('scale_lr="advised" scales the first group\'s learning rate, so it cannot be 0.')
     return plan.learning_rate / rate
+
+
+@dataclass
+class RateFactor:
+    """A run's `rate_factor`. The advised one is fixed at the first step, once any scheduler is built."""
+
+    fixed: float | None
+    advised: float | None = None
+
+    def value(self, plan: Plan, optimizer: Optimizer) -> float:
+        if self.fixed is not None:
+            return self.fixed
+        self.advised = self.advised or rate_factor(plan, optimizer, "advised")
+        return self.advised
 
 
 def is_advised(plan: Plan, optimizer: Optimizer, factor: float) -> bool:

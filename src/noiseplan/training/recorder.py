@@ -27,6 +27,7 @@ from noiseplan.gradients.masks import BypassHook
 from noiseplan.gradients.trees import flattened, tensors_in
 from noiseplan.gradients.validation import describe, has_frozen_statistics, keeps_statistics, mixes_records
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.progress import Progress
 from noiseplan.training.batches.collation import Layout, marked
 from noiseplan.training.batches.cursor import Ticket
 from noiseplan.training.batches.empty import StandIn
@@ -69,6 +70,8 @@ class Recorder:
     ticket: Ticket | None = None
     """The loader's latest batch, until a step uses it."""
     follower: Follower | None = None
+    progress: Progress | None = None
+    """For the statement beside a saved model."""
 
     def __init__(
         self,
@@ -80,7 +83,7 @@ class Recorder:
         usual_records: int,
     ) -> None:
         self.enabled, self.is_copy = True, False
-        self._model, self._plan, self._randomness, self._rank = model, plan, randomness, rank
+        self.model, self._plan, self._randomness, self._rank = model, plan, randomness, rank
         self._isolator = Isolator(model, parameters, self._collect)
         self.marks, self.stand_in = Marks(), StandIn()
         self._numbers = Numbers(plan.sampling.size_is_secret or plan.privacy_unit == "user")
@@ -105,7 +108,7 @@ class Recorder:
                 other.follower.problem = FOREIGN
                 watch.stop(other)
         handles = self._derived.attach()
-        for name, module in self._model.named_modules():
+        for name, module in self.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 module._compiled_call_impl = _Entry(self, module)
             if has_frozen_statistics(module):
@@ -113,7 +116,7 @@ class Recorder:
         return handles + [p.register_hook(BypassHook(self._bypassed)) for p in self._isolator.parameters]
 
     def detach(self) -> None:
-        for module in self._model.modules():
+        for module in self.model.modules():
             if isinstance(vars(module).get("_compiled_call_impl"), _Entry):
                 del module._compiled_call_impl
         self._finish()
@@ -179,8 +182,8 @@ class Recorder:
 
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if self._is_recording:
-            return self.apart(module._call_impl, args, kwargs, id(module), module is not self._model)
-        is_late = module is self._model and self.follower is None and not torch.compiler.is_compiling()
+            return self.apart(module._call_impl, args, kwargs, id(module), module is not self.model)
+        is_late = module is self.model and self.follower is None and not torch.compiler.is_compiling()
         if not (is_late and any(map(self.marks.is_of_a_batch, tensors_in((args, kwargs))))):
             return module._call_impl(*args, **kwargs)
         state = State(module)  # The loop is scoring its batch after the step.
@@ -246,7 +249,7 @@ class Recorder:
         try:
             return self.apart(function, args, kwargs, id(owner))
         finally:
-            self._isolator.model = self._model
+            self._isolator.model = self.model
 
     def differentiate(self, call: Call) -> Any:
         """Runs a backward pass from each record's own loss, if that is known."""

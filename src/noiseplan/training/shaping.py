@@ -23,7 +23,7 @@ def shaper_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> Shaper
     warnings.warn(
         "The plan's geometry was designed for other layers than this model trains, so the run goes without "
         "it. The certificate holds. To get the gain, design a plan for this model.",
-        stacklevel=3,
+        stacklevel=4,
     )
     return None
 

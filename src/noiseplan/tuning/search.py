@@ -15,7 +15,7 @@ def next_power(scores: dict[float, float], deviation: float) -> float:
     """
     if len(scores) < 2:
         return float(-len(scores))
-    if _all_tie(scores, deviation):
+    if all_tie(scores, deviation):
         return min(scores) - LEAP if len(scores) % 2 else max(scores) + LEAP
     tried = sorted(scores)
     best = max(tried, key=scores.__getitem__)
@@ -30,7 +30,7 @@ def next_power(scores: dict[float, float], deviation: float) -> float:
 
 def best_power(scores: dict[float, float], deviation: float) -> float:
     """The top of the parabola through the best score and its neighbours, or the start if all tie."""
-    if not scores or _all_tie(scores, deviation):
+    if not scores or all_tie(scores, deviation):
         return 0.0
     tried = sorted(scores)
     best = max(tried, key=scores.__getitem__)
@@ -41,7 +41,7 @@ def best_power(scores: dict[float, float], deviation: float) -> float:
     return float(-slope / (2 * curvature))
 
 
-def _all_tie(scores: dict[float, float], deviation: float) -> bool:
+def all_tie(scores: dict[float, float], deviation: float) -> bool:
     return max(scores.values()) - min(scores.values()) <= TIED * deviation
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from noiseplan.errors import DivergenceError
 from noiseplan.gradients.isolation.isolator import Group, Isolator
 from noiseplan.gradients.validation import trained_by
 from noiseplan.models.batch_forms import own_loss
@@ -51,9 +52,25 @@ class Trial:
             plan, self._model, optimizer, dataset, scale_lr="advised", **self._training
         )
         self._split = checked_split(recipe, dataset, self._training["collate_fn"], score)
+        self._is_scored = False
+
+    @property
+    def has_spent(self) -> bool:
+        return self._is_scored or self._optimizer.progress.all_attempts() != [(0, 0)]
 
     def run(self, plan: Plan) -> float:
-        """The trained model's mean score, released under `plan`."""
+        """The trained model's mean score, released under `plan`. A rate that diverges scores 0."""
+        with warnings.catch_warnings():  # A poor rate is what a trial is there to find.
+            warnings.filterwarnings("ignore", "This run carries no signal|The learning rate is 0")
+            try:
+                self._train()
+            except DivergenceError:
+                self._is_scored = True
+                return 0.0
+            self._model.eval()
+            return self._noisy_mean(plan)
+
+    def _train(self) -> None:
         recipe, optimizer = self._recipe, self._optimizer
         period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
         for batch in self._loader:
@@ -62,8 +79,6 @@ class Trial:
             if self._scheduler and optimizer.updated and is_due:
                 with warnings.catch_warnings(action="ignore"):  # torch cannot see a copied optimizer step.
                     self._scheduler.step()
-        self._model.eval()
-        return self._noisy_mean(plan)
 
     def _noisy_mean(self, plan: Plan) -> float:
         """The gradient of `weight * value` is the value, so one private step of that releases their mean.
@@ -77,7 +92,7 @@ class Trial:
         private, optimizer, loader = make_private(
             plan,
             tally,
-            torch.optim.SGD(tally.parameters(), 0),
+            torch.optim.SGD(tally.parameters()),
             self._dataset,
             max_physical_batch_size=1,
             **shared,

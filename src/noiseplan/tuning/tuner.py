@@ -2,31 +2,39 @@
 
 import hashlib
 import inspect
-import os
+import re
 import warnings
 from dataclasses import dataclass, replace
-from numbers import Integral
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from noiseplan.arguments import Must, Positive, UserPath, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import starting_rate, trained_by
 from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
-from noiseplan.privacy import checks
-from noiseplan.privacy.budget import ROUND_OFF_OF_A_SUM, Budget, budget_json, check_budget, share_spent
+from noiseplan.privacy.budget import Budget, budget_json, check_budget
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.ledger import all_runs, compose
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.runs import Run
 from noiseplan.progress import meter
 from noiseplan.training.make_private import make_private
+from noiseplan.training.state.signature import Signature
+from noiseplan.training.validation import dataset_length
 from noiseplan.tuning import search
 from noiseplan.tuning.journal import Journal, Result
 from noiseplan.tuning.plans import designed
 from noiseplan.tuning.rehearsal import Score
+from noiseplan.tuning.task import task_of
 from noiseplan.tuning.trials import Trial, default_score
 
-MAX_TRIALS = 20
+Trials = Annotated[
+    int, Field(ge=2, le=20), Must("an integer of at least 2, and up to 20, as each costs budget")
+]
+Share = Annotated[
+    Positive, Field(lt=1), Must("a number above zero and below 1, to leave some for the final run")
+]
 
 
 @dataclass(frozen=True)
@@ -34,21 +42,22 @@ class Tuning:
     """What `tune` found."""
 
     plan: Plan
-    """For the final run. Its `learning_rate` is the tuned one."""
+    """For the final run. Its `learning_rate` is the tuned one, and its certificate includes the trials."""
     certificate: Certificate
     """For everything: the budget's earlier runs, the trials, their scores, and one run of `plan`."""
     scores: list[tuple[float, float]]
     """Each finished trial's learning rate, restated for the final run, and its noisy score."""
 
 
+@validated("budget")
 def tune(
     recipe: Recipe,
     budget: Budget,
     dataset: Any,
     *,
-    folder: str | os.PathLike[str],
-    trials: int = 5,
-    share: float = 0.2,
+    folder: UserPath,
+    trials: Trials = 5,
+    share: Share = 0.2,
     score: Score | None = None,
     options: Options | None = None,
     progress: bool = False,
@@ -74,47 +83,55 @@ def tune(
     Raises:
         NoiseplanError: If an argument is wrong, or the folder holds another tuning. Nothing is then spent.
     """
-    _check(recipe, budget, folder, trials, share, score, training)
+    _check(recipe, budget, dataset, training)
     journal = Journal(folder)
-    scores: dict[float, float] = {}
     with journal.locked(), meter(progress) as bar:
         bar.stage("designing")
         plans = journal.plans(
             _request(recipe, budget, trials, share),
             lambda: designed(recipe, budget, trials, share, Options() if options is None else options),
         )
-        certificate = compose(
-            [*budget.spent, *[plans.trial, plans.score] * trials, plans.final], budget.delta
-        )
-        if not share_spent(budget, certificate) <= 1 + ROUND_OFF_OF_A_SUM:
-            raise NoiseplanError(f"The plans in {folder} spend more than {budget}. Restore what tune wrote.")
+        journal.whole_plan(budget)  # Refuses plans that overspend.
+        with warnings.catch_warnings(action="ignore"):  # Its warning is about checkpoints.
+            journal.check_task(task_of(recipe, score), Signature.of(dataset))
         for number in range(1, trials + 1):
             bar.stage(f"trial {number} of {trials}", trials)
-            if not journal.is_started(number):  # One that was started and not finished stays spent.
-                power = search.next_power(scores, plans.score_deviation)
+            if number > journal.started:  # One that was started and not finished stays spent.
+                power = search.next_power(_scores(journal), plans.score_deviation)
                 plan = replace(plans.trial, learning_rate=_rate(plans.trial, power))
                 trial = Trial(
                     recipe, plan, dataset, score or default_score(recipe.loss), _seeded(training, number)
                 )
                 journal.start(number)
-                journal.finish(number, Result(power=power, score=trial.run(plans.score)))
-            if result := journal.result(number):
-                scores[result.power] = result.score
+                try:
+                    journal.finish(Result(trial=number, power=power, score=trial.run(plans.score)))
+                finally:
+                    if not trial.has_spent:
+                        journal.take_back(number)
             bar.advance(1)
-    if len(scores) < 2:
-        warnings.warn(
-            f"Only {len(scores)} of the {trials} trials finished, so the rate is the untuned one.",
-            stacklevel=2,
-        )
-    rate = _rate(plans.final, search.best_power(scores, plans.score_deviation))
-    outcome = (
-        f"Its learning rate, {rate:g}, was tuned on private data: {len(scores)} of {trials} trials finished."
-    )
-    notes = plans.final.notes.model_copy(
-        update={"verdict": f"{outcome} Before that: {plans.final.notes.verdict}"}
-    )
+        scores, final = _scores(journal), journal.whole_plan(budget)
+    rate = _rate(final, search.best_power(scores, plans.score_deviation))
+    designed_verdict = re.sub(r" It was designed for .*? compose gives the total\.", "", final.notes.verdict)
+    verdict = f"{_outcome(rate, scores, trials, plans.score_deviation)} Before that: {designed_verdict}"
+    final = replace(final, learning_rate=rate, notes=final.notes.model_copy(update={"verdict": verdict}))
     tried = [(_rate(plans.final, power), value) for power, value in scores.items()]
-    return Tuning(replace(plans.final, learning_rate=rate, notes=notes), certificate, tried)
+    return Tuning(final, compose([*budget.spent, final], budget.delta), tried)
+
+
+def _scores(journal: Journal) -> dict[float, float]:
+    return {result.power: result.score for result in journal.results()}
+
+
+def _outcome(rate: float, scores: dict[float, float], trials: int, deviation: float) -> str:
+    count = f"{len(scores)} of {trials} trials finished"
+    if len(scores) < 2:
+        reason = f"Only {len(scores)} of the {trials} trials finished"
+    elif search.all_tie(scores, deviation):
+        reason = f"{count}, and their scores tie within their noise (check `score` and `share`)"
+    else:
+        return f"Its learning rate, {rate:g}, was tuned on private data: {count}."
+    warnings.warn(outcome := f"{reason}, so the rate is the untuned one, {rate:g}.", stacklevel=4)
+    return outcome
 
 
 def _rate(plan: Plan, power: float) -> float:
@@ -123,8 +140,7 @@ def _rate(plan: Plan, power: float) -> float:
 
 def _seeded(training: dict[str, Any], number: int) -> dict[str, Any]:
     """Trials that shared their noise would give it away."""
-    seed = training.get("insecure_seed")
-    if isinstance(seed, bool) or not isinstance(seed, Integral):  # make_private refuses all but None.
+    if (seed := training.get("insecure_seed")) is None:
         return training
     return training | {"insecure_seed": int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest())}
 
@@ -134,7 +150,7 @@ def _request(recipe: Recipe, budget: Budget, trials: int, share: float) -> dict[
     return {
         "budget": budget_json(budget),
         "number of earlier runs": len(earlier := all_runs(budget.spent)),
-        "list of earlier runs": sorted(map(_identity, earlier)) or None,
+        "list of earlier runs": sorted(run.identity for run in earlier) or None,
         "number of trials": trials,
         "share": share,
         "number of steps": recipe.steps,
@@ -145,25 +161,9 @@ def _request(recipe: Recipe, budget: Budget, trials: int, share: float) -> dict[
     }
 
 
-def _identity(run: Run) -> str:
-    facts = f"{run.sampling} {run.bands} {run.selection_rho} {run.sigmas.tolist()}"
-    return hashlib.sha256(facts.encode()).hexdigest()
-
-
-def _check(
-    recipe: Any, budget: Any, folder: Any, trials: Any, share: Any, score: Any, training: dict[str, Any]
-) -> None:
-    if not isinstance(recipe, Recipe):
-        raise NoiseplanError(f"tune takes a Recipe, and this is a {type(recipe).__name__}.")
+def _check(recipe: Recipe, budget: Budget, dataset: Any, training: dict[str, Any]) -> None:
     check_budget(budget, recipe.sampling)
-    if not isinstance(folder, str | os.PathLike):
-        raise NoiseplanError(f"folder must be a path, where tune records what it spends, not {folder!r}.")
-    if checks.count("trials", trials, least=2) > MAX_TRIALS:
-        raise NoiseplanError(f"trials may be up to {MAX_TRIALS}, and is {trials:,}. Each costs budget.")
-    if checks.positive("share", share) >= 1:
-        raise NoiseplanError(f"share must be below 1, to leave something for the final run, not {share!r}.")
-    if score is not None and not callable(score):
-        raise NoiseplanError(f"score must be a function of (outputs, targets), or None, not {score!r}.")
+    dataset_length(dataset)
     if not starting_rate(recipe.optimizer.param_groups[0]):
         raise NoiseplanError("The first parameter group's learning rate is zero. Give it one to start from.")
     known = inspect.signature(make_private).parameters
@@ -172,3 +172,4 @@ def _check(
             raise NoiseplanError(
                 f"tune takes no {name}=. Its other options are make_private's, less scale_lr."
             )
+        checked(name, training[name], known[name].annotation)

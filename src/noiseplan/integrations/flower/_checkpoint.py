@@ -16,13 +16,13 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.files import replacing
 from noiseplan.training.state.saved_run import SavedRun, damaged
 
-VERSION = 2
+VERSION = 3
 LOCK_SECONDS = 600
 
 
 class Checkpoint(SavedRun):
     version: int = VERSION
-    stamp: str = Field(default_factory=lambda: secrets.token_hex(16))
+    stamp: str = Field(default_factory=lambda: secrets.token_hex(16), pattern="^[0-9a-f]+$")
     """New with each write, so that a server can tell whether the file is still its own."""
     rounds_done: NonNegativeInt
     layout: list[str]
@@ -32,17 +32,20 @@ class Checkpoint(SavedRun):
     """The factor on the saved optimizer's rates. Format 1 has none."""
     gradient: Tensor | None
     """The last round's noisy gradient, or None before the first round."""
-    clients: list[str]
-    nodes: dict[int, str]
-    assignment: Tensor
-    noise_history: Tensor
+    run: str | None = Field(default=None, pattern="^[0-9a-f]+$")
+    """Names the mark of its progress. Formats 1 and 2 have none."""
+    is_seeded: bool = False
+
+    # These are secret, and are left empty after the last round.
+    clients: list[str] = Field(default_factory=list)
+    nodes: dict[int, str] = Field(default_factory=dict)
+    assignment: Tensor = Field(default_factory=lambda: torch.zeros(0))
+    noise_history: Tensor = Field(default_factory=lambda: torch.zeros(0))
 
 
 class CheckpointFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if not isinstance(path, str | os.PathLike):
-            raise NoiseplanError(f"checkpoint must be a file's path or None, not {path!r}.")
-        self.path = Path(os.path.realpath(os.path.expanduser(path)))
+        self.path = Path(os.path.realpath(path))
         # Only a loop of links is still a link.
         if os.path.islink(self.path) or os.path.isdir(self.path) or not os.path.isdir(self.path.parent):
             raise NoiseplanError(f"checkpoint must name a file in a folder that exists, not {self.path}.")
@@ -96,12 +99,6 @@ class CheckpointFile:
                 "The optimizer or the scheduler holds an object that a checkpoint cannot restore safely. "
                 "Keep their state to tensors, numbers and text, and give LambdaLR a plain function."
             ) from error
-        if os.name == "posix":  # without this, a power cut can undo the rename
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
 
 
 def _stamp_of(path: Path) -> object:

@@ -32,7 +32,7 @@ class Server:
             raise NoiseplanError(
                 "scheduler must be a fixed torch LR schedule, such as LambdaLR, built on server_optimizer."
             )
-        self._model, self._optimizer, self._scheduler = model, optimizer, scheduler
+        self._model, self.optimizer, self._scheduler = model, optimizer, scheduler
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if not self.parameters or set(trained_by(optimizer)) != set(self.parameters.values()):
             raise NoiseplanError(
@@ -57,12 +57,12 @@ class Server:
 
     def step(self, gradient: Tensor, lr_scale: float, *, is_last: bool) -> None:
         parameters = list(self.parameters.values())
-        self._optimizer.zero_grad()  # a frozen parameter may still hold a gradient
+        self.optimizer.zero_grad()  # a frozen parameter may still hold a gradient
         for parameter, part in zip(parameters, gradient.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = part.view(parameter.shape).to(parameter, copy=True)
-        with scaled_rates(self._optimizer, lr_scale):
-            self._optimizer.step()
-        self._optimizer.zero_grad()
+        with scaled_rates(self.optimizer, lr_scale):
+            self.optimizer.step()
+        self.optimizer.zero_grad()
         if self._scheduler is not None and not is_last:  # a schedule need not reach past the plan
             self._scheduler.step()
 
@@ -70,17 +70,17 @@ class Server:
         """What must be the same for a saved state, and the noise history's columns, to fit."""
         names = {id(p): name for name, p in self._model.named_parameters()}
         return [
-            f"optimizer {type(self._optimizer).__name__}",
+            f"optimizer {type(self.optimizer).__name__}",
             f"scheduler {type(self._scheduler).__name__ if self._scheduler else None}",
             *(f"array {key} {tuple(value.shape)}" for key, value in self._model.state_dict().items()),
             *(f"trained {name} {p.dtype}" for name, p in self.parameters.items()),
-            *(f"group {[names.get(id(p)) for p in g['params']]}" for g in self._optimizer.param_groups),
+            *(f"group {[names.get(id(p)) for p in g['params']]}" for g in self.optimizer.param_groups),
         ]
 
     def state(self) -> dict[str, Any]:
         state = {
             "model": dict(self._model.state_dict()),
-            "optimizer": self._optimizer.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
             "scheduler": self._scheduler.state_dict() if self._scheduler else None,
         }
         # Schedules often compute rates with NumPy, whose numbers torch.load(weights_only=True) refuses.
@@ -88,6 +88,6 @@ class Server:
 
     def restore(self, state: dict[str, Any]) -> None:
         self._model.load_state_dict(state["model"])
-        self._optimizer.load_state_dict(state["optimizer"])
+        self.optimizer.load_state_dict(state["optimizer"])
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])

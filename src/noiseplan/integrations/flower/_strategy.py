@@ -1,12 +1,12 @@
 """A Flower strategy that runs exactly the rounds that a plan certifies."""
 
-import os
 import random
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
 from logging import INFO
+from pathlib import Path
+from typing import Any
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from noiseplan.arguments import CountOrZero, Positive, UserPath, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.flower._checkpoint import Checkpoint, CheckpointFile
 from noiseplan.integrations.flower._cohort import Cohort
@@ -24,8 +25,11 @@ from noiseplan.integrations.flower._requests import exchange
 from noiseplan.integrations.flower._roster import Roster
 from noiseplan.integrations.flower._server import Server
 from noiseplan.integrations.flower._wire import naming
-from noiseplan.privacy import checks
+from noiseplan.privacy import statement
+from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.progress import Progress
+from noiseplan.training import soundness
 from noiseplan.training.arguments import (
     NOISE_MEMORY,
     check_plan,
@@ -36,9 +40,11 @@ from noiseplan.training.arguments import (
 from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.noise.stream import NoiseStream
+from noiseplan.training.signal import SignalWatch
 from noiseplan.training.state.saved_run import check_position, damaged
 
 TIMEOUT = 3600.0  # Flower's own default
+_NO_SIGNAL = "clients that are away or late, or whose replies count as zero: their own logs say why"
 
 
 class PlanStrategy(Strategy):
@@ -59,7 +65,7 @@ class PlanStrategy(Strategy):
             it. Give the optimizer the rate that suits uniform noise. A resumed run keeps its first choice.
         min_clients: How many must be connected before `start` begins. The default is a cohort's size.
         noise_memory: The most bytes that a correlated plan's noise history may take.
-        secure: Draw noise and cohorts from a cryptographic generator.
+        secure: As in `make_private`.
         insecure_seed: Makes experiments repeatable. The certificate fails against anyone who knows it.
 
     Raises:
@@ -76,6 +82,7 @@ class PlanStrategy(Strategy):
     0
     """
 
+    @validated("plan", "model", "server_optimizer", "scheduler", "clients")
     def __init__(
         self,
         plan: Plan,
@@ -84,10 +91,10 @@ class PlanStrategy(Strategy):
         scheduler: LRScheduler | None = None,
         *,
         clients: Iterable[str],
-        checkpoint: str | os.PathLike[str] | None,
+        checkpoint: UserPath | None,
         scale_lr: bool = False,
-        min_clients: int | None = None,
-        noise_memory: int = NOISE_MEMORY,
+        min_clients: CountOrZero | None = None,
+        noise_memory: CountOrZero = NOISE_MEMORY,
         secure: bool = False,
         insecure_seed: int | None = None,
     ) -> None:
@@ -107,30 +114,45 @@ class PlanStrategy(Strategy):
                 "client, connected or not, or design a plan for this many."
             ) from None
         self._min_clients = min(plan.sampling.batch_size, enrolled) if min_clients is None else min_clients
-        checks.count("min_clients", self._min_clients, least=0)
         if self._min_clients > enrolled:
             raise NoiseplanError(f"min_clients is {min_clients:,}, more than there are clients. Lower it.")
         self._noise = NoiseStream(plan, list(self._server.parameters.values()), randomness, noise_memory)
         self._rounds_done, self._timeout = 0, TIMEOUT
         self._cohort: Cohort | None = None
         self._interrupted = self._in_own_loop = False
+        self._progress = Progress(plan, randomness.attempt, is_seeded=randomness.is_seeded)
+        self._signal = SignalWatch(plan, _NO_SIGNAL)
+        self._rate_check = soundness.RateCheck(is_an_experiment=randomness.is_seeded)
         self._file = None if checkpoint is None else CheckpointFile(checkpoint)
         if self._file and (saved := self._file.read()):
             self._resume(saved, self._file)
         else:
+            soundness.check_starting_weights(model, self._server.parameters.values())
             self._save(0, None)
+        if self._file:
+            self._progress.start_marking()
 
     @property
     def rounds_done(self) -> int:
         """The rounds released so far, before a restart too."""
         return self._rounds_done
 
+    def epsilon_spent(self, delta: float | None = None) -> float:
+        """An upper bound on the epsilon of the rounds released so far, at the plan's delta by default."""
+        return self._progress.epsilon(delta)
+
+    @validated()
+    def save_statement(self, folder: UserPath) -> None:
+        """Writes the guarantee of the model as it is now to `privacy.json`, for `noiseplan show`."""
+        statement.save(statement.statement_of(self._progress), Path(folder, statement.NAME))
+
+    @validated("grid", "initial_arrays", "evaluate_config")
     def start(
         self,
         grid: Grid,
         initial_arrays: ArrayRecord | None = None,
-        num_rounds: int | None = None,
-        timeout: float = TIMEOUT,
+        num_rounds: CountOrZero | None = None,
+        timeout: Positive = TIMEOUT,
         train_config: ConfigRecord | None = None,
         evaluate_config: ConfigRecord | None = None,
         evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
@@ -151,7 +173,8 @@ class PlanStrategy(Strategy):
             NoiseplanError: If the plan does not cover the request, or a round cannot be saved.
         """
         last = self._plan.steps if num_rounds is None else num_rounds
-        checks.count("num_rounds", last, least=0)
+        if not all(hasattr(grid, name) for name in ("get_node_ids", "push_messages", "pull_messages")):
+            raise NoiseplanError(f"grid must be the ServerApp's Grid, not a {type(grid).__name__}.")
         if last > self._plan.steps:
             raise NoiseplanError(
                 f"num_rounds is {last:,}, and the plan certifies {self._plan.steps:,}. Leave it out, or "
@@ -162,7 +185,7 @@ class PlanStrategy(Strategy):
                 "Evaluation on clients would release their metrics without noise. Leave evaluate_config out, "
                 "and pass an evaluate_fn that reads public data."
             )
-        self._timeout = checks.positive("timeout", timeout)
+        self._timeout = timeout
         self._check_usable(initial_arrays)
         self.summary()
         result = Result()
@@ -178,12 +201,14 @@ class PlanStrategy(Strategy):
             if self._rounds_done < last:
                 self._roster.wait_for(grid, self._min_clients, self._timeout)
             for number in range(self._rounds_done + 1, last + 1):
+                soundness.check_still_finite(self._server.parameters.values(), number - 1, self._plan.steps)
                 log(INFO, "[ROUND %s/%s]", number, self._plan.steps)
                 messages = self.configure_train(number, None, train_config or ConfigRecord(), grid)
                 replies = exchange(grid, messages, self._timeout, self._plan.sampling.batch_size)
                 # Flower draws from `random` at each retry, so a known seed would show who was slow.
                 random.seed(self._noise.randomness.stream("server", number).bytes(32))
                 publish(self.aggregate_train(number, replies)[0])
+        soundness.check_still_finite(self._server.parameters.values(), self._rounds_done, self._plan.steps)
         return result
 
     def configure_train(
@@ -192,12 +217,7 @@ class PlanStrategy(Strategy):
         """Addresses the round's cohort. Nobody stands in for a client that is away."""
         self._check_due(server_round)
         self._check_usable(arrays)
-        if not self._in_own_loop:
-            warnings.warn(
-                "In Flower's own loop one slow or broken client can cost others their replies, which the "
-                "certificate does not allow for. Call PlanStrategy.start(grid).",
-                stacklevel=2,
-            )
+        self._rate_check.check(self._server.optimizer, self._rounds_done)
         nodes = self._roster.connected(grid, self._timeout)
         sampled = (self._roster.names[index] for index in self._sampler.batch(self._rounds_done))
         arrays = self._server.arrays()
@@ -232,6 +252,7 @@ class PlanStrategy(Strategy):
         self._save(step + 1, gradient)
         self._apply(step + 1, gradient)
         self._interrupted = False
+        self._signal.observe(step, total)
         return self._server.arrays(), None
 
     def configure_evaluate(
@@ -260,6 +281,12 @@ class PlanStrategy(Strategy):
             self._in_own_loop = False
 
     def _check_due(self, server_round: int) -> None:
+        if not self._in_own_loop:
+            raise NoiseplanError(
+                "In Flower's own loop, and in its wrappers, one slow or broken client can cost others their "
+                "replies, and the cohort's size is logged. The certificate allows for neither. Call "
+                "PlanStrategy.start(grid) itself."
+            )
         check_unspent(self._plan, self._rounds_done, "rounds")
         if server_round != self._rounds_done + 1:
             raise NoiseplanError(
@@ -284,12 +311,21 @@ class PlanStrategy(Strategy):
             )
 
     def _apply(self, rounds_done: int, gradient: Tensor) -> None:
+        self._progress.reach(rounds_done)
         self._rounds_done = rounds_done
         self._server.step(gradient, self._lr_scale, is_last=rounds_done == self._plan.steps)
 
     def _save(self, rounds_done: int, gradient: Tensor | None) -> None:
         if self._file is None:
             return
+        secrets: dict[str, Any] = {}
+        if rounds_done < self._plan.steps:
+            secrets = {
+                "clients": self._roster.names,
+                "nodes": self._roster.nodes,
+                "assignment": torch.tensor(self._sampler.assignment),
+                "noise_history": self._noise.history_after(rounds_done),
+            }
         self._file.write(
             Checkpoint(
                 plan=self._plan.fingerprint,
@@ -298,16 +334,16 @@ class PlanStrategy(Strategy):
                 server=self._server.state(),
                 lr_scale=self._lr_scale,
                 gradient=gradient,
-                clients=self._roster.names,
-                nodes=self._roster.nodes,
-                assignment=torch.tensor(self._sampler.assignment),
-                noise_history=self._noise.history_after(rounds_done),
+                run=self._progress.run,
+                is_seeded=self._progress.is_seeded,
+                **secrets,
             )
         )
 
     def _resume(self, saved: Checkpoint, file: CheckpointFile) -> None:
         check_position(self._plan, saved.plan, saved.rounds_done, file.name)
-        if saved.clients != self._roster.names:
+        is_unfinished = saved.rounds_done < self._plan.steps
+        if is_unfinished and saved.clients != self._roster.names:
             raise NoiseplanError(
                 f"{file.path} was made for other clients, and a changed list would move clients into each "
                 "other's turns. Resume with the names that the run started with."
@@ -319,16 +355,31 @@ class PlanStrategy(Strategy):
                     "and scheduler that the run started with."
                 )
         history = self._noise.history_after(0)
+        is_fitting = (saved.noise_history.shape, saved.noise_history.dtype) == (history.shape, history.dtype)
         if (
-            (saved.noise_history.shape, saved.noise_history.dtype) != (history.shape, history.dtype)
+            (is_unfinished and not is_fitting)
             or getattr(saved.gradient, "shape", None) != (history.shape[1:] if saved.rounds_done else None)
             or saved.server.keys() != self._server.state().keys()
         ):
             raise damaged("its parts do not fit its round", file.name)
-        self._sampler = Sampler(self._plan, len(saved.clients), self._noise.randomness, saved.assignment)
-        self._noise.restore(saved.noise_history, saved.rounds_done)
-        self._roster.nodes = saved.nodes
+        self._follow_run(saved, file)
+        if is_unfinished:
+            self._sampler = Sampler(self._plan, len(saved.clients), self._noise.randomness, saved.assignment)
+            self._noise.restore(saved.noise_history, saved.rounds_done)
+            self._roster.nodes = saved.nodes
         self._server.restore(saved.server)
         self._lr_scale = saved.lr_scale  # it belongs with the saved rates, which may be scaled by hand
         if saved.gradient is not None:
             self._apply(saved.rounds_done, saved.gradient)
+
+    def _follow_run(self, saved: Checkpoint, file: CheckpointFile) -> None:
+        """The file is written before each release, so a run is one attempt however often it restarts."""
+        run = saved.run or saved.stamp
+        self._progress = Progress(self._plan, run, is_seeded=self._progress.is_seeded or saved.is_seeded)
+        reached = self._progress.found(run, {run: Attempt(0, saved.rounds_done)}, None)[run].end
+        if reached > saved.rounds_done:
+            raise NoiseplanError(
+                f"{file.path} is an older copy, of round {saved.rounds_done:,}, and its run has reached "
+                f"round {reached:,}. Running those again would spend more than the certificate says. Put the "
+                "latest copy back."
+            )

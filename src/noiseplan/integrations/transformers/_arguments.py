@@ -23,6 +23,7 @@ _REFUSED = {
     "debug": "prints the private records' activations with no noise. Debug on public records, with Trainer",
     "torch_compile": "has no effect, because a private batch runs uncompiled. Remove it",
     "use_liger_kernel": "fuses layers and losses, which hides each record's gradient. Remove it",
+    "packing": "joins records into new rows, so one record would change nearly all of them. Remove it",
 }
 _OWN_LOOP_OPTIMIZERS = ("lomo", "layerwise", "schedule_free")
 
@@ -33,7 +34,7 @@ def held_to(plan: Plan, given: TrainingArguments, epoch_steps: int) -> TrainingA
         raise NoiseplanError(f"args must be TrainingArguments, not {type(given).__name__}.")
     _refuse_uncertified(plan, given)
     for overruled in _overruled(plan, given, epoch_steps):
-        warnings.warn(overruled, stacklevel=3)
+        warnings.warn(overruled, stacklevel=4)
     args = copy(given)
     args.max_steps, args.gradient_accumulation_steps = plan.steps, 1
     args.num_train_epochs = math.ceil(plan.steps / epoch_steps)
@@ -55,7 +56,7 @@ def loader_options(args: TrainingArguments) -> dict[str, Any]:
 
 def _refuse_uncertified(plan: Plan, args: TrainingArguments) -> None:
     for name, reason in _REFUSED.items():
-        if getattr(args, name):
+        if getattr(args, name, None):
             raise NoiseplanError(f"PlanTrainer cannot take {name}: it {reason}.")
     if args.max_steps > 0 and args.max_steps != plan.steps:
         raise NoiseplanError(

@@ -1,16 +1,22 @@
 """What a Trainer's checkpoint folders hold of a plan's run."""
 
+import json
 import os
+import re
 import warnings
+import zipfile
+import zlib
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.files import write_text
+from noiseplan.files import blame, make_folder, read_text, write_text
 from noiseplan.privacy.plan import Plan
+from noiseplan.training.state.saved_run import damaged
 
 FINISHED_NAME = "finished_plan.txt"
 """Holds the plan's fingerprint. After the last step it takes the place of the secret state."""
@@ -36,14 +42,23 @@ def is_finished(folder: str | Path) -> bool:
 
 
 def note_progress(output_dir: str, plan: Plan, step: int) -> None:
-    Path(output_dir).mkdir(parents=True, exist_ok=True)
-    write_text(Path(output_dir, PROGRESS_NAME), f"{plan.fingerprint} {step}")
+    make_folder(Path(output_dir))
+    text = f"{plan.fingerprint} {step}"
+    write_text(Path(output_dir, PROGRESS_NAME), f"{text} {zlib.crc32(text.encode()):08x}")
 
 
 def _progress(output_dir: str | Path, plan: Plan) -> int:
-    file = Path(output_dir, PROGRESS_NAME)
-    fingerprint, _, step = (file.read_text(errors="replace") if file.is_file() else "").strip().partition(" ")
-    return int(step) if fingerprint == plan.fingerprint and step.isdecimal() else 0
+    if not (file := Path(output_dir, PROGRESS_NAME)).is_file():
+        return 0
+    with blame(file):
+        # Release 90e40fb wrote no checksum.
+        found = re.fullmatch(r"(([0-9a-f]{64}) (\d+))(?: ([0-9a-f]{8}))?", read_text(file).strip())
+        if not found or found[4] not in (None, f"{zlib.crc32(found[1].encode()):08x}"):
+            raise NoiseplanError(
+                "It is damaged, and should say how far this folder's run went. Restore it, or delete it: "
+                "any steps that are then taken again are charged again."
+            )
+    return int(found[3]) if found[2] == plan.fingerprint else 0
 
 
 def check_not_repeated(folder: str | None, step: int, output_dir: str, plan: Plan) -> None:
@@ -61,8 +76,8 @@ def check_not_repeated(folder: str | None, step: int, output_dir: str, plan: Pla
             raise NoiseplanError(
                 f"{folder} is at step {step:,}, and its run has reached step {reached:,} of {plan.steps:,}. "
                 "Taking those steps again would spend more than the certificate says. Resume from the latest "
-                "step, or load this checkpoint's model without training. If nothing of the later steps was "
-                f"seen or kept, delete {Path(run, PROGRESS_NAME)}."
+                "step, or load this checkpoint's model without training. To take them again at "
+                f"that cost, delete {Path(run, PROGRESS_NAME)}."
             )
 
 
@@ -91,7 +106,24 @@ def resumable(wanted: str | os.PathLike[str] | bool, output_dir: str, plan: Plan
             f"{folder} lacks {OPTIMIZER_NAME} or {SCHEDULER_NAME}, so the run's place in its plan is lost. "
             "Resume from a checkpoint that has both, saved without save_only_model."
         )
+    for file in filter(_is_broken, sorted(folder.iterdir())):
+        raise damaged(f"{file.name} is truncated or corrupted", f"The checkpoint {folder}")
     return str(folder), step
+
+
+def _is_broken(file: Path) -> bool:
+    """Trainer's own error would name no file, and torch never reads the checksums that it writes."""
+    try:
+        if file.suffix in (".pt", ".pth", ".bin"):
+            with zipfile.ZipFile(file) as archive:
+                return archive.testzip() is not None
+        if file.suffix == ".safetensors":
+            safe_open(file, "pt")
+        if file.suffix == ".json":
+            json.loads(file.read_bytes())
+    except (OSError, ValueError, EOFError, RuntimeError, zlib.error, zipfile.BadZipFile, SafetensorError):
+        return True
+    return False
 
 
 def warn_of_secrets(folder: str) -> None:

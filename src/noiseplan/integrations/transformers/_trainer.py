@@ -8,15 +8,19 @@ step's physical batches from the loader of `make_private`.
 import math
 import warnings
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
+from noiseplan.arguments import CountOrZero, validated
 from noiseplan.errors import NoiseplanError
+from noiseplan.files import make_folder
 from noiseplan.gradients.validation import has_frozen_statistics
 from noiseplan.integrations.transformers._arguments import held_to, loader_options
 from noiseplan.integrations.transformers._checkpoints import (
@@ -28,9 +32,13 @@ from noiseplan.integrations.transformers._checkpoints import (
     resumable,
     warn_of_secrets,
 )
+from noiseplan.integrations.transformers._logs import SafeLogs
+from noiseplan.integrations.transformers._overlap import Overlap
+from noiseplan.privacy import statement
+from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.progress import TRAVELLING_MARKS, Progress
 from noiseplan.training.arguments import NOISE_MEMORY, check_plan
-from noiseplan.training.batches.units import records_in
 from noiseplan.training.clipping import Clipping
 from noiseplan.training.make_private import make_private
 from noiseplan.training.module import PlanModule
@@ -39,16 +47,15 @@ from noiseplan.training.rates import ScaleLr
 from noiseplan.training.state.saved_run import damaged
 from noiseplan.training.validation import dataset_length, trained_parameters
 
-# The stand-ins make the first ones zero. The rest follow the sizes of the private batches.
-_UNLOGGED = ("loss", "grad_norm", "train_loss", "total_flos")
-_UNLOGGED_PREFIXES = ("train_runtime", "train_samples_per", "train_steps_per", "train_mem_")
+_PREPARES_EACH_RECORD_ALONE = ("trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
+"""Trainers that may replace the dataset: without `packing`, they only tokenise and filter it."""
 
 
 class PlanTrainer(Trainer):
     """A `transformers.Trainer` that takes exactly a plan's steps, with its batches, clipping and noise.
 
-    `per_device_train_batch_size` is the most rows that pass through the model at once. Nothing that is
-    measured on the training records is logged. The model is an ordinary one before and after `train()`.
+    `per_device_train_batch_size` is the most rows that pass through the model at once. Only safe keys
+    are logged, and each saved model gets a privacy statement. Outside `train()` the model is ordinary.
 
     Args:
         plan: From `design` or `Plan.load`.
@@ -75,16 +82,17 @@ class PlanTrainer(Trainer):
     optimizer: Any
     _batches: Iterator[Any]
 
+    @validated("plan", "args")
     def __init__(
         self,
-        model: nn.Module | None = None,
+        model: nn.Module | str | None = None,
         args: TrainingArguments | None = None,
         *,
         plan: Plan,
         train_dataset: Any,
         scale_lr: ScaleLr = False,
         clipping: Clipping = "flat",
-        noise_memory: int = NOISE_MEMORY,
+        noise_memory: CountOrZero = NOISE_MEMORY,
         secure: bool = False,
         insecure_seed: int | None = None,
         **kwargs: Any,
@@ -92,6 +100,9 @@ class PlanTrainer(Trainer):
         check_plan(plan)
         self._plan, self._steps_taken = plan, 0
         self._private_model: PlanModule | None = None
+        self._progress: Progress | None = None
+        self._finished_statement: statement.Statement | None = None
+        self._is_evaluating_private = False
         self._privacy_options: dict[str, Any] = {
             "scale_lr": scale_lr,
             "clipping": clipping,
@@ -103,12 +114,23 @@ class PlanTrainer(Trainer):
         self._records: int = getattr(plan.sampling, "records", dataset_length(train_dataset))
         self._epoch_steps = max(1, self._records // plan.sampling.batch_size)
         self._stand_ins: Any = [{}] * self._epoch_steps
-        args = held_to(plan, args or TrainingArguments("tmp_trainer"), self._epoch_steps)
+        args = held_to(plan, TrainingArguments("tmp_trainer") if args is None else args, self._epoch_steps)
+        _check_output(args)
         super().__init__(model=model, args=args, train_dataset=train_dataset, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
             raise NoiseplanError(
                 "PlanTrainer cannot run under DeepSpeed, FSDP or fp16. Remove them from `accelerate config`."
             )
+        is_known = any(kind.__module__ in _PREPARES_EACH_RECORD_ALONE for kind in type(self).__mro__)
+        self._private_records = self.train_dataset if is_known else train_dataset
+        self._check_same_records()
+        self._overlap = Overlap(self.train_dataset)
+        self.callback_handler.on_log = self._safe_logs = SafeLogs(self.callback_handler.on_log)
+        for callback in self.callback_handler.callbacks:
+            if isinstance(
+                callback, JITCheckpointCallback
+            ):  # Trainer would save there, and then take the step.
+                callback.on_step_begin = callback.on_pre_optimizer_step = lambda *_, **__: None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """As in Trainer, but `training_loss` is NaN, and the metrics hold the `epsilon` spent."""
@@ -123,8 +145,12 @@ class PlanTrainer(Trainer):
             )
         self.args = held_to(self._plan, self.args, self._epoch_steps)  # They may have been edited since.
         check_not_repeated(folder, step, str(self.args.output_dir), self._plan)
+        self._check_same_records()
+        self._check_not_steered_by_private_records()
+        _check_output(self.args)
         try:
-            return super().train(folder, *args, **kwargs)._replace(training_loss=math.nan)
+            output = super().train(folder, *args, **kwargs)
+            return output._replace(training_loss=math.nan, metrics=self._safe_logs.safe_part(output.metrics))
         finally:
             if self._private_model:
                 self._steps_taken = max(self.optimizer.steps_taken, self._steps_taken)
@@ -162,28 +188,36 @@ class PlanTrainer(Trainer):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         chosen = self.eval_dataset if eval_dataset is None else eval_dataset
-        chosen = self.eval_dataset[chosen] if isinstance(chosen, str) else chosen
-        if records_in(chosen) is records_in(self.train_dataset):
-            warnings.warn(
-                "This evaluates on the private training records, with no noise, so the certificate does not "
-                "cover its metrics or any choice made from them. Evaluate on public records.",
-                stacklevel=2,
-            )
+        self._screen_evaluated(self.eval_dataset[chosen] if isinstance(chosen, str) else chosen)
         return super().get_eval_dataloader(eval_dataset)
 
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        self._screen_evaluated(test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
+        self._safe_logs.allow(None if self._is_evaluating_private else output.metrics, metric_key_prefix)
+        return output
+
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if "train_loss" in logs and self._plan.delta and self._private_model:
-            is_spent = self.state.global_step == self._plan.steps
-            logs["epsilon"] = self._plan.epsilon if is_spent else self.optimizer.epsilon_spent()
-        # In place, because train() returns the last of them.
-        for key in [key for key in logs if key in _UNLOGGED or key.startswith(_UNLOGGED_PREFIXES)]:
-            del logs[key]
+        if "train_loss" in logs and self._plan.delta and (spent := self._statement()):
+            logs["epsilon"] = spent.epsilon
+        given = set(logs)
         super().log(logs, *args, **kwargs)
+        for key in logs.keys() - given - self._safe_logs.safe_part(logs).keys():
+            del logs[key]  # `evaluate` returns this dict, with whatever another trainer has added to it.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not _internal_call:
             warn_of_secrets(str(output_dir or self.args.output_dir))
+        if not _internal_call and self._progress:
+            self._note_progress()
         super().save_model(output_dir, _internal_call)
+
+    def save_state(self) -> None:
+        self._safe_logs.screen(self.state)
+        super().save_state()
 
     def hyperparameter_search(self, *_: Any, **__: Any) -> NoReturn:
         raise NoiseplanError(
@@ -211,7 +245,18 @@ class PlanTrainer(Trainer):
             **self._privacy_options,
         )
         self.callback_handler.optimizer = self.optimizer
-        if not (resume_from_checkpoint and is_finished(resume_from_checkpoint)):
+        self._progress, self._safe_logs.screened = self.optimizer.progress, len(self.state.log_history)
+        self.optimizer.progress.travel_with(self.args.output_dir)
+        if resume_from_checkpoint and is_finished(resume_from_checkpoint):
+            self.optimizer.progress.attempts["earlier"] = Attempt(0, self._plan.steps)
+            saved = Path(resume_from_checkpoint, statement.NAME)
+            self._finished_statement = statement.load(saved) if saved.exists() else None
+        else:
+            if (
+                resume_from_checkpoint
+                and (run := Path(resume_from_checkpoint).parent / TRAVELLING_MARKS).is_dir()
+            ):
+                self.optimizer.progress.travel_with(run.parent)
             self._load_optimizer_and_scheduler(resume_from_checkpoint)
             if self.optimizer.steps_taken != self.state.global_step:
                 raise damaged("its optimizer and its trainer_state.json are at different steps")
@@ -242,8 +287,51 @@ class PlanTrainer(Trainer):
         return super()._finalize_training(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._safe_logs.screen(self.state)
         super()._save_checkpoint(*args, **kwargs)
         self._note_progress()
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        super()._save(output_dir, *args, **kwargs)
+        self._save_statement(output_dir or self.args.output_dir)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        self._save_statement(self.args.output_dir)  # Trainer copies the model there, and uploads that folder.
+        super()._push_from_checkpoint(checkpoint_folder)
+
+    def _statement(self) -> statement.Statement | None:
+        """None before `train()`, when nothing is known of the weights."""
+        return self._finished_statement or (
+            statement.statement_of(self._progress) if self._progress else None
+        )
+
+    def _save_statement(self, folder: Any) -> None:
+        if self.args.should_save and (spent := self._statement()):
+            statement.save(spent, Path(folder, statement.NAME))
+
+    def _check_same_records(self) -> None:
+        if self.train_dataset is not self._private_records:
+            raise NoiseplanError(
+                "train_dataset was replaced after PlanTrainer got it. If the new rows mix records, as "
+                "packing does, the certificate does not hold. Prepare each record alone, beforehand."
+            )
+
+    def _check_not_steered_by_private_records(self) -> None:
+        sets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        if self.args.metric_for_best_model and any(self._overlap.of(each) == "certain" for each in sets):
+            raise NoiseplanError(
+                "eval_dataset holds the private training records, so the best model would be chosen by a "
+                "metric with no noise. Evaluate on public records."
+            )
+
+    def _screen_evaluated(self, dataset: Any) -> None:
+        self._is_evaluating_private = (overlap := self._overlap.of(dataset)) == "certain"
+        if overlap:
+            warnings.warn(
+                "This evaluates on the private training records, with no noise, so the certificate does not "
+                "cover its metrics or any choice made from them. Evaluate on public records.",
+                stacklevel=3,
+            )
 
     def _note_progress(self) -> None:
         if self.args.should_save:
@@ -256,3 +344,9 @@ class PlanTrainer(Trainer):
             super()._save_optimizer_and_scheduler(output_dir)
         elif self.args.should_save:
             mark_finished(output_dir, self._plan)
+
+
+def _check_output(args: TrainingArguments) -> None:
+    if args.should_save:
+        make_folder(Path(args.output_dir))
+        statement.check_replaceable(Path(args.output_dir, statement.NAME))

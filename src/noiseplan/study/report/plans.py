@@ -9,6 +9,7 @@ from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.geometry import ShapedLayer
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Sampling
+from noiseplan.privacy.statement import Statement
 from noiseplan.study.report.attacks import attack_json
 
 _CHANGES = {
@@ -53,7 +54,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
     }
 
 
-def guarantee(certificate: Certificate) -> str:
+def guarantee(certificate: Certificate | Statement) -> str:
     claims = []
     if certificate.epsilon is not None:
         claims.append(f"epsilon {round_up(certificate.epsilon)} at delta {certificate.delta}")
@@ -62,15 +63,19 @@ def guarantee(certificate: Certificate) -> str:
     return " and ".join(claims)
 
 
-def certificate_rows(certificate: Certificate, steps: int, unit: str) -> list[tuple[str, str]]:
+def meaning(certificate: Certificate | Statement, unit: str) -> str:
     change = _CHANGES[certificate.adjacency].format(unit=unit)
-    meaning = f"It limits what {change} can change ({certificate.adjacency} adjacency)"
+    words = f"It limits what {change} can change ({certificate.adjacency} adjacency)"
     if certificate.epsilon is not None:
-        meaning += ": no outcome becomes more than exp(epsilon) times as likely, plus delta"
+        words += ": no outcome becomes more than exp(epsilon) times as likely, plus delta"
+    return f"{words}."
+
+
+def certificate_rows(certificate: Certificate, steps: int, unit: str) -> list[tuple[str, str]]:
     extent = "its 1 step" if steps == 1 else f"all {steps:,} steps"
     return [
         ("Certificate", f"{guarantee(certificate)}, for {extent}"),
-        ("Meaning", f"{meaning}."),
+        ("Meaning", meaning(certificate, unit)),
         ("Bound", f"{certificate.bound}: {_BOUNDS[certificate.bound].format(unit=unit)}."),
     ]
 
@@ -82,11 +87,12 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     )
     noise += f", correlated over {plan.bands:,} bands" if plan.bands > 1 else ", independent between steps"
     clip = f"{'smooth ' if plan.smooth_clip else ''}clip {plan.clip:g}"
+    earlier = f", with the {len(plan.earlier):,} earlier runs that chose this plan" if plan.earlier else ""
     return [
         ("Noise", noise),
         ("Training", f"{plan.sampling.summary(plan.privacy_unit)}; {clip}; {plan.loss_reduction} loss"),
         *geometry_rows(plan),
-        ("Budget", str(plan.budget)),
+        ("Budget", f"{plan.budget}{earlier}"),
         *_design_rows(plan),
     ]
 

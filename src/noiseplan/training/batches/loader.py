@@ -9,12 +9,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.progress import Progress
 from noiseplan.training.batches.cursor import Cursor, Ticket
 from noiseplan.training.batches.parts import Cut
 from noiseplan.training.batches.reading import Reader, Request
 from noiseplan.training.batches.units import units_within
-from noiseplan.training.lightning import Fit
+from noiseplan.training.lightning.checkpoints import guard_checkpoints, refuse_searches
+from noiseplan.training.lightning.fit import Fit
+from noiseplan.training.lightning.logs import guard_logs
 from noiseplan.training.ranks import Ranks
 from noiseplan.training.recorder import Recorder
 
@@ -49,15 +51,16 @@ class PlanLoader:
     def __init__(
         self,
         reader: Reader,
-        plan: Plan,
+        progress: Progress,
         cursor: Cursor,
         recorder: Recorder,
         ranks: Ranks,
         max_rows: int | None,
     ) -> None:
-        self.dataset, self._reader, self._cut = reader.dataset, reader, Cut(max_rows)
-        self._plan, self._cursor, self._recorder, self._ranks = plan, cursor, recorder, ranks
-        sampling = plan.sampling
+        self.dataset, self._reader, self._progress = reader.dataset, reader, progress
+        self._plan, self._cursor, self._recorder, self._ranks = progress.plan, cursor, recorder, ranks
+        sampling = self._plan.sampling
+        self._cut = Cut.within(max_rows, sampling, ranks.count)
         self.epoch_steps: int = getattr(sampling, "records", cursor.sampler.records) // sampling.batch_size
         self.loop_steps: int | None = None
         """For code that loops over the loader once an epoch: each loop then ends at a multiple of this."""
@@ -95,8 +98,15 @@ class PlanLoader:
 
     def split_above(self, max_rows: int) -> None:
         """Sets max_physical_batch_size."""
-        if (units := units_within(max_rows, self.dataset)) != self._cut.max_rows:
-            self._recut(Cut(units))
+        cut = Cut.within(units_within(max_rows, self.dataset), self._plan.sampling, self._ranks.count)
+        if cut == self._cut:
+            return
+        if self._cursor.part:
+            raise NoiseplanError(
+                "The physical batches cannot change in the middle of a step. Finish the step first."
+            )
+        self._cut = cut
+        self._cursor.restores += 1  # Parts that were cut the old way would overlap the new ones.
 
     @property
     def batch_sampler(self) -> NoReturn:
@@ -119,21 +129,7 @@ class PlanLoader:
         return range(start, self._next_multiple(start, period))
 
     def _length(self, steps: range, fit: Fit | None) -> int:
-        return len(steps) * (self._counted_parts() if fit else 1)
-
-    def _counted_parts(self) -> int:
-        self._recut(self._cut.counted(self._plan.sampling, self._ranks.count))
-        return self._cut.count or 1
-
-    def _recut(self, cut: Cut) -> None:
-        if cut == self._cut:
-            return
-        if self._cursor.part:
-            raise NoiseplanError(
-                "The physical batches cannot change in the middle of a step. Finish the step first."
-            )
-        self._cut = cut
-        self._cursor.restores += 1  # Parts that were cut the old way would overlap the new ones.
+        return len(steps) * (self._cut.count if fit else 1)
 
     def _batches(self, steps: range | None = None) -> Iterator[Any]:
         cursor, recorder, fit = self._cursor, self._recorder, Fit.running()
@@ -144,9 +140,11 @@ class PlanLoader:
                 fit.finish()
             return
         if fit:
-            parts = self._counted_parts()
+            refuse_searches()
+            parts = self._cut.count
             fit.check(self._plan.steps * parts, len(steps) * parts)
-            fit.warn_of_secrets()
+            guard_checkpoints(fit.trainer, self._progress)
+            guard_logs(fit.trainer)
             fit.count_from((cursor.step - steps.start) * parts + cursor.part)
         seed = recorder.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
         for ticket, batch, layout in self._reader.read(self._requests(steps.stop), seed):

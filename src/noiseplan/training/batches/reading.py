@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, default_collate
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.sampling.base import Indices
 from noiseplan.training.batches.collation import Collate, Collator, Layout, stacked_layout
 from noiseplan.training.batches.cursor import Ticket
@@ -37,9 +36,6 @@ class Reader:
         randomness: Randomness,
         **options: Any,
     ) -> None:
-        checks.count("num_workers", options["num_workers"], least=0)
-        if options["prefetch_factor"] is not None:
-            checks.count("prefetch_factor", options["prefetch_factor"])
         if options["timeout"] and not options["num_workers"]:
             raise NoiseplanError("timeout is a limit on workers. Pass num_workers too, or leave it out.")
         self.dataset, self._randomness, self._requests = dataset, randomness, _Requests()

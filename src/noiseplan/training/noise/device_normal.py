@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ROUNDS = 8
+from noiseplan.training.noise.randomness import ROUNDS
+
 BLOCK_WORDS = 16
 
 

@@ -3,7 +3,6 @@
 import hashlib
 import secrets
 from dataclasses import dataclass, field
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -12,16 +11,22 @@ from randomgen import ChaCha
 
 from noiseplan.errors import NoiseplanError
 
+ROUNDS = 8
+"""Of ChaCha, on every device."""
+
 
 @dataclass(frozen=True)
 class Randomness:
-    """Independent NumPy streams under one 256-bit key (torch's CPU generator keeps only 32 bits of a seed).
+    """Independent ChaCha streams under one 256-bit key. torch's own generators are not cryptographic.
 
     The key is never saved: a resumed run that repeated its noise on other gradients would expose them.
     """
 
     key: bytes = field(repr=False)
     secure: bool
+    is_seeded: bool = False
+    attempt: str = field(default_factory=lambda: secrets.token_hex(12), compare=False)
+    """Names this start of the run. It is new under a seed too, and travels between ranks with the key."""
 
     @classmethod
     def create(cls, *, secure: bool, insecure_seed: int | None) -> "Randomness":
@@ -29,19 +34,14 @@ class Randomness:
             return cls(secrets.token_bytes(32), secure)
         if secure:
             raise NoiseplanError("secure=True and insecure_seed contradict each other. Pass only one.")
-        if isinstance(insecure_seed, bool) or not isinstance(insecure_seed, Integral):
-            raise NoiseplanError(f"insecure_seed must be an integer or None, not {insecure_seed!r}.")
-        return cls(hashlib.sha256(str(insecure_seed).encode()).digest(), secure=False)
+        return cls(hashlib.sha256(str(insecure_seed).encode()).digest(), secure=False, is_seeded=True)
 
     def seed(self, purpose: str, step: int = 0) -> int:
         """256 bits that tell nothing of the key, or of any other purpose's or step's."""
         return int.from_bytes(hashlib.blake2s(f"{purpose} {step}".encode(), key=self.key).digest())
 
     def stream(self, purpose: str, step: int = 0) -> np.random.Generator:
-        seed = self.seed(purpose, step)
-        if self.secure:
-            return np.random.Generator(ChaCha(key=seed, rounds=20))
-        return np.random.Generator(np.random.PCG64DXSM(seed))
+        return np.random.Generator(ChaCha(key=self.seed(purpose, step), rounds=20 if self.secure else ROUNDS))
 
     def normal(self, step: int, size: int, dtype: Any, purpose: str = "noise") -> NDArray[np.floating]:
         """The standard normal vector z of one step."""

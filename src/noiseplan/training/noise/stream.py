@@ -89,7 +89,7 @@ class NoiseStream:
         return self._normal("moments", step, len(like), like.device)
 
     def drawing(self, device: torch.device) -> Drawing:
-        """NumPy is the faster on the host, and alone has the secure generator."""
+        """NumPy is the faster on the host, and alone has the draws of `secure=True`."""
         if device == HOST or self.randomness.secure or not works_on(device):
             return Drawing(HOST_CHUNK, is_on_device=False)
         return Drawing(DEVICE_CHUNK, is_on_device=True)

@@ -1,27 +1,77 @@
 """The plan's entry in an optimizer's state_dict: only what torch.load(weights_only=True) accepts."""
 
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
-from noiseplan.training.state.saved_run import SavedRun
+from noiseplan.privacy.attempts import Attempt
+from noiseplan.training.state.saved_run import SavedRun, check_version, damaged
 from noiseplan.training.state.signature import Signature
 
 KEY = "noiseplan"
-VERSION = 2
+VERSION = 3
+_ADDED_IN_3 = {"checksum", "attempts", "run", "saver", "lr_scale", "is_seeded"}
 
 
 class Checkpoint(SavedRun):
     steps_taken: NonNegativeInt
-    records: int
     sizes: list[int]
     """Of the trained parameters, in the optimizer's order, which is the order of the history's columns."""
-    assignment: Tensor
-    noise_history: Tensor
-    signature: Signature | None = Field(default=None, strict=False)
-    """Of the records and their order. Format 1 has none."""
     geometry: list[dict[str, Tensor | float | None]] = Field(default_factory=list)
     """What each shaped layer has learned. It comes from releases alone."""
     input_size: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """What the first step measured, in a run at the advised rate."""
+    lr_scale: float | None = Field(default=None, gt=0, allow_inf_nan=False)
+    """What each update multiplies the saved rates by, or None at the advised rate."""
     advised_factor: float | None = Field(default=None, gt=0, allow_inf_nan=False)
-    """What `scale_lr="advised"` multiplies the saved rates by."""
+    """What `scale_lr="advised"` multiplies them by."""
+    is_seeded: bool = False
+    attempts: dict[str, Attempt] = Field(default_factory=dict)
+
+    # A finished run has none of the rest. The last four are secret.
+    run: str | None = Field(default=None, pattern="^[0-9a-f]+$")
+    saver: str | None = None
+    """The attempt that saved it."""
+    records: int | None = None
+    assignment: Tensor | None = None
+    noise_history: Tensor | None = None
+    signature: Signature | None = Field(default=None, strict=False)
+    """Of the records and their order. Format 1 has none."""
+
+    def sealed(self) -> dict[str, Any]:
+        content = self.model_dump(exclude_unset=True)
+        content["attempts"] = {name: list(span) for name, span in self.attempts.items()}
+        return content | {"checksum": _checksum(content)}
+
+    @classmethod
+    def opened(cls, entry: Mapping[str, Any]) -> Self:
+        """Gives an earlier format the one attempt that it knows of, and a name that is the same each time."""
+        content = {key: value for key, value in entry.items() if key != "checksum"}
+        is_earlier = content.get("version") in (1, 2) and not _ADDED_IN_3 & entry.keys()
+        if is_earlier:
+            saved = cls.read(content, VERSION)
+            known = {"attempts": {"earlier": Attempt(0, saved.steps_taken)}, "run": _checksum(content)[:24]}
+            return saved.model_copy(update=known)
+        check_version(content.get("version"), VERSION)
+        if entry.get("checksum") != _checksum(content):
+            raise damaged("its checksum does not match")
+        spans = {name: Attempt(*span) for name, span in content["attempts"].items()}
+        return cls.read(content | {"attempts": spans}, VERSION)
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    def summary(value: object) -> object:
+        if not isinstance(value, Tensor):
+            return repr(value)
+        data: Any = (
+            value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy() if value.numel() else b""
+        )
+        return str(value.dtype), list(value.shape), zlib.crc32(data)
+
+    return hashlib.sha256(json.dumps(content, default=summary, sort_keys=True).encode()).hexdigest()

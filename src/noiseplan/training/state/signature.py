@@ -102,7 +102,7 @@ def _read_sample(dataset: Any) -> Summary:
     reader = _Reader()
     with repeating_draws():  # so that augmentations repeat
         for index in np.random.RandomState(0).permutation(len(dataset))[:MAX_RECORDS].tolist():
-            for values in _arrays_in(dataset[index]):
+            for values in arrays_in(dataset[index]):
                 reader.add(values[None])
             if reader.bytes_read > MAX_BYTES:
                 break
@@ -119,7 +119,7 @@ def _read_whole(dataset: Any) -> Summary:
     return reader.summary()
 
 
-def _arrays_in(record: Any) -> Iterator[np.ndarray]:
+def arrays_in(record: Any) -> Iterator[np.ndarray]:
     if isinstance(record, Tensor):
         yield _as_array(record)
     elif isinstance(record, str | bytes):
@@ -128,14 +128,14 @@ def _arrays_in(record: Any) -> Iterator[np.ndarray]:
         if (values := np.asarray(record)).dtype.kind != "O":
             yield values
     elif isinstance(record, list | tuple) and record and {type(x) for x in record} in ({int}, {float}):
-        yield from _arrays_in(np.asarray(record))
+        yield from arrays_in(np.asarray(record))
     elif isinstance(record, list | tuple):
         for field in record:
-            yield from _arrays_in(field)
+            yield from arrays_in(field)
     elif isinstance(record, Mapping):
-        yield from _arrays_in([record[key] for key in sorted(record, key=str)])
+        yield from arrays_in([record[key] for key in sorted(record, key=str)])
     elif is_dataclass(record):
-        yield from _arrays_in([getattr(record, name) for name in record.__dataclass_fields__])
+        yield from arrays_in([getattr(record, name) for name in record.__dataclass_fields__])
 
 
 def _as_array(tensor: Tensor) -> np.ndarray:

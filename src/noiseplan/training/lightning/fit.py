@@ -1,16 +1,13 @@
 """Keeps Lightning's count of batches and epochs in step with the plan's.
 
-`Trainer.fit` ends an epoch after `len(loader)` batches, and tells its loader nothing. So the loader looks for
-it among its callers, which also works behind a wrapper. Lightning is never imported.
+`Trainer.fit` ends an epoch after `len(loader)` batches, and must know that length before it starts.
 """
 
-import inspect
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,14 +15,11 @@ import torch
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.state import State
+from noiseplan.training.lightning.callers import caller_in
 from noiseplan.training.loop import watch
 
 if TYPE_CHECKING:
     from noiseplan.training.recorder import Recorder
-
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
-_FIT_LOOPS = {f"{package}.loops.fit_loop" for package in _PACKAGES}
-_HOOK_CALLERS = {f"{package}.trainer.call" for package in _PACKAGES}
 
 
 @dataclass(frozen=True)
@@ -35,12 +29,8 @@ class Fit:
     @classmethod
     def running(cls) -> "Fit | None":
         """None in the user's own hooks too, which may design a plan or loop over another loader."""
-        frame = inspect.currentframe()
-        while frame and (module := frame.f_globals.get("__name__")) not in _HOOK_CALLERS:
-            if module in _FIT_LOOPS:
-                return cls(frame.f_locals["self"].trainer)
-            frame = frame.f_back
-        return None
+        frame = caller_in("loops.fit_loop")
+        return cls(frame.f_locals["self"].trainer) if frame else None
 
     def loop_steps(self, steps: int, epoch_steps: int) -> int:
         """An epoch, unless `max_epochs` of those would not reach the end of the plan."""
@@ -55,6 +45,11 @@ class Fit:
                 "The plan fixes the batch of each step. In place of accumulate_grad_batches, pass "
                 "max_physical_batch_size to make_private."
             )
+        if trainer.gradient_clip_val:
+            warnings.warn(
+                "gradient_clip_val is ignored: each record is clipped to the plan's clip. Leave it out.",
+                stacklevel=1,
+            )
         if 0 <= trainer.max_steps < batches or trainer.num_training_batches < loop_batches:
             warnings.warn(
                 f"Lightning may stop before the end of the plan, which has {batches:,} physical batches. "
@@ -62,19 +57,6 @@ class Fit:
                 "length each time.",
                 stacklevel=1,
             )
-
-    def warn_of_secrets(self) -> None:
-        """By default Lightning saves the optimizer's state beside its logs, which people share."""
-        for saver in self.trainer.checkpoint_callbacks:
-            folder = Path(getattr(saver, "dirpath", None) or "")
-            is_default = folder.name == "checkpoints" and folder.is_relative_to(self.trainer.log_dir or "")
-            if is_default and not saver.save_weights_only:
-                warnings.warn(
-                    f"Lightning saves checkpoints with its logs, in {folder}. They hold the optimizer's "
-                    "state, which is as secret as the data. Give ModelCheckpoint a dirpath that you guard, "
-                    "or save_weights_only=True, or pass enable_checkpointing=False.",
-                    stacklevel=1,
-                )
 
     def reopen_epoch(self, epoch: int) -> None:
         """A fit that stopped early has counted its unfinished epoch, and would resume one epoch short."""

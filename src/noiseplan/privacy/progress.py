@@ -1,0 +1,194 @@
+"""Counts every step that a run releases, across checkpoints, crashes and restarts. All loops share it."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.files import blame, make_folder, read_text
+from noiseplan.privacy import checks, marks, sealed
+from noiseplan.privacy.accounting import bounds
+from noiseplan.privacy.attempts import Attempt, repeated_steps, run_of
+from noiseplan.privacy.certificate import Certificate, certify_runs, runs_of
+from noiseplan.privacy.marks import Mark
+from noiseplan.privacy.plan import Plan
+
+TRAVELLING_MARKS = ".noiseplan"
+
+
+class Progress:
+    """`attempt` is a fresh random name, which all ranks share. A run goes by its first attempt's name."""
+
+    def __init__(self, plan: Plan, attempt: str, *, is_seeded: bool = False) -> None:
+        self.plan, self.run, self.attempt, self.is_seeded = plan, attempt, attempt, is_seeded
+        self.attempts, self._has_warned = {attempt: Attempt(0, 0)}, False
+        self._folders = [marks.folder_of(plan.fingerprint)]
+        self._marked: list[Path] | None = None
+        """The marks that are kept up to date. A run that was never saved cannot be replayed, and has none."""
+
+    @property
+    def is_finished(self) -> bool:
+        return self.attempts[self.attempt].end == self.plan.steps
+
+    def travel_with(self, folder: str | Path) -> None:
+        """Keeps a copy of the mark beside the checkpoints, for a resume on another machine."""
+        if (own := Path(folder, TRAVELLING_MARKS).absolute()) not in self._folders:
+            self._folders.append(own)
+            if self._marked is not None:
+                self.start_marking()
+
+    def start_marking(self) -> None:
+        """Call it before a checkpoint is saved. Where no mark can be made, a resume will assume the worst."""
+        if self.is_finished:
+            return
+        marked, failure = [], None
+        for path in self._paths():
+            try:
+                self._write(path)
+                marked.append(path)
+            except NoiseplanError as error:
+                if path.is_file():  # Left behind, it would pass for the truth.
+                    raise
+                failure = error
+        if not marked and self._marked is None:
+            warnings.warn(
+                f"{failure} So this run's progress is not recorded, and a resume will count all its later "
+                f"steps as taken. Set {marks.HOME} to a folder that lasts and can be written.",
+                stacklevel=3,
+            )
+        self._marked = marked
+
+    def reach(self, steps: int) -> None:
+        """Call it before anything is released of the last of so many steps. If it fails, release nothing."""
+        self.attempts[self.attempt] = self.attempts[self.attempt]._replace(end=steps)
+        for path in self._marked or []:
+            self._write(path)
+        if self.is_finished and len(self.attempts) == 1:  # A missing mark means the same as this one.
+            for path in set(self._marked or []) & set(self._paths()[1:]):
+                with suppress(OSError):
+                    path.unlink()
+                    path.parent.rmdir()
+
+    def found(self, run: str, known: Mapping[str, Attempt], saver: str | None) -> dict[str, Attempt]:
+        """All the attempts of a run, given those in a checkpoint that was saved at the end of `saver`'s.
+
+        `saver` is None if there never was a mark to find: the run had ended, or its release kept none.
+        """
+        if saver == self.attempt:
+            return self.attempts
+        marked = self._read(run)
+        if saver and (saver not in marked or marked[saver].end < known[saver].end):
+            marked[saver] = known[saver]._replace(end=self.assumed_end(run, known[saver].end))
+        return _merged(known, marked)
+
+    def resume(self, run: str, found: Mapping[str, Attempt], step: int) -> None:
+        """Makes this attempt, which has released nothing yet, go on from `step` of that run."""
+        if found is self.attempts:
+            return
+        self.run, self.attempts = run, {**found, self.attempt: Attempt(step, step)}
+        self._marked = None
+        self.start_marking()
+        if (reached := max(end for _, end in self.attempts.values())) > step and not self._has_warned:
+            self._has_warned = True
+            total = self._certificate([*self.attempts.values(), Attempt(step, self.plan.steps)], None)
+            warnings.warn(
+                f"This state is of step {step:,}, and its run counts as having reached step {reached:,}. "
+                f"Steps that are taken again are charged again: going on to the end spends {_amount(total)}, "
+                f"where the plan says {_amount(self.plan.certificate)}. Use a later checkpoint if you can.",
+                stacklevel=3,
+            )
+
+    def all_attempts(self) -> list[Attempt]:
+        """With those that other processes have made since."""
+        for path in self._marked or []:
+            self._learn_from(path)
+        return list(self.attempts.values())
+
+    def certificate(self, delta: float | None = None) -> Certificate:
+        """For the plan's earlier runs, its selection, and every step that was taken."""
+        return self._certificate(self.all_attempts(), delta)
+
+    def epsilon(self, delta: float | None) -> float:
+        if (epsilon := self.certificate(delta).epsilon) is None:
+            raise NoiseplanError("This plan's budget is in rho and has no delta. Call epsilon_spent(delta).")
+        return epsilon
+
+    def _certificate(self, attempts: list[Attempt], delta: float | None) -> Certificate:
+        plan, whole = self.plan, self.plan.certificate
+        delta = plan.delta if delta is None else checks.delta(delta)
+        reached, is_within = max(end for _, end in attempts), not repeated_steps(attempts)
+        if is_within and (reached, delta) == (plan.steps, plan.delta):
+            return whole
+        if not reached and not plan.earlier:
+            rho = plan.budget.selection_rho
+            epsilon = delta and (bounds.zcdp_epsilon(rho, delta) if rho else 0.0)
+            return Certificate(epsilon, delta, whole.rho and rho, "zcdp", whole.adjacency, whole.assumptions)
+        *earlier, planned = runs_of(whole)
+        spent = certify_runs([*earlier, run_of(planned, attempts)], delta)
+        # Both are upper bounds, and a numerical one for part of the run can be the looser.
+        is_looser = is_within and delta == plan.delta and (spent.epsilon or 0) > (whole.epsilon or 0)
+        return whole if is_looser else spent
+
+    def _paths(self, run: str | None = None) -> list[Path]:
+        return [folder / f"{run or self.run}.json" for folder in self._folders]
+
+    def _learn_from(self, path: Path) -> None:
+        with suppress(NoiseplanError):  # This process knows what the file held when it was last intact.
+            self.attempts = _merged(self.attempts, sealed.read(Mark, path).attempts)
+
+    def _write(self, path: Path) -> None:
+        self._learn_from(path)
+        make_folder(path.parent)
+        sealed.write(path, Mark(attempts=self.attempts))
+
+    def _read(self, run: str) -> dict[str, Attempt]:
+        """A damaged mark is refused unless its copy is intact."""
+        intact, failure = [], None
+        for path in filter(Path.is_file, self._paths(run)):
+            try:
+                with blame(path):
+                    intact.append(sealed.read(Mark, path).attempts)
+            except NoiseplanError as error:
+                failure = error
+        if failure and not intact:
+            raise NoiseplanError(
+                f"{failure} It records how far this run went. Restore it, or delete it to count all the "
+                "steps after this checkpoint as taken once already."
+            )
+        return _merged(*intact)
+
+    def assumed_end(self, run: str, step: int) -> int:
+        """Of an attempt that left no mark here."""
+        path = self._paths(run)[0]
+        if not (stated := path.with_suffix(".reached")).is_file():
+            warnings.warn(
+                f"{path} should record how far this run went after this checkpoint, and is missing or out of "
+                "date, so the run counts as having gone on to its end. To avoid that, copy that file from "
+                f"the machine that saved the checkpoint, or write the last step taken in {stated}, and "
+                f"then load again. Set {marks.HOME} to a lasting folder that all your machines share.",
+                stacklevel=4,
+            )
+            return self.plan.steps
+        with blame(stated):
+            if (
+                not (text := read_text(stated).strip()).isdecimal()
+                or not step <= int(text) <= self.plan.steps
+            ):
+                raise NoiseplanError(f"It must hold one whole number from {step} to {self.plan.steps}.")
+        return int(text)
+
+
+def _merged(*lists: Mapping[str, Attempt]) -> dict[str, Attempt]:
+    """The widest account of each attempt."""
+    found: dict[str, Attempt] = {}
+    for name, (start, end) in (item for each in lists for item in each.items()):
+        before = found.get(name, Attempt(start, end))
+        found[name] = Attempt(min(start, before.start), max(end, before.end))
+    return found
+
+
+def _amount(certificate: Certificate) -> str:
+    return (
+        f"rho {certificate.rho:.4g}" if certificate.epsilon is None else f"epsilon {certificate.epsilon:.4g}"
+    )

@@ -1,0 +1,86 @@
+"""The short account of a model's privacy that is saved beside it. It holds nothing of the records."""
+
+from pathlib import Path
+from typing import Literal
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.files import blame, make_folder
+from noiseplan.privacy import sealed
+from noiseplan.privacy.assumptions import OMITTED_TUNING, PrivacyUnit
+from noiseplan.privacy.attempts import repeated_steps
+from noiseplan.privacy.certificate import runs_of
+from noiseplan.privacy.notes import Record
+from noiseplan.privacy.progress import Progress
+
+NAME = "privacy.json"
+FORMAT = "noiseplan statement"
+
+
+class Statement(Record):
+    format: Literal["noiseplan statement"] = "noiseplan statement"
+    version: Literal[1] = 1
+    epsilon: float | None
+    delta: float | None
+    rho: float | None
+    privacy_unit: PrivacyUnit
+    adjacency: Literal["add-remove", "zero-out", "replace-one"]
+    steps_taken: int
+    """A step that was taken twice counts twice."""
+    steps_repeated: int
+    steps_planned: int
+    earlier_runs: int
+    """That chose the plan's settings, and are included in the guarantee."""
+    plan: str
+    """The plan's fingerprint."""
+    assumptions: list[str]
+    not_covered: list[str]
+
+
+def statement_of(progress: Progress) -> Statement:
+    plan, spent, attempts = progress.plan, progress.certificate(), progress.all_attempts()
+    unit = plan.privacy_unit
+    not_covered = [
+        "The starting weights, and whatever data trained them.",
+        f"Other runs on the same {unit}s, and choices or preprocessing that read them.",
+        f"Losses, metrics and counts measured on private {unit}s, and checkpoints of an unfinished run.",
+    ]
+    if unit == "record":
+        not_covered.append("A person with several records, who has a weaker guarantee.")
+    if runs_of(plan.certificate)[-1].omitted_runs:
+        not_covered.insert(0, OMITTED_TUNING)
+    if progress.is_seeded:
+        not_covered.insert(
+            0, "The run had an insecure_seed: anyone who knows or guesses it can undo the noise."
+        )
+    return Statement(
+        epsilon=spent.epsilon,
+        delta=spent.delta,
+        rho=spent.rho,
+        privacy_unit=unit,
+        adjacency=spent.adjacency,  # type: ignore[arg-type]
+        steps_taken=sum(end - start for start, end in attempts),
+        steps_repeated=repeated_steps(attempts),
+        steps_planned=plan.steps,
+        earlier_runs=len(plan.earlier),
+        plan=plan.fingerprint,
+        assumptions=list(spent.assumptions),
+        not_covered=not_covered,
+    )
+
+
+def check_replaceable(path: Path) -> None:
+    if path.exists() and not (path.is_file() and FORMAT.encode() in path.read_bytes()):
+        raise NoiseplanError(
+            f"{path} is no privacy statement, and would be lost. Move it, or save elsewhere."
+        )
+
+
+def save(statement: Statement, path: Path) -> None:
+    check_replaceable(path)
+    make_folder(path.parent)
+    sealed.write(path, statement)
+
+
+def load(path: Path) -> Statement:
+    with blame(path):
+        return sealed.read(Statement, path)

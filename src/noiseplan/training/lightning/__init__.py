@@ -1,0 +1,1 @@
+"""Runs a plan under Lightning, which is never imported."""

@@ -1,0 +1,124 @@
+"""Saves a PyTorch run's place in its plan, and goes on from it."""
+
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.input_scale import InputScale
+from noiseplan.privacy.progress import Progress
+from noiseplan.training.batches.cursor import Cursor
+from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.clipping import Clipper
+from noiseplan.training.noise.stream import NoiseStream
+from noiseplan.training.rates import RateFactor
+from noiseplan.training.shaping import read_whiteners, saved_whiteners
+from noiseplan.training.state.checkpoint import VERSION, Checkpoint
+from noiseplan.training.state.saved_run import check_position, damaged
+from noiseplan.training.state.signature import Signature
+
+
+@dataclass
+class RunState:
+    """All that a run holds, beside the model and the user's optimizer."""
+
+    progress: Progress
+    cursor: Cursor
+    clipper: Clipper
+    noise: NoiseStream
+    factor: RateFactor
+    signature: Callable[[], Signature]
+    input_scale: Callable[[], InputScale | None]
+    """Builds one, for a checkpoint from a run at the advised rate."""
+    resumed_from: int = 0
+    """Equal on ranks that loaded the same checkpoint."""
+
+    def save(self) -> dict[str, Any]:
+        progress, sampler, scale = self.progress, self.cursor.sampler, self.clipper.input_scale
+        progress.start_marking()
+        if progress.is_finished:
+            taken = sorted(span for span in progress.all_attempts() if span.end > span.start)
+            rest: dict[str, Any] = {"attempts": {str(number): span for number, span in enumerate(taken)}}
+        else:
+            rest = {
+                "attempts": progress.attempts,
+                "run": progress.run,
+                "saver": progress.attempt,
+                "records": sampler.records,
+                "assignment": torch.tensor(sampler.assignment, device="cpu"),
+                "noise_history": self.noise.history_after(self.cursor.step).to("cpu", copy=True),
+                "signature": self.signature(),
+            }
+        return Checkpoint(
+            version=VERSION,
+            plan=progress.plan.fingerprint,
+            steps_taken=self.cursor.step,
+            sizes=self.clipper.sizes,
+            geometry=saved_whiteners(self.clipper.shaper),
+            input_size=scale.size if scale else None,
+            lr_scale=self.factor.fixed,
+            advised_factor=self.factor.advised,
+            is_seeded=progress.is_seeded,
+            **rest,
+        ).sealed()
+
+    def load(self, entry: Mapping[str, Any], load_optimizer: Callable[[], None]) -> None:
+        """Changes nothing if the checkpoint is refused."""
+        saved, plan, sampler = Checkpoint.opened(entry), self.progress.plan, self.cursor.sampler
+        check_position(plan, saved.plan, saved.steps_taken)
+        if saved.records not in (None, sampler.records) or saved.sizes != self.clipper.sizes:
+            raise NoiseplanError(
+                "The checkpoint was made with another dataset length or other trained parameters. Resume "
+                "with the same records, in the same order, and the same model."
+            )
+        if self.cursor.step not in (0, saved.steps_taken):
+            raise NoiseplanError(
+                f"This optimizer is at step {self.cursor.step}, and moving it to step {saved.steps_taken} "
+                "would spend more than the certificate says. Load checkpoints straight after make_private."
+            )
+        if is_unfinished := saved.steps_taken < plan.steps:
+            sampler, history = self._secrets_of(saved)
+        whiteners = read_whiteners(self.clipper.shaper, saved.geometry)
+        found = self.progress.found(saved.run or self.progress.run, saved.attempts, saved.saver)
+        load_optimizer()
+        # No step may follow unless the run is counted, so that comes first.
+        if not self.cursor.step:
+            self.progress.resume(saved.run or self.progress.run, found, saved.steps_taken)
+        self.progress.is_seeded |= saved.is_seeded
+        if is_unfinished:
+            self.noise.restore(history, saved.steps_taken)
+            self.resumed_from = zlib.crc32(history[:1].cpu().numpy().tobytes() + sampler.assignment.tobytes())
+        self.cursor.restore(sampler, saved.steps_taken)
+        if self.clipper.shaper:
+            self.clipper.shaper.whiteners = whiteners
+        if saved.version > 2 or saved.advised_factor:  # The factor belongs with the saved rates.
+            self.factor.fixed, self.factor.advised = saved.lr_scale, saved.advised_factor
+        if saved.input_size and not self.clipper.input_scale:
+            self.clipper.input_scale = self.input_scale()
+        if self.clipper.input_scale:
+            self.clipper.input_scale.size = saved.input_size
+
+    def _secrets_of(self, saved: Checkpoint) -> tuple[Sampler, torch.Tensor]:
+        history, own = saved.noise_history, self.noise.history_after(self.cursor.step)
+        if history is None or saved.assignment is None or saved.records is None:
+            raise damaged("it lacks its records, their assignment or its noise history")
+        if saved.signature and not saved.signature.agrees_with(self.signature()):
+            raise NoiseplanError(
+                "The checkpoint was made with other records, or the same ones in another order, so a record "
+                "could be used more often than the plan certifies. Build the dataset as the interrupted run "
+                "did: give random_split a seeded generator, and sort any list of files."
+            )
+        if history.shape != own.shape or not history.isfinite().all():
+            raise damaged("its noise history does not fit the plan")
+        if history.dtype not in (torch.float32, torch.float64):
+            raise damaged(f"its noise history was rounded to {history.dtype}")
+        if self.cursor.step and not (saved.run == self.progress.run and torch.equal(history.to(own), own)):
+            raise NoiseplanError(
+                "The checkpoint is from another run of this plan, with other batches or noise than the steps "
+                "already taken here. Load checkpoints straight after make_private."
+            )
+        assignment = saved.assignment.cpu().numpy()
+        return Sampler(self.progress.plan, saved.records, self.noise.randomness, assignment), history
