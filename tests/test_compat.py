@@ -109,7 +109,7 @@ def test_a_distributed_samplers_batches_are_added_up(port):
         ({"batch_first": False}, "batch_first=False"),
         ({"noise_generator": torch.Generator()}, "noise_generator"),
         ({"loss_reduction": "none"}, "loss_reduction"),
-        ({"max_grad_norm": [1.0, 1.0]}, "clip"),
+        ({"max_grad_norm": [1.0, 1.0]}, "max_grad_norm"),
     ],
 )
 def test_what_a_plan_cannot_follow(port, options, match):
@@ -122,3 +122,26 @@ def test_the_rest_of_opacuss_engine_is_refused_with_what_to_do():
         PrivacyEngine().make_private()
     with pytest.raises(npl.NoiseplanError, match="Pass the loader that"):
         BatchMemoryManager(data_loader=DataLoader(RECORDS), max_physical_batch_size=2, optimizer=None)
+
+
+@pytest.mark.parametrize("poisson_sampling", [True, False])
+def test_a_plan_from_the_exact_length_does_not_claim_to_hide_it(poisson_sampling, tmp_path):
+    optimizer, engine = torch.optim.SGD((model := nn.Linear(2, 2)).parameters()), PrivacyEngine()
+    _, optimizer, _ = engine.make_private_with_epsilon(
+        module=model,
+        optimizer=optimizer,
+        data_loader=DataLoader(RECORDS, 20),
+        target_epsilon=3,
+        target_delta=1e-5,
+        epochs=1,
+        max_grad_norm=1,
+        poisson_sampling=poisson_sampling,
+    )
+    engine.plan.save(tmp_path / "plan.json")
+    plan, other = (
+        npl.Plan.load(tmp_path / "plan.json"),
+        npl.certify([9], npl.Poisson(batch_size=1, records=9), 1e-5),
+    )
+    assert plan == engine.plan
+    for certificate in (plan.certificate, npl.compose([other, plan]), optimizer.progress.certificate()):
+        assert certificate.adjacency == "zero-out"

@@ -20,6 +20,7 @@ from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, Instanc
 
 from noiseplan.errors import NoiseplanError
 
+_NAMES = {"Module": "torch.nn.Module"}
 _Target = TypeVar("_Target", bound=Callable[..., Any])
 
 
@@ -49,8 +50,8 @@ Positive = Annotated[
 NonNegative = Annotated[
     float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_a_number), Must("a finite number zero or more")
 ]
-Count = Annotated[int, Field(ge=1), Must("an integer of at least 1")]
-CountOrZero = Annotated[int, Field(ge=0), Must("an integer of at least 0")]
+Count = Annotated[int, Field(ge=1, lt=2**63), Must("an integer of at least 1, and below 2**63")]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**63), Must("an integer of at least 0, and below 2**63")]
 UserPath = Annotated[str | os.PathLike[str], AfterValidator(_usable_path), Must("a path")]
 """The function receives a `Path`, with `~` expanded."""
 
@@ -152,4 +153,4 @@ def _in_words(kind: Any) -> str:
     if origin is Literal:
         return " or ".join(f'"{part}"' for part in parts)
     plain = {bool: "True or False", int: "an integer", str: "text", NoneType: "None", Callable: "a function"}
-    return plain.get(origin) or f"of type {origin.__name__}"
+    return plain.get(origin) or f"of type {_NAMES.get(origin.__name__, origin.__name__)}"

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, default_collate
 
-from noiseplan.arguments import Count, Positive, validated
+from noiseplan.arguments import Count, Positive, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.models.recipe import Recipe
 from noiseplan.planner import design
@@ -155,12 +155,11 @@ class BatchMemoryManager(AbstractContextManager[PlanLoader]):
         NoiseplanError: If the loader is not a plan's, or is between the physical batches of a step.
     """
 
-    @validated("data_loader")
-    def __init__(
-        self, *, data_loader: PlanLoader, max_physical_batch_size: Count, optimizer: Optimizer
-    ) -> None:
+    @validated("data_loader", "optimizer")
+    def __init__(self, *, data_loader: PlanLoader, max_physical_batch_size: Count, optimizer: object) -> None:
         if not isinstance(data_loader, PlanLoader):
             raise NoiseplanError("Pass the loader that make_private_with_epsilon returned.")
+        checked("optimizer", optimizer, Optimizer)
         self._loader = data_loader
         self._max_rows = max_physical_batch_size
 

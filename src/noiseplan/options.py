@@ -5,9 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from noiseplan.arguments import Must, validated
-
-Size = Annotated[int, Field(ge=1, lt=2**63), Must("an integer from 1 to 2**63 - 1")]
+from noiseplan.arguments import Count, Must, validated
 
 
 @validated()
@@ -35,9 +33,9 @@ class Options:
 
     paths: Annotated[int, Field(ge=1, le=100_000), Must("an integer from 1 to 100,000")] | None = None
     fresh_paths: bool = False
-    batch_size: Size | None = None
-    bands: Size | None = None
-    memory: Size = 2**31
-    noise_memory: Size = 2**30
+    batch_size: Count | None = None
+    bands: Count | None = None
+    memory: Count = 2**31
+    noise_memory: Count = 2**30
     distributed: bool = True
     geometry: bool = True

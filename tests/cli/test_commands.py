@@ -320,9 +320,7 @@ def test_reports_and_plans_are_checked_before_the_script_runs(run, words, messag
 def test_a_folder_that_cannot_be_made_is_refused(run, folder):
     Path("train.py").write_text(TWO_STEPS)
     Path("loop").symlink_to("loop")
-    refused(
-        run("compare", "train.py:recipe", "--rho", 1, "-o", "out", "--folder", folder), "Cannot save cells"
-    )
+    refused(run("compare", "train.py:recipe", "--rho", 1, "-o", "out", "--folder", folder), "Cannot write in")
 
 
 def test_design_reports_on_the_plan_that_it_saved(run):
@@ -377,14 +375,12 @@ def test_only_the_scripts_own_warnings_show_their_source(run, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:The recipe's learning rate")
-def test_compare_says_when_the_saved_plan_does_not_hold_the_tested_rate(run):
+def test_compare_saves_the_rate_that_it_tested(run):
     Path("train.py").write_text(SLOW_LEARNER)
     command = "compare train.py:recipe --rho 1 --method decay --repeats 2 --no-perturb -o best.json"
-    out = run(*command.split(), "--report", "study.json")[1]
+    run(*command.split(), "--report", "study.json")
     study = json.loads(Path("study.json").read_text())
-    assert f"tested at {study['lr_scales'][study['best']]:g} times" in out
-    assert out.endswith(f"own lr_scale, {npl.Plan.load('best.json').lr_scale:g}.\n")
-    assert "own lr_scale" not in run(*command.split(), "--no-tune-rate")[1]
+    assert npl.Plan.load("best.json").lr_scale == study["lr_scales"][study["best"]] > 1
 
 
 def test_certify_several_runs(run):

@@ -14,6 +14,7 @@ from torch.utils.data import TensorDataset
 import noiseplan
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
+from noiseplan.training.state.checkpoint import _checksum
 
 from .plans import plan_of
 
@@ -109,3 +110,10 @@ def accuracy_of_example(name, monkeypatch, capsys):
     monkeypatch.setitem(vars(noiseplan), "design", partial(noiseplan.design, method="uniform"))
     runpy.run_path(Path(__file__).parents[2] / "examples" / name, run_name="__main__")
     return float(re.search(r"Accuracy ([\d.]+)% after (\d+) of \2 steps", capsys.readouterr().out)[1])
+
+
+def resealed(state):
+    """After an edit that is to get past the checksum."""
+    entry = state.get("noiseplan", {})
+    entry["checksum"] = _checksum({key: value for key, value in entry.items() if key != "checksum"})
+    return state

@@ -20,7 +20,7 @@ from noiseplan.training.clipping import Clipper
 from . import neighbours
 from .neighbours import SAMPLINGS, TASKS, UNEVEN_TASKS, distances, holds, neighbour_plan, shaped_plan
 from .plans import plan_of
-from .support import flat, train_step
+from .support import flat, resealed, train_step
 
 RATE, SAMPLING = 0.37, FixedOrder(batch_size=200, records=200)
 QUIET = plan_of(SAMPLING, 4, sigma=0.01, budget=Budget(rho=1e6), learning_rate=RATE)
@@ -63,7 +63,7 @@ def test_later_steps_are_those_of_a_plain_run_on_divided_inputs(clipping, kind):
     saved["noiseplan"].update(input_size=None, signature=None)
     plain = run(0.05 / size, replace(QUIET, learning_rate=None), kind=kind, clipping=clipping)
     plain[0].load_state_dict(model.state_dict())
-    plain[1].load_state_dict(saved)
+    plain[1].load_state_dict(resealed(saved))
     next(plain[0].parameters()).detach().mul_(size)
     expected = trained(*plain)
     expected[:24] /= size
@@ -125,15 +125,14 @@ def test_a_warm_up_does_not_hide_the_advised_rate():
     assert measured(optimizer) == pytest.approx(0.05, rel=0.2)
 
 
-def test_a_resumed_run_keeps_the_size():
+@pytest.mark.parametrize("built", [{}, {"rate": 0.4}], ids=["alike", "at another rate"])
+def test_a_resumed_run_keeps_the_size(built):
     model, optimizer, loader = run(0.05)
     trained(model, optimizer, loader, 2)
-    saved, resumed = copy.deepcopy(optimizer.state_dict()), run(0.05)
+    saved, resumed = copy.deepcopy(optimizer.state_dict()), run(0.05, **built)
     resumed[0].load_state_dict(model.state_dict())
     resumed[1].load_state_dict(saved)
     assert trained(*resumed) == pytest.approx(trained(model, optimizer, loader), rel=1e-9)
-    with pytest.raises(NoiseplanError, match="another rate"):
-        run(0.05, rate=0.4)[1].load_state_dict(saved)
 
 
 def test_mistakes_are_named():

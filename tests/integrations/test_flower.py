@@ -10,9 +10,14 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import (
+    DifferentialPrivacyClientSideFixedClipping,
+    DifferentialPrivacyServerSideFixedClipping,
+    Strategy,
+)
 from torch import nn
 
+from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
 from .federation import (
@@ -331,17 +336,22 @@ def test_logs_and_results_tell_nothing_of_the_clients(caplog):
     assert {message.metadata.message_type for message in mixed.sent} == {"train", "query.client_name"}
 
 
-def test_flowers_own_loop_gives_the_same_run_and_no_metrics():
-    plan, model = client_plan(EVERYONE, 3), vector_model(3)
-    ours = strategy_of(plan, vector_model(3), insecure_seed=0).start(Federation(names(3)))
-
-    grid, strategy = Federation(names(3)), strategy_of(plan, model, insecure_seed=0)
-    grid.tamper = claiming_examples
-    with pytest.warns(UserWarning, match=r"Call PlanStrategy\.start"):
-        theirs = Strategy.start(strategy, grid, ArrayRecord(model.state_dict()), 3)
-    assert {message.metadata.message_type for message in grid.sent} == {"train", "query.client_name"}
-    assert theirs.arrays["w"].data == ours.arrays["w"].data
-    assert theirs.train_metrics_clientapp == theirs.evaluate_metrics_clientapp == {}
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda strategy: strategy,
+        lambda strategy: DifferentialPrivacyServerSideFixedClipping(strategy, 1.0, 1.0, 3),
+        lambda strategy: DifferentialPrivacyClientSideFixedClipping(strategy, 1.0, 1.0, 3),
+    ],
+)
+def test_flowers_own_loop_and_wrappers_are_refused_before_any_client_is_asked(wrap):
+    model, grid = vector_model(3), Federation(names(3))
+    strategy = strategy_of(client_plan(EVERYONE, 3), model)
+    with pytest.raises(NoiseplanError, match=r"Call PlanStrategy\.start"):
+        Strategy.start(wrap(strategy), grid, ArrayRecord(model.state_dict()), 3)
+    assert (grid.sent, strategy.rounds_done) == ([], 0)
+    strategy.start(grid)
+    assert strategy.rounds_done == 3
 
 
 def test_a_client_gets_the_config_and_sends_only_its_weights_and_name():

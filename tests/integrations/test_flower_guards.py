@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -54,7 +55,7 @@ def on_plateau(model):
         (lambda _: {"min_clients": 1.5}, "min_clients must be"),
         (lambda _: {"noise_memory": 47}, "48 bytes"),
         (lambda _: {"secure": True, "insecure_seed": 0}, "contradict"),
-        (lambda _: {"checkpoint": True}, "path or None"),
+        (lambda _: {"checkpoint": True}, "a path, or None"),
         (lambda _: {"checkpoint": "."}, "must name a file"),
         (lambda _: {"checkpoint": "no/such/folder/run.pt"}, "folder that exists"),
         (lambda _: {"model": record({"w": [0.0]}), "optimizer": other_optimizer()}, "torch.nn.Module"),
@@ -101,21 +102,23 @@ def test_no_budget_is_spent_until_a_cohorts_worth_of_clients_has_connected(plan)
 
 def test_rounds_run_once_in_order_and_stop_at_the_plans_end(plan):
     strategy, grid = strategy_of(plan, vector_model(6)), Federation(names(6))
-    with pytest.raises(NoiseplanError, match="configure_train first"):
-        strategy.aggregate_train(1, [])
-    strategy.start(grid, num_rounds=1)
-    for number in (1, 3):
-        with pytest.raises(NoiseplanError, match="Round 2 is due"):
-            strategy.configure_train(number, None, ConfigRecord(), grid)
-        with pytest.raises(NoiseplanError, match="Round 2 is due"):
-            strategy.aggregate_train(number, [])
+
+    def meddle(done, _):
+        with pytest.raises(NoiseplanError, match="configure_train first" if done < 3 else "budget is spent"):
+            strategy.aggregate_train(done + 1, [])
+        for number in (done, done + 2):
+            with pytest.raises(NoiseplanError, match=f"Round {done + 1} is due|budget is spent"):
+                strategy.configure_train(number, None, ConfigRecord(), grid)
+
+    strategy.start(
+        grid, num_rounds=1, evaluate_fn=lambda done, arrays: meddle(done, arrays) if done else None
+    )
     with pytest.raises(NoiseplanError, match="not the model's"):
-        strategy.configure_train(2, record({"w": np.ones(6)}), ConfigRecord(), grid)
-    final = strategy.start(grid).arrays["w"].data
+        strategy.start(grid, record({"w": np.ones(6)}))
+    final = strategy.start(grid, evaluate_fn=lambda done, arrays: meddle(done, arrays) if done > 1 else None)
+    final = final.arrays["w"].data
     assert strategy.start(grid).arrays["w"].data == final
     assert len(grid.trained) == 6
-    with pytest.raises(NoiseplanError, match="budget is spent"):
-        strategy.configure_train(4, None, ConfigRecord(), grid)
 
 
 @pytest.mark.parametrize(
@@ -139,3 +142,16 @@ def test_a_client_reports_its_own_mistakes(name, content, message):
 def test_a_client_needs_no_torch():
     code = "import sys, noiseplan.integrations.flower; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_rounds_are_not_wasted():
+    plan, grid = client_plan(FixedOrder(batch_size=20, records=20), 12, sigma=1.0), Federation([])
+    with pytest.warns(UserWarning, match="no signal.*count as zero"):
+        strategy_of(plan, vector_model(6), insecure_seed=0).start(grid)
+    for rate, words in [(0.0, "learning rate is 0"), (1e300, "overflowed")]:
+        strategy = strategy_of(plan, model := vector_model(6), torch.optim.SGD(model.parameters(), rate))
+        with warnings.catch_warnings(action="ignore"), pytest.raises(NoiseplanError, match=words):
+            strategy.start(grid)
+        assert strategy.rounds_done == 1
+    with pytest.raises(NoiseplanError, match="w is NaN or infinite"):
+        strategy_of(plan, model)

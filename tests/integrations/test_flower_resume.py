@@ -4,16 +4,18 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord
 from torch.optim import lr_scheduler
 
+from noiseplan import certify
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder, Poisson
+from noiseplan.training.noise.randomness import Randomness
 
 from .federation import (
     Federation,
@@ -160,10 +162,13 @@ def test_a_failed_write_releases_nothing_and_loses_only_that_round(plan, path, m
     assert strategy_of(plan, model, checkpoint=path).rounds_done == 2
 
 
-@pytest.mark.filterwarnings("ignore:In Flower's own loop")
 def test_a_server_that_dies_waiting_for_replies_has_spent_nothing(plan, path):
     grid = Federation(names(6))
-    strategy_of(plan, vector_model(6), checkpoint=path).configure_train(1, None, ConfigRecord(), grid)
+    with (
+        patch("noiseplan.integrations.flower._strategy.exchange", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        strategy_of(plan, vector_model(6), checkpoint=path).start(grid)
     Path(f"{path}.tmp").write_bytes(b"left by a kill")
     assert len(releases(strategy_of(plan, vector_model(6), checkpoint=path), grid, plan)) == 7
 
@@ -223,7 +228,7 @@ def flip_a_bit_of_the_history(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "damaged"),
         (lambda path: torch.save({"w": torch.ones(6)}, path), "another kind of file"),
         (flip_a_bit_of_the_history, "corrupted"),
-        (edited(version=3), "Upgrade"),
+        (edited(version=99), "Upgrade"),
         (edited(lr_scale=0.0), "lr_scale"),
         (edited(rounds_done=-1), "rounds_done"),
         (edited(rounds_done=8), "damaged"),
@@ -253,7 +258,15 @@ def test_a_scheduler_that_could_not_be_restored_is_refused_before_the_first_roun
     assert not path.exists()
 
 
-def test_the_first_format_still_resumes(path):
+@pytest.fixture
+def released_generator(monkeypatch):
+    """The samples were drawn from this one, under a seed."""
+    monkeypatch.setattr(
+        Randomness, "stream", lambda own, *use: np.random.Generator(np.random.PCG64DXSM(own.seed(*use)))
+    )
+
+
+def test_the_first_format_still_resumes(path, released_generator):
     """The sample is `adam_server` after 4 rounds. Never write it again."""
     plan = Plan.load(SAMPLES / "flower-plan.json")
     shutil.copy(SAMPLES / "flower-checkpoint-1.pt", path)
@@ -264,7 +277,7 @@ def test_the_first_format_still_resumes(path):
     assert {number for number, _ in grid.trained} == {5, 6, 7}
 
 
-def test_the_second_format_still_resumes(path):
+def test_the_second_format_still_resumes(path, released_generator):
     """The sample is `adam_server` after 4 rounds, scaled by an `lr_scale` of 3. Never write it again."""
     plan = Plan.load(SAMPLES / "flower-plan.json")
     shutil.copy(SAMPLES / "flower-checkpoint-2.pt", path)
@@ -273,3 +286,16 @@ def test_the_second_format_still_resumes(path):
     plain = adam_server(plan).start(Federation(names(6)))
     np.testing.assert_allclose(resumed.arrays["w"].numpy(), 3 * plain.arrays["w"].numpy())
     assert {number for number, _ in grid.trained} == {5, 6, 7}
+
+
+def test_an_older_copy_of_the_checkpoint_is_refused(plan, path):
+    adam_server(plan, checkpoint=path).start(Federation(names(6)), num_rounds=2)
+    older = path.read_bytes()
+    (strategy := adam_server(plan, checkpoint=path)).start(Federation(names(6)), num_rounds=3)
+    assert (
+        strategy.epsilon_spent()
+        == certify(plan.noise_multipliers[:3], plan.sampling, 1e-5, bands=plan.bands).epsilon
+    )
+    path.write_bytes(older)
+    with pytest.raises(NoiseplanError, match="older copy, of round 2"):
+        adam_server(plan, checkpoint=path)

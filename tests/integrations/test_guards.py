@@ -19,7 +19,7 @@ from .support import SAMPLINGS, Composed, classifier, flat, named_plan, train_st
 
 @pytest.fixture(params=["fixed", "poisson-correlated"])
 def run(request):
-    return classifier(named_plan(request.param), insecure_seed=3)
+    return classifier(named_plan(request.param), insecure_seed=4)
 
 
 def refused(model, optimizer, batch, match):

@@ -1,5 +1,6 @@
 """Trainer.fit trains the model that the plain loop does."""
 
+import json
 from contextlib import nullcontext
 
 import lightning
@@ -7,11 +8,13 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.tuner import Tuner
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import ExponentialLR
 from torch.utils.data import DataLoader
 
+from noiseplan import certify
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import Poisson
@@ -37,7 +40,6 @@ class Task(lightning.LightningModule):
     def training_step(self, batch, _):
         inputs, targets = batch
         loss = cross_entropy(self.model(inputs.view(len(inputs), -1)), targets)
-        self.log("loss", loss, on_epoch=True)
         return loss
 
     def validation_step(self, batch, _):
@@ -105,7 +107,6 @@ def test_fit_takes_exactly_the_plans_steps(plan, physical, interval, options, va
     task = fit(plan, physical, interval, **options)
     assert task.validated == validated
     assert np.array_equal(flat(task), plain(plan, physical, interval))
-    assert task.trainer.callback_metrics["loss_epoch"].isfinite()
 
 
 def test_a_fit_resumes_from_any_checkpoint(tmp_path):
@@ -150,7 +151,7 @@ def test_lightnings_counters_do_not_tell_the_size_of_a_batch(monkeypatch):
 
 
 def test_counted_parts_hold_each_record_once_and_keep_to_the_limit():
-    cut = Cut(64).counted(Poisson(batch_size=256, records=50_000), 1)
+    cut = Cut.within(64, Poisson(batch_size=256, records=50_000), 1)
     largest = np.random.default_rng(0).binomial(62_500, 256 / 50_000, 100_000).max()
     assert largest <= cut.count * 64 < largest + 128
     for size in (0, 1, 256, 1000):
@@ -279,12 +280,72 @@ def test_a_running_total_may_be_kept_but_not_trained_on(weight):
     gradients = own_gradients(model, data, lambda m, r: STEPS["statistic"](m(r[0][None]), r[1][None]))
     once = STEPS["statistic"](model(torch.stack([x for x, _ in data])), torch.arange(7) % 3).item()
     plan = everyone(7, 1.0, steps=3)
-    private, optimizer, loader = make_private(plan, model, torch.optim.SGD(model.parameters(), 0), data)
+    private, optimizer, loader = make_private(
+        plan, model, torch.optim.SGD(model.parameters(), 0), data, insecure_seed=0
+    )
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, enable_checkpointing=False, **QUIET)
     with without_noise(), pytest.raises(NoiseplanError, match="without total") if weight else nullcontext():
         trainer.fit(task := Totalling(private, optimizer), loader)
         assert released(model, plan) == pytest.approx(clipped(gradients, 1.0), abs=1e-5)
         assert task.total.item() == pytest.approx(3 * once)
+
+
+@pytest.mark.filterwarnings("ignore:This state is of step", "error:.*missing or out of date")
+def test_a_fit_from_an_older_checkpoint_is_charged_again_on_another_machine_too(tmp_path, monkeypatch):
+    saver = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    fit(plan := named_plan("poisson"), None, callbacks=[saver], max_epochs=3, limit_val_batches=0)
+    true = certify(plan.noise_multipliers[[*range(9), *range(4, 9)]], plan.sampling, 1e-5).epsilon
+    task = fit(plan, None, resume=tmp_path / "epoch=0.ckpt")
+    assert task.private.epsilon_spent() == pytest.approx(true)
+    monkeypatch.setenv("NOISEPLAN_HOME", str(tmp_path / "new home"))
+    task = fit(plan, None, resume=tmp_path / "epoch=1.ckpt")
+    task.trainer.save_checkpoint(tmp_path / "end.ckpt", weights_only=True)
+    assert json.loads((tmp_path / "end.ckpt.privacy.json").read_text())["steps_taken"] == 15
+
+
+def test_a_statement_goes_when_its_checkpoint_does(tmp_path):
+    fit("fixed", None, callbacks=[ModelCheckpoint(tmp_path, "{epoch}")])
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["epoch=2.ckpt", "epoch=2.ckpt.privacy.json"]
+
+
+@pytest.mark.parametrize("watcher", [ModelCheckpoint, EarlyStopping])
+def test_monitoring_a_training_loss_is_refused_before_the_first_step(watcher, tmp_path):
+    class Logging(Task):
+        def training_step(self, *args):
+            self.log("loss", loss := super().training_step(*args), on_epoch=True)
+            return loss
+
+    model, optimizer, loader = run("fixed", None)
+    trainer = lightning.Trainer(default_root_dir=tmp_path, callbacks=[watcher(monitor="loss_epoch")], **QUIET)
+    with pytest.raises(NoiseplanError, match="monitors 'loss'"):
+        trainer.fit(Logging(model, optimizer), loader)
+    assert optimizer.steps_taken == 0
+
+
+def test_lr_find_is_refused_and_leaves_nothing(tmp_path):
+    model, optimizer, loader = run("fixed", None)
+    tuner = Tuner(lightning.Trainer(default_root_dir=tmp_path, enable_checkpointing=False, **QUIET))
+    with pytest.raises(NoiseplanError, match="lr_find"):
+        tuner.lr_find(Task(model, optimizer), loader, update_attr=False)
+    assert (optimizer.steps_taken, list(tmp_path.iterdir())) == (0, [])
+
+
+def test_a_folder_for_checkpoints_that_cannot_be_written_spends_nothing(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(NoiseplanError, match="Cannot write in"):
+        fit("fixed", None, callbacks=[ModelCheckpoint(tmp_path / "file" / "saved")])
+
+
+def test_weight_averaging_copies_the_optimizer_without_harm():
+    task = fit("fixed", None, callbacks=[WeightAveraging()], enable_checkpointing=False)
+    model, optimizer, loader = run("fixed", None)
+    path = [train_step(model, optimizer, batch) or flat(model) for batch in loader]
+    assert flat(task) == pytest.approx(np.mean(path, axis=0), abs=1e-6)
+
+
+def test_lightnings_own_clipping_is_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="gradient_clip_val is ignored"):
+        fit("fixed", None, gradient_clip_val=0.5)
 
 
 def test_the_example_learns(monkeypatch, capsys):

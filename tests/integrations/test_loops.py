@@ -381,6 +381,6 @@ def test_a_default_device_moves_no_generator_and_no_index():
     model, optimizer, loader = classifier(named_plan("fixed-correlated"), insecure_seed=0)
     with torch.device("meta"):
         for batch in loader:
+            assert optimizer.state_dict()["noiseplan"]["assignment"].device.type == "cpu"
             train_step(model, optimizer, batch)
-        assert optimizer.state_dict()["noiseplan"]["assignment"].device.type == "cpu"
     assert np.array_equal(flat(model), expected)

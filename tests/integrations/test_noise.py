@@ -62,11 +62,11 @@ def test_the_noise_survives_the_parameters_precision(dtype):
     model, optimizer, loader = noise_only(plan, dtype=dtype, insecure_seed=0)
     noises = []
     for inputs, _ in loader:
+        assert optimizer.state_dict()["noiseplan"]["noise_history"].dtype.itemsize >= 4
         model(inputs.to(dtype)).mean().backward()
         optimizer.step()
         noises.append(release(model, plan))
     assert covariance_error(plan, noises) < TOLERATED
-    assert optimizer.state_dict()["noiseplan"]["noise_history"].dtype.itemsize >= 4
 
 
 def test_the_history_fits_the_limit_or_the_run_is_refused():

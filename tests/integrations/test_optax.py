@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,8 +9,10 @@ import numpy as np
 import optax
 import pytest
 
+from noiseplan import AnyBatches, certify
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.optax import NoiseState, add_noise, clipped_sum
+from noiseplan.integrations import _jax_runs
+from noiseplan.integrations.optax import NoiseState, add_noise, clipped_sum, epsilon_spent, save_statement
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder
 
@@ -87,7 +90,7 @@ def test_a_state_of_format_1_still_resumes():
     [
         (lambda: add_noise(plan_with(4, clip=2.0)).init(SUM), SUM, "another plan"),
         (lambda: add_noise(plan_with(1)).init(SUM), SUM, "another plan"),
-        (lambda: add_noise(plan_with(4)).init(SUM)._replace(version=2), SUM, "Upgrade"),
+        (lambda: add_noise(plan_with(4)).init(SUM)._replace(version=99), SUM, "Upgrade"),
         (lambda: add_noise(plan_with(4)).init(np.ones(3)), np.ones((4, 3)), "not per-record"),
         (lambda: add_noise(plan_with(4)).init(np.ones(3)), np.ones(3, jnp.bfloat16), "rounding"),
         (lambda: add_noise(plan_with(4), noise_memory=119_999).init(SUM), SUM, "120,000 bytes"),
@@ -167,3 +170,58 @@ def test_a_plan_with_a_geometry_runs_without_it_and_warns():
         shaped = add_noise(plan_with(4, geometry=GEOMETRY), insecure_seed=0)
     plain = add_noise(plan_with(4), insecure_seed=0)
     assert np.array_equal(*(run(noise, noise.init(SUM), 3)[0] for noise in (shaped, plain)))
+
+
+SMALL = np.zeros(3, np.float32)
+
+
+@pytest.mark.parametrize("around", [lambda step: step, jax.jit], ids=["plain", "compiled before"])
+@pytest.mark.parametrize("bands", [1, 4])
+def test_a_sweep_under_vmap_and_a_derivative_are_refused(bands, around):
+    noise = add_noise(plan_with(bands))
+    step = around(lambda total: noise.update(total, noise.init(SMALL))[0].sum())
+    step(SMALL)
+    with pytest.raises(NoiseplanError, match="same noise"):
+        jax.vmap(step)(np.ones((2, 3), np.float32))
+    with pytest.raises(NoiseplanError, match="derivative"):
+        jax.grad(step)(SMALL)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda noise: optax.masked(noise, {"bias": True, "weight": False}),
+        lambda noise: optax.partition({1: noise, 2: optax.identity()}, {"bias": 1, "weight": 2}),
+    ],
+)
+def test_noise_on_a_part_of_the_tree_is_refused(part):
+    with pytest.raises(NoiseplanError, match="no noise"):
+        part(add_noise(plan_with(1))).init(SUM)
+
+
+@pytest.mark.filterwarnings("ignore:This state is of step", "ignore:.*missing or out of date")
+@pytest.mark.parametrize("how", ["eager", "jit", "scan"])
+def test_steps_from_an_older_state_are_counted_in_any_process(how, monkeypatch, tmp_path):
+    def epsilon_of(*steps):
+        return pytest.approx(certify(plan.noise_multipliers[[*steps]], plan.sampling, 1e-5).epsilon)
+
+    noise = optax.chain(add_noise(plan := plan_of(AnyBatches(batch_size=4), 6)), optax.sgd(1))
+    start = noise.init(SMALL)
+    assert epsilon_spent(plan, start) == 0
+    early = run(noise, start, 2, how, SMALL)[1]
+    assert epsilon_spent(plan, run(noise, early, 3, how, SMALL)[1]) == epsilon_of(*range(5))
+    later = run(noise, early, 2, how, SMALL)[1]
+    monkeypatch.setattr(_jax_runs, "_LIVE", {})
+    save_statement(plan, end := run(noise, later, 2, how, SMALL)[1], tmp_path)
+    assert json.loads((tmp_path / "privacy.json").read_text())["epsilon"] == epsilon_of(*range(6), 2, 3, 4)
+    monkeypatch.setattr(_jax_runs, "_LIVE", {})
+    monkeypatch.setenv("NOISEPLAN_HOME", str(tmp_path))
+    assert epsilon_spent(plan, end) == epsilon_of(*[*range(6)] * 3)
+    assert epsilon_spent(plan, run(noise, start, 6, how, SMALL)[1]) == plan.epsilon
+
+
+@pytest.mark.parametrize("change", [{"steps_taken": 1}, {"steps_taken": 0}, {"version": 0}, {"version": 1}])
+def test_a_damaged_state_is_refused(change):
+    state = run(noise := add_noise(plan_with(4)), noise.init(SMALL), 3, total=SMALL)[1]
+    with pytest.raises(NoiseplanError, match=r"damaged|another plan"):
+        noise.update(SMALL, state._replace(**change))

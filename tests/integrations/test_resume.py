@@ -15,7 +15,7 @@ from noiseplan.privacy.sampling import FixedOrder
 from .geometries import learning_plan
 from .plans import TOLERATED, covariance_error
 from .processes import ENVIRONMENT, KILLED, TESTS
-from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, observe, train_step
+from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, observe, resealed, train_step
 
 SAMPLES = Path(__file__).parent / "samples"
 
@@ -166,7 +166,7 @@ def test_a_damaged_checkpoint_is_refused_and_changes_nothing(edit, match):
     edit(state)
     _, optimizer, _ = noise_only(plan, width=5)
     with pytest.raises(NoiseplanError, match=match):
-        optimizer.load_state_dict(state)
+        optimizer.load_state_dict(resealed(state))
     assert optimizer.steps_taken == 0
     assert not optimizer.state_dict()["noiseplan"]["noise_history"].any()
 
@@ -205,7 +205,7 @@ def test_a_damaged_geometry_is_refused_and_changes_nothing(edit):
     edit(state["noiseplan"]["geometry"])
     _, optimizer, _ = classifier(plan)
     with pytest.raises(NoiseplanError, match="damaged"):
-        optimizer.load_state_dict(state)
+        optimizer.load_state_dict(resealed(state))
     assert optimizer.steps_taken == 0
     assert not optimizer.state_dict()["noiseplan"]["geometry"][1]["total"].any()
 

@@ -14,6 +14,7 @@ from peft import PeftModel
 from transformers import TrainerCallback
 
 import noiseplan as npl
+from noiseplan import certify
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import Units, make_private
 from noiseplan.integrations.transformers import PlanTrainer
@@ -287,7 +288,7 @@ def test_a_saved_adapter_and_the_last_checkpoint_hold_no_secret(tmp_path):
     files = {file.name: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
     assert "adapter_model.safetensors" in files
     assert not {"optimizer.pt", "model.safetensors"} & files.keys()
-    assert not any(word in content for content in files.values() for word in (b"noise_history", b"insecure"))
+    assert not any(word in content for content in files.values() for word in (b"noise_history", b"signature"))
 
     loaded = PeftModel.from_pretrained(language_model(lora=False), tmp_path / "adapter", is_trainable=True)
     assert flat(loaded) == pytest.approx(weights)
@@ -400,3 +401,128 @@ def test_users_with_several_records(tmp_path):
     users = Units(datasets.Dataset.from_list(sentences(50)), np.arange(50) % 18, max_records=2)
     expected = plain_loop(plan, language_model(), users, padding(), lambda model, batch: model(**batch).loss)
     assert trained(trainer_for(plan, tmp_path, train_dataset=users)) == pytest.approx(expected, abs=1e-5)
+
+
+class Interrupt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            raise KeyboardInterrupt
+
+
+def interrupted(plan, folder, step=5):
+    trainer = trainer_for(
+        plan, folder, arguments={"save_strategy": "steps", "save_steps": 3}, callbacks=[Interrupt(step)]
+    )
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    return trainer
+
+
+def statement_in(folder):
+    return json.loads((folder / "privacy.json").read_text())
+
+
+@pytest.mark.filterwarnings("ignore:This state is of step", "error:.*missing or out of date")
+def test_steps_lost_in_a_crash_are_counted_on_another_machine_too(tmp_path, monkeypatch):
+    interrupted(plan := named_plan("any", 6), tmp_path / "first")
+    assert statement_in(tmp_path / "first" / "checkpoint-3")["steps_taken"] == 3
+    folder = shutil.move(tmp_path / "first", tmp_path / "second")
+    monkeypatch.setenv("NOISEPLAN_HOME", str(tmp_path / "new home"))
+    trainer = trainer_for(plan, folder, arguments={"save_strategy": "steps", "save_steps": 3})
+    true = certify(plan.noise_multipliers[[0, 1, 2, 3, 4, 3, 4, 5]], plan.sampling, 1e-5).epsilon
+    assert trainer.train(True).metrics["epsilon"] == pytest.approx(true)
+    trainer = trainer_for(plan, folder)
+    assert trainer.train(True).metrics["epsilon"] == pytest.approx(true)
+    trainer.save_model(tmp_path / "model")
+    said = statement_in(tmp_path / "model")
+    assert (said["epsilon"], said["steps_taken"], said["steps_repeated"]) == (pytest.approx(true), 8, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*as secret as the data")
+def test_a_model_saved_after_an_interrupt_closes_the_way_back(tmp_path):
+    interrupted(plan := named_plan("any", 6), tmp_path).save_model()
+    assert statement_in(tmp_path)["steps_taken"] == 5
+    with pytest.raises(NoiseplanError, match="has reached step 5"):
+        trainer_for(plan, tmp_path).train(True)
+    text = (file := tmp_path / "plan_progress.txt").read_text()
+    for damaged in ("", text.replace(" 5 ", " 1 "), text[:30]):
+        file.write_text(damaged)
+        with pytest.raises(NoiseplanError, match=r"plan_progress\.txt: It is damaged"):
+            trainer_for(plan, tmp_path).train(True)
+
+
+def test_a_truncated_file_of_a_checkpoint_is_named(tmp_path):
+    interrupted(plan := named_plan("any", 6), tmp_path, 4)
+    trainer = trainer_for(plan, tmp_path)
+    for file in set((tmp_path / "checkpoint-3").iterdir()) - set(tmp_path.glob("*/README.md")):
+        file.write_bytes((whole := file.read_bytes())[: len(whole) // 2])
+        with pytest.raises(NoiseplanError, match=file.name):
+            trainer.train(True)
+        file.write_bytes(whole)
+
+
+def test_a_sigterm_inside_a_step_leaves_a_checkpoint_that_resumes(tmp_path, monkeypatch):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def collate(records):
+        if trainer.state.global_step == 2:
+            jit.jit_manager.is_checkpoint_requested = True
+        return padding()(records)
+
+    plan = named_plan("fixed-correlated", 6)
+    trainer = trainer_for(plan, tmp_path, arguments={"enable_jit_checkpoint": True}, data_collator=collate)
+    [jit] = [each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")]
+    assert trainer.train().global_step == 3
+    assert trainer_for(plan, tmp_path).train(True).metrics["epsilon"] == plan.epsilon
+
+
+def test_an_output_folder_that_cannot_be_written_spends_nothing(tmp_path):
+    trainer = trainer_for(named_plan("any"), tmp_path / "run")
+    (tmp_path / "run").rmdir()
+    (tmp_path / "run").touch()
+    for attempt in (trainer.train, lambda: trainer_for(named_plan("any"), tmp_path / "run")):
+        with pytest.raises(NoiseplanError, match="Cannot write in"):
+            attempt()
+    assert trainer.state.global_step == 0
+
+
+def test_a_trainer_that_replaces_its_dataset_is_refused(tmp_path):
+    class Repacking(transformers.Trainer):
+        def __init__(self, *, train_dataset, **others):
+            super().__init__(train_dataset=train_dataset[::-1], **others)
+
+    with pytest.raises(NoiseplanError, match="train_dataset was replaced"):
+        trainer_for(named_plan("any"), tmp_path, kind=type("Mixed", (PlanTrainer, Repacking), {}))
+
+
+@pytest.mark.filterwarnings("ignore:The logs leave out")
+def test_private_records_are_recognised_in_an_evaluation_and_their_metrics_are_not_logged(tmp_path, recwarn):
+    records = datasets.Dataset.from_list(sentences())
+    trainer = trainer_for(named_plan("any"), tmp_path, train_dataset=records)
+    for private in (records.select([7, 2, 11]), records.select(range(5)), sentences()[4:9]):
+        for call in (trainer.evaluate, trainer.predict):
+            with pytest.warns(UserWarning, match="private training records"):
+                call(private)
+    assert not any("eval_loss" in entry for entry in trainer.state.log_history)
+    assert (
+        trainer.evaluate([*sentences(5, 7), records[0]])["eval_loss"]
+        == trainer.state.log_history[-1]["eval_loss"]
+    )
+    assert not any("private training records" in str(each.message) for each in recwarn)
+    choosing = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+    with pytest.raises(NoiseplanError, match="best model would be chosen"):
+        trainer_for(named_plan("any"), tmp_path, arguments=choosing, eval_dataset=sentences()[:5]).train()
+
+
+def test_save_pretrained_in_a_hand_written_loop_writes_a_statement(tmp_path):
+    optimizer = torch.optim.SGD((model := language_model(lora=False)).parameters())
+    model, optimizer, loader = make_private(
+        named_plan("any"), model, optimizer, sentences(), collate_fn=padding()
+    )
+    model(**next(iter(loader))).loss.backward()
+    optimizer.step()
+    model.save_pretrained(tmp_path)
+    assert statement_in(tmp_path)["epsilon"] == optimizer.epsilon_spent() > 0

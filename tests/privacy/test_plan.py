@@ -186,7 +186,7 @@ def test_truncation_at_any_point_is_named(load_text):
         (json.dumps(edited("plain", "noise_multipliers.3", 9.0)), "edited"),
         (json.dumps(edited("plain", "clip", 2.0)), "edited"),
         (json.dumps(edited("geometry", "geometry.shares.0", 0.2)), "edited"),
-        (json.dumps(edited("plain", "version", 3)), "newer.*Upgrade"),
+        (json.dumps(edited("plain", "version", 99)), "newer.*Upgrade"),
         (sample("plain").read_text().replace('"clip"', '"clip": 5, "clip"'), "appears twice"),
         ('{"a": 1}', "not a noiseplan plan"),
         ("1.5\n2.5\n", "not valid JSON"),

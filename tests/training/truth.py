@@ -1,5 +1,6 @@
 """One step's clipped sum, from training and from plain torch on one record at a time."""
 
+import secrets
 from unittest.mock import patch
 
 import torch
@@ -33,7 +34,11 @@ def by_training(model, data, loss, clip, plan=None, **options):
     """`loss(model, batch)` is the hand-written loop's. The weights stay. Returns the last step's sum."""
     plan = plan or everyone(len(data), clip)
     private, optimizer, loader = make_private(
-        plan, model, torch.optim.SGD(trained(model), 0), data, **options
+        plan,
+        model,
+        torch.optim.SGD(trained(model), 0),
+        data,
+        **{"insecure_seed": secrets.randbits(64)} | options,
     )
     try:
         with without_noise():

@@ -1,3 +1,4 @@
+import pickle
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
+from noiseplan.integrations.opacus import make_private
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.tuning import plans as tuning_plans
 from noiseplan.tuning.journal import Journal
@@ -21,7 +23,7 @@ FIXED = npl.FixedOrder(batch_size=100, records=RECORDS)
 INPUTS = torch.randn(RECORDS, 4, generator=torch.Generator().manual_seed(0))
 DATA = TensorDataset(INPUTS, (INPUTS[:, 0] > 0).long())
 SAMPLE = Path(__file__).parent / "samples" / "tuning-1"
-pytestmark = pytest.mark.filterwarnings("ignore:The noise is so large")
+pytestmark = pytest.mark.filterwarnings("ignore:The noise is so large", "ignore:.*the untuned one")
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +53,8 @@ def test_the_charges_add_up_to_the_budget_and_the_recipe_is_untouched(tmp_path):
     found = npl.tune(described, replace(BUDGET, spent=[earlier]), DATA, folder=tmp_path, trials=3, share=0.3)
     trial, score = (npl.Plan.load(tmp_path / f"{name}.json") for name in ("trial", "score"))
     assert 3 * (trial.rho + score.rho) == pytest.approx(0.3 * 19.5)
-    assert 0.5 + 3 * (trial.rho + score.rho) + found.plan.rho == pytest.approx(20)
+    assert 0.5 + 3 * (trial.rho + score.rho) + npl.Plan.load(tmp_path / "final.json").rho == pytest.approx(20)
+    assert 0.5 + found.plan.rho == pytest.approx(20)
     assert found.certificate.rho == pytest.approx(20)
     assert len(found.scores) == 3
     assert torch.equal(described.model.weight, recipe().model.weight)
@@ -61,7 +64,9 @@ def test_the_charges_add_up_to_the_budget_and_the_recipe_is_untouched(tmp_path):
 def test_a_second_accountant_agrees_under_poisson_sampling(tmp_path):
     budget, sampling = npl.Budget(epsilon=3, delta=1e-5), npl.Poisson(batch_size=100, records=RECORDS)
     found = npl.tune(recipe(sampling), budget, DATA, folder=tmp_path, trials=2, options=npl.Options(bands=1))
-    accountant = PLDAccountant(value_discretization_interval=2e-3).compose(found.plan.dp_event())
+    accountant = PLDAccountant(value_discretization_interval=2e-3).compose(
+        npl.Plan.load(tmp_path / "final.json").dp_event()
+    )
     for name in ("trial", "score"):
         accountant.compose(npl.Plan.load(tmp_path / f"{name}.json").dp_event(), 2)
     assert 2.95 < found.certificate.epsilon <= 3
@@ -94,6 +99,7 @@ def test_a_killed_trial_stays_spent_and_none_is_repeated(tmp_path):
     def dying(trial, *args):
         runs.append(trial)
         if len(runs) == 2:
+            trial._train()
             raise KeyboardInterrupt
         return run(trial, *args)
 
@@ -103,7 +109,7 @@ def test_a_killed_trial_stays_spent_and_none_is_repeated(tmp_path):
         resumed = npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=3)
     assert (len(runs), len(resumed.scores)) == (3, 2)
     assert resumed.certificate.rho == pytest.approx(20)
-    assert npl.tune(recipe(), BUDGET, Unreadable(), folder=tmp_path, trials=3) == resumed
+    assert npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=3) == resumed
 
 
 def test_no_two_releases_share_their_noise_under_a_seed(tmp_path):
@@ -160,7 +166,7 @@ def test_the_default_scores():
         ({"scale_lr": True}, "no scale_lr="),
         ({"epochs": 3}, "no epochs="),
         ({"clipping": "none"}, "clipping must be"),
-        ({"recipe": npl.Linear([0, 1])}, "takes a Recipe"),
+        ({"recipe": npl.Linear([0, 1])}, "recipe must be"),
         ({"budget": 3}, "budget must be"),
         ({"dataset": [0] * 7}, "records"),
     ],
@@ -230,3 +236,101 @@ def test_a_folder_that_does_not_fit_is_refused(saved, damage, trials, words):
     damage(saved)
     with pytest.raises(npl.NoiseplanError, match=words):
         npl.tune(recipe(), BUDGET, Unreadable(), folder=saved, trials=trials)
+
+
+@pytest.mark.parametrize("sampling", [FIXED, npl.Poisson(batch_size=100, records=RECORDS)], ids=repr)
+def test_every_way_to_ask_gives_one_total(sampling, tmp_path):
+    found = npl.tune(
+        recipe(sampling), npl.Budget(epsilon=3, delta=1e-5), DATA, folder=tmp_path / "a", trials=2
+    )
+    found.plan.save(tmp_path / "plan.json")
+    plan, total = npl.Plan.load(tmp_path / "plan.json"), found.certificate.epsilon
+    assert plan == found.plan == pickle.loads(pickle.dumps(plan))
+    assert 2.98 < plan.epsilon == npl.compose([plan]).epsilon == total <= 3
+    assert "No earlier choice" not in " ".join(plan.certificate.assumptions)
+    assert "compose" not in plan.notes.verdict
+    peer = PLDAccountant(value_discretization_interval=2e-3).compose(plan.dp_event())
+    assert peer.get_epsilon(1e-5) == pytest.approx(total, rel=0.01)
+
+    trial, score, final = (npl.Plan.load(tmp_path / "a" / f"{x}.json") for x in ("trial", "score", "final"))
+    described = recipe(sampling)
+    model, optimizer, loader = make_private(plan, described.model, described.optimizer, DATA)
+    assert optimizer.epsilon_spent() == pytest.approx(npl.compose([trial, score] * 2).epsilon, rel=0.01)
+    for inputs, labels in loader:
+        described.loss(model(inputs), labels).backward()
+        optimizer.step()
+    assert optimizer.epsilon_spent() == total
+
+    later = npl.design(recipe(sampling), npl.Budget(epsilon=4, delta=1e-5, spent=[plan]), "uniform")
+    assert 3.97 < npl.compose([*[trial, score] * 2, final, later]).epsilon <= 4
+    assert npl.compose([plan, plan]).epsilon == npl.compose([*[trial, score] * 2, final, final]).epsilon
+    moved = plan.recalibrated(replace(sampling, batch_size=50))
+    assert (moved.epsilon, len(moved.earlier)) == (pytest.approx(3, rel=0.01), 4)
+
+
+def test_two_tunings_with_the_same_plans_are_both_counted(tmp_path):
+    plans = [npl.tune(recipe(), BUDGET, DATA, folder=tmp_path / name, trials=2).plan for name in "ab"]
+    assert plans[0].fingerprint == plans[1].fingerprint
+    assert npl.compose(plans).rho == pytest.approx(40)
+
+
+def test_a_plan_that_an_earlier_release_tuned_claims_no_more_than_it_knows():
+    with pytest.warns(UserWarning, match="final run alone"):
+        loaded = npl.Plan.load(SAMPLE.parent / "tuned-90e40fb.json")
+    for plan in (loaded, pickle.loads((SAMPLE.parent / "tuned-90e40fb.pickle").read_bytes())):
+        for certificate in (plan.certificate, npl.compose([plan, plan])):
+            assert "does not say what the trials cost" in certificate.assumptions[-1]
+        with pytest.raises(npl.NoiseplanError, match="leaves out its trials"):
+            npl.Budget(rho=40, spent=[plan])
+
+
+def test_no_lost_or_changed_file_runs_a_trial_again(tmp_path):
+    npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=3)
+    shutil.copy(tmp_path / "trial-1.json", tmp_path / "trial-2.json")
+    with pytest.raises(npl.NoiseplanError, match="another trial's score"):
+        npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=3)
+    for file in tmp_path.glob("trial-[23].*"):
+        file.unlink()
+    assert len(npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=3).scores) == 1
+    (setup := tmp_path / "tuning.json").write_text(setup.read_text().replace('"started": 3', '"started": 1'))
+    with pytest.raises(npl.NoiseplanError, match="checksum"):
+        npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=3)
+
+
+def test_a_resume_on_another_task_is_refused(tmp_path):
+    npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2)
+    heavy = recipe()
+    heavy.optimizer.param_groups[0]["momentum"] = 0.9
+    for described, data, part in [
+        (recipe(), TensorDataset(2 * INPUTS, DATA.tensors[1]), "dataset"),
+        (recipe(loss=nn.CrossEntropyLoss(label_smoothing=0.1)), DATA, "loss"),
+        (heavy, DATA, "optimizer"),
+    ]:
+        with pytest.raises(npl.NoiseplanError, match=f"another {part}"):
+            npl.tune(described, BUDGET, data, folder=tmp_path, trials=2)
+
+
+def test_a_loss_that_training_refuses_costs_no_trial(tmp_path):
+    def penalised(outputs, targets):
+        return torch.autograd.grad(outputs.sum(), outputs, create_graph=True)[0].sum().detach()
+
+    for _ in range(2):
+        with pytest.raises((npl.NoiseplanError, RuntimeError)):
+            npl.tune(recipe(loss=penalised), BUDGET, DATA, folder=tmp_path, trials=2)
+    assert len(npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2).scores) == 2
+
+
+@pytest.mark.parametrize("options", [{"score": lambda *_: -1.0}, {"share": 1e-9}])
+def test_scores_that_tell_nothing_are_not_called_a_tuning(options, tmp_path):
+    with pytest.warns(UserWarning, match="tie within their noise"):
+        found = npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2, insecure_seed=0, **options)
+    assert "was tuned" not in found.plan.notes.verdict
+    assert found.plan.rho == pytest.approx(20)
+
+
+def test_a_users_own_file_is_kept_and_a_tilde_means_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "final.json").write_text("mine")
+    with pytest.raises(npl.NoiseplanError, match=r"holds final\.json"):
+        npl.tune(recipe(), BUDGET, Unreadable(), folder="~")
+    assert (tmp_path / "final.json").read_text() == "mine"

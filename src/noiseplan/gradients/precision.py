@@ -11,7 +11,7 @@ _OPERATIONS = ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")
 
 @contextmanager
 def exact_products(device: torch.device) -> Iterator[None]:
-    """torch has an older and a newer way to set precision, and fails to read the older if the two disagree."""
+    """torch has two ways to set precision, and fails to read the older one if they disagree."""
     settings = [found for name in _OPERATIONS if hasattr(found := _backend(name), "fp32_precision")]
     with ExitStack() as restore:
         restore.enter_context(torch.autocast(device.type, enabled=False))

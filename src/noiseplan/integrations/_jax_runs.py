@@ -41,7 +41,7 @@ class Place:
             run = hashlib.sha256(packed + step.to_bytes(4)).hexdigest()[: len(UNSTARTED)]
             return cls(step, run if step else UNSTARTED, None)
         check_position(plan, packed[:11].hex() + plan.fingerprint[22:], step, NAME)
-        if packed[24:] != _checksum(packed[:24], step):
+        if version != VERSION or packed[24:] != _checksum(packed[:24], step):
             raise damaged("its checksum does not match", NAME)
         return cls(step, packed[11:21].hex(), int.from_bytes(packed[21:23]), bool(packed[23]))
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from noiseplan.arguments import Must, NonNegative, Positive, validated
+from noiseplan.arguments import Count, Must, NonNegative, Positive, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_layers, is_scripted, keeps_statistics, trained_by
 from noiseplan.models.length import Steps
@@ -21,7 +21,7 @@ from noiseplan.models.problem import Extent, Problem
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import Group, why_unmodelled
 from noiseplan.optimizer.updates import first_moments
-from noiseplan.options import Options, Size
+from noiseplan.options import Options
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.simulate.batches import collate
 from noiseplan.simulate.network.functional import hook_masks
@@ -77,9 +77,9 @@ class Federated:
     clip: Positive
     sampling: Sampling
     local_optimizer: Optimizer
-    local_steps: Size | None = None
-    local_epochs: Size | None = None
-    local_batch_size: Size | None = None
+    local_steps: Count | None = None
+    local_epochs: Count | None = None
+    local_batch_size: Count | None = None
     dropout: Annotated[NonNegative, Field(lt=1), Must("a chance of at least 0 and below 1")] = 0.0
 
     def __post_init__(self) -> None:

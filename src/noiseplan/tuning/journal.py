@@ -54,6 +54,9 @@ class Result(_FirstResult):
 class Journal:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder, self._setup_file = Path(folder), Path(folder, "tuning.json")
+        # The records' signature is secret and the folder is not, so it is kept with the user's marks.
+        name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
+        self._records_file = marks.home() / "tunings" / f"{name}.json"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -93,22 +96,16 @@ class Journal:
         (self.folder / _CLAIM).unlink()
         return plans
 
-    def check_task(self, task: dict[str, str], signature: Signature) -> None:
+    def check_task(self, task: dict[str, str], signature: Callable[[], Signature]) -> None:
         """Until a trial has a score, a mistake in the loss or the records may still be mended."""
-        # The signature is secret and the folder is not, so it is kept with the user's marks.
-        name = hashlib.sha256(os.fsencode(self.folder.resolve())).hexdigest()[:32]
-        path = marks.home() / "tunings" / f"{name}.json"
         if not self.results():
-            self._update(task=task)
-            with suppress(NoiseplanError):  # It guards the rate, and not the privacy.
-                make_folder(path.parent)
-                sealed.write(path, _Records(fingerprints=self.setup.fingerprints, of=signature), secret=True)
             return
         self._check_same(self.setup.task or task, task)
-        saved = None
-        with suppress(NoiseplanError):
-            saved = sealed.read(_Records, path)
-        if saved and saved.fingerprints == self.setup.fingerprints and not saved.of.agrees_with(signature):
+        try:
+            saved = sealed.read(_Records, self._records_file)
+        except NoiseplanError:  # As on another machine. It guards the rate, and not the privacy.
+            return
+        if saved.fingerprints == self.setup.fingerprints and not saved.of.agrees_with(signature()):
             raise self._another("dataset")
 
     def results(self) -> list[Result]:
@@ -120,9 +117,13 @@ class Journal:
                     raise NoiseplanError(f"{path} holds another trial's score. Restore it, or delete it.")
         return found
 
-    def start(self, number: int) -> None:
+    def start(self, number: int, task: dict[str, str], signature: Signature) -> None:
         """Marks a trial as spent, before it trains."""
-        self._update(started=number)
+        with suppress(NoiseplanError):
+            make_folder(self._records_file.parent)
+            records = _Records(fingerprints=self.setup.fingerprints, of=signature)
+            sealed.write(self._records_file, records, secret=True)
+        self._update(started=number, task=task)
         write_text(self.folder / f"trial-{number}.started", "")
 
     def take_back(self, number: int) -> None:

@@ -15,13 +15,13 @@ from noiseplan.allocate.selection.advice import rounded
 from noiseplan.allocate.selection.choosing import choose_by_closed_form
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.spending import Spending
-from noiseplan.arguments import Must, validated
+from noiseplan.arguments import Count, Must, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.models.problem import Problem, problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.drift import USUAL_WIDTH, Drift
-from noiseplan.options import Options, Size
+from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget, check_budget
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.privacy.sampling.base import FromRecords
@@ -60,7 +60,7 @@ class Survey:
 
 @validated("budget")
 def survey(
-    model: Recipe | Annotated[Size, Must("a number of records")], budget: Budget, *, max_epochs: Size
+    model: Recipe | Annotated[Count, Must("a number of records")], budget: Budget, *, max_epochs: Count
 ) -> Survey:
     """Lays out batch sizes and epochs against the noise that the best plan for each leaves. It reads no data.
 

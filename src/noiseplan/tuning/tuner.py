@@ -5,6 +5,7 @@ import inspect
 import re
 import warnings
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -84,7 +85,7 @@ def tune(
         NoiseplanError: If an argument is wrong, or the folder holds another tuning. Nothing is then spent.
     """
     _check(recipe, budget, dataset, training)
-    journal = Journal(folder)
+    journal, task, signature = Journal(folder), task_of(recipe, score), cache(partial(_signature, dataset))
     with journal.locked(), meter(progress) as bar:
         bar.stage("designing")
         plans = journal.plans(
@@ -92,8 +93,7 @@ def tune(
             lambda: designed(recipe, budget, trials, share, Options() if options is None else options),
         )
         journal.whole_plan(budget)  # Refuses plans that overspend.
-        with warnings.catch_warnings(action="ignore"):  # Its warning is about checkpoints.
-            journal.check_task(task_of(recipe, score), Signature.of(dataset))
+        journal.check_task(task, signature)
         for number in range(1, trials + 1):
             bar.stage(f"trial {number} of {trials}", trials)
             if number > journal.started:  # One that was started and not finished stays spent.
@@ -102,7 +102,7 @@ def tune(
                 trial = Trial(
                     recipe, plan, dataset, score or default_score(recipe.loss), _seeded(training, number)
                 )
-                journal.start(number)
+                journal.start(number, task, signature())
                 try:
                     journal.finish(Result(trial=number, power=power, score=trial.run(plans.score)))
                 finally:
@@ -116,6 +116,11 @@ def tune(
     final = replace(final, learning_rate=rate, notes=final.notes.model_copy(update={"verdict": verdict}))
     tried = [(_rate(plans.final, power), value) for power, value in scores.items()]
     return Tuning(final, compose([*budget.spent, final], budget.delta), tried)
+
+
+def _signature(dataset: Any) -> Signature:
+    with warnings.catch_warnings(action="ignore"):  # Its warning is about checkpoints.
+        return Signature.of(dataset)
 
 
 def _scores(journal: Journal) -> dict[float, float]:

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from noiseplan.arguments import validated
+from noiseplan.arguments import Count, validated
 from noiseplan.errors import NoiseplanError
-from noiseplan.options import Size
 from noiseplan.privacy.sampling.base import Indices
 from noiseplan.training.noise.randomness import Randomness
 
@@ -39,8 +38,8 @@ class Units:
         dataset: Any,
         ids: Iterable[Any] | None = None,
         *,
-        max_records: Size | None = None,
-        copies: Size = 1,
+        max_records: Count | None = None,
+        copies: Count = 1,
     ) -> None:
         if isinstance(dataset, Units | Mapping | str | bytes) or not (
             isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and getattr(dataset, "ndim", 1) > 0
