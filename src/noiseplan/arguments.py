@@ -6,7 +6,7 @@ A public function or dataclass is `@validated`. A value that is no argument of i
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, wraps
@@ -106,6 +106,12 @@ def validated(*by_hand: str) -> Callable[[_Target], _Target]:
 
 class WrongCall(NoiseplanError, TypeError):
     """An argument is missing, or has a name that the function does not take."""
+
+
+def is_a_list(value: object) -> bool:
+    """Or anything else that gives items in an order, apart from text."""
+    is_single = isinstance(value, str | bytes | Mapping | Set) or getattr(value, "ndim", None) == 0
+    return isinstance(value, Iterable) and not is_single
 
 
 def shown(value: object) -> str:

@@ -14,6 +14,7 @@ from noiseplan.arguments import Count, Positive, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.models.recipe import Recipe
 from noiseplan.planner import design
+from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder, Poisson
@@ -131,9 +132,9 @@ class PrivacyEngine:
             return module, self._optimizer, criterion or nn.CrossEntropyLoss(reduction=loss_reduction), loader
         return module, self._optimizer, loader
 
-    @validated()
-    def get_epsilon(self, delta: Positive) -> float:
+    def get_epsilon(self, delta: float) -> float:
         """An upper bound on the epsilon of the steps taken so far, under zero-out adjacency."""
+        delta = checks.delta(delta)
         return self._optimizer.epsilon_spent(delta) if self._optimizer else 0.0
 
     @property
@@ -158,7 +159,7 @@ class BatchMemoryManager(AbstractContextManager[PlanLoader]):
     @validated("data_loader", "optimizer")
     def __init__(self, *, data_loader: PlanLoader, max_physical_batch_size: Count, optimizer: object) -> None:
         if not isinstance(data_loader, PlanLoader):
-            raise NoiseplanError("Pass the loader that make_private_with_epsilon returned.")
+            raise NoiseplanError("Pass the loader that make_private_with_epsilon returned as data_loader.")
         checked("optimizer", optimizer, Optimizer)
         self._loader = data_loader
         self._max_rows = max_physical_batch_size

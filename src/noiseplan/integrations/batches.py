@@ -53,7 +53,7 @@ class BatchIndices(Iterator[Indices]):
             raise NoiseplanError(f"start is {start}, past the end of the plan's {plan.steps} steps.")
         if start and assignment is None:
             raise NoiseplanError(
-                "A resumed run must keep its order or groups. Pass assignment=, saved from the "
+                "With start, a resumed run must keep its order or groups. Pass assignment=, saved from the "
                 "interrupted run's BatchIndices.assignment."
             )
         randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)

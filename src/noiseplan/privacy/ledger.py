@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
+from noiseplan.arguments import is_a_list
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.certificate import Certificate, certify_runs, runs_of
 from noiseplan.privacy.runs import Run
@@ -47,7 +48,7 @@ def compose(plans: Iterable[Plan | Certificate], delta: float | None = None) -> 
 
 def checked_entries(name: str, given: Iterable[Plan | Certificate]) -> tuple[Plan | Certificate, ...]:
     # A set would count a plan that is run twice as one.
-    if not isinstance(given, Iterable) or isinstance(given, str | bytes | Mapping | Set):
+    if not is_a_list(given):
         raise NoiseplanError(f"{name} must be a list of plans, as in [first, second], not {given!r:.60}.")
     entries = tuple(given)
     for index, entry in enumerate(entries):

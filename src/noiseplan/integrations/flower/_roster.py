@@ -2,11 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
+from noiseplan.arguments import is_a_list
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.flower._requests import Request
 from noiseplan.integrations.flower._wire import ASK_NAME, NAME, name_in
@@ -16,7 +17,7 @@ POLL_SECONDS = 0.25
 
 class Roster:
     def __init__(self, clients: Iterable[str]) -> None:
-        names = list(clients) if isinstance(clients, Iterable) and not isinstance(clients, str) else []
+        names = list(clients) if is_a_list(clients) or isinstance(clients, Set | Mapping) else []
         if not names or not all(isinstance(name, str) and name for name in names):
             raise NoiseplanError(
                 f"clients must list every client's name as text, the {NAME} in its node's configuration."

@@ -18,7 +18,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
-from noiseplan.arguments import CountOrZero, validated
+from noiseplan.arguments import CountOrZero, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import make_folder
 from noiseplan.gradients.validation import has_frozen_statistics
@@ -82,10 +82,10 @@ class PlanTrainer(Trainer):
     optimizer: Any
     _batches: Iterator[Any]
 
-    @validated("plan", "args")
+    @validated("plan", "args", "model")
     def __init__(
         self,
-        model: nn.Module | str | None = None,
+        model: nn.Module | None = None,
         args: TrainingArguments | None = None,
         *,
         plan: Plan,
@@ -98,6 +98,9 @@ class PlanTrainer(Trainer):
         **kwargs: Any,
     ) -> None:
         check_plan(plan)
+        is_known = any(kind.__module__ in _PREPARES_EACH_RECORD_ALONE for kind in type(self).__mro__)
+        if not (kwargs.get("model_init") or (is_known and isinstance(model, str))):
+            checked("model", model, nn.Module)
         self._plan, self._steps_taken = plan, 0
         self._private_model: PlanModule | None = None
         self._progress: Progress | None = None
@@ -121,7 +124,6 @@ class PlanTrainer(Trainer):
             raise NoiseplanError(
                 "PlanTrainer cannot run under DeepSpeed, FSDP or fp16. Remove them from `accelerate config`."
             )
-        is_known = any(kind.__module__ in _PREPARES_EACH_RECORD_ALONE for kind in type(self).__mro__)
         self._private_records = self.train_dataset if is_known else train_dataset
         self._check_same_records()
         self._overlap = Overlap(self.train_dataset)

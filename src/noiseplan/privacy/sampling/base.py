@@ -13,8 +13,8 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
+from noiseplan.arguments import Count, checked
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 
 Indices = NDArray[np.int64]
 
@@ -32,7 +32,7 @@ class Sampling(ABC):
 
     def __post_init__(self) -> None:
         for name, size in vars(self).items():
-            object.__setattr__(self, name, checks.count(name, size))
+            object.__setattr__(self, name, checked(name, size, Count))
 
     def as_json(self) -> dict[str, Any]:
         return {"kind": self.kind, **asdict(self)}

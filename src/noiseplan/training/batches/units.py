@@ -1,11 +1,11 @@
 """Several rows of a batch that are protected as one."""
 
-from collections.abc import Iterable, Mapping, Set, Sized
+from collections.abc import Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
 
-from noiseplan.arguments import Count, validated
+from noiseplan.arguments import Count, is_a_list, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.sampling.base import Indices
 from noiseplan.training.noise.randomness import Randomness
@@ -100,7 +100,7 @@ def units_within(max_rows: int, dataset: Any) -> int:
 
 def _numbered(ids: Iterable[Any], records: int) -> Indices:
     """Each record's user, numbered in the order of the ids."""
-    if not isinstance(ids := _plain(ids), Iterable) or isinstance(ids, str | bytes | Mapping | Set):
+    if not is_a_list(ids := _plain(ids)):
         raise NoiseplanError(
             f'ids is a {type(ids).__name__}. List the user of each record, as in ids=dataset["user_id"].'
         )
