@@ -9,7 +9,7 @@ def test_the_plan_and_real_opacus_are_tuned_alike_and_spend_the_same(monkeypatch
     """With too few runs to show the gain, which the whole demo measures."""
     engines = []
     monkeypatch.setattr(demo, "PrivacyEngine", lambda: engines.append(PrivacyEngine()) or engines[-1])
-    for name, value in {"RATES": (0.0, 5.0), "TUNING_RUNS": 1, "TRAINING_RUNS": 2}.items():
+    for name, value in {"RATES": (1e-9, 5.0), "TUNING_RUNS": 1, "TRAINING_RUNS": 2}.items():
         monkeypatch.setattr(demo, name, value)
     result = demo.run(progress=False)
     assert (result.plan.notes.evidence, result.plan.geometry is not None) == ("optimizer-only", True)

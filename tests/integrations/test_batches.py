@@ -87,7 +87,7 @@ def test_resuming_keeps_the_order_or_groups(sampling):
         ({"start": 4}, "assignment="),
         ({"start": 10}, "past the end"),
         ({"start": -1}, "start must"),
-        ({"assignment": [0] * 18}, "do not fit"),
+        ({"assignment": [0] * 18}, "does not fit"),
     ],
 )
 def test_a_bad_resumption_is_refused(options, match):

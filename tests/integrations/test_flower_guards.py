@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -148,10 +147,12 @@ def test_rounds_are_not_wasted():
     plan, grid = client_plan(FixedOrder(batch_size=20, records=20), 12, sigma=1.0), Federation([])
     with pytest.warns(UserWarning, match="no signal.*count as zero"):
         strategy_of(plan, vector_model(6), insecure_seed=0).start(grid)
-    for rate, words in [(0.0, "learning rate is 0"), (1e300, "overflowed")]:
-        strategy = strategy_of(plan, model := vector_model(6), torch.optim.SGD(model.parameters(), rate))
-        with warnings.catch_warnings(action="ignore"), pytest.raises(NoiseplanError, match=words):
-            strategy.start(grid)
-        assert strategy.rounds_done == 1
+    for rate, words in [(0.0, "learning rate is 0"), (1e300, "overflow")]:
+        with pytest.raises(NoiseplanError, match=words):
+            strategy_of(plan, model := vector_model(6), torch.optim.SGD(model.parameters(), rate))
+    strategy = strategy_of(plan, model, torch.optim.SGD(model.parameters(), 1, weight_decay=1e100))
+    with pytest.raises(NoiseplanError, match="overflowed"):
+        strategy.start(grid)
+    assert strategy.rounds_done == 3
     with pytest.raises(NoiseplanError, match="w is NaN or infinite"):
         strategy_of(plan, model)

@@ -288,9 +288,12 @@ def test_the_second_format_still_resumes(path, released_generator):
     assert {number for number, _ in grid.trained} == {5, 6, 7}
 
 
-def test_an_older_copy_of_the_checkpoint_is_refused(plan, path):
+def test_an_older_copy_of_the_checkpoint_is_refused_or_charged(plan, path, monkeypatch):
     adam_server(plan, checkpoint=path).start(Federation(names(6)), num_rounds=2)
-    older = path.read_bytes()
+    older, twin = (
+        path.read_bytes(),
+        adam_server(plan, checkpoint=shutil.copy(path, path.with_name("twin.pt"))),
+    )
     (strategy := adam_server(plan, checkpoint=path)).start(Federation(names(6)), num_rounds=3)
     assert (
         strategy.epsilon_spent()
@@ -299,3 +302,12 @@ def test_an_older_copy_of_the_checkpoint_is_refused(plan, path):
     path.write_bytes(older)
     with pytest.raises(NoiseplanError, match="older copy, of round 2"):
         adam_server(plan, checkpoint=path)
+    with pytest.raises(NoiseplanError, match="older copy, of round 2"):
+        twin.start(Federation(names(6)))
+    monkeypatch.setenv("NOISEPLAN_HOME", str(path.with_name("new home")))
+    with pytest.raises(NoiseplanError, match="older copy, of round 2"):
+        adam_server(plan, checkpoint=path)
+    shutil.rmtree(path.with_name(".noiseplan"))
+    with pytest.warns(UserWarning, match="counts as having gone on to its end"):
+        adam_server(plan, checkpoint=path).start(Federation(names(6)))
+    assert adam_server(plan, checkpoint=path).epsilon_spent() > 1.1 * plan.epsilon

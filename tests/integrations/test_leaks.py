@@ -87,7 +87,7 @@ class Chatty(lightning.LightningModule):
         return loss
 
     def on_train_batch_end(self, *_):
-        self.logger.log_metrics({"direct": self.latest}, self.global_step)
+        self.logger.log_metrics({"direct": self.latest, "accuracy": self.latest}, self.global_step)
 
     def validation_step(self, batch, _):
         self.log("accuracy", self.model(batch).mean())
@@ -129,6 +129,8 @@ class Counting(Trainer):
 
     def compute_loss(self, model, inputs, *args, **kwargs):
         type(self).tokens += inputs["input_ids"].numel() * model.training
+        if model.training:
+            self.log({"seen": 1})
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     def log(self, logs, *args):
@@ -203,7 +205,7 @@ def test_nothing_that_we_call_safe_tells_neighbours_apart(run, tmp_path, capfd):
 
 
 def test_the_comparison_sees_a_leak(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("noiseplan.training.batches.loader.guard_logs", lambda _: None)
+    monkeypatch.setattr("noiseplan.training.batches.loader.guard_logs", lambda *_: None)
     one, other = (shared_by(under_lightning, records, tmp_path / "run", capfd) for records in (18, 19))
     assert {Path(name).name for name in one if one[name] != other[name]} == {"output", "metrics.csv"}
 

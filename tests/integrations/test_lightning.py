@@ -1,6 +1,8 @@
 """Trainer.fit trains the model that the plain loop does."""
 
 import json
+import os
+import pickle
 from contextlib import nullcontext
 
 import lightning
@@ -8,7 +10,15 @@ import numpy as np
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint, WeightAveraging
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    WeightAveraging,
+)
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.plugins.io import AsyncCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import ExponentialLR
@@ -346,6 +356,67 @@ def test_weight_averaging_copies_the_optimizer_without_harm():
 def test_lightnings_own_clipping_is_not_ignored_in_silence():
     with pytest.warns(UserWarning, match="gradient_clip_val is ignored"):
         fit("fixed", None, gradient_clip_val=0.5)
+
+
+class Scoring(Task):
+    """One metric serves training and validation, and each validation is worse than the last."""
+
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.seen = torchmetrics.SumMetric()
+
+    def training_step(self, batch, _):
+        self.seen.update(100)
+        return super().training_step(batch, _)
+
+    def validation_step(self, batch, _):
+        self.seen.update(1)
+
+    def on_validation_epoch_end(self):
+        self.log("avg_val_seen", self.seen.compute())
+        self.log("score", float(self.private.steps_taken))
+
+
+def scored(folder, held_out=None, **options):
+    model, optimizer, loader = run("fixed", None)
+    trainer = lightning.Trainer(logger=CSVLogger(folder), enable_progress_bar=False, **options)
+    trainer.fit(
+        Scoring(model, optimizer), loader, DataLoader(loader.dataset if held_out else torch.ones(2, 5))
+    )
+    return trainer
+
+
+def test_a_shared_metric_counts_no_private_record_and_the_best_checkpoint_states_every_step(tmp_path):
+    trainer = scored(
+        tmp_path,
+        callbacks=[ModelCheckpoint(tmp_path, "{epoch}", monitor="score")],
+        plugins=[AsyncCheckpointIO()],
+    )
+    assert trainer.callback_metrics["avg_val_seen"] == 2
+    assert (tmp_path / "epoch=0.ckpt").stat().st_mode & 0o777 == 0o600
+    assert json.loads((tmp_path / "epoch=0.ckpt.privacy.json").read_text())["steps_taken"] == 9
+
+    assert b"noiseplan" not in pickle.dumps(trainer.logger).replace(os.fsencode(tmp_path), b"")
+    trainer.logger.log_metrics({"final": 1.0})
+    assert trainer.logger.experiment.metrics[-1]["final"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*is not logged")
+def test_validating_on_the_private_records_is_not_logged_and_chooses_nothing(tmp_path):
+    with pytest.warns(UserWarning, match="private training records"):
+        assert not scored(tmp_path, "private", enable_checkpointing=False).callback_metrics
+    with (
+        pytest.warns(UserWarning, match="private training"),
+        pytest.raises(NoiseplanError, match="would choose"),
+    ):
+        scored(tmp_path, "private", callbacks=[EarlyStopping("score")])
+
+
+def test_a_checkpoint_saved_before_the_first_batch_is_guarded_too(tmp_path):
+    failing = LambdaCallback(on_sanity_check_start=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        scored(tmp_path, callbacks=[failing, OnExceptionCheckpoint(tmp_path, "lost")])
+    assert (tmp_path / "lost.ckpt").stat().st_mode & 0o777 == 0o600
 
 
 def test_the_example_learns(monkeypatch, capsys):

@@ -192,9 +192,12 @@ def test_a_sweep_under_vmap_and_a_derivative_are_refused(bands, around):
     [
         lambda noise: optax.masked(noise, {"bias": True, "weight": False}),
         lambda noise: optax.partition({1: noise, 2: optax.identity()}, {"bias": 1, "weight": 2}),
+        lambda noise: optax.masked(optax.flatten(noise), {"bias": True, "weight": False}),
+        lambda noise: optax.MultiSteps(noise, 4),
+        lambda noise: optax.conditionally_transform(noise, lambda step: step > 1),
     ],
 )
-def test_noise_on_a_part_of_the_tree_is_refused(part):
+def test_a_wrapper_that_could_bypass_the_noise_is_refused(part):
     with pytest.raises(NoiseplanError, match="no noise"):
         part(add_noise(plan_with(1))).init(SUM)
 
@@ -217,7 +220,30 @@ def test_steps_from_an_older_state_are_counted_in_any_process(how, monkeypatch, 
     monkeypatch.setattr(_jax_runs, "_LIVE", {})
     monkeypatch.setenv("NOISEPLAN_HOME", str(tmp_path))
     assert epsilon_spent(plan, end) == epsilon_of(*[*range(6)] * 3)
-    assert epsilon_spent(plan, run(noise, start, 6, how, SMALL)[1]) == plan.epsilon
+    assert epsilon_spent(plan, run(noise, noise.init(SMALL), 6, how, SMALL)[1]) == plan.epsilon
+
+
+@pytest.mark.filterwarnings("ignore:This state is of step")
+def test_the_first_state_counts_each_use_and_clean_resumes_count_nothing(monkeypatch, tmp_path):
+    state = (noise := add_noise(plan := plan_of(AnyBatches(batch_size=4), 6, sigma=2.0))).init(SMALL)
+    thrice = [noise.update(SMALL, state)[1] for _ in range(3)][-1]
+    assert epsilon_spent(plan, thrice) == pytest.approx(certify([2.0] * 3, plan.sampling, 1e-5).epsilon)
+    state = noise.init(SMALL)
+    for _ in range(3):
+        state = run(noise, state, 2, total=SMALL)[1]
+        monkeypatch.setattr(_jax_runs, "_LIVE", {})
+    monkeypatch.setenv("NOISEPLAN_HOME", str(tmp_path))
+    assert epsilon_spent(plan, state) == plan.epsilon
+
+
+def test_add_noise_must_come_first_and_may_be_in_a_plain_wrapper():
+    noise = add_noise(plan_with(1))
+    for late in (optax.chain(optax.scale(9), noise), optax.named_chain(("a", optax.scale(9)), ("b", noise))):
+        with pytest.raises(NoiseplanError, match="comes before add_noise"):
+            late.update(SMALL, late.init(SMALL))
+    wrapped = optax.inject_hyperparams(lambda rate: optax.chain(optax.flatten(noise), optax.sgd(rate)))(0.1)
+    wrapped = optax.apply_if_finite(wrapped, 1)
+    assert epsilon_spent(plan_with(1), wrapped.update(SMALL, wrapped.init(SMALL))[1]) > 0
 
 
 @pytest.mark.parametrize("change", [{"steps_taken": 1}, {"steps_taken": 0}, {"version": 0}, {"version": 1}])

@@ -18,6 +18,7 @@ from noiseplan import certify
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import Units, make_private
 from noiseplan.integrations.transformers import PlanTrainer
+from noiseplan.training.batches.overlap import Overlap
 from noiseplan.training.batches.sampler import Sampler
 
 from .plans import plan_of
@@ -526,3 +527,48 @@ def test_save_pretrained_in_a_hand_written_loop_writes_a_statement(tmp_path):
     optimizer.step()
     model.save_pretrained(tmp_path)
     assert statement_in(tmp_path)["epsilon"] == optimizer.epsilon_spent() > 0
+
+
+CHOOSING = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+
+
+def test_the_best_checkpoint_states_all_the_steps_that_chose_it(tmp_path):
+    scores, arguments = (
+        iter(range(9)),
+        CHOOSING | {"metric_for_best_model": "score", "greater_is_better": False},
+    )
+    options = {"eval_dataset": sentences(1, 7) * 2, "compute_metrics": lambda _: {"score": next(scores)}}
+    trainer = trainer_for(plan := named_plan("any", 3), tmp_path, arguments=arguments, **options)
+    trainer.train()
+    assert trainer.state.best_global_step == 1
+    assert statement_in(tmp_path / "checkpoint-1")["epsilon"] == plan.epsilon
+    with pytest.raises(NoiseplanError, match=r"'scor'.*eval_score.*Nothing is spent"):
+        trainer_for(
+            plan, tmp_path / "b", arguments=arguments | {"metric_for_best_model": "scor"}, **options
+        ).train()
+
+    trainer = trainer_for(plan, tmp_path)
+    trainer.train(True)
+    with pytest.raises(NoiseplanError, match="has taken 3 of"):
+        trainer.train()
+    trainer_for(plan, tmp_path).save_model(tmp_path / "checkpoint-1")
+    assert not (tmp_path / "checkpoint-1" / "privacy.json").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_kept_loader_of_private_records_is_not_taken_for_the_public_ones(tmp_path):
+    kept = {"dataloader_persistent_workers": True, "dataloader_num_workers": 1}
+    trainer = trainer_for(named_plan("any"), tmp_path, arguments=kept, eval_dataset=sentences(3, 7))
+    trainer.get_eval_dataloader(trainer.train_dataset)
+    assert trainer.get_eval_dataloader().dataset is trainer.eval_dataset
+
+
+def test_records_that_match_by_chance_are_not_taken_for_the_private_ones():
+    def coarse(count, bits):
+        return torch.randint(2, (count, bits), generator=torch.Generator().manual_seed(count))
+
+    for bits in (4, 10, 13):
+        assert Overlap(coarse(5000, bits)).of(coarse(500, bits)) is None
+    overlap = Overlap(private := coarse(5000, 13))
+    assert overlap.of(private[:500]) == "certain"
+    assert overlap.of(torch.cat([private[:150], coarse(350, 13)])) == "likely"

@@ -40,9 +40,11 @@ def test_packing_is_refused(tmp_path):
 
 
 def test_its_counts_of_private_tokens_are_not_logged_or_returned(tmp_path):
-    trainer = trainer_for(tmp_path, logging_steps=1, eval_strategy="steps")
+    trainer = trainer_for(
+        tmp_path, logging_steps=1, eval_strategy="steps", metric_for_best_model="mean_token_accuracy"
+    )
     returned = trainer.train().metrics | trainer.evaluate()
     history = json.loads((tmp_path / "checkpoint-2" / "trainer_state.json").read_text())["log_history"]
     keys = {key for entry in [*history, *trainer.state.log_history, returned] for key in entry}
-    assert {"eval_loss", "learning_rate", "epsilon"} <= keys
-    assert not [key for key in keys if "token" in key or "entropy" in key]
+    assert {"eval_loss", "eval_mean_token_accuracy", "learning_rate", "epsilon"} <= keys
+    assert not keys & {"num_tokens", "eval_num_tokens", "entropy", "mean_token_accuracy"}

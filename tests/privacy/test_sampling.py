@@ -134,7 +134,7 @@ def test_a_saved_assignment_resumes_the_groups_and_a_wrong_one_is_refused(drawn)
         np.full(RECORDS, 0.5),
         ["a"] * RECORDS,
     ):
-        with pytest.raises(NoiseplanError, match="do not fit"):
+        with pytest.raises(NoiseplanError, match="does not fit"):
             BatchIndices(plan, RECORDS, assignment=wrong)
 
 

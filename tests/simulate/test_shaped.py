@@ -79,7 +79,7 @@ def test_noise_spreads_its_ends_as_far_as_those_of_training(make_recipe, simulat
     recipe = make_recipe(convolution(), steps=STEPS, sampling=SAMPLING)
     plan = replace(npl.design(recipe, npl.Budget(rho=3), "uniform"), geometry=geometry(4))
     ends, records = simulated(recipe, plan, simulate, 200)
-    real = torch.stack([trained(recipe, plan, records, seed) for seed in range(20)])
+    real = torch.stack([trained(recipe, plan, records, seed) for seed in range(60)])
     assert float(ends.var(0).sum() / real.var(0).sum()) == pytest.approx(1, abs=0.15)
 
 

@@ -115,7 +115,7 @@ def test_what_cannot_be_mapped_says_why_once_and_equals_the_loop(name):
     expected = clipped(own_gradients(model, (x[None] for x in data), squared), 0.5)
     with warnings.catch_warnings(record=True, action="always") as seen:
         found = by_training(model, data, squared, 0.5, everyone(5, 0.5, steps=3))
-    [message] = [str(each.message) for each in seen]
+    [message] = [str(each.message) for each in seen if "learning rate is 0" not in str(each.message)]
     assert "test_models.py, line" in message
     assert "times as long" in message
     assert found == pytest.approx(expected, abs=1e-5)
@@ -249,7 +249,7 @@ def test_records_share_a_steps_coins_however_they_are_grouped():
     by_training(
         around(forward), sequences(9), loss, 1.0, everyone(9, 1.0, steps=2), max_physical_batch_size=5
     )
-    assert [len(torch.cat(step).unique()) for step in (seen[:2], seen[2:], seen)] == [1, 1, 2]
+    assert [len(torch.cat(step).unique()) for step in (seen[:3], seen[3:], seen)] == [1, 1, 2]
 
 
 KEEPING = {

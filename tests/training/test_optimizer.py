@@ -74,6 +74,15 @@ def test_every_draw_is_from_a_cipher_by_default():
     )
 
 
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="This torch has one setting.")
+def test_a_step_leaves_the_precision_following_its_parent(monkeypatch):
+    torch.backends.cuda.matmul.fp32_precision = "none"
+    monkeypatch.setattr(torch.backends, "fp32_precision", "tf32")
+    finish(*classifier(named_plan("any")))
+    torch.backends.fp32_precision = "ieee"
+    assert torch.backends.cuda.matmul.fp32_precision == "ieee"
+
+
 class Rounding(TorchDispatchMode):
     """A processor with fast products: it rounds their operands whenever torch's settings allow that."""
 

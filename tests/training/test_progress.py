@@ -3,7 +3,9 @@
 import copy
 import io
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -87,21 +89,21 @@ def test_a_run_that_is_never_saved_leaves_no_mark(noiseplan_home):
     assert not list(noiseplan_home.iterdir())
 
 
-def test_with_no_mark_the_worst_is_assumed_unless_the_user_knows(noiseplan_home):
+def test_with_no_mark_the_worst_is_assumed_until_the_user_says_otherwise(noiseplan_home):
     early = take(first := started(), 2)
     take(first, 1)
-    (mark := mark_in(noiseplan_home)).unlink()
-    with pytest.warns(UserWarning, match="NOISEPLAN_HOME"):
-        take(run := started(state=early))
+    mark_in(noiseplan_home).unlink()
+    with pytest.warns(UserWarning, match="NOISEPLAN_HOME") as caught:
+        later = take(run := started(state=early), 2)
+    take(run)
     assert run[1].epsilon_spent() == pytest.approx(epsilon_of(14))
-    mark.unlink()
+    stated = Path(re.search(r"number in (\S+),", str(caught[0].message))[1])
     for text in ("1", "9", "three", ""):
-        mark.with_suffix(".reached").write_text(text)
+        stated.write_text(text)
         with pytest.raises(NoiseplanError, match="one whole number from 2 to 8"):
-            started(state=early)
-    mark.with_suffix(".reached").write_text("\ufeff3\r\n")
-    take(run := started(state=early))
-    assert run[1].epsilon_spent() == pytest.approx(epsilon_of(9))
+            started(state=later)
+    stated.write_text("\ufeff3\r\n")
+    assert run[1].epsilon_spent() == started(state=later)[1].epsilon_spent() == pytest.approx(epsilon_of(9))
 
 
 @pytest.mark.filterwarnings("ignore:.*missing or out of date")
@@ -149,7 +151,7 @@ def test_a_home_that_cannot_be_written_loses_no_run(tmp_path, monkeypatch):
 
 
 def test_a_step_that_cannot_be_marked_is_not_released(noiseplan_home):
-    take(run := started(), 2)
+    take(run := started(), 7)
     before = flat(run[0])
     shutil.rmtree(noiseplan_home / "runs")
     (noiseplan_home / "runs").touch()
@@ -157,20 +159,23 @@ def test_a_step_that_cannot_be_marked_is_not_released(noiseplan_home):
         take(run, 1)
     assert (flat(run[0]) == before).all()
     (noiseplan_home / "runs").unlink()
+    assert started(state=take(run, 0))[1].steps_taken == 7
     take(run)
     assert run[1].epsilon_spent() == PLAN.epsilon
 
 
-def test_a_plan_that_a_checkpoint_needs_is_not_replaced(tmp_path):
+def test_a_plan_that_a_checkpoint_needs_is_not_lost(tmp_path):
     PLAN.save(path := tmp_path / "plan.json")
     take(run := started(), 2)
     PLAN.save(path)
-    with pytest.raises(NoiseplanError, match="unfinished run"):
+    with pytest.warns(UserWarning, match="unfinished run"):
         named_plan("any").save(path)
-    assert npl.Plan.load(path) == PLAN
+    [kept] = tmp_path.glob("plan-*.json")
+    assert (npl.Plan.load(kept), npl.Plan.load(path)) == (PLAN, named_plan("any"))
     take(run)
+    kept.replace(path)
     named_plan("any").save(path)
-    assert npl.Plan.load(path) == named_plan("any")
+    assert list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("scale_lr", [True, "advised", False])

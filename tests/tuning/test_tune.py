@@ -256,6 +256,10 @@ def test_every_way_to_ask_gives_one_total(sampling, tmp_path):
     described = recipe(sampling)
     model, optimizer, loader = make_private(plan, described.model, described.optimizer, DATA)
     assert optimizer.epsilon_spent() == pytest.approx(npl.compose([trial, score] * 2).epsilon, rel=0.01)
+    assert npl.Plan.load(tmp_path / "a" / "tuned.json") == plan
+    other = recipe(sampling)
+    with pytest.raises(npl.NoiseplanError, match="leaves out the trials"):
+        make_private(final, other.model, other.optimizer, DATA)[1].load_state_dict(optimizer.state_dict())
     for inputs, labels in loader:
         described.loss(model(inputs), labels).backward()
         optimizer.step()
@@ -281,7 +285,7 @@ def test_a_plan_that_an_earlier_release_tuned_claims_no_more_than_it_knows():
         for certificate in (plan.certificate, npl.compose([plan, plan])):
             assert "does not say what the trials cost" in certificate.assumptions[-1]
         with pytest.raises(npl.NoiseplanError, match="leaves out its trials"):
-            npl.Budget(rho=40, spent=[plan])
+            npl.Budget(rho=400, spent=[plan, *[npl.certify([9.0], FIXED)] * 9])
 
 
 def test_no_lost_or_changed_file_runs_a_trial_again(tmp_path):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import marks
-from noiseplan.privacy.plan import Plan, plan_at
+from noiseplan.privacy.plan import Plan, plan_at, save_beside
 from noiseplan.study.result import report_suffix
 
 
@@ -61,10 +61,12 @@ def check_writable(
 def save_plan(plan: Plan, path: Path) -> None:
     """Keeps any other plan that it replaces, which checkpoints on another machine may need."""
     if (other := plan_at(path)) and other.fingerprint != plan.fingerprint:
-        is_needed = marks.has_unfinished_run(other.fingerprint, other.steps)
-        kept = path.with_stem(f"{path.stem}-{(plan if is_needed else other).fingerprint[:8]}")
-        (plan if is_needed else other).save(kept)
-        print(f"The {'new' if is_needed else 'earlier'} plan is kept as {kept}.", file=sys.stderr)
+        if marks.has_unfinished_run(other.fingerprint, other.steps):
+            raise NoiseplanError(
+                f"{path} holds another plan, without which an unfinished run cannot resume. It stays, and "
+                f"the new plan is saved as {save_beside(plan, path)}. Rename that if the run is abandoned."
+            )
+        print(f"The earlier plan is kept as {save_beside(other, path)}.", file=sys.stderr)
     plan.save(path)
 
 

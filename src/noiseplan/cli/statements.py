@@ -15,10 +15,12 @@ def holds_statements(path: Path) -> bool:
 
 
 def show(path: Path, as_json: bool) -> None:
-    if (path / "tuning.json").exists():
-        _show_tuning(path, as_json)
-        return
     files = sorted(path.glob(f"*{statement.NAME}")) if path.is_dir() else [path]
+    if (path / "tuning.json").exists() and not (files and as_json):  # A model may have spent more.
+        _show_tuning(path, as_json)
+        if not files:
+            return
+        print("\nThe model in this folder:")
     if not files:
         raise NoiseplanError(
             f"{path} holds no {statement.NAME} and no tuning. Name the folder of a saved model, "

@@ -16,7 +16,7 @@ def exact_products(device: torch.device) -> Iterator[None]:
     with ExitStack() as restore:
         restore.enter_context(torch.autocast(device.type, enabled=False))
         for each in settings:
-            restore.callback(setattr, each, "fp32_precision", each.fp32_precision)
+            restore.callback(_put_back, each, each.fp32_precision)
         with suppress(RuntimeError):
             if (before := torch.get_float32_matmul_precision()) != "highest":
                 restore.callback(torch.set_float32_matmul_precision, before)
@@ -24,6 +24,13 @@ def exact_products(device: torch.device) -> Iterator[None]:
         for each in settings:
             each.fp32_precision = "ieee"
         yield
+
+
+def _put_back(setting: Any, value: str) -> None:
+    """A value that was only inherited must go on following its parent."""
+    setting.fp32_precision = "none"
+    if setting.fp32_precision != value:
+        setting.fp32_precision = value
 
 
 def _backend(name: str) -> Any:

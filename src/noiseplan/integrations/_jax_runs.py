@@ -2,17 +2,18 @@
 
 import hashlib
 import secrets
+import warnings
 from dataclasses import dataclass
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy.attempts import Attempt
+from noiseplan.privacy.attempts import Attempt, repeated_steps
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.progress import Progress
-from noiseplan.training.state.saved_run import check_position, check_version, damaged
+from noiseplan.training.state.saved_run import BEFORE_MARKS_WARNING, check_position, check_version, damaged
 
 VERSION = 2
 NAME = "The state"
-UNSTARTED = "00" * 10
+RUN_BYTES = 10
 MOST_ATTEMPTS, REMEMBERED_RUNS = 2**16, 64
 
 _LIVE: dict[str, Progress] = {}
@@ -22,15 +23,20 @@ _LIVE: dict[str, Progress] = {}
 @dataclass(frozen=True)
 class Place:
     step: int = 0
-    run: str = UNSTARTED
+    run: str = ""
     attempt: int | None = 0
     """The number of the one that made the state. Format 1 has none."""
     is_seeded: bool = False
+    has_repeated: bool = False
+
+    @classmethod
+    def new(cls) -> "Place":
+        return cls(run=secrets.token_hex(RUN_BYTES))
 
     def packed(self, plan: Plan) -> bytes:
         """As long as the fingerprint that format 1 held here, so that saved states fit the same template."""
         names = bytes.fromhex(plan.fingerprint[:22] + self.run)
-        content = names + (self.attempt or 0).to_bytes(2) + bytes([self.is_seeded])
+        content = names + (self.attempt or 0).to_bytes(2) + bytes([self.is_seeded + 2 * self.has_repeated])
         return content + _checksum(content, self.step)
 
     @classmethod
@@ -38,53 +44,55 @@ class Place:
         check_version(version, VERSION, NAME)
         if version == 1:
             check_position(plan, packed.hex(), step, NAME)
-            run = hashlib.sha256(packed + step.to_bytes(4)).hexdigest()[: len(UNSTARTED)]
-            return cls(step, run if step else UNSTARTED, None)
+            run = hashlib.sha256(packed + step.to_bytes(4)).digest()[:RUN_BYTES].hex()
+            return cls(step, run, None) if step else cls.new()
         check_position(plan, packed[:11].hex() + plan.fingerprint[22:], step, NAME)
         if version != VERSION or packed[24:] != _checksum(packed[:24], step):
             raise damaged("its checksum does not match", NAME)
-        return cls(step, packed[11:21].hex(), int.from_bytes(packed[21:23]), bool(packed[23]))
+        flags = bool(packed[23] & 1), bool(packed[23] & 2)
+        return cls(step, packed[11:21].hex(), int.from_bytes(packed[21:23]), *flags)
 
 
 def progress_at(plan: Plan, place: Place) -> Progress:
     """What the state's run has spent so far."""
     progress = Progress(plan, "reader", is_seeded=place.is_seeded)
-    progress.attempts = _attempts(progress, place)
+    progress.attempts |= _attempts(progress, place)
     return progress
 
 
 def step_from(plan: Plan, place: Place, *, is_seeded: bool) -> Place:
     """Counts the step that is about to be released from this state, and returns the place after it."""
-    run, live = place.run, _LIVE.get(place.run)
-    if run == UNSTARTED:
-        live = Progress(plan, "0")
-        live.run = run = secrets.token_hex(len(UNSTARTED) // 2)
-        live.start_marking()
-    elif not live or live.attempt != str(place.attempt) or live.attempts[live.attempt].end != place.step:
+    live = _LIVE.get(place.run)
+    if not live or live.attempt != str(place.attempt) or live.attempts[live.attempt].end != place.step:
         live = live or Progress(plan, "reader")
         found = _attempts(live, place)
-        if len(found) >= MOST_ATTEMPTS:
-            raise NoiseplanError(f"This run was resumed {len(found):,} times, which is the limit.")
-        live.attempt = str(len(found))
-        live.resume(run, found, place.step)
-    _LIVE.pop(run, None)
-    _LIVE[run] = live
+        if (number := sum(map(str.isdecimal, found))) >= MOST_ATTEMPTS:
+            raise NoiseplanError(f"This run was resumed {number:,} times, which is the limit.")
+        if place.attempt is None:
+            warnings.warn(BEFORE_MARKS_WARNING, stacklevel=1)
+        live.attempt = str(number)
+        live.resume(place.run, found, place.step)
+    _LIVE[place.run] = _LIVE.pop(place.run, live)
     if len(_LIVE) > REMEMBERED_RUNS:
         del _LIVE[next(iter(_LIVE))]
     live.reach(place.step + 1)
-    return Place(place.step + 1, run, int(live.attempt), place.is_seeded or is_seeded)
+    has_repeated = len(live.attempts) > 1 and repeated_steps(live.all_attempts()) > 0
+    return Place(place.step + 1, place.run, int(live.attempt), place.is_seeded or is_seeded, has_repeated)
 
 
 def _attempts(progress: Progress, place: Place) -> dict[str, Attempt]:
-    """Numbered from 0. A state does not say where an attempt began, so an unmarked one counts from step 0."""
-    if place.run == UNSTARTED:
-        return {"0": Attempt(0, 0)}
-    live, saver = _LIVE.get(place.run), str(place.attempt or 0)
+    """Numbered from 0. A state says only whether steps were repeated, so without a mark all may have been."""
+    live, saver, steps = _LIVE.get(place.run), str(place.attempt or 0), progress.plan.steps
     found = progress.found(place.run, live.attempts if live else {}, None)
-    if saver not in found or found[saver].end < place.step:
-        is_known = place.attempt is None or place.step == progress.plan.steps
-        found[saver] = Attempt(0, place.step if is_known else progress.assumed_end(place.run, place.step))
-    return {str(number): Attempt(0, progress.plan.steps) for number in range(int(saver))} | found
+    if not place.step or (saver in found and found[saver].end >= place.step):
+        return found
+    if place.has_repeated:
+        found = {str(number): Attempt(0, steps) for number in range(int(saver))} | found
+    elif place.attempt:  # The earlier attempts led straight here, and are counted as a part of this one.
+        found |= {str(number): Attempt(0, 0) for number in range(int(saver))}
+    if place.attempt is not None and place.step < steps:
+        found |= progress.assumed(place.run, saver, place.step)
+    return found | {saver: Attempt(0, place.step)}
 
 
 def _checksum(content: bytes, step: int) -> bytes:

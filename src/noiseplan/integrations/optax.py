@@ -1,5 +1,7 @@
 """Trains a JAX model under a plan. Batches come from `noiseplan.integrations.batches`."""
 
+import inspect
+import traceback
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -27,6 +29,10 @@ from noiseplan.training.arguments import (
 from noiseplan.training.noise.randomness import Randomness
 
 __all__ = ["NoiseState", "add_noise", "clipped_sum", "epsilon_spent", "save_statement"]
+
+_CHAINS = ("chain", "named_chain")
+_SAFE_WRAPPERS = (*_CHAINS, "with_extra_args_support", "inject_hyperparams", "flatten", "apply_if_finite")
+"""Those of optax's that hand on every sum, whole, and return what comes back."""
 
 
 class NoiseState(NamedTuple):
@@ -111,11 +117,14 @@ def add_noise(
     Randomness.create(secure=secure, insecure_seed=insecure_seed)  # refuses bad options now
 
     def init(params: Any) -> NoiseState:
-        leaves = _whole_leaves(params)
+        _check_wrappers()
+        leaves = jax.tree.leaves(params)
         size, dtype = sum(leaf.size for leaf in leaves), jnp.result_type("float32", *leaves)
         check_noise_memory(plan, size * dtype.itemsize, noise_memory)
         history = jnp.zeros((plan.correlation.memory, size), dtype)
-        return NoiseState(jnp.int32(VERSION), jnp.asarray(_as_bytes(plan, Place())), jnp.int32(0), history)
+        return NoiseState(
+            jnp.int32(VERSION), jnp.asarray(_as_bytes(plan, Place.new())), jnp.int32(0), history
+        )
 
     def update(updates: Any, state: NoiseState, params: Any = None) -> tuple[Any, NoiseState]:
         _check_sum(updates, state, plan)
@@ -204,18 +213,26 @@ def _refuse_differentiating(*_: Any) -> NoReturn:
     raise NoiseplanError("A derivative through add_noise has no noise. Call update outside jax.grad.")
 
 
-def _whole_leaves(tree: Any) -> list[Any]:
-    leaves = jax.tree.leaves(tree, is_leaf=lambda part: isinstance(part, optax.MaskedNode))
-    if any(isinstance(leaf, optax.MaskedNode) for leaf in leaves):
-        raise NoiseplanError(
-            "Inside optax.masked or optax.partition, the other leaves would go out with no noise. Put "
-            "add_noise first, on the whole tree: optax.chain(add_noise(plan), optax.partition(...))."
-        )
-    return leaves
+def _check_wrappers() -> None:
+    """A transformation is not told what holds it, so this looks among its callers."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if not str(frame.f_globals.get("__name__")).startswith("optax."):
+            continue
+        if (wrapper := frame.f_code.co_qualname.partition(".")[0]) not in _SAFE_WRAPPERS:
+            raise NoiseplanError(
+                f"Inside optax's {wrapper}, some leaves or steps could go out with no noise, or several sums "
+                "under one. Put add_noise first, outside it: optax.chain(add_noise(plan), ...)."
+            )
+        if wrapper in _CHAINS and frame.f_locals.get("new_state"):
+            raise NoiseplanError(
+                "Another transformation comes before add_noise, and could stretch the clipped sum. Put "
+                "add_noise first in the chain."
+            )
 
 
 def _check_sum(updates: Any, state: NoiseState, plan: Plan) -> None:
-    leaves = _whole_leaves(updates)
+    _check_wrappers()
+    leaves = jax.tree.leaves(updates)
     if jax.sharding.get_abstract_mesh().manual_axes:
         raise NoiseplanError(
             "Under pmap or shard_map each device would make a release of its own. Sum over the devices "

@@ -64,7 +64,7 @@ class Budget:
             )
         object.__setattr__(self, "spent", checked_entries("spent", self.spent))
         if runs := all_runs(self.spent):
-            if any(run.omitted_runs >= len(runs) for run in runs):
+            if any(run.omitted_runs for run in runs):
                 raise NoiseplanError(
                     "A plan in `spent` was tuned by an earlier release, and leaves out its trials. Call tune "
                     "again with that tuning's folder, which spends nothing, and list the plan it returns."

@@ -257,13 +257,14 @@ class Plan:
     def save(self, path: UserPath) -> None:
         """Write the plan as JSON, or raise NoiseplanError and leave any file at `path` as it was.
 
-        It never replaces another plan that the checkpoints of an unfinished run need.
+        Another plan there is kept beside it, if the checkpoints of an unfinished run may need it.
         """
         other = plan_at(Path(path)) or self
         if other.fingerprint != self.fingerprint and marks.has_unfinished_run(other.fingerprint, other.steps):
-            raise NoiseplanError(
-                f"{path} holds another plan, without which an unfinished run cannot resume from its "
-                "checkpoints. Choose another path, or delete that file if the run is abandoned."
+            warnings.warn(
+                f"{path} held another plan, without which an unfinished run cannot resume. That one is kept "
+                f"as {save_beside(other, Path(path))}.",
+                stacklevel=3,
             )
         planfile.write(path, self.certificate, **self._arguments())
 
@@ -317,3 +318,8 @@ def plan_at(path: Path) -> Plan | None:
     with suppress(NoiseplanError), warnings.catch_warnings(action="ignore"):
         return Plan.load(path) if os.path.isfile(path) else None
     return None
+
+
+def save_beside(plan: Plan, path: Path) -> Path:
+    plan.save(kept := path.with_stem(f"{path.stem}-{plan.fingerprint[:8]}"))
+    return kept

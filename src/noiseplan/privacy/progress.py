@@ -15,6 +15,10 @@ from noiseplan.privacy.marks import Mark
 from noiseplan.privacy.plan import Plan
 
 TRAVELLING_MARKS = ".noiseplan"
+BEFORE_MARKS = "earlier"
+"""Names the steps of a checkpoint from a release that kept no marks."""
+ASSUMED = "assumed"
+"""Starts the name of steps that may have followed a checkpoint whose mark is missing."""
 
 
 class Progress:
@@ -26,6 +30,7 @@ class Progress:
         self._folders = [marks.folder_of(plan.fingerprint)]
         self._marked: list[Path] | None = None
         """The marks that are kept up to date. A run that was never saved cannot be replayed, and has none."""
+        self._is_resumed = False
 
     @property
     def is_finished(self) -> bool:
@@ -45,7 +50,7 @@ class Progress:
         marked, failure = [], None
         for path in self._paths():
             try:
-                self._write(path)
+                self._write(path, {})
                 marked.append(path)
             except NoiseplanError as error:
                 if path.is_file():  # Left behind, it would pass for the truth.
@@ -61,37 +66,58 @@ class Progress:
 
     def reach(self, steps: int) -> None:
         """Call it before anything is released of the last of so many steps. If it fails, release nothing."""
-        self.attempts[self.attempt] = self.attempts[self.attempt]._replace(end=steps)
+        if self._is_resumed and self._marked is None:
+            self.start_marking()
+        further = {self.attempt: self.attempts[self.attempt]._replace(end=steps)}
         for path in self._marked or []:
-            self._write(path)
+            self._write(path, further)
+        self.attempts |= further
         if self.is_finished and len(self.attempts) == 1:  # A missing mark means the same as this one.
             for path in set(self._marked or []) & set(self._paths()[1:]):
                 with suppress(OSError):
                     path.unlink()
                     path.parent.rmdir()
 
-    def found(self, run: str, known: Mapping[str, Attempt], saver: str | None) -> dict[str, Attempt]:
+    def found(
+        self, run: str, known: Mapping[str, Attempt], saver: str | None, lag: int = 0
+    ) -> dict[str, Attempt]:
         """All the attempts of a run, given those in a checkpoint that was saved at the end of `saver`'s.
 
-        `saver` is None if there never was a mark to find: the run had ended, or its release kept none.
+        `saver` is None if there is no mark to look for. `lag` is how far the mark may be behind.
         """
         if saver == self.attempt:
             return self.attempts
         marked = self._read(run)
-        if saver and (saver not in marked or marked[saver].end < known[saver].end):
-            marked[saver] = known[saver]._replace(end=self.assumed_end(run, known[saver].end))
+        if saver and (saver not in marked or marked[saver].end < known[saver].end - lag):
+            marked |= self.assumed(run, saver, known[saver].end)
         return _merged(known, marked)
+
+    def assumed(self, run: str, saver: str, step: int) -> dict[str, Attempt]:
+        """What an attempt that left no mark here may have gone on to."""
+        name = f"{ASSUMED}-{run[:8]}-{saver[:8]}-{step}"
+        if not (stated := self._stated_end(name)).is_file():
+            warnings.warn(
+                f"{self._paths(run)[0]} should record how far this run went after this checkpoint, and is "
+                "missing or out of date, so the run counts as having gone on to its end. If you know the "
+                f"last step that it took, write that number in {stated}, at any time. For later runs, set "
+                f"{marks.HOME} to a lasting folder that all your machines share.",
+                stacklevel=4,
+            )
+            with suppress(NoiseplanError):
+                make_folder(stated.parent)
+        self._settled({name: Attempt(step, self.plan.steps)})  # Refuses a number that cannot be right.
+        return {name: Attempt(step, self.plan.steps)}
 
     def resume(self, run: str, found: Mapping[str, Attempt], step: int) -> None:
         """Makes this attempt, which has released nothing yet, go on from `step` of that run."""
         if found is self.attempts:
             return
         self.run, self.attempts = run, {**found, self.attempt: Attempt(step, step)}
-        self._marked = None
-        self.start_marking()
-        if (reached := max(end for _, end in self.attempts.values())) > step and not self._has_warned:
+        self._marked, self._is_resumed = None, True  # Merely loading a checkpoint writes nothing.
+        attempts = self.all_attempts()
+        if (reached := max(end for _, end in attempts)) > step and not self._has_warned:
             self._has_warned = True
-            total = self._certificate([*self.attempts.values(), Attempt(step, self.plan.steps)], None)
+            total = self._certificate([*attempts, Attempt(step, self.plan.steps)], None)
             warnings.warn(
                 f"This state is of step {step:,}, and its run counts as having reached step {reached:,}. "
                 f"Steps that are taken again are charged again: going on to the end spends {_amount(total)}, "
@@ -103,7 +129,7 @@ class Progress:
         """With those that other processes have made since."""
         for path in self._marked or []:
             self._learn_from(path)
-        return list(self.attempts.values())
+        return self._settled(self.attempts)
 
     def certificate(self, delta: float | None = None) -> Certificate:
         """For the plan's earlier runs, its selection, and every step that was taken."""
@@ -137,10 +163,10 @@ class Progress:
         with suppress(NoiseplanError):  # This process knows what the file held when it was last intact.
             self.attempts = _merged(self.attempts, sealed.read(Mark, path).attempts)
 
-    def _write(self, path: Path) -> None:
+    def _write(self, path: Path, further: dict[str, Attempt]) -> None:
         self._learn_from(path)
         make_folder(path.parent)
-        sealed.write(path, Mark(attempts=self.attempts))
+        sealed.write(path, Mark(attempts=self.attempts | further))
 
     def _read(self, run: str) -> dict[str, Attempt]:
         """A damaged mark is refused unless its copy is intact."""
@@ -158,25 +184,20 @@ class Progress:
             )
         return _merged(*intact)
 
-    def assumed_end(self, run: str, step: int) -> int:
-        """Of an attempt that left no mark here."""
-        path = self._paths(run)[0]
-        if not (stated := path.with_suffix(".reached")).is_file():
-            warnings.warn(
-                f"{path} should record how far this run went after this checkpoint, and is missing or out of "
-                "date, so the run counts as having gone on to its end. To avoid that, copy that file from "
-                f"the machine that saved the checkpoint, or write the last step taken in {stated}, and "
-                f"then load again. Set {marks.HOME} to a lasting folder that all your machines share.",
-                stacklevel=4,
-            )
-            return self.plan.steps
-        with blame(stated):
-            if (
-                not (text := read_text(stated).strip()).isdecimal()
-                or not step <= int(text) <= self.plan.steps
-            ):
-                raise NoiseplanError(f"It must hold one whole number from {step} to {self.plan.steps}.")
-        return int(text)
+    def _stated_end(self, name: str) -> Path:
+        return self._folders[0] / f"{name}.txt"
+
+    def _settled(self, attempts: Mapping[str, Attempt]) -> list[Attempt]:
+        """What the user states of an attempt takes the place of what was assumed."""
+        found = []
+        for name, (start, end) in attempts.items():
+            if name.startswith(ASSUMED) and (file := self._stated_end(name)).is_file():
+                with blame(file):
+                    if not (text := read_text(file).strip()).isdecimal() or not start <= int(text) <= end:
+                        raise NoiseplanError(f"It must hold one whole number from {start} to {end}.")
+                end = int(text)
+            found.append(Attempt(start, end))
+        return found
 
 
 def _merged(*lists: Mapping[str, Attempt]) -> dict[str, Attempt]:

@@ -10,7 +10,7 @@ from noiseplan.privacy.assumptions import OMITTED_TUNING, PrivacyUnit
 from noiseplan.privacy.attempts import repeated_steps
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.notes import Record
-from noiseplan.privacy.progress import Progress
+from noiseplan.privacy.progress import BEFORE_MARKS, Progress
 
 NAME = "privacy.json"
 FORMAT = "noiseplan statement"
@@ -48,6 +48,8 @@ def statement_of(progress: Progress) -> Statement:
         not_covered.append("A person with several records, who has a weaker guarantee.")
     if runs_of(plan.certificate)[-1].omitted_runs:
         not_covered.insert(0, OMITTED_TUNING)
+    if BEFORE_MARKS in progress.attempts:
+        not_covered.insert(0, "Any steps that an earlier release took after the checkpoint that was resumed.")
     if progress.is_seeded:
         not_covered.insert(
             0, "The run had an insecure_seed: anyone who knows or guesses it can undo the noise."
@@ -75,8 +77,12 @@ def check_replaceable(path: Path) -> None:
         )
 
 
-def save(statement: Statement, path: Path) -> None:
+def save(statement: Statement | None, path: Path) -> None:
+    """None is for weights of which nothing is known. An earlier statement must not stay beside them."""
     check_replaceable(path)
+    if statement is None:
+        path.unlink(missing_ok=True)
+        return
     make_folder(path.parent)
     sealed.write(path, statement)
 

@@ -279,7 +279,7 @@ class PlanOptimizer(DPOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state and the run's. Until the last step, it is as secret as the data."""
-        lightning.refuse_searches()
+        lightning.before_saving(self.progress)
         for hook in list(self._optimizer_state_dict_pre_hooks.values()):
             hook(self)
         state = {**self.original_optimizer.state_dict(), KEY: self._run.save()}
@@ -296,8 +296,7 @@ class PlanOptimizer(DPOptimizer):
                 "This state has no position in a plan. Load the state_dict() of an optimizer that "
                 "make_private returned."
             )
-        if folder := lightning.folder_being_loaded():
-            self.progress.travel_with(folder)
+        lightning.before_loading(self.progress)
         self._run.load(state_dict[KEY], partial(self._load_own, state_dict))
         self._sums_before, self._failed_steps, self._updated, self._is_rehearsed = {}, 0, False, False
         for hook in list(self._optimizer_load_state_dict_post_hooks.values()):

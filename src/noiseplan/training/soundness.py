@@ -66,7 +66,7 @@ class RateCheck:
             f"The learning rate is 0 at step {step + 1:,}, which spends budget and trains nothing. Give the "
             "optimizer a rate, step its scheduler at each update, and give the schedule the plan's length."
         )
-        if step == 1 and self._first_step == 0 and not (self._has_moved or self._is_an_experiment):
+        if step > self._first_step and not (self._has_moved or self._is_an_experiment):
             raise NoiseplanError(problem)
         if not self._has_warned:
             self._has_warned = True

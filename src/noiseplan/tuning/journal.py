@@ -18,7 +18,7 @@ from noiseplan.privacy import marks, sealed
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.notes import Record
-from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.plan import Plan, plan_at
 from noiseplan.training.state.signature import Signature
 from noiseplan.tuning.plans import Plans
 
@@ -133,6 +133,10 @@ class Journal:
 
     def finish(self, result: Result) -> None:
         sealed.write(self.folder / f"trial-{result.trial}.json", result)
+
+    def keep(self, tuned: Plan) -> None:
+        if not (path := self.folder / "tuned.json").exists() or plan_at(path):
+            tuned.save(path)
 
     def whole_plan(self, budget: Budget | None = None) -> Plan:
         """The final plan, carrying every trial and score. The noisy scores tell this tuning from others."""

@@ -114,6 +114,7 @@ def tune(
     designed_verdict = re.sub(r" It was designed for .*? compose gives the total\.", "", final.notes.verdict)
     verdict = f"{_outcome(rate, scores, trials, plans.score_deviation)} Before that: {designed_verdict}"
     final = replace(final, learning_rate=rate, notes=final.notes.model_copy(update={"verdict": verdict}))
+    journal.keep(final)
     tried = [(_rate(plans.final, power), value) for power, value in scores.items()]
     return Tuning(final, compose([*budget.spent, final], budget.delta), tried)
 

@@ -34,6 +34,8 @@ class Checkpoint(SavedRun):
     """The last round's noisy gradient, or None before the first round."""
     run: str | None = Field(default=None, pattern="^[0-9a-f]+$")
     """Names the mark of its progress. Formats 1 and 2 have none."""
+    assumed: dict[str, list[int]] = Field(default_factory=dict)
+    """Rounds that may have been run elsewhere, when a restart found no mark."""
     is_seeded: bool = False
 
     # These are secret, and are left empty after the last round.

@@ -124,10 +124,12 @@ class PlanStrategy(Strategy):
         self._signal = SignalWatch(plan, _NO_SIGNAL)
         self._rate_check = soundness.RateCheck(is_an_experiment=randomness.is_seeded)
         self._file = None if checkpoint is None else CheckpointFile(checkpoint)
+        if self._file:
+            self._progress.travel_with(self._file.path.parent)
         if self._file and (saved := self._file.read()):
             self._resume(saved, self._file)
         else:
-            soundness.check_starting_weights(model, self._server.parameters.values())
+            self._check_worthwhile(model, has_scheduler=scheduler is not None)
             self._save(0, None)
         if self._file:
             self._progress.start_marking()
@@ -245,6 +247,7 @@ class PlanStrategy(Strategy):
             raise NoiseplanError(f"Round {server_round} has no cohort yet. Call configure_train first.")
         plan, step = self._plan, self._rounds_done
         total = torch.from_numpy(self._cohort.clipped_sum(plan, replies))
+        self._check_latest(step)
         self._cohort = None
         self._interrupted = True  # until the end, so that this noise can never meet a second sum
         self._noise.add(step, total, float(plan.clip * plan.noise_multipliers[step]))
@@ -335,6 +338,9 @@ class PlanStrategy(Strategy):
                 lr_scale=self._lr_scale,
                 gradient=gradient,
                 run=self._progress.run,
+                assumed={
+                    name: list(x) for name, x in self._progress.attempts.items() if name != self._progress.run
+                },
                 is_seeded=self._progress.is_seeded,
                 **secrets,
             )
@@ -362,7 +368,7 @@ class PlanStrategy(Strategy):
             or saved.server.keys() != self._server.state().keys()
         ):
             raise damaged("its parts do not fit its round", file.name)
-        self._follow_run(saved, file)
+        self._follow_run(saved)
         if is_unfinished:
             self._sampler = Sampler(self._plan, len(saved.clients), self._noise.randomness, saved.assignment)
             self._noise.restore(saved.noise_history, saved.rounds_done)
@@ -372,14 +378,34 @@ class PlanStrategy(Strategy):
         if saved.gradient is not None:
             self._apply(saved.rounds_done, saved.gradient)
 
-    def _follow_run(self, saved: Checkpoint, file: CheckpointFile) -> None:
+    def _follow_run(self, saved: Checkpoint) -> None:
         """The file is written before each release, so a run is one attempt however often it restarts."""
-        run = saved.run or saved.stamp
-        self._progress = Progress(self._plan, run, is_seeded=self._progress.is_seeded or saved.is_seeded)
-        reached = self._progress.found(run, {run: Attempt(0, saved.rounds_done)}, None)[run].end
-        if reached > saved.rounds_done:
+        progress, run = self._progress, saved.run or saved.stamp
+        known = {name: Attempt(*span) for name, span in saved.assumed.items()}
+        saver = run if saved.run and saved.rounds_done < self._plan.steps else None
+        progress.attempts = progress.found(run, known | {run: Attempt(0, saved.rounds_done)}, saver, lag=1)
+        progress.run = progress.attempt = run
+        progress.is_seeded |= saved.is_seeded
+        self._check_latest(saved.rounds_done)
+
+    def _check_latest(self, rounds_done: int) -> None:
+        self._progress.all_attempts()  # Reads the mark again.
+        if (reached := self._progress.attempts[self._progress.run].end) > rounds_done:
             raise NoiseplanError(
-                f"{file.path} is an older copy, of round {saved.rounds_done:,}, and its run has reached "
-                f"round {reached:,}. Running those again would spend more than the certificate says. Put the "
-                "latest copy back."
+                f"The checkpoint is an older copy, of round {rounds_done:,}, and its run has reached round "
+                f"{reached:,}. Another server may have run it. Running those rounds again would spend more "
+                "than the certificate says, so start from the latest copy."
             )
+
+    def _check_worthwhile(self, model: nn.Module, *, has_scheduler: bool) -> None:
+        """Before the first checkpoint, from which a restart would take the rates again."""
+        plan, optimizer = self._plan, self._server.optimizer
+        soundness.check_starting_weights(model, self._server.parameters.values())
+        if not (
+            has_scheduler or self._progress.is_seeded or any(x.get("lr", 1) for x in optimizer.param_groups)
+        ):
+            raise NoiseplanError(
+                "The learning rate is 0, which trains nothing. Give server_optimizer a rate."
+            )
+        noise = plan.clip * plan.noise_multipliers[0] / plan.sampling.batch_size
+        soundness.rehearse_update(optimizer, self._lr_scale, noise)

@@ -6,7 +6,6 @@ step's physical batches from the loader of `make_private`.
 """
 
 import math
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import TrainingArguments
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
@@ -32,8 +31,7 @@ from noiseplan.integrations.transformers._checkpoints import (
     resumable,
     warn_of_secrets,
 )
-from noiseplan.integrations.transformers._logs import SafeLogs
-from noiseplan.integrations.transformers._overlap import Overlap
+from noiseplan.integrations.transformers._evaluation import SafeEvaluation
 from noiseplan.privacy import statement
 from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.plan import Plan
@@ -51,7 +49,7 @@ _PREPARES_EACH_RECORD_ALONE = ("trl.trainer.sft_trainer", "trl.trainer.dpo_train
 """Trainers that may replace the dataset: without `packing`, they only tokenise and filter it."""
 
 
-class PlanTrainer(Trainer):
+class PlanTrainer(SafeEvaluation):
     """A `transformers.Trainer` that takes exactly a plan's steps, with its batches, clipping and noise.
 
     `per_device_train_batch_size` is the most rows that pass through the model at once. Only safe keys
@@ -105,7 +103,6 @@ class PlanTrainer(Trainer):
         self._private_model: PlanModule | None = None
         self._progress: Progress | None = None
         self._finished_statement: statement.Statement | None = None
-        self._is_evaluating_private = False
         self._privacy_options: dict[str, Any] = {
             "scale_lr": scale_lr,
             "clipping": clipping,
@@ -126,8 +123,7 @@ class PlanTrainer(Trainer):
             )
         self._private_records = self.train_dataset if is_known else train_dataset
         self._check_same_records()
-        self._overlap = Overlap(self.train_dataset)
-        self.callback_handler.on_log = self._safe_logs = SafeLogs(self.callback_handler.on_log)
+        self._guard_logs()
         for callback in self.callback_handler.callbacks:
             if isinstance(
                 callback, JITCheckpointCallback
@@ -148,8 +144,8 @@ class PlanTrainer(Trainer):
         self.args = held_to(self._plan, self.args, self._epoch_steps)  # They may have been edited since.
         check_not_repeated(folder, step, str(self.args.output_dir), self._plan)
         self._check_same_records()
-        self._check_not_steered_by_private_records()
         _check_output(self.args)
+        self._check_best_metric()
         try:
             output = super().train(folder, *args, **kwargs)
             return output._replace(training_loss=math.nan, metrics=self._safe_logs.safe_part(output.metrics))
@@ -172,7 +168,8 @@ class PlanTrainer(Trainer):
             ticket = self._private_model.recorder.ticket
             assert ticket
             if ticket.rows:
-                self._private_model.recorder.apart(self._loss, (batch,), {}, "loss").backward()
+                with self._safe_logs.silenced(self.state):
+                    self._private_model.recorder.apart(self._loss, (batch,), {}, "loss").backward()
             if ticket.is_last:
                 break
             self.optimizer.step()
@@ -188,27 +185,10 @@ class PlanTrainer(Trainer):
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
         return self._plan.sampling.batch_size
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
-        chosen = self.eval_dataset if eval_dataset is None else eval_dataset
-        self._screen_evaluated(self.eval_dataset[chosen] if isinstance(chosen, str) else chosen)
-        return super().get_eval_dataloader(eval_dataset)
-
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
-        self._screen_evaluated(test_dataset)
-        return super().get_test_dataloader(test_dataset)
-
-    def evaluation_loop(self, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
-        output = super().evaluation_loop(*args, metric_key_prefix=metric_key_prefix, **kwargs)
-        self._safe_logs.allow(None if self._is_evaluating_private else output.metrics, metric_key_prefix)
-        return output
-
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "train_loss" in logs and self._plan.delta and (spent := self._statement()):
             logs["epsilon"] = spent.epsilon
-        given = set(logs)
         super().log(logs, *args, **kwargs)
-        for key in logs.keys() - given - self._safe_logs.safe_part(logs).keys():
-            del logs[key]  # `evaluate` returns this dict, with whatever another trainer has added to it.
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not _internal_call:
@@ -216,10 +196,6 @@ class PlanTrainer(Trainer):
         if not _internal_call and self._progress:
             self._note_progress()
         super().save_model(output_dir, _internal_call)
-
-    def save_state(self) -> None:
-        self._safe_logs.screen(self.state)
-        super().save_state()
 
     def hyperparameter_search(self, *_: Any, **__: Any) -> NoReturn:
         raise NoiseplanError(
@@ -247,10 +223,12 @@ class PlanTrainer(Trainer):
             **self._privacy_options,
         )
         self.callback_handler.optimizer = self.optimizer
-        self._progress, self._safe_logs.screened = self.optimizer.progress, len(self.state.log_history)
+        self._progress = self.optimizer.progress
+        self._safe_logs.take_over(self.state)
         self.optimizer.progress.travel_with(self.args.output_dir)
         if resume_from_checkpoint and is_finished(resume_from_checkpoint):
-            self.optimizer.progress.attempts["earlier"] = Attempt(0, self._plan.steps)
+            self._steps_taken = self._plan.steps
+            self.optimizer.progress.attempts["finished"] = Attempt(0, self._plan.steps)
             saved = Path(resume_from_checkpoint, statement.NAME)
             self._finished_statement = statement.load(saved) if saved.exists() else None
         else:
@@ -285,12 +263,14 @@ class PlanTrainer(Trainer):
             return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=None)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._restate_the_best()
         self._note_progress()  # before Trainer deletes checkpoints
         return super()._finalize_training(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._safe_logs.screen(self.state)
         super()._save_checkpoint(*args, **kwargs)
+        self._restate_the_best()
         self._note_progress()
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
@@ -308,31 +288,19 @@ class PlanTrainer(Trainer):
         )
 
     def _save_statement(self, folder: Any) -> None:
-        if self.args.should_save and (spent := self._statement()):
-            statement.save(spent, Path(folder, statement.NAME))
+        if self.args.should_save:
+            statement.save(self._statement(), Path(folder, statement.NAME))
+
+    def _restate_the_best(self) -> None:
+        """A checkpoint that stays the best has been chosen by all the steps so far."""
+        if (best := self.state.best_model_checkpoint) and Path(best).is_dir():
+            self._save_statement(best)
 
     def _check_same_records(self) -> None:
         if self.train_dataset is not self._private_records:
             raise NoiseplanError(
                 "train_dataset was replaced after PlanTrainer got it. If the new rows mix records, as "
                 "packing does, the certificate does not hold. Prepare each record alone, beforehand."
-            )
-
-    def _check_not_steered_by_private_records(self) -> None:
-        sets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        if self.args.metric_for_best_model and any(self._overlap.of(each) == "certain" for each in sets):
-            raise NoiseplanError(
-                "eval_dataset holds the private training records, so the best model would be chosen by a "
-                "metric with no noise. Evaluate on public records."
-            )
-
-    def _screen_evaluated(self, dataset: Any) -> None:
-        self._is_evaluating_private = (overlap := self._overlap.of(dataset)) == "certain"
-        if overlap:
-            warnings.warn(
-                "This evaluates on the private training records, with no noise, so the certificate does not "
-                "cover its metrics or any choice made from them. Evaluate on public records.",
-                stacklevel=3,
             )
 
     def _note_progress(self) -> None:

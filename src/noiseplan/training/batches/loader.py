@@ -134,17 +134,18 @@ class PlanLoader:
     def _batches(self, steps: range | None = None) -> Iterator[Any]:
         cursor, recorder, fit = self._cursor, self._recorder, Fit.running()
         steps = steps or self._loop(fit)
+        if fit:
+            refuse_searches()
+            guard_checkpoints(fit.trainer, self._progress)
+            guard_logs(fit.trainer, self.dataset)
         if cursor.step >= steps.stop:
             warnings.warn(self._why_finished(), stacklevel=2)
             if fit and cursor.step == self._plan.steps:
                 fit.finish()
             return
         if fit:
-            refuse_searches()
             parts = self._cut.count
             fit.check(self._plan.steps * parts, len(steps) * parts)
-            guard_checkpoints(fit.trainer, self._progress)
-            guard_logs(fit.trainer)
             fit.count_from((cursor.step - steps.start) * parts + cursor.part)
         seed = recorder.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
         for ticket, batch, layout in self._reader.read(self._requests(steps.stop), seed):

@@ -28,8 +28,8 @@ class Sampler:
             assignment = sampling.assign(records, separation, randomness.stream("assignment"))
         elif not sampling.could_assign(np.asarray(assignment), records, separation):
             raise NoiseplanError(
-                "The saved assignment (the order or groups of the records) does not fit this plan and dataset. "
-                "Resume with the plan and the dataset that the run started with."
+                "The saved assignment (the order or groups of the records) does not fit this plan and "
+                "dataset. Resume with the plan and the dataset that the run started with."
             )
         self._sampling, self._separation, self._randomness = sampling, separation, randomness
         self.records, self.assignment = records, np.asarray(assignment).astype(np.int64)

@@ -1,7 +1,10 @@
-"""Lightning tells a loader and an optimizer nothing, so they look for it among their callers."""
+"""Lightning tells a loader and an optimizer nothing, so they look for it, and wrap some of its methods."""
 
 import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 
@@ -17,3 +20,29 @@ def caller_in(*modules: str) -> FrameType | None:
                 return None
         frame = frame.f_back
     return None
+
+
+def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Makes the method call `around(method, ...)`, in place of any earlier patch from that file."""
+    own = getattr(owner, name)
+    is_stale = isinstance(own, _Patch) and own.around.__module__ == around.__module__
+    setattr(owner, name, _Patch(own.method if is_stale else own, around))
+
+
+@dataclass(frozen=True)
+class _Patch:
+    method: Callable[..., Any]
+    around: Callable[..., Any]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.around(self.method, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """A copy or a pickle gets the plain method, and so nothing of the private run."""
+        return self.method.__reduce__()
+
+
+def metrics_in(task: Any) -> list[Any]:
+    return [
+        x for x in task.modules() if any(kind.__module__ == "torchmetrics.metric" for kind in type(x).__mro__)
+    ]

@@ -2,15 +2,19 @@
 
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from noiseplan.errors import NoiseplanError
-from noiseplan.files import make_folder
+from noiseplan.files import make_folder, replacing
 from noiseplan.privacy import statement
 from noiseplan.privacy.progress import Progress
-from noiseplan.training.lightning.callers import caller_in
+from noiseplan.training.lightning.callers import caller_in, patch
+from noiseplan.training.state.checkpoint import KEY
 
 
 def refuse_searches() -> None:
@@ -22,52 +26,86 @@ def refuse_searches() -> None:
         )
 
 
-def folder_being_loaded() -> Path | None:
-    frame = caller_in("connectors.checkpoint_connector")
-    path = frame and _local(frame.f_locals["self"].trainer.ckpt_path)
-    return path.parent if path else None
+def before_saving(progress: Progress) -> None:
+    """Lightning may save before it has touched the loader, as when an exception comes first."""
+    refuse_searches()
+    if frame := caller_in("connectors.checkpoint_connector"):
+        guard_checkpoints(frame.f_locals["self"].trainer, progress)
+
+
+def before_loading(progress: Progress) -> None:
+    if frame := caller_in("connectors.checkpoint_connector"):
+        guard_checkpoints(trainer := frame.f_locals["self"].trainer, progress)
+        if path := _local(trainer.ckpt_path):
+            progress.travel_with(path.parent)
 
 
 def guard_checkpoints(trainer: Any, progress: Progress) -> None:
-    strategy = trainer.strategy
-    if getattr(getattr(strategy.save_checkpoint, "__self__", None), "progress", None) is progress:
+    if getattr(trainer, "_noiseplan_attempt", None) == progress.attempt:
         return
+    trainer._noiseplan_attempt, files = progress.attempt, _Files(trainer, progress)
+    patch(trainer.strategy, "save_checkpoint", files.save)
+    patch(trainer.strategy, "remove_checkpoint", files.remove)
+    patch(trainer.fit_loop.epoch_loop.val_loop, "on_run_end", files.compare)
     for saver in trainer.checkpoint_callbacks:
-        if saver.save_top_k == 0 and not saver.save_last:
-            continue
-        if folder := _local(saver.dirpath):
+        saves = getattr(saver, "save_top_k", 1) != 0 or getattr(saver, "save_last", False)
+        if saves and (folder := _local(getattr(saver, "dirpath", None))):
             make_folder(folder)
             is_default = folder.name == "checkpoints" and folder.is_relative_to(trainer.log_dir or "")
-            if is_default and not saver.save_weights_only:
+            if is_default and not getattr(saver, "save_weights_only", False):
                 warnings.warn(
                     f"Lightning saves checkpoints with its logs, in {folder}. Until the last step they are "
                     "as secret as the data. Give ModelCheckpoint a dirpath that you guard, or "
                     "save_weights_only=True, or pass enable_checkpointing=False.",
                     stacklevel=1,
                 )
-    files = _Files(strategy, progress)
-    strategy.save_checkpoint, strategy.remove_checkpoint = files.save, files.remove
 
 
 @dataclass(frozen=True)
 class _Files:
-    strategy: Any
+    trainer: Any
     progress: Progress
 
-    def save(self, checkpoint: dict[str, Any], filepath: Any, **options: Any) -> None:
-        type(self.strategy).save_checkpoint(self.strategy, checkpoint, filepath, **options)
-        if not (path := _local(filepath)):
-            return
-        if "optimizer_states" in checkpoint and not self.progress.is_finished:
-            if path.exists():  # A plugin may write it later, or elsewhere.
+    def save(
+        self, save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, **options: Any
+    ) -> None:
+        path = _local(filepath)
+        is_secret = any("records" in state.get(KEY, {}) for state in checkpoint.get("optimizer_states", []))
+        plugin = self.trainer.strategy.checkpoint_io
+        if (
+            path
+            and is_secret
+            and type(getattr(plugin, "checkpoint_io", plugin)).__name__ == "TorchCheckpointIO"
+        ):
+            make_folder(path.parent)
+            with replacing(path, secret=True) as file:
+                torch.save(checkpoint, file)
+        else:
+            save(checkpoint, filepath, **options)
+            if path and is_secret and path.exists():  # Another plugin may write it later, or elsewhere.
                 path.chmod(0o700 if path.is_dir() else 0o600)
+        if path and is_secret:
             self.progress.travel_with(path.parent)
-        statement.save(statement.statement_of(self.progress), _statement_of(path))
+        self._state(path)
 
-    def remove(self, filepath: Any) -> None:
-        type(self.strategy).remove_checkpoint(self.strategy, filepath)
+    def remove(self, remove: Callable[..., None], filepath: Any) -> None:
+        remove(filepath)
         if path := _local(filepath):
             _statement_of(path).unlink(missing_ok=True)
+
+    def compare(self, finish: Callable[[], Any]) -> Any:
+        """A checkpoint that stays the best has been chosen by all the steps so far."""
+        result = finish()
+        for saver in self.trainer.checkpoint_callbacks:
+            for name in saver.best_k_models if getattr(saver, "monitor", None) else ():
+                self._state(_local(name))
+        return result
+
+    def _state(self, path: Path | None) -> None:
+        """A later fit may train the weights in some other way."""
+        is_ours = any(getattr(each, "progress", None) is self.progress for each in self.trainer.optimizers)
+        if path:
+            statement.save(statement.statement_of(self.progress) if is_ours else None, _statement_of(path))
 
 
 def _statement_of(checkpoint: Path) -> Path:

@@ -15,7 +15,7 @@ import torch
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.state import State
-from noiseplan.training.lightning.callers import caller_in
+from noiseplan.training.lightning.callers import caller_in, metrics_in
 from noiseplan.training.loop import watch
 
 if TYPE_CHECKING:
@@ -123,13 +123,10 @@ def _is_a_total(value: Any, recorder: "Recorder") -> bool:
 @contextmanager
 def _silenced(task: Any, totals: list[str]) -> Iterator[None]:
     """The module's logs, its torchmetrics and its running totals have seen the batch already."""
-    metrics = [
-        x for x in task.modules() if any(kind.__module__ == "torchmetrics.metric" for kind in type(x).__mro__)
-    ]
     places = [
         (task, "log"),
         (task, "log_dict"),
-        *((x, name) for x in metrics for name in ("forward", "update")),
+        *((x, name) for x in metrics_in(task) for name in ("forward", "update")),
     ]
     before = [(vars(owner), name, vars(owner).get(name)) for owner, name in places]
     kept = {name: vars(task)[name] for name in totals}

@@ -2,76 +2,121 @@
 
 import re
 import warnings
+import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from copy import copy
 from functools import partial
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 from noiseplan.errors import NoiseplanError
+from noiseplan.training.batches.overlap import Overlap
+from noiseplan.training.lightning.callers import metrics_in, patch
 
 _PUBLIC = re.compile(r"epoch|step|epsilon|hp_metric|learning_rate|lr|lr-.+")
 """The last is LearningRateMonitor's."""
-_EVALUATED = re.compile(r"(val|valid|validation|eval|test)([_/. -].*)?", re.IGNORECASE)
+_EVALUATED = re.compile(r"(.*[\W_])?(val|valid|validation|eval|test)([\W_].*)?", re.IGNORECASE)
+_REMEDY = "Log on public records in validation_step, or from a later hook under a name like val_loss."
 
 
-def guard_logs(trainer: Any) -> None:
+def guard_logs(trainer: Any, dataset: Any) -> None:
     loop = trainer.fit_loop.epoch_loop
-    if "log" in vars(loop._results):
-        return
-    guard = _Guard(trainer)
-    for results in (loop._results, loop.val_loop._results):
-        results.log = partial(guard.log, results.log)
-    for logger in trainer.loggers:  # A module or a callback may write to these directly.
-        own = getattr(logger.log_metrics, "args", [logger.log_metrics])[0]
-        logger.log_metrics = partial(guard.write, own)
+    if getattr(trainer, "_noiseplan_dataset", None) != id(dataset):
+        trainer._noiseplan_dataset, guard = id(dataset), _Guard(trainer, dataset)
+        for results in (loop._results, loop.val_loop._results):
+            patch(results, "log", guard.log)
+        for logger in trainer.loggers:  # A module or a callback may write to these directly.
+            patch(logger, "log_metrics", guard.write)
+        for evaluation in (loop.val_loop, trainer.validate_loop, trainer.test_loop):
+            patch(evaluation, "run", guard.evaluate)
+        guard.check_validation_records()
 
 
-@dataclass
 class _Guard:
-    trainer: Any
-    evaluated: set[str] = field(default_factory=set)
-    dropped: set[str] = field(default_factory=set)
+    def __init__(self, trainer: Any, dataset: Any) -> None:
+        self._trainer: Callable[[], Any] = weakref.ref(trainer)  # A logger outlives its trainer.
+        self._overlap = Overlap(dataset)
+        self._kept: dict[bool, set[str]] = {True: set(), False: set()}
+        """By whether they were logged while training."""
+        self._dropped: set[str] = set()
+        self._is_validation_private: bool | None = None
+
+    def check_validation_records(self) -> None:
+        trainer = self._trainer()
+        if self._is_validation_private is None and (loaders := tree_leaves(trainer.val_dataloaders)) != [
+            None
+        ]:
+            found = [self._overlap.warn_of(getattr(each, "dataset", None)) for each in loaders]
+            self._is_validation_private = any(found)
+        if self._is_validation_private and any(not _PUBLIC.fullmatch(name) for name in self._monitored()):
+            raise NoiseplanError(
+                "The validation records are the private ones, and a callback or a scheduler would choose by "
+                "a metric with no noise. Validate on public records."
+            )
+
+    def evaluate(self, run: Callable[[], Any]) -> Any:
+        """A torchmetric that training shares would count private records, so each starts afresh."""
+        trainer = self._trainer()
+        self.check_validation_records()
+        used = [x for x in metrics_in(trainer.lightning_module) if x.update_count]
+        states = [{name: copy(value) for name, value in x.metric_state.items()} for x in used]
+        counts = [x.update_count for x in used]
+        for metric in used:
+            metric.reset()
+        try:
+            return run()
+        finally:
+            for metric, state, count in zip(used, states, counts, strict=True):
+                if not metric.update_count:
+                    vars(metric).update(state, _update_count=count, _computed=None)
 
     def log(self, keep: Callable[..., None], hook: str, name: str, *args: Any, **kwargs: Any) -> None:
-        """What a module keeps from `training_step` can be logged from any hook, so the name counts too."""
-        is_measured = hook == "validation_step" and "train" not in name.lower()
-        is_named = hook != "training_step" and "train_batch" not in hook and _EVALUATED.fullmatch(name)
-        if is_measured or is_named or _PUBLIC.fullmatch(name):
-            self.evaluated.update(_spellings(name))
+        if _PUBLIC.fullmatch(name) or self._is_of_validation(hook, name):
+            self._kept[self._trainer().training].update(_spellings(name))
             keep(hook, name, *args, **kwargs)
+        elif _spellings(name) & self._monitored() and name not in self._kept[False]:
+            raise NoiseplanError(
+                f"A callback or a scheduler monitors {name!r}, which may come from private records and has "
+                f"no noise. {_REMEDY}"
+            )
         else:
             self._drop(name)
 
     def write(self, write: Callable[..., None], metrics: Mapping[str, Any], step: int | None = None) -> None:
-        if self.trainer.state.fn == "fit":
-            for name in (unsafe := [name for name in metrics if not self._is_safe(name)]):
+        trainer = self._trainer()
+        if trainer and trainer.state.fn == "fit" and trainer.state.status == "running":
+            is_safe = partial(self._may_write, trainer.training)
+            for name in (name for name in metrics if not is_safe(name)):
                 self._drop(name)
-            metrics = {name: value for name, value in metrics.items() if name not in unsafe}
-        if metrics:
-            write(metrics, step)
+            metrics = {name: value for name, value in metrics.items() if is_safe(name)}
+            # How often a training hook writes could follow the batch, so a bare position is no entry.
+            if not metrics.keys() - {"epoch", "step"}:
+                return
+        write(metrics, step)
 
-    def _is_safe(self, name: str) -> bool:
-        is_named = not self.trainer.training and _EVALUATED.fullmatch(name)
-        return bool(
-            is_named or _PUBLIC.fullmatch(name) or name.split("/dataloader_idx_")[0] in self.evaluated
-        )
+    def _is_of_validation(self, hook: str, name: str) -> bool:
+        """What a module keeps from `training_step` can be logged from any hook, so the name counts too."""
+        if self._is_validation_private or "train" in name.lower():
+            return False
+        if hook == "validation_step" or ("validation" in hook and _spellings(name) & self._monitored()):
+            return True
+        return ("validation" in hook or hook == "on_train_epoch_end") and bool(_EVALUATED.fullmatch(name))
+
+    def _may_write(self, is_training: bool, name: str) -> bool:
+        is_kept = name.split("/dataloader_idx_")[0] in self._kept[is_training]
+        is_named = not is_training and self._is_of_validation("on_validation_end", name)
+        return is_kept or is_named or bool(_PUBLIC.fullmatch(name))
+
+    def _monitored(self) -> set[str]:
+        readers = [*self._trainer().callbacks, *self._trainer().lr_scheduler_configs]
+        return {name for reader in readers if isinstance(name := getattr(reader, "monitor", None), str)}
 
     def _drop(self, name: str) -> None:
-        if name in self.dropped:
-            return
-        remedy = "Log on public records in validation_step, or from a later hook under a name like val_loss."
-        readers = [*self.trainer.callbacks, *self.trainer.lr_scheduler_configs]
-        is_monitored = {getattr(reader, "monitor", None) for reader in readers} & _spellings(name)
-        if is_monitored and name not in self.evaluated:
-            raise NoiseplanError(
-                f"A callback or a scheduler monitors {name!r}, which may come from private records and has "
-                f"no noise. {remedy}"
-            )
-        self.dropped.add(name)
-        warnings.warn(
-            f"{name!r} is not logged: it may come from private records, and has no noise. {remedy}",
-            stacklevel=1,
-        )
+        if name not in self._dropped:
+            self._dropped.add(name)
+            words = f"{name!r} is not logged: it may come from private records, and has no noise. {_REMEDY}"
+            warnings.warn(words, stacklevel=1)
 
 
 def _spellings(name: str) -> set[str]:

@@ -11,12 +11,13 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from noiseplan.privacy.attempts import Attempt
+from noiseplan.privacy.progress import BEFORE_MARKS
 from noiseplan.training.state.saved_run import SavedRun, check_version, damaged
 from noiseplan.training.state.signature import Signature
 
 KEY = "noiseplan"
 VERSION = 3
-_ADDED_IN_3 = {"checksum", "attempts", "run", "saver", "lr_scale", "is_seeded"}
+_ADDED_IN_3 = {"checksum", "attempts", "run", "saver", "lr_scale", "is_seeded", "earlier_runs"}
 
 
 class Checkpoint(SavedRun):
@@ -32,6 +33,8 @@ class Checkpoint(SavedRun):
     advised_factor: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """What `scale_lr="advised"` multiplies them by."""
     is_seeded: bool = False
+    earlier_runs: NonNegativeInt = 0
+    """That chose the plan's settings. The fingerprint does not cover them."""
     attempts: dict[str, Attempt] = Field(default_factory=dict)
 
     # A finished run has none of the rest. The last four are secret.
@@ -56,7 +59,10 @@ class Checkpoint(SavedRun):
         is_earlier = content.get("version") in (1, 2) and not _ADDED_IN_3 & entry.keys()
         if is_earlier:
             saved = cls.read(content, VERSION)
-            known = {"attempts": {"earlier": Attempt(0, saved.steps_taken)}, "run": _checksum(content)[:24]}
+            known = {
+                "attempts": {BEFORE_MARKS: Attempt(0, saved.steps_taken)},
+                "run": _checksum(content)[:24],
+            }
             return saved.model_copy(update=known)
         check_version(content.get("version"), VERSION)
         if entry.get("checksum") != _checksum(content):

@@ -9,6 +9,10 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 
 NAME = "The checkpoint"
+BEFORE_MARKS_WARNING = (
+    "This state is from a release that did not record how far a run went. Any steps that followed it are "
+    "not counted, so go on only from the latest one."
+)
 
 
 class SavedRun(BaseModel):

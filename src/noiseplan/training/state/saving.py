@@ -1,5 +1,6 @@
 """Saves a PyTorch run's place in its plan, and goes on from it."""
 
+import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +10,10 @@ import torch
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.input_scale import InputScale
-from noiseplan.privacy.progress import Progress
+from noiseplan.privacy.attempts import Attempt
+from noiseplan.privacy.certificate import runs_of
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.progress import BEFORE_MARKS, Progress
 from noiseplan.training.batches.cursor import Cursor
 from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.clipping import Clipper
@@ -17,7 +21,7 @@ from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.rates import RateFactor
 from noiseplan.training.shaping import read_whiteners, saved_whiteners
 from noiseplan.training.state.checkpoint import VERSION, Checkpoint
-from noiseplan.training.state.saved_run import check_position, damaged
+from noiseplan.training.state.saved_run import BEFORE_MARKS_WARNING, check_position, damaged
 from noiseplan.training.state.signature import Signature
 
 
@@ -39,9 +43,12 @@ class RunState:
     def save(self) -> dict[str, Any]:
         progress, sampler, scale = self.progress, self.cursor.sampler, self.clipper.input_scale
         progress.start_marking()
-        if progress.is_finished:
+        if self.cursor.step == progress.plan.steps:
             taken = sorted(span for span in progress.all_attempts() if span.end > span.start)
-            rest: dict[str, Any] = {"attempts": {str(number): span for number, span in enumerate(taken)}}
+            attempts = {str(number): span for number, span in enumerate(taken)}
+            if BEFORE_MARKS in progress.attempts:
+                attempts[BEFORE_MARKS] = Attempt(0, 0)  # Its steps are among the others.
+            rest: dict[str, Any] = {"attempts": attempts}
         else:
             rest = {
                 "attempts": progress.attempts,
@@ -62,6 +69,7 @@ class RunState:
             lr_scale=self.factor.fixed,
             advised_factor=self.factor.advised,
             is_seeded=progress.is_seeded,
+            earlier_runs=_earlier_runs(progress.plan),
             **rest,
         ).sealed()
 
@@ -69,6 +77,11 @@ class RunState:
         """Changes nothing if the checkpoint is refused."""
         saved, plan, sampler = Checkpoint.opened(entry), self.progress.plan, self.cursor.sampler
         check_position(plan, saved.plan, saved.steps_taken)
+        if saved.earlier_runs > _earlier_runs(plan):
+            raise NoiseplanError(
+                "The checkpoint is from a tuned plan, and this plan leaves out the trials. Resume with the "
+                "plan that tune returned, which is tuned.json in its folder."
+            )
         if saved.records not in (None, sampler.records) or saved.sizes != self.clipper.sizes:
             raise NoiseplanError(
                 "The checkpoint was made with another dataset length or other trained parameters. Resume "
@@ -84,9 +97,10 @@ class RunState:
         whiteners = read_whiteners(self.clipper.shaper, saved.geometry)
         found = self.progress.found(saved.run or self.progress.run, saved.attempts, saved.saver)
         load_optimizer()
-        # No step may follow unless the run is counted, so that comes first.
         if not self.cursor.step:
             self.progress.resume(saved.run or self.progress.run, found, saved.steps_taken)
+        if saved.version < 3 and is_unfinished:
+            warnings.warn(BEFORE_MARKS_WARNING, stacklevel=3)
         self.progress.is_seeded |= saved.is_seeded
         if is_unfinished:
             self.noise.restore(history, saved.steps_taken)
@@ -122,3 +136,7 @@ class RunState:
             )
         assignment = saved.assignment.cpu().numpy()
         return Sampler(self.progress.plan, saved.records, self.noise.randomness, assignment), history
+
+
+def _earlier_runs(plan: Plan) -> int:
+    return len(plan.earlier) + runs_of(plan.certificate)[-1].omitted_runs
