@@ -288,6 +288,15 @@ def test_the_second_format_still_resumes(path, released_generator):
     assert {number for number, _ in grid.trained} == {5, 6, 7}
 
 
+@pytest.mark.filterwarnings("ignore:.*missing or out of date")
+def test_the_third_format_still_resumes(path):
+    """The sample is `adam_server` after 4 rounds. Never write it again."""
+    plan = Plan.load(SAMPLES / "flower-plan.json")
+    shutil.copy(SAMPLES / "flower-checkpoint-3.pt", path)
+    resumed, unbroken = (adam_server(plan, checkpoint=x).start(Federation(names(6))) for x in (path, None))
+    np.testing.assert_allclose(resumed.arrays["w"].numpy(), unbroken.arrays["w"].numpy())
+
+
 def test_an_older_copy_of_the_checkpoint_is_refused_or_charged(plan, path, monkeypatch):
     adam_server(plan, checkpoint=path).start(Federation(names(6)), num_rounds=2)
     older, twin = (

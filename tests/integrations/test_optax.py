@@ -77,8 +77,10 @@ def test_an_interruption_at_any_step_keeps_the_covariance():
         assert covariance_error(plan, noises + more) < TOLERATED
 
 
-def test_a_state_of_format_1_still_resumes():
-    plan, saved = Plan.load(SAMPLES / "plan.json"), dict(np.load(SAMPLES / "optax-state-1.npz"))
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_state_of_each_format_still_resumes(version):
+    plan, saved = Plan.load(SAMPLES / "plan.json"), dict(np.load(SAMPLES / f"optax-state-{version}.npz"))
     noises = saved.pop("noises")
     total = np.zeros(noises.shape[1], np.float32)
     more, _ = run(add_noise(plan), NoiseState(**saved), plan.steps - len(noises), total=total)

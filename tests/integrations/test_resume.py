@@ -1,4 +1,5 @@
 import io
+import shutil
 import subprocess
 import sys
 from itertools import product
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import statement
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder
 
@@ -171,7 +173,8 @@ def test_a_damaged_checkpoint_is_refused_and_changes_nothing(edit, match):
     assert not optimizer.state_dict()["noiseplan"]["noise_history"].any()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_checkpoint_of_each_format_still_resumes(version):
     plan, saved = Plan.load(SAMPLES / "plan.json"), torch.load(SAMPLES / f"checkpoint-{version}.pt")
     assert saved["optimizer"]["noiseplan"]["version"] == version
@@ -225,3 +228,13 @@ def test_a_checkpoint_saved_while_a_geometry_was_being_learned_still_resumes():
         train_step(model, optimizer, batch)
     assert optimizer.steps_taken == plan.steps
     assert np.isfinite(flat(model)).all()
+
+
+@pytest.mark.filterwarnings("ignore:This state is of step", "error:.*missing or out of date")
+def test_a_saved_mark_and_statement_still_open(noiseplan_home):
+    """The run of checkpoint-3.pt took a fifth step, and then wrote its statement."""
+    shutil.copytree(SAMPLES / "home-1", noiseplan_home, dirs_exist_ok=True)
+    optimizer = noise_only(Plan.load(SAMPLES / "plan.json"), width=2000)[1]
+    optimizer.load_state_dict(torch.load(SAMPLES / "checkpoint-3.pt")["optimizer"])
+    said = statement.load(SAMPLES / "statement-1.privacy.json")
+    assert (said.steps_taken, said.epsilon) == (5, pytest.approx(optimizer.epsilon_spent(), rel=1e-3))

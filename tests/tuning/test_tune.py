@@ -214,6 +214,14 @@ def saved(tmp_path):
     return shutil.copytree(SAMPLE, tmp_path / "tuning")
 
 
+def test_a_folder_of_format_2_and_its_plan_still_open(tmp_path):
+    folder = shutil.copytree(SAMPLE.with_name("tuning-2"), tmp_path / "tuning")
+    saved = npl.Plan.load(folder / "tuned.json")
+    assert npl.tune(recipe(), BUDGET, Unreadable(), folder=folder, trials=2).plan == saved
+    plan = npl.Plan.load(SAMPLE.parents[2] / "privacy" / "samples" / "format3-tuned.json")
+    assert (plan.rho, len(plan.earlier), plan.count_is_public) == (pytest.approx(20), 4, True)
+
+
 def test_a_folder_of_format_1_resumes(saved):
     found = npl.tune(recipe(), BUDGET, DATA, folder=saved, trials=3)
     assert found.scores[0] == (
