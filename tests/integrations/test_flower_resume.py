@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 from noiseplan import certify
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.progress import Progress
 from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.training.noise.randomness import Randomness
 
@@ -295,6 +296,17 @@ def test_the_third_format_still_resumes(path):
     shutil.copy(SAMPLES / "flower-checkpoint-3.pt", path)
     resumed, unbroken = (adam_server(plan, checkpoint=x).start(Federation(names(6))) for x in (path, None))
     np.testing.assert_allclose(resumed.arrays["w"].numpy(), unbroken.arrays["w"].numpy())
+
+
+def test_a_crash_after_the_last_round_was_saved_does_not_reopen_it(plan, path):
+    adam_server(plan, checkpoint=path).start(Federation(names(6)), num_rounds=6)
+    older, strategy = path.read_bytes(), adam_server(plan, checkpoint=path)
+    with patch.object(Progress, "reach", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        strategy.start(Federation(names(6)))
+    assert adam_server(plan, checkpoint=path).rounds_done == 7
+    path.write_bytes(older)
+    with pytest.raises(NoiseplanError, match="older copy"):
+        adam_server(plan, checkpoint=path)
 
 
 def test_an_older_copy_of_the_checkpoint_is_refused_or_charged(plan, path, monkeypatch):

@@ -1,5 +1,6 @@
 """Trainer.fit trains the model that the plain loop does."""
 
+import copy
 import json
 import os
 import pickle
@@ -363,7 +364,10 @@ class Scoring(Task):
 
     def __init__(self, *args):
         super().__init__(*args)
-        self.seen = torchmetrics.SumMetric()
+        self.seen, self.validations = torchmetrics.SumMetric(), torchmetrics.SumMetric()
+
+    def on_train_start(self):
+        self.log("records", 18.0)
 
     def training_step(self, batch, _):
         self.seen.update(100)
@@ -374,6 +378,8 @@ class Scoring(Task):
 
     def on_validation_epoch_end(self):
         self.log("avg_val_seen", self.seen.compute())
+        self.validations.update(1)
+        self.log("val_constraints", self.validations.compute())
         self.log("score", float(self.private.steps_taken))
 
 
@@ -393,6 +399,8 @@ def test_a_shared_metric_counts_no_private_record_and_the_best_checkpoint_states
         plugins=[AsyncCheckpointIO()],
     )
     assert trainer.callback_metrics["avg_val_seen"] == 2
+    assert trainer.callback_metrics["val_constraints"] == 4  # The sanity check, and three epochs.
+    assert "records" not in trainer.callback_metrics
     assert (tmp_path / "epoch=0.ckpt").stat().st_mode & 0o777 == 0o600
     assert json.loads((tmp_path / "epoch=0.ckpt.privacy.json").read_text())["steps_taken"] == 9
 
@@ -410,6 +418,18 @@ def test_validating_on_the_private_records_is_not_logged_and_chooses_nothing(tmp
         pytest.raises(NoiseplanError, match="would choose"),
     ):
         scored(tmp_path, "private", callbacks=[EarlyStopping("score")])
+    late = {"check_val_every_n_epoch": 2, "num_sanity_val_steps": 0, "enable_checkpointing": False}
+    with pytest.warns(UserWarning, match="private training records"):
+        trainer = scored(tmp_path, "private", **late)
+    assert not trainer.callback_metrics
+    assert copy.deepcopy(trainer).global_step == 9
+
+
+def test_a_callback_that_is_used_again_lowers_no_statement(tmp_path):
+    scored(tmp_path, callbacks=[saver := ModelCheckpoint(tmp_path, "{epoch}", monitor="score")])
+    with pytest.warns(UserWarning, match="Lightning may stop"):
+        scored(tmp_path, callbacks=[saver], max_steps=4)
+    assert json.loads((tmp_path / "epoch=0.ckpt.privacy.json").read_text())["steps_taken"] == 9
 
 
 def test_a_checkpoint_saved_before_the_first_batch_is_guarded_too(tmp_path):

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -221,7 +222,7 @@ def test_steps_from_an_older_state_are_counted_in_any_process(how, monkeypatch, 
     assert json.loads((tmp_path / "privacy.json").read_text())["epsilon"] == epsilon_of(*range(6), 2, 3, 4)
     monkeypatch.setattr(_jax_runs, "_LIVE", {})
     monkeypatch.setenv("NOISEPLAN_HOME", str(tmp_path))
-    assert epsilon_spent(plan, end) == epsilon_of(*[*range(6)] * 3)
+    assert epsilon_spent(plan, end) == epsilon_of(*[*range(6)] * 2, 4, 5)
     assert epsilon_spent(plan, run(noise, noise.init(SMALL), 6, how, SMALL)[1]) == plan.epsilon
 
 
@@ -236,6 +237,26 @@ def test_the_first_state_counts_each_use_and_clean_resumes_count_nothing(monkeyp
         monkeypatch.setattr(_jax_runs, "_LIVE", {})
     monkeypatch.setenv("NOISEPLAN_HOME", str(tmp_path))
     assert epsilon_spent(plan, state) == plan.epsilon
+
+
+@pytest.mark.filterwarnings("ignore:This state is of step")
+def test_attempts_on_two_machines_are_both_counted_where_they_meet(monkeypatch, noiseplan_home, tmp_path):
+    noise = add_noise(plan := plan_of(AnyBatches(batch_size=4), 6, sigma=2.0))
+    early = run(noise, jax.jit(noise.init)(SMALL), 2, total=SMALL)[1]
+    elsewhere = shutil.copytree(noiseplan_home, tmp_path / "elsewhere")
+    for home, steps in [(noiseplan_home, 3), (elsewhere, 4)]:
+        monkeypatch.setattr(_jax_runs, "_LIVE", {})
+        monkeypatch.setenv("NOISEPLAN_HOME", str(home))
+        end = run(noise, early, steps, total=SMALL)[1]
+    monkeypatch.setattr(_jax_runs, "_LIVE", {})
+    monkeypatch.setenv("NOISEPLAN_HOME", str(noiseplan_home))
+    assert epsilon_spent(plan, end) == pytest.approx(certify([2.0] * 9, plan.sampling, 1e-5).epsilon)
+
+
+def test_a_compiled_init_starts_a_new_run_each_time_and_its_state_can_be_mapped():
+    init = jax.jit((chain := optax.chain(add_noise(plan_with(4)), optax.adam(1))).init)
+    assert (init(SMALL)[0].plan != init(SMALL)[0].plan).any()
+    assert optax.tree_utils.tree_map_params(chain, lambda x: x + 1, init(SMALL))[1][0].mu.all()
 
 
 def test_add_noise_must_come_first_and_may_be_in_a_plain_wrapper():

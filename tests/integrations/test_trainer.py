@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from peft import PeftModel
+from torch.utils.data import Subset
 from transformers import TrainerCallback
 
 import noiseplan as npl
@@ -539,8 +540,9 @@ def test_the_best_checkpoint_states_all_the_steps_that_chose_it(tmp_path):
     )
     options = {"eval_dataset": sentences(1, 7) * 2, "compute_metrics": lambda _: {"score": next(scores)}}
     trainer = trainer_for(plan := named_plan("any", 3), tmp_path, arguments=arguments, **options)
+    trainer.args.bf16_full_eval = True
     trainer.train()
-    assert trainer.state.best_global_step == 1
+    assert (trainer.state.best_global_step, trainer.model.dtype) == (1, torch.float32)
     assert statement_in(tmp_path / "checkpoint-1")["epsilon"] == plan.epsilon
     with pytest.raises(NoiseplanError, match=r"'scor'.*eval_score.*Nothing is spent"):
         trainer_for(
@@ -569,6 +571,8 @@ def test_records_that_match_by_chance_are_not_taken_for_the_private_ones():
 
     for bits in (4, 10, 13):
         assert Overlap(coarse(5000, bits)).of(coarse(500, bits)) is None
+    assert Overlap(Subset(base := coarse(99, 2), range(50))).of(Subset(base, range(40, 55))) == "certain"
+    assert Overlap(large := torch.arange(150_000)).of(large.clone()) == "certain"
     overlap = Overlap(private := coarse(5000, 13))
     assert overlap.of(private[:500]) == "certain"
     assert overlap.of(torch.cat([private[:150], coarse(350, 13)])) == "likely"

@@ -30,6 +30,7 @@ from noiseplan.training.noise.randomness import Randomness
 
 __all__ = ["NoiseState", "add_noise", "clipped_sum", "epsilon_spent", "save_statement"]
 
+_OWNER = jax.ShapeDtypeStruct((32,), np.uint8)
 _CHAINS = ("chain", "named_chain")
 _SAFE_WRAPPERS = (*_CHAINS, "with_extra_args_support", "inject_hyperparams", "flatten", "apply_if_finite")
 """Those of optax's that hand on every sum, whole, and return what comes back."""
@@ -116,15 +117,18 @@ def add_noise(
     warn_of_geometry(plan)
     Randomness.create(secure=secure, insecure_seed=insecure_seed)  # refuses bad options now
 
+    def new_owner() -> NDArray[np.uint8]:
+        return _as_bytes(plan, Place.new())
+
     def init(params: Any) -> NoiseState:
         _check_wrappers()
         leaves = jax.tree.leaves(params)
         size, dtype = sum(leaf.size for leaf in leaves), jnp.result_type("float32", *leaves)
         check_noise_memory(plan, size * dtype.itemsize, noise_memory)
         history = jnp.zeros((plan.correlation.memory, size), dtype)
-        return NoiseState(
-            jnp.int32(VERSION), jnp.asarray(_as_bytes(plan, Place.new())), jnp.int32(0), history
-        )
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)  # Each call is a new run.
+        owner = io_callback(new_owner, _OWNER) if is_traced else new_owner()
+        return NoiseState(jnp.int32(VERSION), jnp.asarray(owner), jnp.int32(0), history)
 
     def update(updates: Any, state: NoiseState, params: Any = None) -> tuple[Any, NoiseState]:
         _check_sum(updates, state, plan)
@@ -145,7 +149,7 @@ def add_noise(
         position = state.version, state.plan, state.steps_taken
         if any(isinstance(part, jax.core.Tracer) for part in (*position, total)):
             shapes = [jax.ShapeDtypeStruct(shape, dtype) for shape in [(size,), (slots,), (), ()]]
-            drawn = io_callback(draw, (jax.ShapeDtypeStruct((32,), np.uint8), *shapes), *position)
+            drawn = io_callback(draw, (_OWNER, *shapes), *position)
         else:
             drawn = draw(*position)
         owner, normal, weights, diagonal, scale = drawn
@@ -216,7 +220,8 @@ def _refuse_differentiating(*_: Any) -> NoReturn:
 def _check_wrappers() -> None:
     """A transformation is not told what holds it, so this looks among its callers."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if not str(frame.f_globals.get("__name__")).startswith("optax."):
+        module = str(frame.f_globals.get("__name__"))
+        if not module.startswith("optax.") or module.startswith("optax.tree_utils"):
             continue
         if (wrapper := frame.f_code.co_qualname.partition(".")[0]) not in _SAFE_WRAPPERS:
             raise NoiseplanError(

@@ -32,7 +32,7 @@ def folder_of(fingerprint: str) -> Path:
 def has_unfinished_run(fingerprint: str, steps: int) -> bool:
     def is_unfinished(path: Path) -> bool:
         try:
-            return all(end < steps for _, end in sealed.read(Mark, path).attempts.values())
+            return 0 < max(end for _, end in sealed.read(Mark, path).attempts.values()) < steps
         except NoiseplanError:
             return True
 

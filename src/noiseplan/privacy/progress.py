@@ -45,10 +45,8 @@ class Progress:
 
     def start_marking(self) -> None:
         """Call it before a checkpoint is saved. Where no mark can be made, a resume will assume the worst."""
-        if self.is_finished:
-            return
         marked, failure = [], None
-        for path in self._paths():
+        for path in filter(Path.is_file, self._paths()) if self.is_finished else self._paths():
             try:
                 self._write(path, {})
                 marked.append(path)
@@ -56,7 +54,7 @@ class Progress:
                 if path.is_file():  # Left behind, it would pass for the truth.
                     raise
                 failure = error
-        if not marked and self._marked is None:
+        if failure and not marked and self._marked is None:
             warnings.warn(
                 f"{failure} So this run's progress is not recorded, and a resume will count all its later "
                 f"steps as taken. Set {marks.HOME} to a folder that lasts and can be written.",

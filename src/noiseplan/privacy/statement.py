@@ -90,3 +90,13 @@ def save(statement: Statement | None, path: Path) -> None:
 def load(path: Path) -> Statement:
     with blame(path):
         return sealed.read(Statement, path)
+
+
+def restate(statement: Statement | None, path: Path) -> None:
+    """For weights that stay the best, and so were chosen by later steps. They may be another run's."""
+    if statement and path.is_file():
+        old = load(path)
+        if old.plan == statement.plan and (old.epsilon or old.rho or 0) < (
+            statement.epsilon or statement.rho or 0
+        ):
+            save(statement, path)

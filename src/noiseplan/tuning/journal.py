@@ -135,7 +135,8 @@ class Journal:
         sealed.write(self.folder / f"trial-{result.trial}.json", result)
 
     def keep(self, tuned: Plan) -> None:
-        if not (path := self.folder / "tuned.json").exists() or plan_at(path):
+        there = plan_at(path := self.folder / "tuned.json")
+        if not path.exists() or (there and there.earlier and there.fingerprint == tuned.fingerprint):
             tuned.save(path)
 
     def whole_plan(self, budget: Budget | None = None) -> Plan:

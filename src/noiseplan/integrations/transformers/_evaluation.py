@@ -67,7 +67,14 @@ class SafeEvaluation(Trainer):
         for key in sets:
             loader, prefix = self.get_eval_dataloader(key), f"eval_{key}" if is_several else "eval"
             loss_only = True if self.compute_metrics is None else None
-            self.evaluation_loop(loader, "Evaluation", loss_only, metric_key_prefix=prefix)
+            modes = {layer: layer.training for layer in self.model.modules()}
+            self.is_in_train = True  # Otherwise bf16_full_eval would cast the weights for good.
+            try:
+                self.evaluation_loop(loader, "Evaluation", loss_only, metric_key_prefix=prefix)
+            finally:
+                self.is_in_train = False
+                for layer, mode in modes.items():
+                    layer.training = mode
             found |= self._safe_logs.evaluated
         if wanted not in found:
             raise NoiseplanError(

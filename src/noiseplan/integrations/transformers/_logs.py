@@ -36,7 +36,7 @@ class SafeLogs:
     @contextmanager
     def silenced(self, state: Any) -> Iterator[None]:
         """While records are being read, even the number of entries would tell how many there are."""
-        entries, self._is_silenced = len(state.log_history), True
+        entries, self._is_silenced, self.evaluated = len(state.log_history), True, set()
         try:
             yield
         finally:

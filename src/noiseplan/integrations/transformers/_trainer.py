@@ -263,6 +263,7 @@ class PlanTrainer(SafeEvaluation):
             return self.compute_loss(self.model, self._prepare_inputs(batch), num_items_in_batch=None)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        self._safe_logs.evaluated = set()  # Its names may be those of the run's own summary.
         self._restate_the_best()
         self._note_progress()  # before Trainer deletes checkpoints
         return super()._finalize_training(*args, **kwargs)
@@ -292,9 +293,8 @@ class PlanTrainer(SafeEvaluation):
             statement.save(self._statement(), Path(folder, statement.NAME))
 
     def _restate_the_best(self) -> None:
-        """A checkpoint that stays the best has been chosen by all the steps so far."""
-        if (best := self.state.best_model_checkpoint) and Path(best).is_dir():
-            self._save_statement(best)
+        if self.args.should_save and (best := self.state.best_model_checkpoint):
+            statement.restate(self._statement(), Path(best, statement.NAME))
 
     def _check_same_records(self) -> None:
         if self.train_dataset is not self._private_records:

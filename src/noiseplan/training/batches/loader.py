@@ -129,15 +129,19 @@ class PlanLoader:
         return range(start, self._next_multiple(start, period))
 
     def _length(self, steps: range, fit: Fit | None) -> int:
+        self._guard(fit)  # Lightning asks for the length before any training hook runs.
         return len(steps) * (self._cut.count if fit else 1)
 
-    def _batches(self, steps: range | None = None) -> Iterator[Any]:
-        cursor, recorder, fit = self._cursor, self._recorder, Fit.running()
-        steps = steps or self._loop(fit)
+    def _guard(self, fit: Fit | None) -> None:
         if fit:
             refuse_searches()
             guard_checkpoints(fit.trainer, self._progress)
             guard_logs(fit.trainer, self.dataset)
+
+    def _batches(self, steps: range | None = None) -> Iterator[Any]:
+        cursor, recorder, fit = self._cursor, self._recorder, Fit.running()
+        steps = steps or self._loop(fit)
+        self._guard(fit)
         if cursor.step >= steps.stop:
             warnings.warn(self._why_finished(), stacklevel=2)
             if fit and cursor.step == self._plan.steps:

@@ -39,8 +39,9 @@ class Overlap:
 
     def of(self, evaluated: Any) -> Literal["certain", "likely"] | None:
         private, evaluated = self._private, records_in(evaluated)
-        if evaluated is private or (isinstance(evaluated, Subset) and evaluated.dataset is private):
-            return "certain"
+        (source, rows), (private_source, private_rows) = _unwrapped(evaluated), _unwrapped(private)
+        if source is private_source and len(rows):  # Augmentations would hide this from the digests.
+            return _verdict(np.isin(rows, private_rows).mean())
         is_indexed = hasattr(evaluated, "__getitem__") and not isinstance(
             evaluated, IterableDataset | Mapping
         )
@@ -62,10 +63,21 @@ class Overlap:
         matches = sum(n for digest, n in own.items() if digest in known)
         if matches < min(count, LEAST_MATCHES) or binom.sf(matches - 1, count, by_chance) > CHANCE:
             return None
-        excess = (matches / count - by_chance) / (1 - by_chance)
-        if excess >= CERTAIN:
-            return "certain"
-        return "likely" if excess >= LIKELY * known.total() / len(private) else None
+        return _verdict((matches / count - by_chance) / (1 - by_chance) * len(private) / known.total())
+
+
+def _verdict(share: float) -> Literal["certain", "likely"] | None:
+    return "certain" if share >= CERTAIN else "likely" if share >= LIKELY else None
+
+
+def _unwrapped(dataset: Any) -> tuple[Any, np.ndarray]:
+    """The dataset under any Subsets, and which of its records they pick."""
+    rows = np.arange(
+        len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else 0
+    )
+    while isinstance(dataset, Subset):
+        rows, dataset = np.asarray(dataset.indices, dtype=int)[rows], dataset.dataset
+    return dataset, rows
 
 
 def _digests(dataset: Any, keys: tuple[str, ...], most: int) -> Counter[bytes]:

@@ -23,14 +23,15 @@ def caller_in(*modules: str) -> FrameType | None:
 
 
 def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Makes the method call `around(method, ...)`, in place of any earlier patch from that file."""
+    """Makes the method call `around(method, ...)`, in place of any earlier patch."""
     own = getattr(owner, name)
-    is_stale = isinstance(own, _Patch) and own.around.__module__ == around.__module__
-    setattr(owner, name, _Patch(own.method if is_stale else own, around))
+    setattr(owner, name, _Patch(owner, name, own.method if isinstance(own, _Patch) else own, around))
 
 
 @dataclass(frozen=True)
 class _Patch:
+    owner: Any
+    name: str
     method: Callable[..., Any]
     around: Callable[..., Any]
 
@@ -39,7 +40,7 @@ class _Patch:
 
     def __reduce__(self) -> Any:
         """A copy or a pickle gets the plain method, and so nothing of the private run."""
-        return self.method.__reduce__()
+        return getattr, (self.owner, self.name)
 
 
 def metrics_in(task: Any) -> list[Any]:

@@ -86,7 +86,8 @@ class _Files:
                 path.chmod(0o700 if path.is_dir() else 0o600)
         if path and is_secret:
             self.progress.travel_with(path.parent)
-        self._state(path)
+        if path:
+            statement.save(self._statement(), _statement_of(path))
 
     def remove(self, remove: Callable[..., None], filepath: Any) -> None:
         remove(filepath)
@@ -94,18 +95,17 @@ class _Files:
             _statement_of(path).unlink(missing_ok=True)
 
     def compare(self, finish: Callable[[], Any]) -> Any:
-        """A checkpoint that stays the best has been chosen by all the steps so far."""
         result = finish()
         for saver in self.trainer.checkpoint_callbacks:
             for name in saver.best_k_models if getattr(saver, "monitor", None) else ():
-                self._state(_local(name))
+                if path := _local(name):
+                    statement.restate(self._statement(), _statement_of(path))
         return result
 
-    def _state(self, path: Path | None) -> None:
+    def _statement(self) -> statement.Statement | None:
         """A later fit may train the weights in some other way."""
         is_ours = any(getattr(each, "progress", None) is self.progress for each in self.trainer.optimizers)
-        if path:
-            statement.save(statement.statement_of(self.progress) if is_ours else None, _statement_of(path))
+        return statement.statement_of(self.progress) if is_ours else None
 
 
 def _statement_of(checkpoint: Path) -> Path:

@@ -8,8 +8,6 @@ from copy import copy
 from functools import partial
 from typing import Any
 
-from torch.utils._pytree import tree_leaves
-
 from noiseplan.errors import NoiseplanError
 from noiseplan.training.batches.overlap import Overlap
 from noiseplan.training.lightning.callers import metrics_in, patch
@@ -17,59 +15,68 @@ from noiseplan.training.lightning.callers import metrics_in, patch
 _PUBLIC = re.compile(r"epoch|step|epsilon|hp_metric|learning_rate|lr|lr-.+")
 """The last is LearningRateMonitor's."""
 _EVALUATED = re.compile(r"(.*[\W_])?(val|valid|validation|eval|test)([\W_].*)?", re.IGNORECASE)
+_TRAINED = re.compile(r"(^|[\W_])train", re.IGNORECASE)
 _REMEDY = "Log on public records in validation_step, or from a later hook under a name like val_loss."
 
 
 def guard_logs(trainer: Any, dataset: Any) -> None:
     loop = trainer.fit_loop.epoch_loop
-    if getattr(trainer, "_noiseplan_dataset", None) != id(dataset):
-        trainer._noiseplan_dataset, guard = id(dataset), _Guard(trainer, dataset)
+    guard = getattr(getattr(loop._results.log, "around", None), "__self__", None)
+    if guard is None or guard.dataset is not dataset:
+        guard = _Guard(trainer, dataset)
         for results in (loop._results, loop.val_loop._results):
             patch(results, "log", guard.log)
         for logger in trainer.loggers:  # A module or a callback may write to these directly.
             patch(logger, "log_metrics", guard.write)
         for evaluation in (loop.val_loop, trainer.validate_loop, trainer.test_loop):
-            patch(evaluation, "run", guard.evaluate)
-        guard.check_validation_records()
+            patch(evaluation, "run", partial(guard.evaluate, evaluation))
+    guard.validates_on_private_records()
 
 
 class _Guard:
     def __init__(self, trainer: Any, dataset: Any) -> None:
         self._trainer: Callable[[], Any] = weakref.ref(trainer)  # A logger outlives its trainer.
-        self._overlap = Overlap(dataset)
+        self.dataset, self._overlap = dataset, Overlap(dataset)
         self._kept: dict[bool, set[str]] = {True: set(), False: set()}
         """By whether they were logged while training."""
         self._dropped: set[str] = set()
-        self._is_validation_private: bool | None = None
+        self._checked: tuple[Any, bool] = None, False
+        """The latest loaders of an evaluation, and whether they hold the private records."""
+        self._untouched = {id(x): _stamp(x) for x in metrics_in(trainer.lightning_module)}
+        """Each torchmetric as it was when no private record was in it."""
 
-    def check_validation_records(self) -> None:
-        trainer = self._trainer()
-        if self._is_validation_private is None and (loaders := tree_leaves(trainer.val_dataloaders)) != [
-            None
-        ]:
-            found = [self._overlap.warn_of(getattr(each, "dataset", None)) for each in loaders]
-            self._is_validation_private = any(found)
-        if self._is_validation_private and any(not _PUBLIC.fullmatch(name) for name in self._monitored()):
+    def validates_on_private_records(self) -> bool:
+        """Lightning may set up its validation only when that is first due."""
+        is_private = self._is_private(self._trainer().fit_loop.epoch_loop.val_loop)
+        if is_private and any(not _PUBLIC.fullmatch(name) for name in self._monitored()):
             raise NoiseplanError(
                 "The validation records are the private ones, and a callback or a scheduler would choose by "
                 "a metric with no noise. Validate on public records."
             )
+        return is_private
 
-    def evaluate(self, run: Callable[[], Any]) -> Any:
-        """A torchmetric that training shares would count private records, so each starts afresh."""
-        trainer = self._trainer()
-        self.check_validation_records()
-        used = [x for x in metrics_in(trainer.lightning_module) if x.update_count]
-        states = [{name: copy(value) for name, value in x.metric_state.items()} for x in used]
-        counts = [x.update_count for x in used]
+    def evaluate(self, loop: Any, run: Callable[[], Any]) -> Any:
+        """A torchmetric that training has touched would count private records, so it starts afresh."""
+        metrics = metrics_in(self._trainer().lightning_module)
+        used = [x for x in metrics if x.update_count and self._untouched.get(id(x)) != _stamp(x)]
+        states = [({name: copy(part) for name, part in x.metric_state.items()}, x.update_count) for x in used]
         for metric in used:
             metric.reset()
         try:
-            return run()
+            result = run()
+            self._is_private(loop)  # For the warning, in a later `validate` or `test`.
+            return result
         finally:
-            for metric, state, count in zip(used, states, counts, strict=True):
+            self._untouched = {id(x): _stamp(x) for x in metrics}
+            for metric, (state, count) in zip(used, states, strict=True):
                 if not metric.update_count:
                     vars(metric).update(state, _update_count=count, _computed=None)
+
+    def _is_private(self, loop: Any) -> bool:
+        if (loaders := loop._combined_loader) is not None and loaders is not self._checked[0]:
+            found = [self._overlap.warn_of(getattr(each, "dataset", None)) for each in loaders.flattened]
+            self._checked = loaders, any(found)
+        return loaders is not None and self._checked[1]
 
     def log(self, keep: Callable[..., None], hook: str, name: str, *args: Any, **kwargs: Any) -> None:
         if _PUBLIC.fullmatch(name) or self._is_of_validation(hook, name):
@@ -97,7 +104,7 @@ class _Guard:
 
     def _is_of_validation(self, hook: str, name: str) -> bool:
         """What a module keeps from `training_step` can be logged from any hook, so the name counts too."""
-        if self._is_validation_private or "train" in name.lower():
+        if _TRAINED.search(name) or self.validates_on_private_records():
             return False
         if hook == "validation_step" or ("validation" in hook and _spellings(name) & self._monitored()):
             return True
@@ -106,7 +113,9 @@ class _Guard:
     def _may_write(self, is_training: bool, name: str) -> bool:
         is_kept = name.split("/dataloader_idx_")[0] in self._kept[is_training]
         is_named = not is_training and self._is_of_validation("on_validation_end", name)
-        return is_kept or is_named or bool(_PUBLIC.fullmatch(name))
+        rates = [config.name for config in self._trainer().lr_scheduler_configs if config.name]
+        is_a_rate = any(re.fullmatch(rf"{re.escape(rate)}([/-].+)?", name) for rate in rates)
+        return is_kept or is_named or is_a_rate or bool(_PUBLIC.fullmatch(name))
 
     def _monitored(self) -> set[str]:
         readers = [*self._trainer().callbacks, *self._trainer().lr_scheduler_configs]
@@ -121,3 +130,8 @@ class _Guard:
 
 def _spellings(name: str) -> set[str]:
     return {name, f"{name}_step", f"{name}_epoch"}
+
+
+def _stamp(metric: Any) -> tuple[int, ...]:
+    """An update changes the count, and a reset changes the tensors."""
+    return metric.update_count, *map(id, metric.metric_state.values())
