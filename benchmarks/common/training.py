@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import noiseplan as npl
 from benchmarks.common.recipes import DELTA
+from noiseplan.errors import DivergenceError
 from noiseplan.integrations.opacus import make_private
 
 PHYSICAL_BATCH = 1_024
@@ -46,7 +48,8 @@ def train_with_plan(recipe: npl.Recipe, plan: npl.Plan, private: TensorDataset, 
         max_physical_batch_size=PHYSICAL_BATCH,
         insecure_seed=seed,
     )
-    _loop(recipe, model, optimizer, recipe.loss, loader, lambda: optimizer.updated)
+    with suppress(DivergenceError):  # A rate that is too high is scored like any other.
+        _loop(recipe, model, optimizer, recipe.loss, loader, lambda: optimizer.updated)
 
 
 @cache

@@ -60,6 +60,7 @@ def step_times(model: nn.Module, optimizer: torch.optim.Optimizer, loader) -> It
 
 
 def contenders(plan: Plan, with_loop: bool) -> dict[str, Iterator[float]]:
+    warnings.filterwarnings("ignore", "This run carries no signal")  # The labels are random.
     records = getattr(plan.sampling, "records", RECORDS)
     dataset = TensorDataset(torch.randn(records, 1, 28, 28), torch.randint(10, (records,)))
 
