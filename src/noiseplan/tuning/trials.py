@@ -52,11 +52,11 @@ class Trial:
             plan, self._model, optimizer, dataset, scale_lr="advised", **self._training
         )
         self._split = checked_split(recipe, dataset, self._training["collate_fn"], score)
-        self._is_scored = False
+        self._has_diverged = False
 
     @property
     def has_spent(self) -> bool:
-        return self._is_scored or self._optimizer.progress.all_attempts() != [(0, 0)]
+        return self._has_diverged or self._optimizer.progress.all_attempts() != [(0, 0)]
 
     def run(self, plan: Plan) -> float:
         """The trained model's mean score, released under `plan`. A rate that diverges scores 0."""
@@ -65,7 +65,7 @@ class Trial:
             try:
                 self._train()
             except DivergenceError:
-                self._is_scored = True
+                self._has_diverged = True
                 return 0.0
             self._model.eval()
             return self._noisy_mean(plan)
