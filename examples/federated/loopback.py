@@ -30,6 +30,7 @@ class Deployment(ExitStack):
             if not name.startswith("FLWR_") and not name.lower().endswith("_proxy")
         } | {
             "FLWR_HOME": str(folder / "flwr"),
+            "NOISEPLAN_HOME": str(folder / "noiseplan"),
             "FLWR_TELEMETRY_ENABLED": "0",
             "FLWR_DISABLE_UPDATE_CHECK": "1",
             "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",

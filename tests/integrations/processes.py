@@ -25,7 +25,6 @@ from .support import SAMPLINGS, classifier, flat, named_plan, noise_only, number
 
 TESTS = Path(__file__).parents[1]
 ENVIRONMENT = {
-    **os.environ,
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }

@@ -1,5 +1,6 @@
 """Two gloo processes under torchrun, on loopback."""
 
+import os
 import subprocess
 import sys
 
@@ -24,7 +25,7 @@ def ranks(tmp_path_factory):
     # File stores, because torch's TCP store listens on every interface.
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
     command = [*torchrun, *rendezvous, "--local-addr=127.0.0.1", "-m", "integrations.processes", "as_rank"]
-    environment = {**ENVIRONMENT, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    environment = {**os.environ, **ENVIRONMENT, "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     subprocess.run([*command, folder], cwd=TESTS, env=environment, check=True, timeout=300)
     return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in range(2)]
 

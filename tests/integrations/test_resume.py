@@ -1,4 +1,5 @@
 import io
+import os
 import shutil
 import subprocess
 import sys
@@ -87,7 +88,7 @@ def test_a_checkpoint_between_physical_batches_redoes_the_step():
 def test_a_killed_process_resumes(tmp_path):
     command = [sys.executable, "-m", "integrations.processes", "until_killed", tmp_path]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(command, cwd=TESTS, env=ENVIRONMENT, text=True, **pipes) as process:
+    with subprocess.Popen(command, cwd=TESTS, env=os.environ | ENVIRONMENT, text=True, **pipes) as process:
         assert process.stdout.readline() == "ready\n"
         process.kill()
     assert process.returncode != 0
