@@ -110,8 +110,12 @@ class WrongCall(NoiseplanError, TypeError):
 
 def is_a_list(value: object) -> bool:
     """Or anything else that gives items in an order, apart from text."""
-    is_single = isinstance(value, str | bytes | Mapping | Set) or getattr(value, "ndim", None) == 0
-    return isinstance(value, Iterable) and not is_single
+    return isinstance(value, Iterable) and not isinstance(value, Mapping | Set) and not is_one_value(value)
+
+
+def is_one_value(value: object) -> bool:
+    """Text, and an array with no axes, have the methods of a list and are none."""
+    return isinstance(value, str | bytes) or getattr(value, "ndim", None) == 0
 
 
 def shown(value: object) -> str:

@@ -28,8 +28,9 @@ def show(path: Path, as_json: bool) -> None:
         )
     found = {file: statement.load(file) for file in files}
     if as_json:  # Of several checkpoints, the one that has spent most leads.
-        each = [one.model_dump(mode="json") | {"path": str(file)} for file, one in found.items()]
-        report.print_json(max(each, key=lambda one: one["epsilon"] or one["rho"] or 0) | {"statements": each})
+        each = {file: one.model_dump(mode="json") | {"path": str(file)} for file, one in found.items()}
+        leading = max(found, key=lambda file: found[file].amount)
+        report.print_json(each[leading] | {"statements": list(each.values())})
         return
     for number, (file, one) in enumerate(found.items()):
         print("\n" * (number > 0), end="")

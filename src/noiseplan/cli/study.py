@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rich.table import Table
 from rich.text import Text
 
-from noiseplan.cli.report import console, print_rows
+from noiseplan.cli.report import console, listed, print_rows
 from noiseplan.study import extents, verdict
 from noiseplan.study.report.plans import guarantee, shaped_layers
 from noiseplan.study.report.tables import baseline_table, by_measure, transfer_lines
@@ -57,7 +57,7 @@ def print_study(study: Study) -> None:
             ],
         )
     _print_measures(study, PRIVATE, ", on private data (outside the certificate)")
-    print_rows(*(("" if index else "Notes", f"- {note}") for index, note in enumerate(study.notes)))
+    print_rows(*listed("Notes", study.notes))
     console().print()
     print_verdict(study)
 

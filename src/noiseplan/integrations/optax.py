@@ -2,7 +2,6 @@
 
 import inspect
 import traceback
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import jax
@@ -177,8 +176,7 @@ def epsilon_spent(plan: Plan, state: Any, delta: float | None = None) -> float:
 @validated("plan")
 def save_statement(plan: Plan, state: Any, folder: UserPath) -> None:
     """Writes the guarantee of the parameters that go with `state` to `privacy.json`, for `noiseplan show`."""
-    progress = progress_at(plan, _place_in(plan, state))
-    statement.save(statement.statement_of(progress), Path(folder, statement.NAME))
+    statement.save_in(folder, progress_at(plan, _place_in(plan, state)))
 
 
 def _place_in(plan: Plan, state: Any) -> Place:

@@ -1,5 +1,6 @@
 """Counts every step that a run releases, across checkpoints, crashes and restarts. All loops share it."""
 
+import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -163,7 +164,8 @@ class Progress:
 
     def _write(self, path: Path, further: dict[str, Attempt]) -> None:
         self._learn_from(path)
-        make_folder(path.parent)
+        if not os.path.isdir(path.parent):  # This runs at every step, and make_folder writes a trial file.
+            make_folder(path.parent)
         sealed.write(path, Mark(attempts=self.attempts | further))
 
     def _read(self, run: str) -> dict[str, Attempt]:

@@ -1,5 +1,6 @@
 """The short account of a model's privacy that is saved beside it. It holds nothing of the records."""
 
+import os
 from pathlib import Path
 from typing import Literal
 
@@ -34,6 +35,11 @@ class Statement(Record):
     """The plan's fingerprint."""
     assumptions: list[str]
     not_covered: list[str]
+
+    @property
+    def amount(self) -> float:
+        """For telling which of two has spent more."""
+        return self.epsilon or self.rho or 0
 
 
 def statement_of(progress: Progress) -> Statement:
@@ -87,6 +93,10 @@ def save(statement: Statement | None, path: Path) -> None:
     sealed.write(path, statement)
 
 
+def save_in(folder: str | os.PathLike[str], progress: Progress) -> None:
+    save(statement_of(progress), Path(folder, NAME))
+
+
 def load(path: Path) -> Statement:
     with blame(path):
         return sealed.read(Statement, path)
@@ -96,7 +106,5 @@ def restate(statement: Statement | None, path: Path) -> None:
     """For weights that stay the best, and so were chosen by later steps. They may be another run's."""
     if statement and path.is_file():
         old = load(path)
-        if old.plan == statement.plan and (old.epsilon or old.rho or 0) < (
-            statement.epsilon or statement.rho or 0
-        ):
+        if old.plan == statement.plan and old.amount < statement.amount:
             save(statement, path)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import TensorDataset, default_collate
 
+from noiseplan.arguments import is_one_value
 from noiseplan.errors import NoiseplanError
 
 Batch = Any
@@ -111,8 +112,7 @@ def first_non_finite(records: Batch) -> int | None:
 
 
 def is_indexable(dataset: Any) -> bool:
-    is_one_value = isinstance(dataset, str | bytes) or getattr(dataset, "ndim", None) == 0
-    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_one_value
+    return hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and not is_one_value(dataset)
 
 
 def check_dataset(dataset: Any) -> None:

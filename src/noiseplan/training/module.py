@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from inspect import ismethod
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -106,5 +105,5 @@ def _save_pretrained(
         kwargs["state_dict"] = {key.removeprefix(PREFIX): value for key, value in state.items()}
     result = save(save_directory, *args, **kwargs)
     if progress:
-        statement.save(statement.statement_of(progress), Path(save_directory, statement.NAME))
+        statement.save_in(save_directory, progress)
     return result

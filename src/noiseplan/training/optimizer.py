@@ -5,7 +5,6 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -129,7 +128,7 @@ class PlanOptimizer(DPOptimizer):
     @validated()
     def save_statement(self, folder: UserPath) -> None:
         """Writes the guarantee of the weights as they are now to `privacy.json`, for `noiseplan show`."""
-        statement.save(statement.statement_of(self.progress), Path(folder, statement.NAME))
+        statement.save_in(folder, self.progress)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._recorder.zero_grad(partial(self.original_optimizer.zero_grad, set_to_none))

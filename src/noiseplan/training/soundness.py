@@ -53,9 +53,8 @@ class RateCheck:
 
     def check(self, optimizer: Optimizer, step: int) -> None:
         groups = optimizer.param_groups
-        rates = [
-            1.0 if group.get("lr") is None else float(group["lr"]) for group in groups
-        ]  # None: it adapts.
+        # A rate of None is one that the optimizer sets for itself.
+        rates = [1.0 if group.get("lr") is None else float(group["lr"]) for group in groups]
         if bad := [rate for rate in rates if not math.isfinite(rate)]:
             raise NoiseplanError(f"The learning rate is {bad[0]}. Give the optimizer a finite one.")
         self._first_step = step if self._first_step is None else self._first_step

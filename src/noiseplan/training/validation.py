@@ -7,7 +7,7 @@ from opacus.optimizers import DPOptimizer
 from torch import Tensor, nn, optim
 from torch.utils.data import DataLoader, IterableDataset
 
-from noiseplan.arguments import shown
+from noiseplan.arguments import is_one_value, shown
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_covered, check_owned, trained_by
 
@@ -20,7 +20,7 @@ def dataset_length(dataset: object) -> int:
             f"This {type(dataset).__name__} has the keys {', '.join(map(repr, list(dataset)[:3]))}, and no "
             'record 0. Pass one split, as in dataset["train"], or join columns with StackDataset(**columns).'
         )
-    if isinstance(dataset, str | bytes) or getattr(dataset, "ndim", None) == 0:
+    if is_one_value(dataset):
         raise NoiseplanError(f"The dataset must hold records, and is {shown(dataset)}. Load them first.")
     indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
     if not indexed or not isinstance(dataset, Sized):

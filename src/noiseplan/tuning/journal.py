@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -86,7 +87,7 @@ class Journal:
         """The saved plans, if this tuning has begun, since designing again can give others."""
         if self._setup_file.exists():
             self._check_same(self.setup.request, request)
-            return self._saved_plans()
+            return self._saved_plans
         self._check_unused()
         plans = design()
         write_text(self.folder / _CLAIM, "")
@@ -141,7 +142,7 @@ class Journal:
 
     def whole_plan(self, budget: Budget | None = None) -> Plan:
         """The final plan, carrying every trial and score. The noisy scores tell this tuning from others."""
-        plans, request = self._saved_plans(), self.setup.request
+        plans, request = self._saved_plans, self.setup.request
         scores = [result.score for result in self.results() if result.score] or secrets.token_hex()
         name = hashlib.sha256(repr(scores).encode()).hexdigest()[:16]
         earlier = tuple(
@@ -156,7 +157,9 @@ class Journal:
                 f"The plans in {self.folder} spend more than their budget. Restore what tune wrote."
             ) from error
 
+    @cached_property
     def _saved_plans(self) -> Plans:
+        """Loading certifies each plan again, so it is done once."""
         plans = Plans(*(Plan.load(self.folder / f"{each.name}.json") for each in fields(Plans)))
         if _fingerprints(plans) != self.setup.fingerprints:
             raise NoiseplanError(f"A plan in {self.folder} was replaced. Restore the one that tune wrote.")

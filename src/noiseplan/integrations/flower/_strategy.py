@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
 from logging import INFO
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -146,7 +145,7 @@ class PlanStrategy(Strategy):
     @validated()
     def save_statement(self, folder: UserPath) -> None:
         """Writes the guarantee of the model as it is now to `privacy.json`, for `noiseplan show`."""
-        statement.save(statement.statement_of(self._progress), Path(folder, statement.NAME))
+        statement.save_in(folder, self._progress)
 
     @validated("grid", "initial_arrays", "evaluate_config")
     def start(

@@ -125,9 +125,8 @@ class PlanTrainer(SafeEvaluation):
         self._check_same_records()
         self._guard_logs()
         for callback in self.callback_handler.callbacks:
-            if isinstance(
-                callback, JITCheckpointCallback
-            ):  # Trainer would save there, and then take the step.
+            if isinstance(callback, JITCheckpointCallback):
+                # Trainer would save at these points, and then take the step.
                 callback.on_step_begin = callback.on_pre_optimizer_step = lambda *_, **__: None
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
@@ -193,8 +192,8 @@ class PlanTrainer(SafeEvaluation):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not _internal_call:
             warn_of_secrets(str(output_dir or self.args.output_dir))
-        if not _internal_call and self._progress:
-            self._note_progress()
+            if self._progress:
+                self._note_progress()
         super().save_model(output_dir, _internal_call)
 
     def hyperparameter_search(self, *_: Any, **__: Any) -> NoReturn:

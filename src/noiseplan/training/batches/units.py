@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from noiseplan.arguments import Count, is_a_list, validated
+from noiseplan.arguments import Count, is_a_list, is_one_value, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.sampling.base import Indices
 from noiseplan.training.noise.randomness import Randomness
@@ -41,9 +41,8 @@ class Units:
         max_records: Count | None = None,
         copies: Count = 1,
     ) -> None:
-        if isinstance(dataset, Units | Mapping | str | bytes) or not (
-            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and getattr(dataset, "ndim", 1) > 0
-        ):
+        is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, Units | Mapping) or is_one_value(dataset) or not is_indexed:
             raise NoiseplanError(
                 f"Units takes a dataset with a length and indices, not a {type(dataset).__name__}. Pass one "
                 "map-style Dataset. For users and augmentations together, give both ids and copies."

@@ -96,10 +96,11 @@ class _Files:
 
     def compare(self, finish: Callable[[], Any]) -> Any:
         result = finish()
-        for saver in self.trainer.checkpoint_callbacks:
-            for name in saver.best_k_models if getattr(saver, "monitor", None) else ():
-                if path := _local(name):
-                    statement.restate(self._statement(), _statement_of(path))
+        choosers = [saver for saver in self.trainer.checkpoint_callbacks if getattr(saver, "monitor", None)]
+        best = [path for saver in choosers for name in saver.best_k_models if (path := _local(name))]
+        spent = self._statement() if best else None  # It runs the accountant.
+        for path in best:
+            statement.restate(spent, _statement_of(path))
         return result
 
     def _statement(self) -> statement.Statement | None:
