@@ -1,16 +1,19 @@
 """Writes a file whole or not at all, and reads one with errors that name the cause."""
 
+import errno
 import os
 import secrets
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 from noiseplan.errors import NoiseplanError
 
 MAX_BYTES = 2**30
+_CANNOT_SYNC = {errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES}
+"""What a file system that never syncs folders answers, or a folder that may be written but not read."""
 
 
 @contextmanager
@@ -29,18 +32,21 @@ def replacing(path: Path, *, secret: bool = False) -> Iterator[BinaryIO]:
             os.fsync(file.fileno())
         scratch.replace(path)
         if os.name == "posix":  # Without this, a power cut can undo the rename.
-            with suppress(OSError):  # Some file systems cannot sync a folder.
-                _sync(path.parent)
+            _sync(path.parent)
     finally:
         scratch.unlink(missing_ok=True)
 
 
 def _sync(folder: Path) -> None:
-    handle = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(handle)
-    finally:
-        os.close(handle)
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+    except OSError as error:
+        if error.errno not in _CANNOT_SYNC:
+            raise
 
 
 def write_text(path: str | os.PathLike[str], text: str, *, secret: bool = False) -> None:

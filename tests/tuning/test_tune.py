@@ -209,6 +209,12 @@ def test_two_tunings_cannot_share_a_folder_at_once(tmp_path):
         npl.tune(recipe(), BUDGET, Unreadable(), folder=tmp_path)
 
 
+def test_a_folder_that_cannot_be_locked_is_named(tmp_path):
+    (tmp_path / ".lock").mkdir()
+    with pytest.raises(npl.NoiseplanError, match=r"Cannot lock .*Choose another folder"):
+        npl.tune(recipe(), BUDGET, Unreadable(), folder=tmp_path)
+
+
 @pytest.fixture
 def saved(tmp_path):
     return shutil.copytree(SAMPLE, tmp_path / "tuning")

@@ -68,6 +68,10 @@ class Journal:
             lock.acquire(blocking=False)
         except Timeout:
             raise NoiseplanError(f"Another tuning is running in {self.folder}. Wait for it to end.") from None
+        except OSError as error:
+            raise NoiseplanError(
+                f"Cannot lock {self.folder}: {error.strerror}. Choose another folder."
+            ) from error
         try:
             yield
         finally:
