@@ -10,7 +10,6 @@ neighbour test and a test of its noise, which need the `dev` extra.
 import argparse
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -29,6 +28,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 import noiseplan as npl
+from benchmarks.common.memory import peak_bytes
 from benchmarks.common.pretrained import definitions
 from benchmarks.common.results import print_table
 from noiseplan.integrations.opacus import make_private
@@ -164,7 +164,7 @@ def measure(arguments: argparse.Namespace) -> dict:
         next(steps)
         seconds.append(time.perf_counter() - start)
         cpu_seconds.append(time.process_time() - cpu_start)
-    host_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    host_peak = peak_bytes()
     return {
         "peak": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else host_peak,
         "history": history_bytes(model),

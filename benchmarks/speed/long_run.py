@@ -3,8 +3,6 @@
 python -m benchmarks.speed.long_run
 """
 
-import resource
-import sys
 import time
 
 import torch
@@ -13,6 +11,7 @@ from torch.utils.data import TensorDataset
 
 import noiseplan as npl
 from benchmarks.common import recipes
+from benchmarks.common.memory import peak_bytes
 from benchmarks.common.results import print_table
 
 
@@ -39,7 +38,7 @@ def main() -> None:
     rows, times = [], []
     for steps in (200, 2_000):
         times.append(design_seconds(steps))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = peak_bytes()
         rows.append([steps, f"{times[-1]:.1f}", f"{times[-1] / times[0]:.1f}x", f"{peak / 1e9:.2f}"])
     print_table(["Steps", "Time, s", "Ratio", "Peak memory of the process, GB"], rows)
 
