@@ -3,10 +3,21 @@
 import pytest
 import torch
 
-from noiseplan.gradients.clipping import clipped_sum, guarded_sums
+from noiseplan.gradients import forms
+from noiseplan.gradients.clipping import Clipped, clipped_sum
 from noiseplan.gradients.factors import Dense, Lookup, Outer, Tied, combine
+from noiseplan.gradients.forms import cheapest
 
 RECORDS = 5
+
+
+def guarded_sum(uses, clip):
+    return Clipped({0: cheapest(uses)}, clip, smooth=False).take_sum(0, may_be_broken=True)
+
+
+@pytest.fixture(autouse=True)
+def tiny_layers_keep_their_factors(monkeypatch):
+    monkeypatch.setattr(forms, "TINY", 0)
 
 
 def random_use(kind, paths, positions):
@@ -45,31 +56,7 @@ def test_any_mix_of_uses_is_clipped_as_its_sum(kinds, positions, paths):
     assert isinstance(whole, Dense) == (positions == 50 or Dense in kinds)
     torch.testing.assert_close(clipped_sum([whole], clip, smooth=False), expected)
     if paths == 1:
-        torch.testing.assert_close(next(guarded_sums([whole], clip, smooth=False)), expected[0])
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_bound_allows_for_terms_that_cancel(seed):
-    torch.manual_seed(seed)
-    backprop, activation = 1e3 * torch.randn(2, 1, 200, 1, 64)
-    gradients = Outer(torch.cat([backprop, 1e-2 - backprop], 2), torch.cat([activation, activation], 2))
-    truth = Outer(gradients.backprops.double(), gradients.activations.double()).dense().square().sum(2)
-    assert (gradients.squared_bounds() >= truth).all()
-    assert (gradients.squared_norms() < truth).any()
-
-
-@pytest.mark.parametrize("positions", [1, 2])
-def test_a_tied_table_keeps_the_clip_where_its_two_uses_cancel_or_are_broken(positions):
-    torch.manual_seed(0)
-    rows, large = torch.randint(30, (1, 200, positions)), 1e3 * torch.randn(1, 200, positions, 40)
-    tied = combine([Lookup(large, rows, 30), Outer(torch.eye(30)[rows], 0.3 - large)])
-    assert isinstance(tied, Tied)
-    truth = (torch.eye(30)[rows].double().mT @ (large.double() + tied.head.activations)).flatten(2)[0]
-    assert (tied.squared_bounds() >= truth.square().sum(1)).all()
-    assert (tied.squared_norms() < truth.square().sum(1)).any()
-    tied.table.backprops[0, 0], tied.head.backprops[0, 1] = torch.nan, torch.inf
-    expected = torch.nn.functional.normalize(truth[2:]).sum(0).float()
-    torch.testing.assert_close(next(guarded_sums([tied], 1.0, smooth=False)), expected, atol=2e-3, rtol=0)
+        torch.testing.assert_close(guarded_sum(uses, clip), expected[0])
 
 
 def test_a_tied_transposed_weight_has_the_derivatives_of_its_written_out_sum():
@@ -86,27 +73,3 @@ def test_a_tied_transposed_weight_has_the_derivatives_of_its_written_out_sum():
         for whole in (combine(uses), Dense(sum(use.dense() for use in uses)))
     )
     torch.testing.assert_close(found, expected)
-
-
-@pytest.mark.parametrize("width", [768, 50_257])
-@pytest.mark.parametrize("is_tied", [False, True])
-def test_small_entries_beside_a_large_one_count_toward_the_clip(width, is_tied):
-    """Single precision drops their squares from a sum, and the large entry then nearly cancels."""
-    torch.manual_seed(0)
-    backprops, activations = torch.full((1, 1, 1, width), 2e-4), 100 * torch.randn(1, 1, 1, 8)
-    backprops[..., 0] = -1
-    row = torch.zeros(1, 1, 1, dtype=torch.long)
-    opposed = Lookup(0.9 * activations, row, width)
-    other = opposed if is_tied else Outer(0.9 * torch.eye(1, width)[row], activations)
-    whole = combine([Outer(backprops, activations), other])
-    assert not isinstance(whole, Dense)
-    assert 0.999 < next(guarded_sums([whole], 1.0, smooth=False)).double().norm() < 1 + 1e-6
-
-
-@pytest.mark.parametrize(("backprop", "activation"), [(1e-20, 1e20), (1e20, 1e-20), (2e-20, 1e18)])
-def test_padding_does_not_change_what_a_record_with_extreme_factors_adds(backprop, activation):
-    alone = Outer(torch.full((1, 1, 1, 3), backprop), torch.full((1, 1, 1, 40), activation))
-    padded = Outer(*(torch.cat([factor, 0 * factor], 2) for factor in (alone.backprops, alone.activations)))
-    expected = torch.full((120,), 0.01 / 120**0.5)
-    for gradients in (alone, padded):
-        torch.testing.assert_close(next(guarded_sums([gradients], 0.01, False)), expected, rtol=1e-4, atol=0)

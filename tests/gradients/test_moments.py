@@ -24,7 +24,7 @@ def by_definition(backprops, inputs, clip):
 
 
 def moments_of(gradients, probes, clip):
-    return summed_moments(gradients, WIDTH, probes, least_norms([gradients], clip))
+    return summed_moments(gradients, WIDTH, probes, least_norms([gradients.squared_norms()], clip))
 
 
 def factors(positions, records=3):

@@ -125,7 +125,7 @@ def seq2seq(family, **options):
 
 
 def gpt2():
-    """Wide enough that ghost clipping keeps the factors of every matrix, for up to six tokens."""
+    """A tiny GPT-2, with its tied head."""
     transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": 50, "n_embd": 32, "n_layer": 1, "n_head": 2, "initializer_range": 0.2}
     dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], 0.0)

@@ -164,7 +164,7 @@ def clipped_sums(plan, *args, **options):
 
     def summing(*args):
         total = summed(*args)
-        seen.append(total.double().numpy().copy())
+        seen.append(total.double().cpu().numpy() * plan.sampling.batch_size)
         return total
 
     with (

@@ -17,6 +17,8 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
+from noiseplan.gradients import forms
+from noiseplan.gradients.clipping import Clipped
 from noiseplan.gradients.factors import Lookup, Outer, Tied
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
@@ -25,7 +27,7 @@ from .architectures import gpt2
 from .plans import plan_of
 from .support import Composed, flat, noise_only, observe, release
 
-MODES = ["flat", "ghost", "per-layer"]
+MODES = ["flat", "per-layer"]
 RECORDS, LENGTH = 12, 6  # the length is also the batch size, which must confuse nothing
 
 
@@ -231,14 +233,20 @@ def test_models(name, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_gpt2_and_that_ghost_clipping_writes_out_none_of_its_matrices(mode, monkeypatch):
-    def run(model, optimizer, x, y):
-        for kind in (Lookup, Outer, Tied) if mode == "ghost" else ():
-            monkeypatch.setattr(kind, "dense", None)
-        cross_entropy(model(x), y).backward()
-        optimizer.step()
+def test_gpt2(mode):
+    compare(fixed(clip=1.3), gpt2(), tokens(), mode)
 
-    compare(fixed(clip=1.3), gpt2(), tokens(), mode, run=run)
+
+@pytest.mark.parametrize("name", ["tied", "positions", "channels-last", "attention", "lstm", "gpt2"])
+def test_layers_that_keep_their_factors(name, monkeypatch):
+    """As large layers do. None of their matrices is written out."""
+    monkeypatch.setattr(forms, "TINY", 0)
+    for module in ("gradients.forms", "training.clipping"):
+        monkeypatch.setattr(f"noiseplan.{module}.is_cheaper_written", lambda *_: False)
+    for kind in (Lookup, Outer, Tied):
+        monkeypatch.setattr(kind, "dense", None)
+    build, data = (MODELS | {"gpt2": (gpt2, tokens)})[name]
+    compare(fixed(clip=1.3), build(), data(), "flat", tolerance=2e-4)
 
 
 def test_gpt2_whose_layer_class_was_given_another_forward(monkeypatch):
@@ -251,18 +259,17 @@ def test_gpt2_whose_layer_class_was_given_another_forward(monkeypatch):
 def test_a_step_that_ran_out_of_memory_while_clipping_can_be_called_again():
     def run(model, optimizer, x, y):
         cross_entropy(model(x), y).backward()
-        with patch.object(Outer, "weighted_sum", side_effect=MemoryError), pytest.raises(MemoryError):
+        with patch.object(Clipped, "take_sum", side_effect=MemoryError), pytest.raises(MemoryError):
             optimizer.step()
         optimizer.step()
 
     compare(fixed(clip=10.0), mlp(), vectors(), "ghost", run=run)  # a clip that hides no wrong scale
 
 
-@pytest.mark.parametrize("mode", ["flat", "ghost"])
 @pytest.mark.parametrize("name", ["cnn", "positions", "own-parameter", "lstm", "squeezed", "random"])
-def test_batches_of_none_one_and_more(name, mode):
+def test_batches_of_none_one_and_more(name):
     build, data = MODELS[name]
-    sizes = compare(plan_of(Poisson(batch_size=1, records=RECORDS), 16), build(), data(), mode)
+    sizes = compare(plan_of(Poisson(batch_size=1, records=RECORDS), 16), build(), data(), "flat")
     assert {0, 1, 2} <= set(sizes)
 
 

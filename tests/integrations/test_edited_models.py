@@ -17,8 +17,6 @@ from noiseplan.training.batches.sampler import Sampler
 
 from .support import Composed, classifier, flat, named_plan, noise_only, observe, release, train_step
 
-MODES = ["flat", "ghost"]
-
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -51,9 +49,8 @@ def first_step(model, **options):
     return release(model, plan), noise, expected
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("edit", ["instance", "closure", "class", "hook"])
-def test_a_layer_that_computes_something_else(edit, mode, monkeypatch):
+def test_a_layer_that_computes_something_else(edit, monkeypatch):
     layer = nn.Linear(5, 3)
     if edit == "instance":
         layer.forward = lambda x: linear(x, layer.weight.tanh() * 3, layer.bias)
@@ -63,15 +60,14 @@ def test_a_layer_that_computes_something_else(edit, mode, monkeypatch):
         monkeypatch.setattr(nn.Linear, "forward", lambda self, x: linear(x, self.weight * 3, self.bias))
     else:
         layer.register_forward_hook(lambda _, __, output: output * 3)
-    released, noise, expected = first_step(nn.Sequential(layer), clipping=mode)
+    released, noise, expected = first_step(nn.Sequential(layer))
     assert released - noise == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_mask_on_a_weights_gradient_holds_in_the_clip_and_the_noise(mode):
+def test_a_mask_on_a_weights_gradient_holds_in_the_clip_and_the_noise():
     layer, mask = nn.Linear(5, 3), torch.rand(3, 5) < 0.5
     layer.weight.register_hook(lambda gradient: gradient * mask)
-    released, noise, expected = first_step(layer, clipping=mode)
+    released, noise, expected = first_step(layer)
     assert released == pytest.approx(expected + noise * np.append(mask, [1, 1, 1]), abs=1e-4)
 
 
@@ -87,12 +83,11 @@ def test_any_other_hook_sees_the_noisy_gradient():
     assert torch.equal(torch.stack(seen), plain.bias.grad[None])
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("table", [nn.Embedding, nn.EmbeddingBag])
-def test_a_padding_row_stays_where_it_is(table, mode):
+def test_a_padding_row_stays_where_it_is(table):
     model = nn.Sequential(table(6, 4, padding_idx=2), nn.Flatten())
     before = model[0].weight.detach().clone()
-    train(*private(model, torch.randint(6, (18, 3)), clipping=mode))
+    train(*private(model, torch.randint(6, (18, 3))))
     assert (model[0].weight != before).any(1).tolist() == [True, True, False, True, True, True]
 
 

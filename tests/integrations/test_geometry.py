@@ -220,11 +220,10 @@ def test_known_directions_alone_cost_nothing():
     assert torch.equal(whitenings[0], whitenings[-1])
 
 
-@pytest.mark.parametrize("mode", ["flat", "ghost"])
-def test_records_that_are_not_finite_contribute_zero(mode):
+def test_records_that_are_not_finite_contribute_zero():
     model, inputs = twice(), plain.vectors()
     inputs[[2, 7], 0] = float("nan")
-    compare(quiet_plan(FIXED, 1, geometry_for(model)), model, inputs, mode)
+    compare(quiet_plan(FIXED, 1, geometry_for(model)), model, inputs, "flat")
 
 
 @pytest.mark.parametrize("name", ["weight", "bias"])

@@ -83,9 +83,8 @@ def test_a_skipped_batch_comes_back(run):
     assert optimizer.steps_taken == 1
 
 
-@pytest.mark.parametrize("clipping", ["flat", "ghost"])
-def test_batches_accumulated_into_one_step(clipping):
-    model, optimizer, loader = classifier(named_plan("fixed"), clipping=clipping)
+def test_batches_accumulated_into_one_step():
+    model, optimizer, loader = classifier(named_plan("fixed"))
     for _, (inputs, targets) in zip(range(2), loader, strict=False):
         cross_entropy(model(inputs), targets).backward()
     with pytest.raises(NoiseplanError, match="accumulated"):

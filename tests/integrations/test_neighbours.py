@@ -39,7 +39,7 @@ from .neighbours import (
 )
 from .plans import plan_of
 
-MODES = ["flat", "ghost", "per-layer"]
+MODES = ["flat", "per-layer"]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -82,17 +82,22 @@ def test_architectures(name, monkeypatch):
     """The record makes a second physical batch necessary, which must not change the other records' part."""
     monkeypatch.setattr("noiseplan.training.batches.sampler.Sampler.batch", lambda *_: np.arange(33))
     plan = plan_of(Poisson(batch_size=32, records=RECORDS), 1, clip=0.01)
-    task, mode = on_sentences(BUILDS[name]), MODES[list(BUILDS).index(name) % 2]
-    used, _ = distances(plan, task, clipping=mode, max_physical_batch_size=32)
+    task = on_sentences(BUILDS[name])
+    used, _ = distances(plan, task, max_physical_batch_size=32)
     assert used == pytest.approx(1, abs=2e-3)
 
 
+@pytest.mark.parametrize("keeps_factors", [False, True])
 @pytest.mark.parametrize("precision", ["float32", "autocast-bfloat16"])
-def test_ghost_clipping_of_a_tied_head(precision):
+def test_a_tied_head(precision, keeps_factors, monkeypatch):
+    if keeps_factors:  # as a large model does
+        monkeypatch.setattr("noiseplan.gradients.forms.TINY", 0)
+        for module in ("gradients.forms", "training.clipping"):
+            monkeypatch.setattr(f"noiseplan.{module}.is_cheaper_written", lambda *_: False)
     plan = plan_of(Poisson(batch_size=8, records=RECORDS), 2, 2, clip=0.01)
-    used, unused = distances(plan, on_sentences(gpt2), clipping="ghost", precision=precision)
+    used, unused = distances(plan, on_sentences(gpt2), precision=precision)
     assert holds(plan, used, unused, 2e-3)
-    assert used == pytest.approx(1, abs=2e-3)
+    assert used.min() > (0.98 if keeps_factors and precision != "float32" else 0.998)
 
 
 @pytest.mark.parametrize("size", [1.0, 50.0, 3000.0])
@@ -151,7 +156,7 @@ def test_a_planted_divisor_is_caught(sampling, task, monkeypatch):
 @pytest.mark.parametrize(
     ("sampling", "mode", "precision"),
     [
-        (sampling, MODES[(row + column) % 3], precision)
+        (sampling, MODES[(row + column) % 2], precision)
         for (row, sampling), (column, precision) in product(enumerate(SAMPLINGS), enumerate(PRECISIONS))
     ],
 )

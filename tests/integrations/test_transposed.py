@@ -15,9 +15,8 @@ from noiseplan.privacy.sampling import AnyBatches
 from .support import Composed, plan_of, release
 
 
-@pytest.mark.parametrize("clipping", ["flat", "ghost"])
 @pytest.mark.parametrize("biases", [1, 3])
-def test_one_record_as_merged_rows_adds_its_clipped_gradient(biases, clipping):
+def test_one_record_as_merged_rows_adds_its_clipped_gradient(biases):
     torch.manual_seed(0)
     original = Composed(lambda own, x: own.layer(x.view(-1, 4)).view(len(x), -1), layer=Conv1D(3, 4))
     original.layer.bias, record = nn.Parameter(torch.randn(biases)), torch.randn(1, 5, 4)
@@ -25,9 +24,7 @@ def test_one_record_as_merged_rows_adds_its_clipped_gradient(biases, clipping):
     for weight in (1, 0):  # The same seed gives the same noise.
         model = copy.deepcopy(original)
         optimizer, dataset = torch.optim.SGD(model.parameters(), 0.0), TensorDataset(record)
-        model, optimizer, loader = make_private(
-            plan, model, optimizer, dataset, clipping=clipping, insecure_seed=0
-        )
+        model, optimizer, loader = make_private(plan, model, optimizer, dataset, insecure_seed=0)
         for [batch] in loader:
             (weight * model(batch).square().mean()).backward()
             optimizer.step()

@@ -176,10 +176,9 @@ def test_a_users_count_of_rows_scales_no_one_when_the_plan_took_a_mean_for_a_sum
     assert distances(plan, TASKS["ignored-labels"], user_releases)[0] == pytest.approx(1, abs=1e-3)
 
 
-@pytest.mark.parametrize("clipping", ["flat", "ghost"])
-def test_a_nan_drops_its_own_user_and_no_other(clipping):
+def test_a_nan_drops_its_own_user_and_no_other():
     plan, task = neighbour_plan("poisson", privacy_unit="user"), TASKS["ignored-labels"]
-    used, unused = distances(plan, replace(task, odd=([float("nan")], 1)), user_releases, clipping=clipping)
+    used, unused = distances(plan, replace(task, odd=([float("nan")], 1)), user_releases)
     assert used.max() < 1e-4
     assert not unused.any()
 

@@ -103,10 +103,9 @@ LOOPED = {
 }
 
 
-@pytest.mark.parametrize("clipping", ["flat", "ghost"])
 @pytest.mark.parametrize("name", MAPPED)
-def test_a_mapped_model_equals_the_loop(name, clipping):
-    assert error(MAPPED[name](), sequences(), lambda m, x: squared(m, x.clone()), clipping=clipping) < 1e-4
+def test_a_mapped_model_equals_the_loop(name):
+    assert error(MAPPED[name](), sequences(), lambda m, x: squared(m, x.clone())) < 1e-4
 
 
 @pytest.mark.parametrize("name", LOOPED)

@@ -108,9 +108,8 @@ def precision():
     return NEWER.fp32_precision if NEWER else torch.get_float32_matmul_precision()
 
 
-@pytest.mark.parametrize("mode", ["flat", "ghost"])
 @pytest.mark.parametrize("setting", ["high", "medium", *["bf16"] * bool(NEWER)])
-def test_fast_products_let_no_record_add_more_than_a_clip(setting, mode, monkeypatch):
+def test_fast_products_let_no_record_add_more_than_a_clip(setting, monkeypatch):
     norms, clipped_sum = [], clipping.Clipper.clipped_sum
 
     def rounded(*args):
@@ -125,7 +124,7 @@ def test_fast_products_let_no_record_add_more_than_a_clip(setting, mode, monkeyp
             NEWER, "fp32_precision", setting
         ) if setting == "bf16" else torch.set_float32_matmul_precision(setting)
         before = precision()
-        finish(*classifier(plan, clipping=mode))
+        finish(*classifier(plan))
         assert precision() == before
         assert setting == "bf16" or torch.get_float32_matmul_precision() == setting
     finally:

@@ -35,9 +35,8 @@ def own_loss(model, batch):
 def test_a_stock_model_equals_the_loop_over_records(name, groups):
     torch.manual_seed(0)
     model, data = STOCK[name].build(), [STOCK[name].record() for _ in range(7)]
-    mode = ("flat", "ghost")[list(STOCK).index(name) % 2]
     with warnings.catch_warnings(record=True, action="always") as seen:
-        assert error(model, data, own_loss, clipping=mode) < 1e-3
+        assert error(model, data, own_loss) < 1e-3
     messages = [str(each.message) for each in seen if "one record at a time" in str(each.message)]
     is_looped = name in LOOPED or (name == "Mixtral" and not hasattr(torch, "_grouped_mm"))
     assert len(groups) == 7 if is_looped else len(groups) <= 2, groups  # padded and not

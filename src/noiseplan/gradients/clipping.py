@@ -1,11 +1,15 @@
 """Sums of clipped per-record gradients. Each parameter's gradients come as `factors.py` holds them."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from noiseplan.gradients.factors import Gradients, loosely_bounded, one_record, without
+from noiseplan.gradients.bounds import bounds_of, by_width
+from noiseplan.gradients.factors import Dense, Gradients, Lookup, Outer, Tied, without
+from noiseplan.gradients.forms import SMALL
+from noiseplan.gradients.products import wide_product, wide_type
 
 
 def clipped_sum(gradients: Sequence[Gradients], clip: float, smooth: bool) -> Tensor:
@@ -19,38 +23,89 @@ def clipped_sums(gradients: Sequence[Gradients], clip: float, smooth: bool) -> l
     return [part.weighted_sum(weights) for part in gradients]
 
 
-def guarded_sums(
-    gradients: Sequence[Gradients], clip: float, smooth: bool, shares: int | None = None
-) -> Iterator[Tensor]:
-    """For training: each parameter's sum, to which no record adds more than `clip`, whatever it holds.
+class Clipped:
+    """For training: sums to which no record adds more than `clip`, whatever it holds.
 
-    With `shares`, each parameter is clipped by itself, to one of that many shares of the squared clip.
+    Each gradient must be in its `cheapest` form. With `shares`, each parameter is clipped by itself, to one
+    of that many shares of the squared clip. Nothing here makes the host wait for a device.
     """
-    bounds = [part.squared_bounds() for part in gradients]
-    # The batch's padding decides whether gradients come as factors, so a loose bound would let one record
-    # change another's weight. Those records are written out, one at a time to save memory.
-    loose = [loosely_bounded(part, bound) for part, bound in zip(gradients, bounds, strict=True)]
-    for part, bound, records in zip(gradients, bounds, loose, strict=True):
-        for record in records:
-            bound[:, record] = one_record(part, record).squared_bounds()[:, 0]
-    squares = torch.stack([bound.to(bounds[0].device) for bound in bounds]) / clip**2
-    whole = squares.sum(0)
-    weights = _weights(squares * shares if shares else whole, smooth)
-    if (broken := ~whole.isfinite()).any():
-        gradients, weights = [without(part, broken) for part in gradients], weights.masked_fill(broken, 0)
-    for part, weight, bound, records in zip(
-        gradients, weights.expand_as(squares), bounds, loose, strict=True
-    ):
-        yield _weighted_sum(part, weight.to(bound.device), records)[0]
+
+    def __init__(
+        self, gradients: Mapping[int, Gradients], clip: float, smooth: bool, shares: int | None = None
+    ) -> None:
+        self._sizes, self._parts = _bundled(gradients, 0 if shares else SMALL)
+        self._places = {index: place for place, sizes in enumerate(self._sizes) for index in sizes}
+        bounds = bounds_of(self._parts)
+        device, zeros = bounds[0].square.device, torch.zeros_like(bounds[0].square)
+        squares, drifts = (
+            torch.stack([zeros if x is None else x.to(device) for x in column])
+            for column in zip(*bounds, strict=True)
+        )
+        if not shares:
+            squares, drifts = squares.sum(0, keepdim=True), drifts.sum(0, keepdim=True)
+        excess = (squares.sqrt() + drifts.sqrt()).square() * ((shares or 1) / clip**2)
+        self.broken = ~excess.isfinite().all(0)
+        """The records whose gradients overflow or hold a NaN. They add nothing."""
+        self._weights = _weights(excess, smooth).masked_fill(self.broken, 0)
+        self._rounded: dict[torch.dtype, Tensor] = {}
+        self._waiting: dict[int, Tensor] = {}
+
+    def __contains__(self, index: int) -> bool:
+        return index in self._places
+
+    def take_sum(self, index: int, may_be_broken: bool) -> Tensor:
+        """One parameter's, flat. Unless `may_be_broken`, the caller has seen that no record is `broken`."""
+        if index not in self._waiting:
+            part, sizes = self._parts[place := self._places[index]], self._sizes[place]
+            part = without(part, self.broken) if may_be_broken else part
+            total = _weighted_sum(part, self._weights_for(part)[place % len(self._weights)])
+            pieces = total.split(list(sizes.values())) if len(sizes) > 1 else [total]
+            self._waiting |= zip(sizes, pieces, strict=True)
+        return self._waiting.pop(index)
+
+    def _weights_for(self, part: Gradients) -> Tensor:
+        """In the type of the values that they multiply, and rounded down if that is a short one."""
+        like = next(iter(vars(part.head if isinstance(part, Tied) else part).values()))
+        if like.dtype not in self._rounded:
+            near = self._weights.to(like.dtype)
+            if like.dtype != wide_type(like):
+                near = near.where(near <= self._weights, near.nextafter(torch.zeros_like(near)))
+            self._rounded[like.dtype] = near
+        return self._rounded[like.dtype].to(like.device)
 
 
-def _weighted_sum(gradients: Gradients, weights: Tensor, written: list[int]) -> Tensor:
-    if not written:
-        return gradients.weighted_sum(weights)
-    total = gradients.weighted_sum(weights.index_fill(1, torch.tensor(written, device=weights.device), 0))
-    for record in written:
-        total += one_record(gradients, record).weighted_sum(weights[:, record, None])
-    return total
+def _bundled(gradients: Mapping[int, Gradients], small: int) -> tuple[list[dict[int, int]], list[Gradients]]:
+    """Joins a device's small written gradients into one. Also gives whose entries each part holds."""
+    sizes: list[dict[int, int]] = []
+    parts: list[Gradients] = []
+    bundles: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for index, part in gradients.items():
+        if isinstance(part, Dense) and part.values.shape[2] <= small:
+            bundles[part.values.device][index] = part.values.to(wide_type(part.values))
+        else:
+            sizes.append({index: -1})
+            parts.append(part)
+    for bundle in bundles.values():
+        sizes.append({index: values.shape[2] for index, values in bundle.items()})
+        parts.append(Dense(torch.cat(list(bundle.values()), 2)))
+    return sizes, parts
+
+
+def _weighted_sum(part: Gradients, weights: Tensor) -> Tensor:
+    """Products of the given values are added up in at least single precision."""
+    if isinstance(part, Dense):
+        return wide_product(weights[None], part.values[0]).flatten()
+    if isinstance(part, Lookup):
+        return part.weighted_sum(weights[None]).flatten()
+    layer = part if isinstance(part, Outer) else part.head
+    narrow, factors = by_width(layer)[0], [layer.backprops, layer.activations]
+    place = 1 if narrow is layer.activations else 0
+    factors[place] = narrow * weights[:, None, None]
+    total = wide_product(factors[0].flatten(0, 2).T, factors[1].flatten(0, 2))
+    if isinstance(part, Tied):
+        backprops = (part.table.backprops * weights[:, None, None]).flatten(0, 2)
+        total.index_add_(0, part.table.rows.flatten(), backprops.to(total.dtype))
+    return total.flatten()
 
 
 def _weights(excess: Tensor, smooth: bool) -> Tensor:

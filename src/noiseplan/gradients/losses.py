@@ -3,13 +3,13 @@
 import inspect
 from typing import Annotated, Any, Literal
 
-import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import _reduction, functional
 
 from noiseplan.arguments import Must, checked
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.products import wide_type
 
 Reduction = Literal["mean", "sum", "none"]
 Label = Annotated[int, Field(ge=-(2**63), lt=2**63), Must("an integer that fits in 64 bits")]
@@ -104,4 +104,4 @@ def with_dropped_weight(func: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def widened(values: Tensor) -> Tensor:
     """In at least single precision."""
-    return values.to(torch.promote_types(values.dtype, torch.float32))
+    return values.to(wide_type(values))

@@ -1,9 +1,23 @@
-"""The two products that clipping spends its time on, with derivatives cheaper than autograd's."""
+"""The products that clipping spends its time on. A design's have derivatives cheaper than autograd's."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def wide_type(values: Tensor) -> torch.dtype:
+    return torch.promote_types(values.dtype, torch.float32)
+
+
+def wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, added up in at least single precision. Products of bfloat16 values are exact in it."""
+    dtype = wide_type(left)
+    if left.dtype != dtype:
+        with suppress(NotImplementedError, TypeError):  # Only CUDA has these, from torch 2.8.
+            return (torch.mm if left.ndim == 2 else torch.bmm)(left, right, out_dtype=dtype)
+    return left.to(dtype) @ right.to(dtype)
 
 
 def record_product(left: Tensor, right: Tensor) -> Tensor:

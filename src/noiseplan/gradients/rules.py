@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from noiseplan.gradients.factors import Dense, Gradients, Lookup, Outer
+from noiseplan.gradients.products import wide_type
 
 Rule = Callable[[Any, Tensor, Tensor, str], Gradients]
 """From the layer, its input, its backprop and the parameter's name."""
@@ -23,7 +24,7 @@ def _by_position(values: Tensor, width: int | None = None) -> Tensor:
 
 
 def _summed_over_positions(values: Tensor) -> Dense:
-    return Dense(values.squeeze(2) if values.shape[2] == 1 else values.sum(2))
+    return Dense(values.squeeze(2) if values.shape[2] == 1 else values.sum(2, dtype=wide_type(values)))
 
 
 def written(_: object, gradients: Tensor) -> Gradients:
@@ -49,6 +50,13 @@ def lookup(inputs: Tensor, backprops: Tensor, height: int, padding: int | None) 
     if padding is not None:
         backprops = backprops * (indices != padding).unsqueeze(-1)
     return Lookup(backprops, indices, height)
+
+
+def layer_norm(inputs: Tensor | None, backprops: Tensor, shape: Sequence[int], eps: float) -> Gradients:
+    """The weight's gradients, or with no inputs the bias's."""
+    if inputs is not None:
+        backprops = backprops * functional.layer_norm(inputs, shape, eps=eps)
+    return _summed_over_positions(_by_position(backprops, torch.Size(shape).numel()))
 
 
 class Window(NamedTuple):
@@ -126,9 +134,7 @@ def _embedding(layer: nn.Embedding, inputs: Tensor, backprops: Tensor, name: str
 
 
 def _layer_norm(layer: nn.LayerNorm, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    if name == "weight":
-        backprops = backprops * functional.layer_norm(inputs, layer.normalized_shape, eps=layer.eps)
-    return _summed_over_positions(_by_position(backprops, torch.Size(layer.normalized_shape).numel()))
+    return layer_norm(inputs if name == "weight" else None, backprops, layer.normalized_shape, layer.eps)
 
 
 def _group_norm(layer: nn.GroupNorm, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:

@@ -1,15 +1,20 @@
 """Turns a backward pass into the sum of its records' clipped gradients."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
 from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 
 from noiseplan.arguments import Must
-from noiseplan.gradients.clipping import guarded_sums
-from noiseplan.gradients.factors import Dense, Gradients, Outer, combine, written_out
+from noiseplan.gradients import rules
+from noiseplan.gradients.bounds import bounds_of
+from noiseplan.gradients.clipping import Clipped
+from noiseplan.gradients.factors import Dense, Gradients, Outer, cast, written_out
+from noiseplan.gradients.forms import SMALL, cheapest, is_cheaper_written, written
 from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.gradients.input_scale import VOTES, InputScale, energies
 from noiseplan.gradients.isolation.taps import Records, Use, cohorts
@@ -27,23 +32,39 @@ class Clipper:
     def __init__(
         self, plan: Plan, mode: Clipping, parameters: list[Tensor], masks: Masks, shaper: Shaper | None
     ) -> None:
-        self._plan, self._mode, self.masks = plan, mode, masks
+        self._plan, self.masks = plan, masks
         self.parameters, self.sizes = parameters, [p.numel() for p in parameters]
         self._dtype = working_dtype(parameters)
         self.input_scale: InputScale | None = None
         self.shaper = shaper
-        blocks = shaper.blocks if shaper else []
-        self._shares = len(parameters) - sum(block.bias is not None for block in blocks)
-        shaped = {index for block in blocks for index in (block.weight, block.bias)}
-        self._factored = set(range(len(parameters))) if mode == "ghost" else shaped
+        self._blocks = {block.weight: block for block in (shaper.blocks if shaper else [])}
+        self._biases = {block.bias for block in self._blocks.values() if block.bias is not None}
+        self._shares = len(parameters) - len(self._biases) if mode == "per-layer" else None
+        self._tables = {index for index, p in enumerate(parameters) if p in masks.tables}
+
+    def condensed(self, use: Use) -> list[Use]:
+        """Writes a layer's gradients out during the backward pass, if that is their cheaper form.
+
+        Its inputs and backprops are then freed as early as in plain training.
+        """
+        scaled = self.input_scale and self.input_scale.block.weight
+        if any(i in self._tables or i in self._blocks or i in self._biases or i == scaled for i in use.rules):
+            return [use]
+        found = {}
+        for index, rule in use.rules.items():
+            [part] = self._read(replace(use, rules={index: rule}), use.records).values()
+            if not (isinstance(part, Dense) or (isinstance(part, Outer) and is_cheaper_written(part))):
+                return [use]
+            found[index] = written([part]).values[0]
+        return [Use({index: rules.written}, use.records, None, x, use.scale) for index, x in found.items()]
 
     def clipped_sum(self, uses: list[Use], step: int, loss_scale: float) -> Tensor:
-        """One vector, to which each record adds at most one clip: the parameters' sums, then any moments,
-        then any votes on the inputs' size."""
-        plan, shaper, size = self._plan, self.shaper, sum(self.sizes)
+        """One vector, to which each record adds at most one clip over the plan's batch size: the parameters'
+        sums, then any moments, then any votes on the inputs' size."""
+        plan, shaper, size, voting = self._plan, self.shaper, sum(self.sizes), self.voting(step)
         extra = shaper.geometry.entries if shaper and shaper.geometry.share(step) else 0
-        voting = self.voting(step)
-        whole = self.parameters[0].new_zeros(size + extra + (VOTES if voting else 0), dtype=self._dtype)
+        whole = self.parameters[0].new_empty(size + extra + (VOTES if voting else 0), dtype=self._dtype)
+        whole[size:] = 0
         sums, moments, votes = whole.tensor_split([size, size + extra])
         self.masks.refresh(self.parameters)
         for use in uses:
@@ -52,47 +73,70 @@ class Clipper:
                     use.backprops.to(self._dtype) * (use.scale / loss_scale),
                     loss_scale,
                 )
-        for records, own in cohorts(uses):
-            self._add(records, own, step, sums.split(self.sizes), moments, votes)
-        if shaper and extra:
-            sums *= shaper.geometry.gradient_scale(step)
-            moments *= plan.clip * shaper.geometry.moment_scale(step)
+        groups = [self._clipped(records, own, step, moments, votes) for records, own in cohorts(uses)]
+        scale = 1 / plan.sampling.batch_size
         if voting:
-            whole[: size + extra] *= (1 - voting.share) ** 0.5
-            votes *= plan.clip * voting.share**0.5
+            votes *= scale * plan.clip * voting.share**0.5
+            scale *= (1 - voting.share) ** 0.5
+        if shaper and extra:
+            moments *= scale * plan.clip * shaper.geometry.moment_scale(step)
+            scale *= shaper.geometry.gradient_scale(step)
+        places, small = sums.split(self.sizes), []
+        for index, part in self._sums(groups):
+            if len(part) > SMALL:
+                torch.mul(part.to(whole.device), scale, out=places[index])
+            else:
+                small.append((places[index], part.to(whole.device)))
+        if small:
+            targets, parts = zip(*small, strict=True)
+            torch._foreach_copy_(targets, parts)
+            torch._foreach_mul_(targets, scale)
         return whole
 
     def voting(self, step: int) -> InputScale | None:
         """The input scale, if this step measures it."""
         return self.input_scale if step == 0 else None
 
-    def _add(
-        self,
-        records: Records,
-        uses: list[Use],
-        step: int,
-        sums: Sequence[Tensor],
-        moments: Tensor,
-        votes: Tensor,
-    ) -> None:
-        """Adds the clipped gradients of records that all have these uses and no others."""
-        plan, shaper, voting = self._plan, self.shaper, self.voting(step)
+    def _sums(self, groups: list[Clipped]) -> Iterator[tuple[int, Tensor]]:
+        """One parameter at a time, so that no second copy of the model's size is made."""
+        # The host's one wait. To clear every factor of NaNs, just in case, would cost far more.
+        device = self.parameters[0].device
+        is_broken = bool(groups and torch.cat([group.broken.to(device) for group in groups]).any())
+        for index, size in enumerate(self.sizes):
+            if index in self._biases:
+                continue
+            block = self._blocks.get(index)
+            if users := [group for group in groups if index in group]:
+                total = reduce(Tensor.add_, (group.take_sum(index, is_broken) for group in users))
+            else:
+                entries = block.outputs * block.width if block else size
+                total = torch.zeros(entries, dtype=self._dtype, device=device)
+            yield from block.parted(total.view(block.outputs, -1)).items() if block else [(index, total)]
+
+    def _clipped(
+        self, records: Records, uses: list[Use], step: int, moments: Tensor, votes: Tensor
+    ) -> Clipped:
+        """Of records that all have these uses and no others. It adds their moments and votes."""
+        plan, voting = self._plan, self.voting(step)
         gradients, measured = self._gradients(records, uses, voting)
         if voting and measured:
             votes += voting.votes(written_out(measured), plan.clip)
         if self.input_scale and not voting:
             self.input_scale.rescale(gradients)
-        if shaper:
-            gradients, told = shaper.whiten(gradients, step, plan.clip)
+        if self.shaper:
+            shaped = {i: x for i, x in gradients.items() if i in self._blocks or i in self._biases}
+            gradients, told = self.shaper.whiten(
+                gradients | {index: cast(part, self._dtype) for index, part in shaped.items()},
+                step,
+                plan.clip,
+                lambda parts: [bound.square[None] for bound in bounds_of(parts)],
+            )
             if len(moments):
                 moments += torch.cat(told, 1)[0]
-            if self._mode != "ghost":
-                gradients = {index: _exactly_normed(found) for index, found in gradients.items()}
-        shares = self._shares if self._mode == "per-layer" else None
-        found = guarded_sums(list(gradients.values()), plan.clip, plan.smooth_clip, shares)
-        clipped = dict(zip(gradients, found, strict=True))
-        for index, part in (shaper.part(clipped) if shaper else clipped).items():
-            sums[index].add_(part.to(sums[index].device))
+            for index, before in shaped.items():
+                if isinstance(before, Outer):
+                    gradients[index] = cast(gradients[index], before.backprops.dtype)
+        return Clipped(gradients, plan.clip, plan.smooth_clip, self._shares)
 
     def _gradients(
         self, records: Records, uses: list[Use], voting: InputScale | None
@@ -101,15 +145,15 @@ class Clipper:
         measured: list[Gradients] = []
         found: dict[int, list[Gradients]] = defaultdict(list)
         for use in uses:
-            for index, rows in use.gradients(records, self._dtype).items():
+            for index, rows in self._read(use, records).items():
                 if voting and self.parameters[index] is voting.weight and isinstance(rows, Outer):
-                    measured.append(energies(rows))
+                    measured.append(energies(cast(rows, self._dtype)))
                 if (kept := self.masks.kept.get(self.parameters[index])) is not None:
-                    rows = Dense(rows.dense().masked_fill(~kept.flatten(), 0))
+                    rows = Dense(written([rows]).values.masked_fill(~kept.flatten(), 0))
                 found[index].append(rows)
-                if index not in self._factored:  # a recurrent layer has many uses: hold only their sum
-                    found[index] = [written_out(found[index])]
-        for block in self.shaper.blocks if self.shaper else []:
+                if isinstance(rows, Dense):  # a recurrent layer has many uses: hold only their sum
+                    found[index] = [written(found[index])]
+        for block in self._blocks.values():
             pair = {block.weight, block.bias}
             if block.bias is None or not pair & found.keys():
                 continue
@@ -118,14 +162,13 @@ class Clipper:
                 len(pair & x.rules.keys()) == 1 for x in uses
             ):
                 for index in (block.weight, block.bias):
-                    zeros = self.parameters[index].new_zeros(
-                        1, len(records), self.sizes[index], dtype=self._dtype
-                    )
-                    found[index] = [written_out([Dense(zeros), *found[index]])]
-        return {index: combine(each) for index, each in found.items()}, measured
+                    shape, device = (1, len(records), self.sizes[index]), self.parameters[index].device
+                    zeros = torch.zeros(shape, dtype=self._dtype, device=device)
+                    found[index] = [written([Dense(zeros), *found[index]])]
+        return {index: cheapest(each) for index, each in found.items()}, measured
 
-
-def _exactly_normed(gradients: Gradients) -> Gradients:
-    """Only ghost clipping takes norms from several positions' factors, which is loose where they cancel."""
-    is_loose = isinstance(gradients, Outer) and gradients.backprops.shape[2] > 1
-    return written_out([gradients]) if is_loose else gradients
+    def _read(self, use: Use, records: Records) -> dict[int, Gradients]:
+        """bfloat16 stays as it is. float16 is widened, since a weighted factor would underflow."""
+        return use.gradients(
+            records, torch.bfloat16 if use.backprops.dtype == torch.bfloat16 else self._dtype
+        )

@@ -76,9 +76,8 @@ def make_private(
         scale_lr: Multiplies the learning rate by `plan.lr_scale` inside each update, whatever scheduler sets
             it. Give the optimizer the rate that suits uniform noise. With "advised", the run is at
             `plan.learning_rate`, whatever rate the optimizer has.
-        clipping: "flat" bounds each record's whole gradient. "ghost" gives the same result without building
-            per-record gradients for Linear, Conv and Embedding layers. "per-layer" gives each of K parameter
-            tensors the bound clip / sqrt(K).
+        clipping: "flat" and "ghost" are the same, and bound each record's whole gradient. "per-layer" gives
+            each of K parameter tensors the bound clip / sqrt(K).
         max_physical_batch_size: Splits each batch into a number of parts that the plan alone decides. The
             loader yields them, and the last part's `step()` updates the model.
         noise_memory: The most bytes that a correlated plan's noise history may take.
@@ -136,7 +135,7 @@ def make_private(
         clipper.input_scale = input_scale()
     noise = NoiseStream(plan, parameters, randomness, noise_memory)
     usual_records = min(-(-plan.sampling.batch_size // ranks.count), part_units or sys.maxsize)
-    recorder = Recorder(model, parameters, plan, randomness, ranks.rank, int(usual_records))
+    recorder = Recorder(model, clipper, plan, randomness, ranks.rank, int(usual_records))
     recorder.progress = progress = Progress(plan, randomness.attempt, is_seeded=randomness.is_seeded)
     applied = RateFactor(None if scale_lr == "advised" else factor)
     run = RunState(progress, cursor, clipper, noise, applied, signature, input_scale)

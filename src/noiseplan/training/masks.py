@@ -11,6 +11,7 @@ class Masks:
 
     def __init__(self, model: nn.Module) -> None:
         self._padding = padding_rows(model)
+        self.tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
         self._not_masks: set[tuple[Hook, ...]] = set()
         self.kept: dict[Tensor, Tensor] = {}
         """For each parameter whose hooks only zero some entries: which they keep in this step."""

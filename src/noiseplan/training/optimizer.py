@@ -87,6 +87,7 @@ class PlanOptimizer(DPOptimizer):
         self._clipper, self._noise = run.clipper, run.noise
         self._rate_check = soundness.RateCheck(is_an_experiment=run.progress.is_seeded)
         self._signal = SignalWatch(self._plan, _NO_SIGNAL)
+        self._look: Tensor | None = None
         self._is_rehearsed = False
         for name in _HOOKS:  # Opacus leaves these out.
             setattr(self, f"_optimizer_{name}_hooks", OrderedDict())
@@ -193,12 +194,11 @@ class PlanOptimizer(DPOptimizer):
         self._sums_before.clear()
         self._recorder.is_finished = self.steps_taken == self._plan.steps
         release, moments = total.tensor_split([sum(self._clipper.sizes)])
-        self._noise.add(ticket.step, release, self.max_grad_norm * multiplier)
-        if len(moments):
-            moments.add_(self._noise.independent(ticket.step, moments), alpha=self.max_grad_norm * multiplier)
-        self._signal.observe(ticket.step, release)
-        total /= self.expected_batch_size
         shaper, deviation = self._clipper.shaper, multiplier / self.expected_batch_size
+        self._noise.add(ticket.step, release, self.max_grad_norm * deviation)
+        if len(moments):
+            moments.add_(self._noise.independent(ticket.step, moments), alpha=self.max_grad_norm * deviation)
+        self._look = self._signal.add(ticket.step, release, self.expected_batch_size)
         if shaper:
             shaper.restore(release[None].split(self._clipper.sizes, 1), ticket.step, self._plan.bands > 1)
         if voting := self._clipper.voting(ticket.step):
@@ -226,8 +226,17 @@ class PlanOptimizer(DPOptimizer):
         for hook in list(self._optimizer_step_post_hooks.values()):
             hook(self, (self,), {})
         self._is_rehearsed = False  # If the weights are lost, the next step must be refused too.
-        soundness.check_still_finite(self._clipper.parameters, self.steps_taken, self._plan.steps)
+        self._review()
         self._is_rehearsed = True
+
+    @torch.no_grad()
+    def _review(self) -> None:
+        """Reads the weights' norm and any look at the signal together, so that the host waits once."""
+        norm = torch.nn.utils.get_total_norm(self._clipper.parameters)[None].to(self._noise.dtype)
+        norm_found, *look = torch.cat([norm] if self._look is None else [norm, self._look]).tolist()
+        soundness.check_still_finite(norm_found, self.steps_taken, self._plan.steps)
+        if look:
+            self._signal.judge(self.steps_taken, sum(self._clipper.sizes), *look)
 
     def _check_worthwhile(self, ticket: Ticket) -> None:
         own = self.original_optimizer

@@ -31,6 +31,7 @@ from noiseplan.privacy.progress import Progress
 from noiseplan.training.batches.collation import Layout, marked
 from noiseplan.training.batches.cursor import Ticket
 from noiseplan.training.batches.empty import StandIn
+from noiseplan.training.clipping import Clipper
 from noiseplan.training.loop import watch
 from noiseplan.training.loop.backward import mark_gradients, own_losses, roots_of
 from noiseplan.training.loop.calls import Caller
@@ -76,7 +77,7 @@ class Recorder:
     def __init__(
         self,
         model: nn.Module,
-        parameters: list[Tensor],
+        clipper: Clipper,
         plan: Plan,
         randomness: Randomness,
         rank: int,
@@ -84,7 +85,8 @@ class Recorder:
     ) -> None:
         self.enabled, self.is_copy = True, False
         self.model, self._plan, self._randomness, self._rank = model, plan, randomness, rank
-        self._isolator = Isolator(model, parameters, self._collect)
+        self._isolator = Isolator(model, clipper.parameters, self._collect)
+        self._condensed = clipper.condensed
         self.marks, self.stand_in = Marks(), StandIn()
         self._numbers = Numbers(plan.sampling.size_is_secret or plan.privacy_unit == "user")
         self._derived = DerivedWeights(model)
@@ -352,12 +354,10 @@ class Recorder:
         if uses and not self._scale:
             self._problem = self._problem or self._unarmed
         elif uses:
-            self._uses += [
-                replace(
-                    use, inputs=_detached(use.inputs), backprops=use.backprops.detach(), scale=self._scale
-                )
-                for use in uses
-            ]
+            with torch.no_grad():
+                for use in uses:
+                    bare = replace(use, inputs=_detached(use.inputs), backprops=use.backprops.detach())
+                    self._uses += self._condensed(replace(bare, scale=self._scale))
         self._feed_scaler()
 
     def _bypassed(self) -> None:

@@ -31,22 +31,31 @@ class SignalWatch:
 
     def observe(self, step: int, release: Tensor) -> None:
         """`release` is the step's noisy sum."""
-        plan, steps, watched = self._plan, step + 1, release[-MOST_ENTRIES:]
+        if (look := self.add(step, release, 1)) is not None:
+            self.judge(step + 1, len(release), *look.tolist())
+
+    def add(self, step: int, release: Tensor, factor: float) -> Tensor | None:
+        """The first half of `observe`, for `factor * release`. It leaves the host free. When a look is due,
+        it returns the sum's squared norm and its number of entries, which shards can add up."""
+        plan, watched = self._plan, release[-MOST_ENTRIES:]
         if step == 0:
             self._sum = torch.zeros_like(watched)
         if self._sum is None:
-            return
-        self._sum.add_(watched, alpha=1 / (plan.clip * plan.noise_multipliers[step]))
+            return None
+        self._sum.add_(watched, alpha=factor / (plan.clip * plan.noise_multipliers[step]))
+        if (step + 1) & step and step + 1 < min(plan.steps, MOST_STEPS):  # not a power of two
+            return None
+        return torch.stack([self._sum.square().sum(), self._sum.new_full((), len(watched))])
+
+    def judge(self, steps: int, size: int, square: float, entries: float) -> None:
+        """After so many steps, of `size` trained entries."""
+        plan, variance, threshold = self._plan, self._variance(steps), chdtri(entries, CHANCE)
         is_last = steps == min(plan.steps, MOST_STEPS)
-        if steps & step and not is_last:  # not a power of two
-            return
-        variance, entries = self._variance(steps), len(watched)
-        threshold = chdtri(entries, CHANCE)
-        if not float(self._sum.square().sum()) <= threshold * variance:
+        if not square <= threshold * variance:
             self._sum = None
             return
         reach = plan.sampling.batch_size * (1 / plan.noise_multipliers[:steps]).sum()
-        least_seen = np.sqrt((threshold - entries) * variance * len(release) / entries) / reach
+        least_seen = np.sqrt((threshold - entries) * variance * size / entries) / reach
         is_missing = least_seen <= PLAIN if is_last else least_seen <= FAINT and steps >= LEAST_STEPS
         if is_missing or is_last:
             self._sum = None

@@ -35,8 +35,8 @@ def check_starting_weights(model: nn.Module, trained: Iterable[Tensor]) -> None:
             )
 
 
-def check_still_finite(trained: Iterable[Tensor], step: int, planned: int) -> None:
-    if not are_finite(trained):
+def check_still_finite(norm: float, step: int, planned: int) -> None:
+    if not math.isfinite(norm):
         raise DivergenceError(
             f"The weights overflowed, or are no longer finite, after step {step:,} of {planned:,}. The run "
             "stops, so as to spend no more. Lower the learning rate."

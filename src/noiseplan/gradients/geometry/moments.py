@@ -12,7 +12,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from noiseplan.gradients.factors import Dense, Gradients, Outer
+from noiseplan.gradients.bounds import row_bounds
+from noiseplan.gradients.factors import Dense, Outer
 from noiseplan.gradients.products import in_double
 
 FAINTEST_GRADIENT = 1e-2
@@ -20,20 +21,17 @@ FAINTEST_GRADIENT = 1e-2
 this in place of its norm. It may be round-off, as before a normalisation, and that depends on the batch."""
 
 
-def least_norms(gradients: Sequence[Gradients], clip: float) -> Tensor:
-    """For each record, from all its parameters' gradients: (paths, records, 1)."""
-    first, *rest = (part.squared_norms() for part in gradients)
-    squares = sum((each.to(first.device) for each in rest), first)
-    return FAINTEST_GRADIENT * squares.clamp(min=clip**2).sqrt().unsqueeze(2)
+def least_norms(squares: Sequence[Tensor], clip: float) -> Tensor:
+    """For each record, from all its parameters' squared norms: (paths, records, 1)."""
+    total = sum((each.to(squares[0].device) for each in squares[1:]), squares[0])
+    return FAINTEST_GRADIENT * total.clamp(min=clip**2).sqrt().unsqueeze(2)
 
 
 def summed_moments(gradients: Dense | Outer, width: int, probes: Tensor | None, least: Tensor) -> Tensor:
     """Over the records, times `probes` if there are any: (paths, width, probes)."""
-    flat = Dense(gradients.values if isinstance(gradients, Dense) else _square_roots(gradients).flatten(2))
-    norms = flat.squared_bounds().unsqueeze(2).sqrt().maximum(least.to(flat.values.device))
-    scaled = flat.values / norms
-    if not (is_finite := norms.isfinite()).all():
-        scaled = scaled.where(is_finite, 0)
+    flat = gradients.values if isinstance(gradients, Dense) else _square_roots(gradients).flatten(2)
+    norms = row_bounds(flat).unsqueeze(2).sqrt().maximum(least.to(flat.device))
+    scaled = (flat / norms).masked_fill_(~norms.isfinite(), 0)
     rows = scaled.unflatten(2, (-1, width)).flatten(1, 2)
     return rows.mT @ (rows if probes is None else rows @ _contraction(probes))
 

@@ -1,8 +1,8 @@
 """A plan's geometry on one model, for training and for simulation alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +13,13 @@ from noiseplan.gradients.geometry.blocks import Block
 from noiseplan.gradients.geometry.moments import least_norms, summed_moments
 from noiseplan.gradients.geometry.whitener import Whitener
 from noiseplan.privacy.geometry import Geometry
+
+Squares = Callable[[Sequence[Gradients]], list[Tensor]]
+"""Each part's squared norms, of shape (paths, records)."""
+
+
+def _squared_norms(parts: Sequence[Gradients]) -> list[Tensor]:
+    return [part.squared_norms() for part in parts]
 
 
 class Shaper:
@@ -34,10 +41,11 @@ class Shaper:
         )
 
     def whiten(
-        self, gradients: dict[int, Gradients], step: int, clip: float
+        self, gradients: dict[int, Gradients], step: int, clip: float, squares: Squares = _squared_norms
     ) -> tuple[dict[int, Gradients], list[Tensor]]:
         """The gradients to clip, a shaped layer's under its weight's key, and the step's flat moments."""
-        least = cache(partial(least_norms, list(gradients.values()), clip))
+        given = list(gradients.values())
+        least = cache(lambda: least_norms(squares(given), clip))
         gradients, moments = dict(gradients), []
         for block, whitener in zip(self.blocks, self.whiteners, strict=True):
             is_measured = bool(self.geometry.share(step) and whitener.total.numel())

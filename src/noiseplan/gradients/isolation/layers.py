@@ -4,7 +4,7 @@ Each is known to keep the rows of its first dimension apart. They are recognised
 does not matter which module calls them. A function here returns None for a call that it does not cover.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 def linear(run: "Pass", input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return None
-    return run.layer(functional.linear, input, (weight, rules.linear), (bias, rules.bias))
+    return run.layer(functional.linear, input, (weight, rules.linear), (bias, rules.bias), is_cast=True)
 
 
 def addmm(run: "Pass", input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor | None:
@@ -33,7 +33,7 @@ def addmm(run: "Pass", input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any)
 
     if scales or mat1.ndim != 2 or mat2.ndim != 2 or input.shape != mat2.shape[1:]:
         return None
-    return run.layer(compute, mat1, (mat2, rules.transposed_linear), (input, rules.bias))
+    return run.layer(compute, mat1, (mat2, rules.transposed_linear), (input, rules.bias), is_cast=True)
 
 
 def convolution(
@@ -55,7 +55,24 @@ def convolution(
     if input.ndim not in (weight.ndim, weight.ndim - 1):
         return None
     window = rules.Window.of(weight.shape[2:], stride, padding, dilation, groups)
-    return run.layer(compute, input, (weight, window.weight), (bias, window.bias))
+    return run.layer(compute, input, (weight, window.weight), (bias, window.bias), is_cast=True)
+
+
+def layer_norm(
+    run: "Pass",
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor | None:
+    def compute(rows: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+        return functional.layer_norm(rows, normalized_shape, weight, bias, eps)
+
+    if input.ndim < len(normalized_shape):  # The whole tensor's last axes would include the records'.
+        return None
+    rule = partial(rules.layer_norm, shape=normalized_shape, eps=eps)
+    return run.layer(compute, input, (weight, rule), (bias, lambda _, backprops: rule(None, backprops)))
 
 
 def embedding(
@@ -103,6 +120,7 @@ LAYERS: dict[Any, Callable[..., Tensor | None]] = {
     torch.addmm: addmm,
     torch.conv1d: partial(convolution, torch.conv1d),
     torch.conv2d: partial(convolution, torch.conv2d),
+    functional.layer_norm: layer_norm,
     functional.embedding: embedding,
     torch.embedding: check_ids,
     functional.scaled_dot_product_attention: attention,

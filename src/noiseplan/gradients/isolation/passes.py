@@ -153,9 +153,12 @@ class Pass(TorchFunctionMode):
         return found
 
     def layer(
-        self, compute: Callable[..., Tensor], inputs: Tensor, *parts: tuple[Any, Rule]
+        self, compute: Callable[..., Tensor], inputs: Tensor, *parts: tuple[Any, Rule], is_cast: bool = False
     ) -> Tensor | None:
-        """Runs a layer outside the map and taps it. `parts` are its weight and bias, each with its rule."""
+        """Runs a layer outside the map and taps it. `parts` are its weight and bias, each with its rule.
+
+        If autocast would narrow its inputs, that is done first, so that the tap keeps the narrow copy alone.
+        """
         positions = [self._positions.get(id(part)) for part, _ in parts]
         pairs = list(zip(positions, parts, strict=True))
         self._used.update(id(part if i is None else self._isolator.parameters[i]) for i, (part, _) in pairs)
@@ -168,7 +171,10 @@ class Pass(TorchFunctionMode):
         if not found and not _functorch.is_batchedtensor(inputs):
             return None
         with self.outside():
-            outputs = compute(whole := self.whole(inputs), *values)
+            whole, device = self.whole(inputs), inputs.device.type
+            if is_cast and whole.dtype == torch.float32 and torch.is_autocast_enabled(device):
+                whole = whole.to(torch.get_autocast_dtype(device))
+            outputs = compute(whole, *values)
             if found:
                 [outputs] = self._tapped([found], None if positions[0] is None else whole, outputs)
         return self.own(outputs)
@@ -240,7 +246,7 @@ class Pass(TorchFunctionMode):
             raise RuntimeError("Python reads a value that depends on a random draw")
         with self.outside():
             wholes = [self.whole(x).detach().cpu() for x in tensors]
-            is_uniform = all((x == x[:1]).all() for x in wholes)
+            is_uniform = all((rows == rows[:1]).all() for rows in map(_bytes_by_record, wholes))
             answers = []
             for own in zip(*(x[:1] if is_uniform else x for x in wholes), strict=True):
                 own_args, own_kwargs = operations.replaced((args, kwargs), dict(zip(map(id, tensors), own)))  # noqa: B905
@@ -323,6 +329,10 @@ def _record(report: Any, found: list[dict[int, Rule]], records: Records, inputs:
 
 def _tensors(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [x for x in operations.operands((*args, *kwargs.values())) if isinstance(x, Tensor)]
+
+
+def _bytes_by_record(whole: Tensor) -> np.ndarray:
+    return whole.flatten().contiguous().view(torch.uint8).numpy().reshape(len(whole), whole[0].nbytes)
 
 
 def _is_idle(args: Any, kwargs: dict[str, Any], result: Any) -> bool:

@@ -48,7 +48,7 @@ _FAILURES = (RuntimeError, ValueError, IndexError, AssertionError)
 UNEVEN = "The model returns different things for different records, which cannot be joined into a batch."
 
 
-@dataclass(frozen=True)
+@dataclass
 class Form:
     """How one of a function's outputs grows with the batch."""
 
@@ -57,6 +57,8 @@ class Form:
     axis: int = 0
     is_padded: bool = False
     """Whether its rows are positions, those that pad a record too."""
+    has_varied: bool = False
+    """Whether a mean was seen to differ between records. To look again would make the host wait."""
 
 
 @dataclass
@@ -312,8 +314,9 @@ class Caller:
         if form.kind in ("mixed", "compares"):
             mixed = Mixed.by("forward", "returns a tensor that pairs the records of a batch with each other")
             return shares[0], COMPARES if form.kind == "compares" else mixed
-        if form.kind == "mean" and safe.is_level(shares, 0):
+        if form.kind == "mean" and not form.has_varied and safe.is_level(shares, 0):
             return shares[0], Total(lambda: shares, "shared")
+        form.has_varied = True
         is_mean = form.kind == "mean" and shares.is_floating_point()
         return shares.mean(0) if is_mean else shares.sum(0), Total(
             lambda: shares, "mean" if is_mean else "sum"
