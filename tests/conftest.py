@@ -13,8 +13,6 @@ def no_batch_outlives_its_test():
         dispatch = sys.modules["torch.utils._python_dispatch"]
         for _ in dispatch._get_current_dispatch_mode_stack():
             dispatch._pop_mode()
-    if "torch._dynamo" in sys.modules:  # The watch also turns torch.compile off.
-        sys.modules["torch"].compiler.set_stance("default")
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils.hooks import RemovableHandle
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.isolation.compiling import Compiler
+from noiseplan.gradients.isolation.eager import Backend, backend_of
 from noiseplan.gradients.isolation.isolator import Isolator
 from noiseplan.gradients.isolation.passes import Pass
 from noiseplan.gradients.isolation.state import Change, State, kept
@@ -57,9 +59,12 @@ class _Entry:
 
     recorder: "Recorder"
     module: nn.Module
+    compiled: Callable[..., Any] | None
+    """What `module.compile()` had put there."""
+    backend: Backend | None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.recorder.call(self.module, args, kwargs)
+        return self.recorder.call(self, args, kwargs)
 
     def __reduce__(self) -> Any:
         return type(None), ()
@@ -86,7 +91,7 @@ class Recorder:
         self.enabled, self.is_copy = True, False
         self.model, self._plan, self._randomness, self._rank = model, plan, randomness, rank
         self._isolator = Isolator(model, clipper.parameters, self._collect)
-        self._condensed = clipper.condensed
+        self._condensed, self._compiler = clipper.condensed, Compiler(self._isolator.warn_once)
         self.marks, self.stand_in = Marks(), StandIn()
         self._numbers = Numbers(plan.sampling.size_is_secret or plan.privacy_unit == "user")
         self._derived = DerivedWeights(model)
@@ -112,15 +117,16 @@ class Recorder:
         handles = self._derived.attach()
         for name, module in self.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                module._compiled_call_impl = _Entry(self, module)
+                compiled = module._compiled_call_impl
+                module._compiled_call_impl = _Entry(self, module, compiled, compiled and backend_of(compiled))
             if has_frozen_statistics(module):
                 handles.append(module.register_forward_pre_hook(partial(self._check_still_frozen, name)))
         return handles + [p.register_hook(BypassHook(self._bypassed)) for p in self._isolator.parameters]
 
     def detach(self) -> None:
         for module in self.model.modules():
-            if isinstance(vars(module).get("_compiled_call_impl"), _Entry):
-                del module._compiled_call_impl
+            if isinstance(entry := vars(module).get("_compiled_call_impl"), _Entry):
+                module._compiled_call_impl = entry.compiled
         self._finish()
 
     @property
@@ -182,12 +188,17 @@ class Recorder:
             raise NoiseplanError("This batch has no gradients. Call backward() on its loss before step().")
         return self._uses
 
-    def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def call(self, entry: _Entry, args: Any, kwargs: Any) -> Any:
+        module = entry.module
         if self._is_recording:
-            return self.apart(module._call_impl, args, kwargs, id(module), module is not self.model)
-        is_late = module is self.model and self.follower is None and not torch.compiler.is_compiling()
-        if not (is_late and any(map(self.marks.is_of_a_batch, tensors_in((args, kwargs))))):
+            return self.apart(entry, args, kwargs, id(module), module is not self.model)
+        if torch.compiler.is_compiling():
             return module._call_impl(*args, **kwargs)
+        if self.enabled and self.follower:  # in a pass
+            return self._compiler.call(module, args, kwargs, entry.backend)
+        is_late = module is self.model and self.follower is None
+        if not (is_late and any(map(self.marks.is_of_a_batch, tensors_in((args, kwargs))))):
+            return (entry.compiled or module._call_impl)(*args, **kwargs)
         state = State(module)  # The loop is scoring its batch after the step.
         check = state.guard()
         try:

@@ -170,7 +170,7 @@ class Isolator:
                         check()
         if cause and state:
             self._looped.add(key)
-            self._warn_once(
+            self.warn_once(
                 "loop",
                 f"The model runs one record at a time, because torch.vmap cannot map it: {cause}. The result "
                 "is the same, but slower: a step of a small CNN takes about 16 times as long. The more work "
@@ -212,7 +212,7 @@ class Isolator:
                 raise kept(change.title)
         elif all(isinstance(x, int | float | np.ndarray) for x in (change.before, change.after)):
             if not np.array_equal(change.after, change.before):
-                self._warn_once(
+                self.warn_once(
                     change.title,
                     f"The forward pass changes {change.title}. It is put back after each pass, since it "
                     "could keep records without noise. Set it from the training loop, where it stays.",
@@ -221,7 +221,7 @@ class Isolator:
             return isinstance(change.after, Tensor) and change.title.startswith("attribute")
         return False
 
-    def _warn_once(self, subject: str, message: str) -> None:
+    def warn_once(self, subject: str, message: str) -> None:
         if subject not in self._warned:
             self._warned.add(subject)
             warnings.warn(message, stacklevel=2)

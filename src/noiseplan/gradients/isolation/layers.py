@@ -111,7 +111,7 @@ def attention(
         parts = query, key, value, attn_mask
         whole: list[Any] = [x if x is None else run.whole(x).flatten(0, 1) for x in parts]
         found = functional.scaled_dot_product_attention(*whole, *args, **kwargs)
-        found = found.unflatten(0, (len(run.records), len(query)))
+        found = found.unflatten(0, (run.size, len(query)))
     return run.own(found, is_drawn=bool(args[0] if args else kwargs.get("dropout_p")))
 
 

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from torch._C import _functorch
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch._functorch.vmap import lazy_load_decompositions, vmap_increment_nesting
-from torch.overrides import TorchFunctionMode
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients import operations, rules
 from noiseplan.gradients.isolation.checkpoints import repeating_blocks
+from noiseplan.gradients.isolation.eager import Backend, Seeing
 from noiseplan.gradients.isolation.layers import LAYERS
 from noiseplan.gradients.isolation.state import Change, State, is_equal, kept
 from noiseplan.gradients.isolation.taps import Records, Rule, Tap, Use
@@ -55,13 +55,15 @@ class Unannounced(BaseException):
         self.tensor = tensor
 
 
-class Pass(TorchFunctionMode):
+class Pass(Seeing):
     def __init__(self, isolator: "Isolator", records: Records, state: State | None, has_read: bool) -> None:
         """With a `state`, the function may run the model's modules."""
-        self.records, self.is_mapped = records, len(records) > 1
-        self._isolator, self._state, self._level = isolator, state, 0
+        self.records, self.size, self.is_mapped = records, len(records), len(records) > 1
+        self.backends: dict[nn.Module, Backend | None] = {}
+        """For the modules that the function has asked to compile."""
+        self.isolator, self._state, self._level = isolator, state, 0
         self._stand_ins: dict[int, Tensor] = {}
-        self._positions: dict[int, int] = {}
+        self.positions: dict[int, int] = {}
         """Of the trained parameters, by the ids of their stand-ins."""
         self.tainted: dict[int, weakref.ref[Tensor]] = {}
         """Under the map, the tensors that depend on a random draw. Otherwise, those of the record."""
@@ -73,7 +75,7 @@ class Pass(TorchFunctionMode):
         self._is_of_the_batch = isolator.is_of_the_batch if state else None
         self.results: list[weakref.ref[Tensor]] | None = []
         """What the function has computed under the map. None if a checkpointed block will need it again."""
-        self._used: set[int] = set()
+        self.used: set[int] = set()
         self._left: list[Change] = []
         """What the function set on the model, for the blocks that will run again."""
 
@@ -84,11 +86,11 @@ class Pass(TorchFunctionMode):
                 lazy_load_decompositions()
                 _warn_of_fallback(False)  # The map's fallback is still the fastest way.
                 stack.callback(_warn_of_fallback, True)
-                self._level = stack.enter_context(vmap_increment_nesting(len(self.records), "different"))
+                self._level = stack.enter_context(vmap_increment_nesting(self.size, "different"))
             if self._state and torch.is_grad_enabled():
-                self._isolator.guard_backward()
-                self._new_stand_ins(self._isolator.parameters)
-                stack.enter_context(self._isolator.holding(self._stand_ins))
+                self.isolator.guard_backward()
+                self._new_stand_ins(self.isolator.parameters)
+                stack.enter_context(self.isolator.holding(self._stand_ins))
                 stack.enter_context(repeating_blocks(self._resuming))
             stack.enter_context(torch._C._EnableTorchFunction())
             stack.enter_context(self)
@@ -129,7 +131,7 @@ class Pass(TorchFunctionMode):
 
     def whole(self, own: Tensor) -> Tensor:
         if not _functorch.is_batchedtensor(own):
-            return own.expand(len(self.records), *own.shape)
+            return own.expand(self.size, *own.shape)
         return _functorch.get_unwrapped(own).movedim(_functorch.maybe_get_bdim(own), 0)
 
     def own(self, whole: Tensor, is_drawn: bool = False) -> Tensor:
@@ -159,11 +161,11 @@ class Pass(TorchFunctionMode):
 
         If autocast would narrow its inputs, that is done first, so that the tap keeps the narrow copy alone.
         """
-        positions = [self._positions.get(id(part)) for part, _ in parts]
+        positions = [self.positions.get(id(part)) for part, _ in parts]
         pairs = list(zip(positions, parts, strict=True))
-        self._used.update(id(part if i is None else self._isolator.parameters[i]) for i, (part, _) in pairs)
+        self.used.update(id(part if i is None else self.isolator.parameters[i]) for i, (part, _) in pairs)
         values = [
-            part if position is None else self._isolator.values[position] for position, (part, _) in pairs
+            part if position is None else self.isolator.values[position] for position, (part, _) in pairs
         ]
         if any(isinstance(x, Tensor) and _functorch.is_batchedtensor(x) for x in values):
             return None
@@ -199,7 +201,7 @@ class Pass(TorchFunctionMode):
         if new := self._new_stand_ins(tensors) if is_tracked else self._originals(tensors):
             args, kwargs = operations.replaced((args, kwargs), new)
             tensors, targets = _tensors(args, kwargs), operations.targets(func, args, kwargs)
-        is_tainted = bool(self.tainted) and any(map(self._is_tainted, tensors))
+        is_tainted = bool(self.tainted) and any(map(self.is_tainted, tensors))
         self._has_read |= name in operations.LEAVING and any(map(self._is_private, tensors))
         if self._state and not self._may_write(targets, tensors, kwargs):
             return targets[0]
@@ -209,8 +211,8 @@ class Pass(TorchFunctionMode):
             self.results.append(weakref.ref(result))
         if name == "data" and targets and self._state:  # A constraint has given a parameter other memory.
             vars(self._state).pop("tensors", None)
-            if not any(x.requires_grad for x in self._isolator.values):
-                self._isolator.refresh()
+            if not any(x.requires_grad for x in self.isolator.values):
+                self.isolator.refresh()
         if is_tainted or (self.is_mapped and operations.draws(name) and not _is_idle(args, kwargs, result)):
             for tensor in _tensors((result, targets, [x._base for x in targets]), {}):
                 self.tainted[id(tensor)] = weakref.ref(tensor)
@@ -226,10 +228,9 @@ class Pass(TorchFunctionMode):
             result = own_mean(func, args, kwargs)
         if result is not None:
             return result
-        if func is torch.rand and args and args[0] in ([], ()) and not kwargs.get("generator"):
-            # One coin for all records, as for a dropped layer. `Isolator` rewinds `random` for each.
+        if is_shared_coin(func, args, kwargs):  # `Isolator` rewinds `random` for each record.
             return torch.tensor(random.random(), **kwargs)
-        if name == "squeeze" and self._isolator.keeps_batch_axis and len(args) + len(kwargs) == 1:
+        if name == "squeeze" and self.isolator.keeps_batch_axis and len(args) + len(kwargs) == 1:
             return args[0].squeeze(tuple(range(1, args[0].ndim)))
         if self.is_mapped and any(map(_functorch.is_batchedtensor, tensors)):
             if name in operations.READING:
@@ -242,7 +243,7 @@ class Pass(TorchFunctionMode):
 
     def _agreed(self, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """The answer that each record would give Python alone, if they all give the same."""
-        if any(map(self._is_tainted, tensors)):  # To start again would draw again, and favour agreement.
+        if any(map(self.is_tainted, tensors)):  # To start again would draw again, and favour agreement.
             raise RuntimeError("Python reads a value that depends on a random draw")
         with self.outside():
             wholes = [self.whole(x).detach().cpu() for x in tensors]
@@ -269,7 +270,7 @@ class Pass(TorchFunctionMode):
                     or any(map(self._is_private, tensors))
                 ):
                     raise kept(title)
-                if self._isolator.writers.setdefault(id(tensor), self) is not self:
+                if self.isolator.writers.setdefault(id(tensor), self) is not self:
                     return False
         return True
 
@@ -278,7 +279,7 @@ class Pass(TorchFunctionMode):
         """Later passes skip the writes, so a layer must have computed with what they leave."""
         assert self._state
         held = filter(None, (self._state.tensors.get(operations.memory_of(x)) for x in targets))
-        copies = [(title, x, x.detach().clone()) for title, x in held if id(x) in self._used]
+        copies = [(title, x, x.detach().clone()) for title, x in held if id(x) in self.used]
         yield
         for title, tensor, before in copies:
             if not is_equal(tensor.detach(), before):
@@ -287,22 +288,28 @@ class Pass(TorchFunctionMode):
                     "compute with a changed copy, as in F.linear(x, w + (w.sign() - w).detach())."
                 )
 
-    def _is_tainted(self, tensor: Tensor) -> bool:
+    def is_shared(self, value: Any) -> bool:
+        """Whether it is a tensor that holds nothing of a record, and that is not trained."""
+        if not isinstance(value, Tensor) or self._is_private(value) or self.isolator.trains(value):
+            return False
+        return id(value) not in self._substitutes and not (self._is_of_the_batch or (lambda _: False))(value)
+
+    def is_tainted(self, tensor: Tensor) -> bool:
         return any((held := self.tainted.get(id(x))) and held() is x for x in (tensor, tensor._base))
 
     def _is_private(self, tensor: Tensor) -> bool:
-        return _functorch.is_batchedtensor(tensor) if self.is_mapped else self._is_tainted(tensor)
+        return _functorch.is_batchedtensor(tensor) if self.is_mapped else self.is_tainted(tensor)
 
     def _originals(self, tensors: list[Tensor]) -> dict[int, Tensor]:
         """Where no gradient flows, all records can share the parameter itself."""
-        positions = ((id(x), self._positions.get(id(x))) for x in tensors)
+        positions = ((id(x), self.positions.get(id(x))) for x in tensors)
         return {
-            key: self._isolator.parameters[position] for key, position in positions if position is not None
+            key: self.isolator.parameters[position] for key, position in positions if position is not None
         }
 
     def _new_stand_ins(self, tensors: list[Tensor]) -> dict[int, Tensor]:
         """For those that are trained parameters, by their ids."""
-        positions = {id(x): self._isolator.positions[id(x)] for x in filter(self._isolator.trains, tensors)}
+        positions = {id(x): self.isolator.positions[id(x)] for x in filter(self.isolator.trains, tensors)}
         self._make_stand_ins(list(positions.values()))
         return {key: self._stand_ins[position] for key, position in positions.items()}
 
@@ -310,16 +317,21 @@ class Pass(TorchFunctionMode):
         if not (positions := [position for position in positions if position not in self._stand_ins]):
             return
         with self.outside():
-            copies = (self.whole(self._isolator.values[position]) for position in positions)
+            copies = (self.whole(self.isolator.values[position]) for position in positions)
             copies = self._tapped([{position: rules.written} for position in positions], None, *copies)
         for position, copy in zip(positions, copies, strict=True):
             self._stand_ins[position] = stand_in = self.own(copy)
-            self._positions[id(stand_in)] = position
+            self.positions[id(stand_in)] = position
             self.tainted.pop(id(stand_in), None)
 
     def _tapped(self, found: list[dict[int, Rule]], inputs: Tensor | None, *outputs: Tensor) -> Any:
-        record = partial(_record, self._isolator.report, found, self.records)
-        return Tap.apply(record, self._isolator.anchor.clone(), inputs, *outputs)
+        record = partial(_record, self.isolator.report, found, self.records)
+        return Tap.apply(record, self.isolator.anchor.clone(), inputs, *outputs)
+
+
+def is_shared_coin(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """One draw for all records, as for a dropped layer."""
+    return func is torch.rand and bool(args) and args[0] in ([], ()) and not kwargs.get("generator")
 
 
 def _record(report: Any, found: list[dict[int, Rule]], records: Records, inputs: Any, backprops: Any) -> None:

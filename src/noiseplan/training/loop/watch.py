@@ -12,6 +12,7 @@ from torch.utils import _python_dispatch as dispatch
 from torch.utils._device import DeviceContext
 
 from noiseplan.gradients import operations
+from noiseplan.gradients.isolation.eager import Seeing
 from noiseplan.gradients.losses import with_dropped_weight
 from noiseplan.training.loop.marks import Mixed, is_public
 from noiseplan.training.loop.safe import Call
@@ -41,7 +42,6 @@ def stop(recorder: "Recorder") -> None:
             _restack_dispatch(
                 [x for x in dispatch._get_current_dispatch_mode_stack() if x is not watch.tripwire]
             )
-            watch.stance.__exit__(None, None, None)
 
 
 def runs() -> list["Recorder"]:
@@ -61,14 +61,12 @@ def lifted() -> Iterator[None]:
         _restack_dispatch(others)
 
 
-class Watch(overrides.TorchFunctionMode):
+class Watch(Seeing):
     """One for all of a thread's runs. It holds them weakly, since a run may be dropped before its step."""
 
     def __init__(self) -> None:
         self.runs: list[weakref.ref[Recorder]] = []
         self.tripwire = Tripwire(self)
-        # Compiled code would hide its operations, and torch.compile fails on ours.
-        self.stance = torch.compiler.set_stance("force_eager")
 
     def recorders(self, excluded: "Recorder | None" = None) -> list["Recorder"]:
         return [run for held in self.runs if (run := held()) and run is not excluded]
