@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+collect_ignore = ["src/noiseplan/training/noise/kernel.py"]  # Looking for doctests would import Triton.
+
 
 @pytest.fixture(scope="session", autouse=True)
 def homes(tmp_path_factory):

@@ -105,7 +105,7 @@ def as_rank(folder):
     for case, seed in [("same split", 0), ("other splits", rank)]:
         split, _ = random_split(numbered(24), [18, 6], torch.Generator().manual_seed(seed))
         results[case] = refusal(partial(noise_only, plan, dataset=split, wrap=wrap))
-    with patch.object(NoiseStream, "drawing", lambda *_: Drawing(2**20, is_on_device=bool(rank))):
+    with patch.object(NoiseStream, "drawing", lambda *_: Drawing(is_on_device=bool(rank), is_fused=False)):
         results["one on a GPU"] = refusal(lambda: observe(plan, *noise_only(plan, wrap=wrap)))
     run = noise_only(plan, wrap=wrap)
     failing = patch.object(NoiseStream, "add", side_effect=torch.OutOfMemoryError)

@@ -260,7 +260,17 @@ def test_a_scheduler_that_could_not_be_restored_is_refused_before_the_first_roun
 
 
 @pytest.fixture
-def released_generator(monkeypatch):
+def released_normal(monkeypatch):
+    """The samples' noise was drawn by NumPy's own method."""
+
+    def normal(own, step, size, dtype, purpose, _start):
+        return own.stream(purpose, step).standard_normal(size, dtype)
+
+    monkeypatch.setattr(Randomness, "normal", normal)
+
+
+@pytest.fixture
+def released_generator(monkeypatch, released_normal):
     """The samples were drawn from this one, under a seed."""
     monkeypatch.setattr(
         Randomness, "stream", lambda own, *use: np.random.Generator(np.random.PCG64DXSM(own.seed(*use)))
@@ -290,7 +300,7 @@ def test_the_second_format_still_resumes(path, released_generator):
 
 
 @pytest.mark.filterwarnings("ignore:.*missing or out of date")
-def test_the_third_format_still_resumes(path):
+def test_the_third_format_still_resumes(path, released_normal):
     """The sample is `adam_server` after 4 rounds. Never write it again."""
     plan = Plan.load(SAMPLES / "flower-plan.json")
     shutil.copy(SAMPLES / "flower-checkpoint-3.pt", path)

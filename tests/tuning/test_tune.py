@@ -115,9 +115,9 @@ def test_a_killed_trial_stays_spent_and_none_is_repeated(tmp_path):
 def test_no_two_releases_share_their_noise_under_a_seed(tmp_path):
     streams, normal = [], Randomness.normal
 
-    def drawing(randomness, step, size, dtype, purpose="noise"):
+    def drawing(randomness, step, size, dtype, purpose="noise", start=0):
         streams.append(randomness.seed(purpose, step))
-        return normal(randomness, step, size, dtype, purpose)
+        return normal(randomness, step, size, dtype, purpose, start)
 
     with patch.object(Randomness, "normal", drawing):
         npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2, insecure_seed=np.int64(0))

@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 from randomgen import ChaCha
 
 from noiseplan.errors import NoiseplanError
-
-ROUNDS = 8
-"""Of ChaCha, on every device."""
+from noiseplan.training.noise.host_normal import ROUNDS, SECURE_ROUNDS, host_normal
 
 
 @dataclass(frozen=True)
@@ -41,15 +39,11 @@ class Randomness:
         return int.from_bytes(hashlib.blake2s(f"{purpose} {step}".encode(), key=self.key).digest())
 
     def stream(self, purpose: str, step: int = 0) -> np.random.Generator:
-        return np.random.Generator(ChaCha(key=self.seed(purpose, step), rounds=20 if self.secure else ROUNDS))
+        rounds = SECURE_ROUNDS if self.secure else ROUNDS
+        return np.random.Generator(ChaCha(key=self.seed(purpose, step), rounds=rounds))
 
-    def normal(self, step: int, size: int, dtype: Any, purpose: str = "noise") -> NDArray[np.floating]:
-        """The standard normal vector z of one step."""
-        stream = self.stream(purpose, step)
-        if not self.secure:
-            return stream.standard_normal(size, dtype=dtype)
-        # As in Opacus's secure mode, a sum of four draws hides the gaps among one draw's possible values.
-        total = stream.standard_normal(size)
-        for _ in range(3):
-            total += stream.standard_normal(size)
-        return (total / 2).astype(dtype)
+    def normal(
+        self, step: int, size: int, dtype: Any, purpose: str = "noise", start: int = 0
+    ) -> NDArray[np.floating]:
+        """The standard normal vector z of one step, from entry `start` on."""
+        return host_normal(self.seed(purpose, step), range(start, start + size), dtype, secure=self.secure)
