@@ -113,7 +113,7 @@ class Hollow(Real):
         """The result on the meta device, which is slow enough to be worth remembering."""
         key = repr((func, mapped(lambda x: (x.shape, x.stride(), x.dtype), (args, list(kwargs.items())))))
         if key not in self._layouts:
-            options = {name: mapped(on_meta, value) for name, value in kwargs.items() if name != "generator"}
+            options = {k: None if k == "generator" else mapped(on_meta, value) for k, value in kwargs.items()}
             if any(argument.name == "device" for argument in func._schema.arguments):
                 options["device"] = "meta"
             self._layouts[key] = func(*mapped(on_meta, args), **options)
