@@ -19,7 +19,7 @@ from noiseplan.training.state.checkpoint import _checksum
 from .plans import plan_of
 
 TEST_DEVICE = torch.device(os.environ.get("NOISEPLAN_TEST_DEVICE", "cpu"))
-"""Of the tests that benchmarks/speed/large_model.py runs."""
+"""Of the tests that benchmarks/speed/on_device.py runs."""
 SAMPLINGS = {
     "any": (AnyBatches(batch_size=4), 1),
     "fixed": (FixedOrder(batch_size=4, records=18), 1),

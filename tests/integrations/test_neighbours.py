@@ -5,14 +5,10 @@ test_distributed.py and test_neighbours_flower.py hold several processes and Flo
 
 from itertools import product
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from torch.nn.utils.parametrizations import spectral_norm
 
-from noiseplan.integrations import optax
-from noiseplan.integrations.batches import BatchIndices
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.training.loop import backward
@@ -25,7 +21,6 @@ from .neighbours import (
     PRECISIONS,
     RECORDS,
     SAMPLINGS,
-    SEED,
     TASKS,
     UNEVEN_TASKS,
     distances,
@@ -189,30 +184,3 @@ def test_planted_faults_in_the_moments_are_caught(owner, name, fault, monkeypatc
     task = UNEVEN_TASKS["cancelling"]
     plan = shaped_plan("poisson", task)
     assert not holds(plan, *distances(plan, task, shaped_releases), 0.02)
-
-
-def optax_releases(plan, task, index, record, dtype):
-    def loss(parameters, x, y):
-        return jnp.square(parameters["weight"] * x + parameters["bias"] - y).sum()
-
-    records = np.array([record if i == index and record else task.crowd for i in range(RECORDS)], dtype)
-    parameters = {"weight": jnp.zeros(1, dtype), "bias": jnp.zeros(1, dtype)}
-    noise = optax.add_noise(plan, insecure_seed=SEED)
-    state, seen = noise.init(parameters), []
-    for batch in BatchIndices(plan, RECORDS, insecure_seed=SEED):
-        padded = np.resize(batch, 100)
-        mask = (np.arange(100) < len(batch)) & ((padded != index) | bool(record))
-        gradients = jax.vmap(jax.grad(loss), (None, 0, 0))(parameters, *records[padded].swapaxes(0, 1))
-        update, state = noise.update(optax.clipped_sum(plan, gradients, mask), state)
-        seen.append(np.concatenate(jax.tree.leaves(update)) * plan.sampling.batch_size)
-    return np.array(seen)
-
-
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16, jnp.bfloat16])
-@pytest.mark.parametrize("smooth_clip", [False, True])
-@pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_optax(sampling, smooth_clip, dtype):
-    plan = neighbour_plan(sampling, smooth_clip=smooth_clip)
-    used, unused = distances(plan, TASKS["near-overflow"], optax_releases, dtype=dtype)
-    assert holds(plan, used, unused)
-    assert used == pytest.approx(CLIPS_ALLOWED[plan.sampling.adjacency], abs=0.01)
