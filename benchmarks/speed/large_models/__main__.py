@@ -2,9 +2,10 @@
 
     python -m benchmarks.speed.large_models [--rows gpt2 lora] [--arms noiseplan] [--profile]
 
-With CUDA it times real steps. Without, it counts operations and bytes, and estimates. Each arm has a process of
-its own, where it must first clip a tiny model as a loop over single records does. Results are saved, and
-noiseplan's are measured again whenever its source has changed.
+With CUDA it times real steps. Without, it counts operations and bytes, and estimates. Each arm has a
+process of its own, where it must first clip a tiny model as a loop over single records does. A plan with a
+geometry measures its inputs early in the run: "noiseplan-early" is such a step, and "noiseplan" a later one,
+which the targets are for. Results are saved, and noiseplan's are taken again whenever its source changes.
 """
 
 import argparse
@@ -20,7 +21,7 @@ import torch
 import noiseplan
 from benchmarks.common.results import FOLDER, saved
 from benchmarks.speed.large_models import report
-from benchmarks.speed.large_models.arms import ARMS, OURS, PLAIN, Setup
+from benchmarks.speed.large_models.arms import ARMS, EARLY, OURS, OWN, PLAIN, Setup
 from benchmarks.speed.large_models.cell import is_installed, measure
 from benchmarks.speed.large_models.rows import ROWS
 
@@ -33,7 +34,7 @@ def in_own_process(arm: str, setup: Setup, counts: bool) -> dict:
 
 
 def source_digest(arm: str) -> str:
-    folders = [Path(__file__).parent] + [Path(noiseplan.__file__).parent] * (arm == OURS)
+    folders = [Path(__file__).parent] + [Path(noiseplan.__file__).parent] * (arm in (OURS, EARLY))
     files = sorted(file for folder in folders for file in folder.rglob("*.py"))
     return hashlib.sha256(b"".join([torch.__version__.encode(), *map(Path.read_bytes, files)])).hexdigest()[
         :10
@@ -43,7 +44,7 @@ def source_digest(arm: str) -> str:
 def result(key: str, arm: str, arguments: argparse.Namespace) -> dict:
     if not is_installed(arm):
         return {"failure": "is not installed"}
-    compiles = arguments.compile and arm in (PLAIN, OURS)
+    compiles = arguments.compile and arm in OWN
     setup = Setup(ROWS[key], torch.device("cpu" if arguments.count else "cuda"), compiles=compiles)
     where = "counted" if arguments.count else torch.cuda.get_device_name().replace(" ", "-")
     name = f"large_models/{where}/{key}-{arm}{'-compiled' * compiles}-{source_digest(arm)}"
@@ -52,9 +53,18 @@ def result(key: str, arm: str, arguments: argparse.Namespace) -> dict:
     try:
         return saved(name, partial(in_own_process, arm, setup, arguments.count))
     except Exception as error:
-        if arm in (PLAIN, OURS):
+        if arm in OWN:
             raise
         return {"failure": f"fails: {error!r:.120}"}  # Not saved, since the fault may be this machine's.
+
+
+def row_results(key: str, arguments: argparse.Namespace) -> dict[str, dict]:
+    found: dict[str, dict] = {}
+    for arm in ARMS:
+        is_same = arm == EARLY and OURS in found and not found[OURS].get("early_steps")
+        if arm in (PLAIN, arguments.profile, *arguments.arms) and not is_same:
+            found[arm] = result(key, arm, arguments)
+    return found
 
 
 def main() -> None:
@@ -72,8 +82,7 @@ def main() -> None:
     if arguments.compile and arguments.count:
         parser.error("--compile needs CUDA, since compiled kernels cannot be counted")
 
-    arms = [arm for arm in ARMS if arm in (PLAIN, arguments.profile, *arguments.arms)]
-    results = {ROWS[key]: {arm: result(key, arm, arguments) for arm in arms} for key in arguments.rows}
+    results = {ROWS[key]: row_results(key, arguments) for key in arguments.rows}
     print(report.COUNTED if arguments.count else f"Timed on {torch.cuda.get_device_name()}.", end="\n\n")
     report.print_results(results, counts=arguments.count)
     if arguments.profile:

@@ -1,9 +1,10 @@
 """The ways to take a step: plainly, with noiseplan, and with each peer."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
+import numpy as np
 import torch
 from opacus import PrivacyEngine
 from opacus.grad_sample import GradSampleModuleFastGradientClipping
@@ -12,11 +13,15 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset
 
 import noiseplan as npl
-from benchmarks.speed.large_models.rows import STEPS, Batch, Row
+from benchmarks.speed.large_models.rows import Batch, Row
 from noiseplan.integrations.opacus import make_private
+from noiseplan.privacy.geometry import Direction, Geometry
 
-PLAIN, OURS, OPAKE = "plain", "noiseplan", "opake"
+PLAIN, OURS, EARLY, OPAKE = "plain", "noiseplan", "noiseplan-early", "opake"
+OWN = PLAIN, OURS, EARLY
 CLIP = 1.0
+DIRECTIONS = 8
+"""That a geometry is taken to have learned in each layer. Their number has little effect on the cost."""
 
 
 @dataclass(frozen=True)
@@ -66,19 +71,38 @@ def plain(setup: Setup, model: nn.Module, data: Dataset) -> Training:
     return Training(DataLoader(data, setup.row.batch_size), partial(usual_step, setup, model, adamw(model)))
 
 
-def noiseplan(setup: Setup, model: nn.Module, data: Dataset) -> Training:
+def under_way(geometry: Geometry, is_early: bool) -> Geometry:
+    """As it stands in mid-run, since random tokens would teach it nothing, and its steps would be too cheap.
+
+    Early steps also measure the inputs' moments. The few that then refresh the directions are left out.
+    """
+
+    def directions(width: int) -> tuple[Direction, ...]:
+        axes = np.eye(min(DIRECTIONS, width - 1), width).tolist()
+        return tuple(Direction(strength=0.5 / DIRECTIONS, vector=axis) for axis in axes)
+
+    layers = tuple(layer.model_copy(update={"known": directions(layer.width)}) for layer in geometry.layers)
+    shares = geometry.shares if is_early else ()
+    return geometry.model_copy(update={"layers": layers, "shares": shares, "refreshes": ()})
+
+
+def noiseplan(setup: Setup, model: nn.Module, data: Dataset, *, is_early: bool = False) -> Training:
     optimizer, sampling = adamw(model), npl.FixedOrder(batch_size=setup.row.batch_size, records=len(data))
-    recipe = npl.Recipe(model, None, optimizer, steps=STEPS, clip=CLIP, sampling=sampling)
+    recipe = npl.Recipe(model, None, optimizer, steps=setup.row.steps, clip=CLIP, sampling=sampling)
     budget = npl.Budget(epsilon=8, delta=1e-5)
     if setup.check_weight is None:
         plan, options = npl.design(recipe, budget), {}
     else:  # The loop that it is checked against knows no geometry.
         plan, options = npl.design(recipe, budget, "uniform"), {"insecure_seed": 0}
+    note, early_steps = f"bands: {plan.bands}, no geometry", 0
+    if geometry := plan.geometry:
+        plan, early_steps = replace(plan, geometry=under_way(geometry, is_early)), len(geometry.shares)
+        steps = f"steps 1 to {early_steps}" if is_early else f"steps {early_steps + 1} to {plan.steps}"
+        note = f"bands: {plan.bands}, a geometry on {len(geometry.layers)} layers, {steps}"
     history = plan.correlation.memory * sum(p.nbytes for p in model.parameters() if p.requires_grad)
     model = torch.compile(model) if setup.compiles else model
     model, optimizer, loader = make_private(plan, model, optimizer, data, **options)
-    geometry = f"a geometry on {len(plan.geometry.layers)} layers" if plan.geometry else "no geometry"
-    facts = {"history": history, "note": f"bands: {plan.bands}, {geometry}"}
+    facts = {"history": history, "note": note, "early_steps": early_steps}
     return Training(loader, partial(usual_step, setup, model, optimizer), facts)
 
 
@@ -179,6 +203,7 @@ def opake(setup: Setup, model: nn.Module, data: Dataset) -> Training:
 ARMS: dict[str, Callable[[Setup, nn.Module, Dataset], Training]] = {
     PLAIN: plain,
     OURS: noiseplan,
+    EARLY: partial(noiseplan, is_early=True),
     **{f"opacus-{mode}": partial(opacus, mode) for mode in ("ghost", "fast", "hooks")},
     OPAKE: opake,
 }

@@ -70,10 +70,16 @@ def attention(
 def declared_kernels(tally: Tally, *, with_opake: bool) -> Iterator[None]:
     """No dispatch mode sees into a Triton kernel, so these two are charged by what they are known to do."""
 
-    def add_noise(stream: NoiseStream, step: int, total: Tensor, scale: float) -> None:
+    def add(stream: NoiseStream, step: int, total: Tensor, scale: float) -> None:
         rows = stream._strategy.memory
-        moved = (2 + rows + bool(rows)) * total.nbytes
-        work = NOISE_OPERATIONS * total.numel()
+        charge_noise(total, passes=2 + rows + bool(rows))
+
+    def independent(stream: NoiseStream, step: int, like: Tensor) -> Tensor:
+        charge_noise(like, passes=1)
+        return torch.empty_like(like)
+
+    def charge_noise(values: Tensor, passes: int) -> None:
+        moved, work = passes * values.nbytes, NOISE_OPERATIONS * values.numel()
         tally.charge("declared: noise", max(moved / roofline.BYTES, work / roofline.INTEGER_OPERATIONS))
 
     def clip_and_sum(gradients: Any, *_: Any, **__: Any) -> tuple:
@@ -84,7 +90,9 @@ def declared_kernels(tally: Tally, *, with_opake: bool) -> Iterator[None]:
         return sums, tree_map(lambda x: x.new_empty(()), gradients), (), (), ()
 
     with ExitStack() as stack:
-        stack.enter_context(patch.multiple(NoiseStream, add=add_noise, prepare=lambda *_: None))
+        stack.enter_context(
+            patch.multiple(NoiseStream, add=add, independent=independent, prepare=lambda *_: None)
+        )
         if with_opake:
             stack.enter_context(
                 patch("opake.api.engine.clipping._clipped_fun._stream_clip_and_sum", clip_and_sum)

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 import transformers
 
-from benchmarks.speed.large_models.arms import OPAKE, OURS, PLAIN, Setup
+from benchmarks.speed.large_models.arms import OPAKE, OWN, PLAIN, Setup
 from benchmarks.speed.large_models.check import clipping_error
 from benchmarks.speed.large_models.counting import count
 from benchmarks.speed.large_models.timing import timed
@@ -26,7 +26,7 @@ def measure(arm: str, setup: Setup, *, counts: bool) -> dict:
     warnings.filterwarnings(
         "ignore", "Secure RNG turned off|Full backward hook|The noise is so large|There is a performance drop"
     )
-    is_peer = arm not in (PLAIN, OURS)
+    is_peer = arm not in OWN
     try:
         error = 0.0 if arm == PLAIN else clipping_error(arm, setup.row, setup.device)
     except NotImplementedError as refusal:

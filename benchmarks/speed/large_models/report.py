@@ -1,21 +1,22 @@
 """The table, and the targets that it misses."""
 
 from benchmarks.common.results import print_table
-from benchmarks.speed.large_models import roofline
-from benchmarks.speed.large_models.arms import OURS, PLAIN
+from benchmarks.speed.large_models.arms import OURS, OWN, PLAIN
 from benchmarks.speed.large_models.as_cuda import NOISE_OPERATIONS
+from benchmarks.speed.large_models.roofline import BYTES, FULL_FLOPS, HALF_FLOPS, INTEGER_OPERATIONS
 from benchmarks.speed.large_models.rows import Row
 
 MEMORY_TARGET, WAITS_TARGET, DEAREST = 1.5, 2, 25
 Results = dict[Row, dict[str, dict]]
-COUNTED = f"""These are estimates from counting, not times. On an H100, each operation is given the longer of its matrix
-work ({roofline.HALF_FLOPS / 1e12:.0f} TFLOP/s in bfloat16, otherwise {roofline.FULL_FLOPS / 1e12:.0f}) \
-and its bytes ({roofline.BYTES / 1e12:.0f} TB/s). Python and kernel launches cost nothing.
-noiseplan's noise is declared, not seen: one kernel that reads and writes the sum, reads the history, writes one
-row of it, and does {NOISE_OPERATIONS} integer operations an entry \
-({roofline.INTEGER_OPERATIONS / 1e12:.0f}e12 a second). The peers' noise is charged by its bytes.
-Opake's clipping kernel is declared as two reads of the records' gradients. Its other Triton kernels are not
-counted, so it may do better on a GPU."""
+COUNTED = f"""\
+These are estimates from counting, not times. Each operation gets the longer of its matrix work and its bytes
+on an H100: {HALF_FLOPS / 1e12:.0f} TFLOP/s in bfloat16, otherwise {FULL_FLOPS / 1e12:.0f}, and \
+{BYTES / 1e12:.0f} TB/s. Python and kernel launches cost nothing.
+noiseplan's noise is declared, not seen: one kernel that reads and writes the sum, reads the history, writes
+one row of it, and does {NOISE_OPERATIONS} integer operations an entry, at \
+{INTEGER_OPERATIONS / 1e12:.0f}e12 a second.
+The peers' noise is charged by its bytes. Opake's clipping kernel is declared as two reads of the records'
+gradients. Its other Triton kernels are counted as torch's operations, so it may do better on a GPU."""
 
 
 def memory_ratio(found: dict, plain: dict) -> float:
@@ -62,7 +63,7 @@ def print_results(results: Results, *, counts: bool) -> None:
 
 def print_profiles(results: Results, arm: str) -> None:
     for row, arms in results.items():
-        if "failure" in arms[arm] or "failure" in arms[PLAIN]:
+        if arm not in arms or "failure" in arms[arm] or "failure" in arms[PLAIN]:
             continue
         profiles = arms[arm]["profile"], arms[PLAIN]["profile"]
         pairs = {name: [each.get(name, (0, 0)) for each in profiles] for name in profiles[0] | profiles[1]}
@@ -90,7 +91,7 @@ def misses(row: Row, arms: dict[str, dict]) -> list[str]:
         "memory": (memory_ratio(ours, plain), MEMORY_TARGET),
         "waits": (extra_waits(ours, plain), WAITS_TARGET),
     }
-    peers = {arm: found for arm, found in arms.items() if arm not in (PLAIN, OURS) and "failure" not in found}
+    peers = {arm: found for arm, found in arms.items() if arm not in OWN and "failure" not in found}
     return [f"{name} {value:.3g} > {most}" for name, (value, most) in figures.items() if value > most] + [
         f"behind {arm}" for arm, found in peers.items() if found["seconds"] <= ours["seconds"]
     ]

@@ -17,8 +17,6 @@ from transformers import (
 )
 
 Batch = dict[str, Tensor]
-STEPS = 1000
-"""Of the run that is planned, which is one epoch. Only its first steps are taken."""
 TINY = {
     "vocab_size": 50,
     "hidden_size": 32,
@@ -70,12 +68,14 @@ class Row:
     """For a private step's time over a plain step's."""
     is_causal: bool = True
     is_tiny: bool = False
+    steps: int = 1000
+    """Of the run that is planned, which is one epoch. Only its first few are taken."""
 
     def __str__(self) -> str:
         return f"{self.name}, {self.batch_size} x {self.tokens:,}"
 
     def tiny(self) -> "Row":
-        return replace(self, batch_size=4, tokens=6, is_tiny=True)
+        return replace(self, batch_size=4, tokens=6, is_tiny=True, steps=24)
 
     def model(self, device: torch.device) -> nn.Module:
         torch.manual_seed(0)
@@ -83,7 +83,7 @@ class Row:
         return model.to(device).train()
 
     def data(self) -> StackDataset:
-        generator, records = torch.Generator().manual_seed(0), STEPS * self.batch_size
+        generator, records = torch.Generator().manual_seed(0), self.steps * self.batch_size
         # Every model has these tokens. BERT pads with 0.
         tokens = torch.randint(
             1, TINY["vocab_size"] if self.is_tiny else 30_000, (records, self.tokens), generator=generator

@@ -1,7 +1,7 @@
 """Adds up what reaches torch's dispatcher, as if the model were on a GPU."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tag, Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch._ops import OpOverload
 from torch.overrides import has_torch_function_unary
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -57,12 +58,12 @@ class Tally(TorchDispatchMode):
         outputs = targets(func, given) or tensors_in(result)
         if not outputs or not (is_on_device or (not inputs and outputs[0].ndim)):
             return result
+        for tensor in outputs:
+            self.memory.place(tensor)
         for tensor in inputs:
             if tensor.ndim and not self.memory[tensor].is_on_device:  # It must have been sent there.
                 self._wait()
                 self.memory.place(tensor)
-        for tensor in outputs:
-            self.memory.place(tensor)
         if self.memory.live > roofline.MEMORY:
             raise torch.OutOfMemoryError
         if "empty" not in name:
@@ -82,27 +83,33 @@ class Tally(TorchDispatchMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Also sees `cpu()` and `tolist()`, which on a CPU never reach the dispatcher."""
-
-        def fetching(method: Any) -> Any:
-            @wraps(method)
-            def fetch(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-                # A function mode calls this again.
-                if has_torch_function_unary(tensor) or not self.memory[tensor].is_on_device:
-                    return method(tensor, *args, **kwargs)
-                if tensor.numel():
-                    self._read([tensor])
-                with _disable_current_modes():
-                    return method(tensor.clone(), *args, **kwargs)
-
-            return fetch
-
-        with (
-            patch.object(Tensor, "cpu", fetching(Tensor.cpu)),
-            patch.object(Tensor, "tolist", fetching(Tensor.tolist)),
-            self,
-        ):
+        """Also sees the copies between host and device that, on a CPU, never reach the dispatcher."""
+        crossings = {"cpu": self._fetched, "tolist": self._fetched, "new_tensor": self._sent}
+        methods = {name: self._crossing(getattr(Tensor, name), how) for name, how in crossings.items()}
+        with patch.multiple(Tensor, **methods), self:
             yield
+
+    def _crossing(self, method: Callable, how: Callable) -> Callable:
+        @wraps(method)
+        def call(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+            # A function mode calls this again.
+            is_plain = not (has_torch_function_unary(tensor) or is_functorch_wrapped_tensor(tensor))
+            if is_plain and self.memory[tensor].is_on_device:
+                return how(tensor, lambda x: method(x, *args, **kwargs))
+            return method(tensor, *args, **kwargs)
+
+        return call
+
+    def _fetched(self, tensor: Tensor, method: Callable) -> Any:
+        if tensor.numel():
+            self._read([tensor])
+        with _disable_current_modes():
+            return method(tensor.clone())
+
+    def _sent(self, like: Tensor, method: Callable) -> Tensor:
+        self._wait()
+        self.memory.place(tensor := method(like))
+        return tensor
 
 
 def values_read(func: OpOverload, name: str, inputs: list[Tensor]) -> list[Tensor]:
