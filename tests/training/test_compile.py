@@ -179,7 +179,7 @@ def test_with_compiling_switched_off_no_record_gets_anothers_result():
 def test_compiled_code_cannot_keep_a_record():
     model = Composed(lambda m, x: m.inner(x) + m.seen.add_(x[0, 0]), inner=nn.Linear(5, 3))
     model.register_buffer("seen", torch.zeros(()))
-    with pytest.raises(NoiseplanError, match="buffer '_orig_mod.seen'"):
+    with pytest.raises(NoiseplanError, match=r"buffer '_orig_mod\.seen'"):
         by_training(torch.compile(model, backend=Backend()), torch.randn(6, 5), squared, 1.0)
     assert model.seen == 0
 

@@ -10,6 +10,7 @@ of squares, so that rounding, which can depend on the batch's size, is never mag
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from torch.nn import functional
 from noiseplan.gradients.factors import Dense, Gradients, Outer
 from noiseplan.gradients.geometry.blocks import Block
 from noiseplan.gradients.geometry.moments import FAINTEST_GRADIENT
+from noiseplan.gradients.operations import is_shard
 
 LARGEST = 14
 """The sizes that can be voted for are the powers of 2 from -LARGEST to LARGEST."""
@@ -73,9 +75,12 @@ class InputScale:
             return
         below, at, above = windows[best].clamp(min=0).tolist()
         self.size = size = 2 ** (best - LARGEST + (above - below) / (below + at + above))
-        if size > OVERSIZED and not looks_trained(self.weight):
-            outputs = size * float(self.weight.detach().float().flatten(1).norm(dim=1).square().mean().sqrt())
-            self.weight.detach().div_(max(1.0, outputs))
+        if size <= OVERSIZED:
+            return
+        weight: Any = self.weight.detach()
+        if not looks_trained(whole := weight.full_tensor() if is_shard(weight) else weight):
+            outputs = size * float(whole.float().flatten(1).norm(dim=1).square().mean().sqrt())
+            weight.div_(max(1.0, outputs))
 
     def rescale(self, gradients: dict[int, Gradients]) -> None:
         """Gives the weight the gradients that it would have on inputs of size 1."""

@@ -84,6 +84,11 @@ def memory_of(tensor: Tensor) -> int:
         return 0
 
 
+def is_shard(tensor: Any) -> bool:
+    """Whether it holds only this process's part of its entries, as under `fully_shard`."""
+    return hasattr(tensor, "device_mesh")
+
+
 def is_library(frame: FrameType) -> bool:
     return f"{frame.f_globals.get('__name__')}.".startswith(_LIBRARIES)
 

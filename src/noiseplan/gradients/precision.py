@@ -6,22 +6,23 @@ from typing import Any
 
 import torch
 
-_OPERATIONS = ("cuda.matmul", "cudnn.conv", "mkldnn.matmul", "mkldnn.conv")
-
 
 @contextmanager
 def exact_products(device: torch.device) -> Iterator[None]:
-    """torch has two ways to set precision, and fails to read the older one if they disagree."""
-    settings = [found for name in _OPERATIONS if hasattr(found := _backend(name), "fp32_precision")]
+    """torch has no such switch for one thread. So a reduced precision that the user has set is put aside."""
+    settings = (getattr(library, "matmul", None) for library in (torch.backends.cuda, torch.backends.mkldnn))
+    newer: list[Any] = [x for x in settings if hasattr(x, "fp32_precision")]
+    if all(x.fp32_precision in ("none", "ieee") for x in newer):
+        newer = []
     with ExitStack() as restore:
         restore.enter_context(torch.autocast(device.type, enabled=False))
-        for each in settings:
+        for each in newer:
             restore.callback(_put_back, each, each.fp32_precision)
-        with suppress(RuntimeError):
+        with suppress(RuntimeError):  # torch fails to read its older setting if the newer one disagrees.
             if (before := torch.get_float32_matmul_precision()) != "highest":
                 restore.callback(torch.set_float32_matmul_precision, before)
                 torch.set_float32_matmul_precision("highest")
-        for each in settings:
+        for each in newer:
             each.fp32_precision = "ieee"
         yield
 
@@ -31,8 +32,3 @@ def _put_back(setting: Any, value: str) -> None:
     setting.fp32_precision = "none"
     if setting.fp32_precision != value:
         setting.fp32_precision = value
-
-
-def _backend(name: str) -> Any:
-    library, operation = name.split(".")
-    return getattr(getattr(torch.backends, library), operation, None)

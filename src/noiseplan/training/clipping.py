@@ -21,6 +21,7 @@ from noiseplan.gradients.isolation.taps import Records, Use, cohorts
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.masks import Masks
 from noiseplan.training.noise.stream import working_dtype
+from noiseplan.training.sharding.shards import Shards, local
 
 Clipping = Annotated[
     Literal["flat", "ghost", "per-layer"],
@@ -30,10 +31,18 @@ Clipping = Annotated[
 
 class Clipper:
     def __init__(
-        self, plan: Plan, mode: Clipping, parameters: list[Tensor], masks: Masks, shaper: Shaper | None
+        self,
+        plan: Plan,
+        mode: Clipping,
+        parameters: list[Tensor],
+        masks: Masks,
+        shaper: Shaper | None,
+        shards: Shards | None,
     ) -> None:
-        self._plan, self.masks = plan, masks
+        self._plan, self.masks, self.shards = plan, masks, shards
         self.parameters, self.sizes = parameters, [p.numel() for p in parameters]
+        self.own_sizes = [len(span) for span in shards.spans] if shards else self.sizes
+        """Of the parts that this rank holds."""
         self._dtype = working_dtype(parameters)
         self.input_scale: InputScale | None = None
         self.shaper = shaper
@@ -60,10 +69,15 @@ class Clipper:
 
     def clipped_sum(self, uses: list[Use], step: int, loss_scale: float) -> Tensor:
         """One vector, to which each record adds at most one clip over the plan's batch size: the parameters'
-        sums, then any moments, then any votes on the inputs' size."""
-        plan, shaper, size, voting = self._plan, self.shaper, sum(self.sizes), self.voting(step)
+        sums, then any moments, then any votes on the inputs' size.
+
+        Under `fully_shard` the sums are this rank's part of those of all ranks.
+        """
+        plan, shaper, size, voting = self._plan, self.shaper, sum(self.own_sizes), self.voting(step)
         extra = shaper.geometry.entries if shaper and shaper.geometry.share(step) else 0
-        whole = self.parameters[0].new_empty(size + extra + (VOTES if voting else 0), dtype=self._dtype)
+        whole = local(self.parameters[0]).new_empty(
+            size + extra + (VOTES if voting else 0), dtype=self._dtype
+        )
         whole[size:] = 0
         sums, moments, votes = whole.tensor_split([size, size + extra])
         self.masks.refresh(self.parameters)
@@ -81,9 +95,11 @@ class Clipper:
         if shaper and extra:
             moments *= scale * plan.clip * shaper.geometry.moment_scale(step)
             scale *= shaper.geometry.gradient_scale(step)
-        places, small = sums.split(self.sizes), []
+        places, small = sums.split(self.own_sizes), []
         for index, part in self._sums(groups):
-            if len(part) > SMALL:
+            if self.shards:
+                part = self.shards.reduced(index, part.to(self._dtype))
+            if self.shards or len(part) > SMALL:
                 torch.mul(part.to(whole.device), scale, out=places[index])
             else:
                 small.append((places[index], part.to(whole.device)))

@@ -33,6 +33,7 @@ from noiseplan.training.rates import RateFactor, ScaleLr, is_advised, rate_facto
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.several import Optimizers
 from noiseplan.training.shaping import input_scale_for, shaper_for
+from noiseplan.training.sharding.shards import Shards, units_of
 from noiseplan.training.soundness import check_starting_weights
 from noiseplan.training.state.saving import RunState
 from noiseplan.training.state.signature import Signature
@@ -70,8 +71,8 @@ def make_private(
 
     Args:
         plan: From `design` or `Plan.load`.
-        model: Trained in place. For several processes, wrap it in DistributedDataParallel first,
-            unless Lightning runs them.
+        model: Trained in place. For several processes, wrap it in DistributedDataParallel or apply
+            `fully_shard` first, unless Lightning runs them.
         optimizer: A torch optimizer over all the model's trainable parameters, or a list of several that
             share them out. One optimizer is returned, which steps them all.
         dataset: The private records, with a length and indices, or `Units` of them. Every process passes all.
@@ -82,7 +83,7 @@ def make_private(
             each of K parameter tensors the bound clip / sqrt(K).
         max_physical_batch_size: Splits each batch into a number of parts that the plan alone decides. The
             loader yields them, and the last part's `step()` updates the model.
-        noise_memory: The most bytes that a correlated plan's noise history may take.
+        noise_memory: The most bytes that a correlated plan's noise history may take in one process.
         collate_fn: As in DataLoader. It is also run on each record alone, and the model gets those rows.
         num_workers, pin_memory, persistent_workers, prefetch_factor, timeout, worker_init_fn,
             multiprocessing_context: As in DataLoader.
@@ -133,12 +134,13 @@ def make_private(
 
     agree(ranks)
     cursor = Cursor(Sampler(plan, records, randomness))
-    clipper = Clipper(plan, clipping, parameters, Masks(model), shaper_for(plan, model, parameters))
+    shards = Shards(model, parameters) if units_of(model) else None
+    clipper = Clipper(plan, clipping, parameters, Masks(model), shaper_for(plan, model, parameters), shards)
     factor = rate_factor(plan, optimizer, scale_lr)
     input_scale = partial(input_scale_for, plan, model, parameters)
     if is_advised(plan, optimizer, factor):
         clipper.input_scale = input_scale()
-    noise = NoiseStream(plan, parameters, randomness, noise_memory)
+    noise = NoiseStream(plan, parameters, randomness, noise_memory, shards.spans if shards else None)
     usual_records = min(-(-plan.sampling.batch_size // ranks.count), part_units or sys.maxsize)
     recorder = Recorder(model, clipper, plan, randomness, ranks.rank, int(usual_records))
     recorder.progress = progress = Progress(plan, randomness.attempt, is_seeded=randomness.is_seeded)

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.gradients.masks import Hook, kept_by_hooks, padding_rows, through_hooks, users_hooks
+from noiseplan.gradients.operations import is_shard
+from noiseplan.training.sharding import shards
 
 
 class Masks:
@@ -20,7 +22,7 @@ class Masks:
         """Tries the hooks on made-up gradients. Masked entries can then be left out of the clipping too."""
         self.kept = {}
         for parameter in parameters:
-            if (hooks := users_hooks(parameter)) and hooks not in self._not_masks:
+            if not is_shard(parameter) and (hooks := users_hooks(parameter)) and hooks not in self._not_masks:
                 if (kept := kept_by_hooks(parameter)) is not None and not kept.all():
                     self.kept[parameter] = kept
                 else:  # Not tried again: a hook that logs would log the trials.
@@ -28,12 +30,17 @@ class Masks:
 
     def set_gradient(self, parameter: Tensor, release: Tensor) -> None:
         """The gradient is `release` itself where that is laid out like the parameter, to save a copy."""
-        gradient = release.view(parameter.shape).detach()
-        if _layout(gradient) != _layout(parameter):
-            gradient = torch.empty_like(parameter).copy_(gradient)
+        own = shards.local(parameter)
+        gradient = release.view(own.shape).detach()
+        if _layout(gradient) != _layout(own):
+            gradient = torch.empty_like(own).copy_(gradient)
         if parameter in self._padding:
-            gradient[self._padding[parameter]] = 0
-        if parameter in self.kept:
+            row = self._padding[parameter] - (shards.first_row(parameter) if is_shard(parameter) else 0)
+            if 0 <= row < len(gradient):
+                gradient[row] = 0
+        if is_shard(parameter):  # FSDP runs no gradient hook of a sharded parameter.
+            parameter.grad = shards.like(parameter, gradient)
+        elif parameter in self.kept:
             parameter.grad = gradient.masked_fill_(~self.kept[parameter], 0)
         else:
             parameter.grad = through_hooks(parameter, gradient)

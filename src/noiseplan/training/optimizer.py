@@ -1,5 +1,6 @@
 """Opacus's optimizer, held to a plan."""
 
+import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -28,6 +29,7 @@ from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.ranks import Ranks
 from noiseplan.training.rates import divided_rate, scaled_rates
 from noiseplan.training.recorder import Recorder
+from noiseplan.training.sharding.shards import local
 from noiseplan.training.signal import SignalWatch
 from noiseplan.training.state.checkpoint import KEY
 from noiseplan.training.state.saving import RunState
@@ -153,6 +155,7 @@ class PlanOptimizer(DPOptimizer):
         self._recorder.pause()
         check_unspent(self._plan, self.steps_taken)
         ticket = self._cursor.check_due(self._recorder.ticket)
+        self._recorder.join()
         self._check_parameters()
         self._check_rates()
         self._check_worthwhile(ticket)
@@ -186,21 +189,21 @@ class PlanOptimizer(DPOptimizer):
         drawing = self._noise.drawing(clipped_sum.device)
         state = ticket.step, self._failed_steps, self._run.resumed_from, *drawing
         self.progress.reach(ticket.step + 1)
-        total = self._ranks.total(clipped_sum, state)
+        release, moments = clipped_sum.tensor_split([sum(self._clipper.own_sizes)])
+        self._ranks.add_up(moments if self._clipper.shards else clipped_sum, state)
         multiplier = self.noise_multiplier
         # The step is counted before its noise is drawn or anyone can see it, whatever fails afterwards.
         self._failed_steps += 1  # Until it ends. A rank that alone misses an update must not go on.
         self._cursor.advance(ticket)
         self._sums_before.clear()
         self._recorder.is_finished = self.steps_taken == self._plan.steps
-        release, moments = total.tensor_split([sum(self._clipper.sizes)])
         shaper, deviation = self._clipper.shaper, multiplier / self.expected_batch_size
         self._noise.add(ticket.step, release, self.max_grad_norm * deviation)
         if len(moments):
             moments.add_(self._noise.independent(ticket.step, moments), alpha=self.max_grad_norm * deviation)
         self._look = self._signal.add(ticket.step, release, self.expected_batch_size)
         if shaper:
-            shaper.restore(release[None].split(self._clipper.sizes, 1), ticket.step, self._plan.bands > 1)
+            shaper.restore(release[None].split(self._clipper.own_sizes, 1), ticket.step, self._plan.bands > 1)
         if voting := self._clipper.voting(ticket.step):
             # This step's moments are of inputs that were not yet rescaled, so they go unused.
             voting.learn(moments[-VOTES:] / self.max_grad_norm, deviation)
@@ -209,7 +212,9 @@ class PlanOptimizer(DPOptimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None  # a frozen one may hold an old, unclipped gradient
-        for parameter, part in zip(self._clipper.parameters, release.split(self._clipper.sizes), strict=True):
+        for parameter, part in zip(
+            self._clipper.parameters, release.split(self._clipper.own_sizes), strict=True
+        ):
             self._clipper.masks.set_gradient(parameter, part)
         self._failed_steps -= 1
 
@@ -232,9 +237,15 @@ class PlanOptimizer(DPOptimizer):
     @torch.no_grad()
     def _review(self) -> None:
         """Reads the weights' norm and any look at the signal together, so that the host waits once."""
-        norm = torch.nn.utils.get_total_norm(self._clipper.parameters)[None].to(self._noise.dtype)
-        norm_found, *look = torch.cat([norm] if self._look is None else [norm, self._look]).tolist()
-        soundness.check_still_finite(norm_found, self.steps_taken, self._plan.steps)
+        square = (
+            torch.nn.utils.get_total_norm(map(local, self._clipper.parameters)).to(self._noise.dtype) ** 2
+        )
+        values, shards = (
+            torch.cat([square[None], *([] if self._look is None else [self._look])]),
+            self._clipper.shards,
+        )
+        found, *look = (shards.total(values) if shards else values).tolist()
+        soundness.check_still_finite(math.isfinite(found), self.steps_taken, self._plan.steps)
         if look:
             self._signal.judge(self.steps_taken, sum(self._clipper.sizes), *look)
 

@@ -2,6 +2,7 @@
 
 All ranks hold one key. Each takes its share of the same batch and adds the same noise to the same total, so
 neither the batches nor the noise depend on the number of ranks, and any rank's checkpoint is complete.
+Under `fully_shard`, each does that for its own part of the entries: see `sharding/`.
 """
 
 from collections.abc import Callable
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 from opacus.distributed import DifferentiallyPrivateDistributedDataParallel
 from torch import Tensor, nn
+from torch._dynamo import OptimizedModule
 from torch.nn.parallel import DistributedDataParallel
 
 from noiseplan.errors import NoiseplanError
@@ -19,6 +21,7 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import Indices, Sampling
 from noiseplan.training.lightning.strategies import is_under_a_trainer
 from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.sharding.shards import units_of
 from noiseplan.training.state.signature import Signature
 
 
@@ -68,21 +71,21 @@ class Ranks:
             return batch[batch % self.count == self.rank]
         return batch[self.rank :: self.count]
 
-    def total(self, clipped_sum: Tensor, state: tuple[int, ...]) -> Tensor:
-        """The sum over ranks, which must all be in the same `state`."""
+    def add_up(self, clipped_sum: Tensor, state: tuple[int, ...]) -> None:
+        """In place, over the ranks, which must all be in the same `state`."""
         if self.count == 1:
-            return clipped_sum
+            return
         own = torch.tensor(state, device=clipped_sum.device)
         states = [torch.empty_like(own) for _ in range(self.count)]
         dist.all_gather(states, own, group=self.group)
-        if not all(torch.equal(own, other) for other in states):
+        if (torch.stack(states) != own).any():
             raise NoiseplanError(
-                "The ranks are at different steps, or resumed different runs, or only some use a GPU or "
-                "missed an update. Load the same checkpoint on every rank, and give each the same kind of "
-                "device."
+                "The ranks are at different steps, or resumed different runs, or only some use a GPU, have "
+                "room there for the noise history, or missed an update. Load the same checkpoint on every "
+                "rank, and give each the same kind of device."
             )
-        dist.all_reduce(clipped_sum, group=self.group)
-        return clipped_sum
+        if len(clipped_sum):
+            dist.all_reduce(clipped_sum, group=self.group)
 
 
 class Rehearsed(nn.Module):
@@ -97,6 +100,13 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
     """Takes off a distributed wrapper: it has synchronised the weights, but would average raw gradients."""
     if isinstance(model, Rehearsed):
         return model.module, Ranks()
+    if isinstance(model, OptimizedModule) and not units_of(model):
+        inner, ranks = unwrap(model._orig_mod)
+        return model if inner is model._orig_mod else OptimizedModule(inner, model.dynamo_ctx), ranks
+    if units := units_of(model):
+        for unit in units:  # A forward pass may have left whole weights in the model.
+            unit.reshard()
+        return model, Ranks(None, dist.get_rank(), dist.get_world_size())
     if isinstance(model, nn.DataParallel):
         raise NoiseplanError("DataParallel hides per-record gradients. Use DistributedDataParallel.")
     if isinstance(model, DistributedDataParallel | DifferentiallyPrivateDistributedDataParallel):

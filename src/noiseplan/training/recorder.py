@@ -44,6 +44,7 @@ from noiseplan.training.loop.safe import Call
 from noiseplan.training.loop.splitting import Splitter
 from noiseplan.training.noise.draws import GENERATORS
 from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.sharding.gathering import Gatherer
 from noiseplan.training.spectral import DerivedWeights
 
 PENALTY = (
@@ -76,6 +77,7 @@ class Recorder:
     ticket: Ticket | None = None
     """The loader's latest batch, until a step uses it."""
     follower: Follower | None = None
+    gatherer: Gatherer | None = None
     progress: Progress | None = None
     """For the statement beside a saved model."""
 
@@ -92,6 +94,7 @@ class Recorder:
         self.model, self._plan, self._randomness, self.rank = model, plan, randomness, rank
         self._isolator = Isolator(model, clipper.parameters, self._collect)
         self._condensed, self._compiler = clipper.condensed, Compiler(self._isolator.warn_once)
+        self.gatherer = clipper.shards and Gatherer(model, clipper.shards.group)
         self.marks, self.stand_in = Marks(), StandIn()
         self._numbers = Numbers(plan.sampling.size_is_secret or plan.privacy_unit == "user")
         self._derived = DerivedWeights(model)
@@ -145,6 +148,8 @@ class Recorder:
             self._problem = self._problem or FOREIGN.problem
         if not ticket:
             return
+        if self.gatherer:
+            self.gatherer.reshard()
         if ticket.step != self._step:
             self._step = ticket.step
             self._isolator.writers.clear()
@@ -165,6 +170,12 @@ class Recorder:
             GENERATORS.give_back(self)
             if ticket is None or self._passes:
                 watch.stop(self)
+
+    def join(self) -> None:
+        """Under `fully_shard`, waits until every rank has finished its passes over the latest batch."""
+        if self.gatherer and (ticket := self.ticket):
+            with watch.lifted():
+                self.gatherer.finish((ticket.step, ticket.part, int(ticket.is_last)))
 
     def clear(self) -> None:
         self._uses, self._problem = [], None
@@ -194,16 +205,26 @@ class Recorder:
             return self.apart(entry, args, kwargs, id(module), module is not self.model)
         if torch.compiler.is_compiling():
             return module._call_impl(*args, **kwargs)
-        if self.enabled and self.follower:  # in a pass
-            return self._compiler.call(module, args, kwargs, entry.backend)
+        if self.enabled and self.follower and (run := _running_pass()):
+            call = partial(self._compiler.call, run, module, entry.backend)
+            return (
+                self.gatherer.call(run, module, call, args, kwargs) if self.gatherer else call(args, kwargs)
+            )
+        if self.gatherer and torch.is_grad_enabled():
+            with torch.no_grad():  # FSDP's own backward pass would put raw gradients in the parameters.
+                return self.call(entry, args, kwargs)
         is_late = module is self.model and self.follower is None
         if not (is_late and any(map(self.marks.is_of_a_batch, tensors_in((args, kwargs))))):
             return (entry.compiled or module._call_impl)(*args, **kwargs)
+        if self.gatherer:
+            self.gatherer.reshard()
         state = State(module)  # The loop is scoring its batch after the step.
         check = state.guard()
         try:
             return module._call_impl(*args, **kwargs)
         finally:
+            if self.gatherer:
+                self.gatherer.reshard()
             state.restore()
             check()
 
@@ -277,6 +298,7 @@ class Recorder:
             else:
                 self._scale = steady
                 result = roots()
+            self._serve_other_ranks()
         finally:
             self._unarmed, self._scale = FOREIGN.problem, 0.0
         return mark_gradients(self.follower, call, result, roots if isinstance(roots, Mixed) else None)
@@ -284,9 +306,7 @@ class Recorder:
     @property
     def _is_recording(self) -> bool:
         """A checkpointed block that runs again is in a pass, though no call of ours is under way."""
-        if not self.enabled or self.follower is None or self._is_inside:
-            return False
-        return not any(isinstance(mode, Pass) for mode in _get_current_function_mode_stack())
+        return self.enabled and self.follower is not None and not self._is_inside and not _running_pass()
 
     @contextmanager
     def _inside(self) -> Iterator[None]:
@@ -297,10 +317,15 @@ class Recorder:
             self._is_inside = True
             try:
                 yield
+                self._serve_other_ranks()
             finally:
                 self._is_inside = False
                 if not self._is_open:
                     GENERATORS.give_back(self)
+
+    def _serve_other_ranks(self) -> None:
+        if self.gatherer:
+            self.gatherer.pause()
 
     def _mark(self, follower: Follower, batch: Any, layout: Layout) -> None:
         fields = list(marked(batch, layout))
@@ -394,6 +419,10 @@ class Recorder:
         """GradScaler insists on a gradient to inspect. This one tells it nothing about the records."""
         if (last := self._isolator.parameters[-1]).grad is None:
             last.grad = torch.zeros_like(last)
+
+
+def _running_pass() -> Pass | None:
+    return next((x for x in reversed(_get_current_function_mode_stack()) if isinstance(x, Pass)), None)
 
 
 def _detached(inputs: Tensor | None) -> Tensor | None:

@@ -12,6 +12,7 @@ from noiseplan.gradients.geometry.whitener import Whitener
 from noiseplan.gradients.input_scale import InputScale
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.noise.stream import working_dtype
+from noiseplan.training.sharding.shards import local
 from noiseplan.training.state.saved_run import damaged
 
 
@@ -19,7 +20,9 @@ def shaper_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> Shaper
     if plan.geometry is None:
         return None
     if Shaper.fits(plan.geometry, blocks := blocks_of(model, parameters)):
-        return Shaper(plan.geometry, blocks, parameters[0].new_zeros(0, dtype=working_dtype(parameters)))
+        return Shaper(
+            plan.geometry, blocks, local(parameters[0]).new_zeros(0, dtype=working_dtype(parameters))
+        )
     warnings.warn(
         "The plan's geometry was designed for other layers than this model trains, so the run goes without "
         "it. The certificate holds. To get the gain, design a plan for this model.",

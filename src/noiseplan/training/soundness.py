@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from noiseplan.errors import DivergenceError, NoiseplanError
+from noiseplan.gradients.operations import is_shard
 from noiseplan.training.rates import scaled_rates
+from noiseplan.training.sharding.shards import local
 
 
 def are_finite(weights: Iterable[Tensor]) -> bool:
@@ -25,18 +27,19 @@ def are_finite(weights: Iterable[Tensor]) -> bool:
 def check_starting_weights(model: nn.Module, trained: Iterable[Tensor]) -> None:
     own = set(trained)
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        is_trained, tensor = tensor in own, local(tensor) if is_shard(tensor) else tensor
         # A frozen tensor may be a mask, with infinite entries.
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
         is_readable = is_plain and tensor.is_floating_point() and tensor.itemsize > 1 and not tensor.is_meta
-        if not are_finite([tensor]) if tensor in own else is_readable and tensor.isnan().any():
+        if not are_finite([tensor]) if is_trained else is_readable and tensor.isnan().any():
             raise DivergenceError(
                 f"{name} is NaN or infinite, or large enough to overflow, so training would spend the budget "
                 "and learn nothing. Initialise or load the model's weights first."
             )
 
 
-def check_still_finite(norm: float, step: int, planned: int) -> None:
-    if not math.isfinite(norm):
+def check_still_finite(is_finite: bool, step: int, planned: int) -> None:
+    if not is_finite:
         raise DivergenceError(
             f"The weights overflowed, or are no longer finite, after step {step:,} of {planned:,}. The run "
             "stops, so as to spend no more. Lower the learning rate."
@@ -103,6 +106,8 @@ def _innermost(optimizer: Any) -> Iterator[Optimizer]:
 
 
 def _stand_in(parameter: Tensor, noise: float) -> Tensor:
-    small = parameter.detach()[(slice(2),) * parameter.ndim].clone().requires_grad_()
+    own = local(parameter)
+    small = own[(slice(2),) * own.ndim].clone() if own.numel() else own.new_ones([2] * own.ndim)
+    small.requires_grad_()
     small.grad = torch.full_like(small, min(noise, torch.finfo(small.dtype).max))
     return small

@@ -1,8 +1,8 @@
 """Runs a compiled module inside a pass, in two stages.
 
-First torch.compile captures the module's operations on one record, as one graph, and guards the Python values
-that they depend on. That graph is never run on the record. `graphs.py` maps it over the whole group, and hands
-the result to the user's backend. Whatever cannot be captured runs uncompiled, and its parts are tried in turn.
+First torch.compile captures the module's work on one record, as one graph, and guards the Python values
+that it depends on. That graph is never run on the record. `graphs.py` maps it over the whole group, for the
+user's backend. What cannot be captured runs uncompiled, and its parts are tried in turn.
 """
 
 import logging
@@ -22,6 +22,7 @@ from torch.utils.checkpoint import _StopRecomputationError
 from noiseplan.gradients.isolation.eager import Backend, requested_backend
 from noiseplan.gradients.isolation.graphs import MappedGraph
 from noiseplan.gradients.isolation.passes import Pass
+from noiseplan.gradients.operations import is_shard
 from noiseplan.gradients.trees import tensors_in
 
 _current = threading.local()
@@ -43,17 +44,17 @@ class Compiler:
         """By the module's class and the backend, so that a model's like blocks share their code."""
         self._refused: set[int] = set()
 
-    def call(self, module: nn.Module, args: Any, kwargs: Any, own: Backend | None) -> Any:
+    def call(self, run: Pass, module: nn.Module, own: Backend | None, args: Any, kwargs: Any) -> Any:
         """`own` is the backend of `module.compile()`."""
-        run = next(reversed(_get_current_function_mode_stack()), None)
-        if not (isinstance(run, Pass) and run.is_mapped and torch.is_grad_enabled()):
+        if not (run.is_mapped and torch.is_grad_enabled() and _get_current_function_mode_stack()[-1] is run):
             return module._call_impl(*args, **kwargs)
         # The pass remembers, because a checkpointed block must take the same way when it runs again.
         if module not in run.backends and (backend := own or requested_backend()):
             for part in module.modules():
                 is_tried = id(part) not in self._refused and (part is module or part._modules)
                 run.backends[part] = backend if is_tried else None
-        if backend := run.backends.get(module):
+        # A part that is still sharded must be gathered by a call of its own, which a graph would skip.
+        if (backend := run.backends.get(module)) and not any(map(is_shard, module.parameters())):
             try:
                 return self._captured(run, module, backend, args, kwargs)
             except (torch.OutOfMemoryError, _StopRecomputationError):

@@ -1,4 +1,4 @@
-"""Holds torch.compile back where its code would hide operations that must be seen, and tells who asked for it.
+"""Holds torch.compile back where it would hide operations that must be seen, and tells who asked for it.
 
 torch's own switch, `set_stance`, acts on the whole process. So the helper that reads it is wrapped, and
 answers differently only in a thread that is under a `Seeing` mode.

@@ -19,7 +19,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.passes import Disagreement, Pass
 from noiseplan.gradients.isolation.state import Change, State, is_equal, kept
 from noiseplan.gradients.isolation.taps import Records, Use
-from noiseplan.gradients.operations import is_library, unwatched
+from noiseplan.gradients.operations import is_library, is_shard, unwatched
 from noiseplan.gradients.trees import with_tensors
 
 FEW = 6
@@ -122,7 +122,9 @@ class Isolator:
     def holding(self, stand_ins: dict[int, Tensor]) -> Iterator[None]:
         """Puts other tensors in the parameters' places, so that a kernel that no mode sees gets them too."""
         held = [
-            (holder, name, x) for holder, name, x in self._slots if holder.get(name) is x and self.trains(x)
+            (holder, name, x)
+            for holder, name, x in self._slots
+            if holder.get(name) is x and self.trains(x) and not is_shard(x)
         ]
         try:
             for holder, name, parameter in held:

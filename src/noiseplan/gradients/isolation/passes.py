@@ -32,6 +32,7 @@ from noiseplan.gradients.losses import own_mean, with_dropped_weight
 if TYPE_CHECKING:
     from noiseplan.gradients.isolation.isolator import Isolator
 
+Surrounding = Callable[[], AbstractContextManager[None]]
 REPLACED = (
     "A checkpointed block reads a tensor of the batch that was set after its forward pass. Give the tensor "
     "to the model as an argument."
@@ -76,6 +77,9 @@ class Pass(Seeing):
         self.results: list[weakref.ref[Tensor]] | None = []
         """What the function has computed under the map. None if a checkpointed block will need it again."""
         self.used: set[int] = set()
+        self._lent: set[int] = set()
+        """The memory of the whole weights that stand for shards."""
+        self._surroundings: list[Surrounding] = []
         self._left: list[Change] = []
         """What the function set on the model, for the blocks that will run again."""
 
@@ -102,7 +106,7 @@ class Pass(Seeing):
 
     def _resuming(self) -> Callable[[], AbstractContextManager[None]]:
         self.results = None
-        return self._resumed
+        return partial(self._resumed, list(self._surroundings))
 
     def finish(self) -> list[Change]:
         """Takes out of the model whatever the function left there."""
@@ -112,9 +116,11 @@ class Pass(Seeing):
         return changes
 
     @contextmanager
-    def _resumed(self) -> Iterator[None]:
+    def _resumed(self, surroundings: list[Surrounding]) -> Iterator[None]:
         """A block that runs again must find its own records' attributes on the model, not the batch's."""
-        with self.entered():
+        with self.entered(), ExitStack() as stack:
+            for surrounding in surroundings:
+                stack.enter_context(self.surrounded(surrounding))
             try:
                 for change in self._left:
                     change.redo()
@@ -124,6 +130,38 @@ class Pass(Seeing):
             finally:
                 for change in self._left:
                     change.undo()
+
+    @contextmanager
+    def surrounded(self, surrounding: Surrounding) -> Iterator[None]:
+        """Enters it now, and again for any block that is checkpointed meanwhile."""
+        with surrounding():
+            self._surroundings.append(surrounding)
+            try:
+                yield
+            finally:
+                self._surroundings.pop()
+
+    @contextmanager
+    def lending(self, wholes: dict[Tensor, Tensor]) -> Iterator[dict[Tensor, Tensor]]:
+        """Takes the whole values of some sharded parameters, and gives what to put in their places."""
+        isolator, memories = self.isolator, set(map(operations.memory_of, wholes.values()))
+        trained = {
+            x: isolator.positions[id(x)] for x in wholes if isolator.trains(x) and torch.is_grad_enabled()
+        }
+        before = {i: (isolator.values[i], self._stand_ins.pop(i, None)) for i in trained.values()}
+        self._lent |= memories
+        try:
+            for parameter, position in trained.items():
+                isolator.values[position] = wholes[parameter]
+            self._make_stand_ins(list(trained.values()))
+            yield wholes | {parameter: self._stand_ins[position] for parameter, position in trained.items()}
+        finally:
+            self._lent -= memories
+            for position, (value, stand_in) in before.items():  # A tied parameter may be lent twice over.
+                isolator.values[position] = value
+                self.positions.pop(id(self._stand_ins.pop(position, None)), None)
+                if stand_in is not None:
+                    self._stand_ins[position] = stand_in
 
     def outside(self) -> AbstractContextManager[None]:
         """For work on whole tensors, which have the group's records as their first dimension."""
@@ -262,6 +300,8 @@ class Pass(Seeing):
         if kwargs.get("max_norm") is not None:
             raise kept("the rows of an embedding with max_norm")
         for target in targets:
+            if operations.memory_of(target) in self._lent:
+                raise kept("a sharded parameter")
             if held := self._state.tensors.get(operations.memory_of(target)):
                 title, tensor = held
                 if (
@@ -303,13 +343,13 @@ class Pass(Seeing):
     def _originals(self, tensors: list[Tensor]) -> dict[int, Tensor]:
         """Where no gradient flows, all records can share the parameter itself."""
         positions = ((id(x), self.positions.get(id(x))) for x in tensors)
-        return {
-            key: self.isolator.parameters[position] for key, position in positions if position is not None
-        }
+        shared = self.isolator.values if self._lent else self.isolator.parameters
+        return {key: shared[position] for key, position in positions if position is not None}
 
     def _new_stand_ins(self, tensors: list[Tensor]) -> dict[int, Tensor]:
         """For those that are trained parameters, by their ids."""
-        positions = {id(x): self.isolator.positions[id(x)] for x in filter(self.isolator.trains, tensors)}
+        trained = (x for x in tensors if self.isolator.trains(x) and not operations.is_shard(x))
+        positions = {id(x): self.isolator.positions[id(x)] for x in trained}
         self._make_stand_ins(list(positions.values()))
         return {key: self._stand_ins[position] for key, position in positions.items()}
 

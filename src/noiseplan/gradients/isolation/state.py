@@ -139,7 +139,7 @@ class State:
             self._arrays.append((path, value, value.copy()))
         if not depth or isinstance(value, (*_PLAIN, Tensor, nn.Module, Optimizer)) or callable(value):
             return
-        if type(value).__module__.startswith("noiseplan."):  # A model may hold its own run.
+        if type(value).__module__.startswith(("noiseplan.", "torch.distributed.")):  # its own run, or FSDP's
             return
         holder = (
             value if isinstance(value, dict | list | set | deque | tuple) else getattr(value, "__dict__", ())

@@ -202,14 +202,18 @@ class PlanStrategy(Strategy):
             if self._rounds_done < last:
                 self._roster.wait_for(grid, self._min_clients, self._timeout)
             for number in range(self._rounds_done + 1, last + 1):
-                soundness.check_still_finite(self._server.parameters.values(), number - 1, self._plan.steps)
+                soundness.check_still_finite(
+                    soundness.are_finite(self._server.parameters.values()), number - 1, self._plan.steps
+                )
                 log(INFO, "[ROUND %s/%s]", number, self._plan.steps)
                 messages = self.configure_train(number, None, train_config or ConfigRecord(), grid)
                 replies = exchange(grid, messages, self._timeout, self._plan.sampling.batch_size)
                 # Flower draws from `random` at each retry, so a known seed would show who was slow.
                 random.seed(self._noise.randomness.stream("server", number).bytes(32))
                 publish(self.aggregate_train(number, replies)[0])
-        soundness.check_still_finite(self._server.parameters.values(), self._rounds_done, self._plan.steps)
+        soundness.check_still_finite(
+            soundness.are_finite(self._server.parameters.values()), self._rounds_done, self._plan.steps
+        )
         return result
 
     def configure_train(

@@ -36,6 +36,10 @@ _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "random"}
 _ALIASING = {"grad", "grad_fn", "_base", "retain_grad", "record_stream", "share_memory"}
 BRANCH = "Choose for each record with torch.where, or branch after backward()."
 CROSSED = "Give outputs and targets one shape, as with squeeze(1), and compare each record only with itself."
+SHARDED = (
+    "The loss reads a sharded parameter outside the model. Compute that term in the forward of the "
+    "parameter's own module, or use the optimizer's weight_decay."
+)
 
 
 class Follower:
@@ -151,6 +155,8 @@ class Follower:
         return found[0] if found and len(found) == 1 else None
 
     def _outputs_by_record(self, call: Call, unpadded: bool = False) -> list[Pieces] | None:
+        if any(map(operations.is_shard, (*call.args, *call.operands))):
+            raise NoiseplanError(SHARDED)
         marked = [pair for pair in call.marked if id(pair[0]) not in self.isolator.positions]
         marked, is_in_place = list({id(x): (x, mark) for x, mark in marked}.values()), bool(call.targets)
         if not all(isinstance(x, Tensor) for x, _ in marked):

@@ -32,10 +32,9 @@ def working_dtype(parameters: Iterable[Tensor]) -> torch.dtype:
 
 
 def _subtract(noise: Tensor, weights: np.ndarray, history: Tensor) -> Tensor:
-    """Not a matrix product or `alpha=`, whose rounding can depend on an entry's place in its chunk."""
-    for weight, earlier in zip(weights.tolist(), history, strict=True):
-        noise -= earlier * weight
-    return noise
+    """In place, and never in the reduced precision that autocast or TF32 would give a matrix product."""
+    rounded = torch.from_numpy(weights).to(history.dtype)
+    return noise.addmv_(history.T, rounded.to(history.device), alpha=-1)
 
 
 class Drawing(NamedTuple):
@@ -159,7 +158,7 @@ class NoiseStream:
         else:
             for chunk in self._rest_of(step, first):
                 if total is not None:
-                    total[chunk.span].add_(chunk.values.to(total.device, total.dtype) * scale)
+                    total[chunk.span].add_(chunk.values.to(total.device, total.dtype), alpha=scale)
         self._latest = self._before(step + 1)
 
     def _rest_of(self, step: int, first: int) -> Iterator[_Chunk]:

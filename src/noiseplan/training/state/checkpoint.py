@@ -17,13 +17,15 @@ from noiseplan.training.state.signature import Signature
 
 KEY = "noiseplan"
 VERSION = 3
-_ADDED_IN_3 = {"checksum", "attempts", "run", "saver", "lr_scale", "is_seeded", "earlier_runs"}
+_ADDED_IN_3 = {"checksum", "shard", "attempts", "run", "saver", "lr_scale", "is_seeded", "earlier_runs"}
 
 
 class Checkpoint(SavedRun):
     steps_taken: NonNegativeInt
     sizes: list[int]
     """Of the trained parameters, in the optimizer's order, which is the order of the history's columns."""
+    shard: list[int] | None = None
+    """Under `fully_shard`: which part of the parameters this state is for, and of how many."""
     geometry: list[dict[str, Tensor | float | None]] = Field(default_factory=list)
     """What each shaped layer has learned. It comes from releases alone."""
     input_size: float | None = Field(default=None, gt=0, allow_inf_nan=False)

@@ -40,6 +40,10 @@ class RunState:
     resumed_from: int = 0
     """Equal on ranks that loaded the same checkpoint."""
 
+    @property
+    def _shard(self) -> list[int] | None:
+        return self.clipper.shards.place if self.clipper.shards else None
+
     def save(self) -> dict[str, Any]:
         progress, sampler, scale = self.progress, self.cursor.sampler, self.clipper.input_scale
         progress.start_marking()
@@ -64,6 +68,7 @@ class RunState:
             plan=progress.plan.fingerprint,
             steps_taken=self.cursor.step,
             sizes=self.clipper.sizes,
+            shard=self._shard,
             geometry=saved_whiteners(self.clipper.shaper),
             input_size=scale.size if scale else None,
             lr_scale=self.factor.fixed,
@@ -87,6 +92,11 @@ class RunState:
                 "The checkpoint was made with another dataset length or other trained parameters. Resume "
                 "with the same records, in the same order, and the same model."
             )
+        if saved.shard != self._shard:
+            raise NoiseplanError(
+                f"The checkpoint is of {_named(saved.shard)}, and this process holds {_named(self._shard)}. "
+                "Under fully_shard, each rank saves and loads its own state_dict(), on as many ranks."
+            )
         if self.cursor.step not in (0, saved.steps_taken):
             raise NoiseplanError(
                 f"This optimizer is at step {self.cursor.step}, and moving it to step {saved.steps_taken} "
@@ -104,7 +114,8 @@ class RunState:
         self.progress.is_seeded |= saved.is_seeded
         if is_unfinished:
             self.noise.restore(history, saved.steps_taken)
-            self.resumed_from = zlib.crc32(history[:1].cpu().numpy().tobytes() + sampler.assignment.tobytes())
+            origin = str(saved.saver).encode() if saved.shard else history[:1].cpu().numpy().tobytes()
+            self.resumed_from = zlib.crc32(origin + sampler.assignment.tobytes())
         self.cursor.restore(sampler, saved.steps_taken)
         if self.clipper.shaper:
             self.clipper.shaper.whiteners = whiteners
@@ -136,6 +147,10 @@ class RunState:
             )
         assignment = saved.assignment.cpu().numpy()
         return Sampler(self.progress.plan, saved.records, self.noise.randomness, assignment), history
+
+
+def _named(shard: list[int] | None) -> str:
+    return f"shard {shard[0] + 1} of {shard[-1]}" if shard else "the whole model"
 
 
 def _earlier_runs(plan: Plan) -> int:
