@@ -37,6 +37,13 @@ class Progress:
     def is_finished(self) -> bool:
         return self.attempts[self.attempt].end == self.plan.steps
 
+    def rename(self, attempt: str) -> None:
+        """Makes this attempt, which has released nothing yet, one with another rank's."""
+        if attempt != self.attempt:
+            self.attempts[attempt] = self.attempts.pop(self.attempt)
+            self.run = attempt if self.run == self.attempt else self.run
+            self.attempt, self._marked = attempt, None
+
     def travel_with(self, folder: str | Path) -> None:
         """Keeps a copy of the mark beside the checkpoints, for a resume on another machine."""
         if (own := Path(folder, TRAVELLING_MARKS).absolute()) not in self._folders:

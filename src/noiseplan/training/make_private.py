@@ -22,12 +22,13 @@ from noiseplan.training.batches.reading import Reader
 from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.batches.units import Units, unit_of, units_within
 from noiseplan.training.clipping import Clipper, Clipping
+from noiseplan.training.lightning.joining import Joiner
 from noiseplan.training.masks import Masks
 from noiseplan.training.module import PlanModule
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.optimizer import PlanOptimizer
-from noiseplan.training.ranks import unwrap
+from noiseplan.training.ranks import Ranks, unwrap
 from noiseplan.training.rates import RateFactor, ScaleLr, is_advised, rate_factor
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.several import Optimizers
@@ -69,7 +70,8 @@ def make_private(
 
     Args:
         plan: From `design` or `Plan.load`.
-        model: Trained in place. For several processes, wrap it in DistributedDataParallel first.
+        model: Trained in place. For several processes, wrap it in DistributedDataParallel first,
+            unless Lightning runs them.
         optimizer: A torch optimizer over all the model's trainable parameters, or a list of several that
             share them out. One optimizer is returned, which steps them all.
         dataset: The private records, with a length and indices, or `Units` of them. Every process passes all.
@@ -126,8 +128,11 @@ def make_private(
         optimizer = Optimizers(optimizer)
     parameters = trained_parameters(model, optimizer)
     signature = cache(partial(Signature.of, dataset))  # read only for several ranks or a checkpoint
-    randomness = ranks.agree(randomness, plan, records, parameters, signature)
 
+    def agree(ranks: Ranks) -> None:
+        ranks.agree(randomness, plan, records, parameters, signature)
+
+    agree(ranks)
     cursor = Cursor(Sampler(plan, records, randomness))
     clipper = Clipper(plan, clipping, parameters, Masks(model), shaper_for(plan, model, parameters))
     factor = rate_factor(plan, optimizer, scale_lr)
@@ -145,5 +150,7 @@ def make_private(
     return (
         PlanModule(model, plan.loss_reduction, recorder),
         PlanOptimizer(optimizer, recorder, ranks, run),
-        PlanLoader(reader, progress, cursor, recorder, ranks, part_units),
+        PlanLoader(
+            reader, progress, cursor, recorder, ranks, part_units, Joiner(ranks, run, recorder, agree)
+        ),
     )

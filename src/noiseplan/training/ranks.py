@@ -17,17 +17,23 @@ from torch.nn.parallel import DistributedDataParallel
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import Indices, Sampling
+from noiseplan.training.lightning.strategies import is_under_a_trainer
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.state.signature import Signature
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ranks:
     group: Any = None
     rank: int = 0
     count: int = 1
     is_alone: bool = False
-    """Whether the run took itself for the only process."""
+    """Whether the run took itself for the only process. A Lightning fit may yet join it to others."""
+
+    def gather(self, own: object) -> list[Any]:
+        found: list[Any] = [None] * self.count
+        dist.all_gather_object(found, own, group=self.group)
+        return found
 
     def agree(
         self,
@@ -36,13 +42,12 @@ class Ranks:
         records: int,
         parameters: list[Tensor],
         signature: Callable[[], Signature],
-    ) -> Randomness:
-        """The first rank's randomness, once all ranks are seen to start the same run."""
+    ) -> None:
+        """Turns `randomness` into the first rank's, once all ranks are seen to start the same run."""
         if self.count == 1:
-            return randomness
+            return
         run = plan.fingerprint, records, [(p.shape, p.dtype) for p in parameters], randomness.secure
-        offers: list[Any] = [None] * self.count
-        dist.all_gather_object(offers, (run, randomness, signature()), group=self.group)
+        offers = self.gather((run, randomness, signature()))
         if any(other != run for other, *_ in offers):
             raise NoiseplanError(
                 "The ranks differ in their plan, dataset length, parameters or `secure`. Give every rank the "
@@ -54,7 +59,7 @@ class Ranks:
                 "more often than the plan certifies. Build the dataset alike on every rank: give "
                 "random_split a seeded generator, and sort any list of files."
             )
-        return offers[0][1]
+        vars(randomness).update(vars(offers[0][1]))  # In place, for the parts of the run that hold it.
 
     def share(self, batch: Indices, sampling: Sampling) -> Indices:
         if self.is_alone:  # Lightning and Accelerate may start their processes after make_private.
@@ -97,7 +102,8 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
     if isinstance(model, DistributedDataParallel | DifferentiallyPrivateDistributedDataParallel):
         group = getattr(model, "process_group", None)
         return model.module, Ranks(group, dist.get_rank(group), dist.get_world_size(group))
-    _check_alone()
+    if not is_under_a_trainer():
+        _check_alone()
     return model, Ranks(is_alone=True)
 
 
@@ -105,5 +111,6 @@ def _check_alone() -> None:
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         raise NoiseplanError(
             "Each process would spend the whole budget on a run of its own. Wrap the model in "
-            "DistributedDataParallel before make_private. Under Lightning's Trainer, use devices=1."
+            "DistributedDataParallel before make_private. Under Lightning, train with fit, and call "
+            "make_private before the Trainer first runs, or in setup()."
         )

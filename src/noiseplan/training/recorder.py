@@ -83,7 +83,7 @@ class Recorder:
         usual_records: int,
     ) -> None:
         self.enabled, self.is_copy = True, False
-        self.model, self._plan, self._randomness, self._rank = model, plan, randomness, rank
+        self.model, self._plan, self._randomness, self.rank = model, plan, randomness, rank
         self._isolator = Isolator(model, parameters, self._collect)
         self.marks, self.stand_in = Marks(), StandIn()
         self._numbers = Numbers(plan.sampling.size_is_secret or plan.privacy_unit == "user")
@@ -128,7 +128,7 @@ class Recorder:
 
     def seed(self, purpose: str, ticket: Ticket) -> int:
         """Fresh for each physical batch and rank."""
-        return self._randomness.seed(f"{purpose}, part {ticket.part}, rank {self._rank}", ticket.step)
+        return self._randomness.seed(f"{purpose}, part {ticket.part}, rank {self.rank}", ticket.step)
 
     def expect(self, ticket: Ticket | None, batch: Any = None, layout: Layout = None) -> None:
         """Takes up a batch, or with None lets go of the latest."""

@@ -16,7 +16,9 @@ from noiseplan.training.batches.reading import Reader, Request
 from noiseplan.training.batches.units import units_within
 from noiseplan.training.lightning.checkpoints import guard_checkpoints, refuse_searches
 from noiseplan.training.lightning.fit import Fit
+from noiseplan.training.lightning.joining import Joiner
 from noiseplan.training.lightning.logs import guard_logs
+from noiseplan.training.lightning.strategies import refuse_spawning
 from noiseplan.training.ranks import Ranks
 from noiseplan.training.recorder import Recorder
 
@@ -56,11 +58,12 @@ class PlanLoader:
         recorder: Recorder,
         ranks: Ranks,
         max_rows: int | None,
+        join: Joiner,
     ) -> None:
         self.dataset, self._reader, self._progress = reader.dataset, reader, progress
         self._plan, self._cursor, self._recorder, self._ranks = progress.plan, cursor, recorder, ranks
         sampling = self._plan.sampling
-        self._cut = Cut.within(max_rows, sampling, ranks.count)
+        self._join, self._max_rows, self._cut = join, max_rows, Cut.within(max_rows, sampling, ranks.count)
         self.epoch_steps: int = getattr(sampling, "records", cursor.sampler.records) // sampling.batch_size
         self.loop_steps: int | None = None
         """For code that loops over the loader once an epoch: each loop then ends at a multiple of this."""
@@ -76,6 +79,10 @@ class PlanLoader:
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        refuse_spawning()
+        return {name: value for name, value in vars(self).items() if name != "_join"}  # It holds the noise.
 
     def epochs(self) -> Iterator[Epoch]:
         """The plan's remaining steps, cut at each multiple of `records // batch_size`.
@@ -98,15 +105,14 @@ class PlanLoader:
 
     def split_above(self, max_rows: int) -> None:
         """Sets max_physical_batch_size."""
-        cut = Cut.within(units_within(max_rows, self.dataset), self._plan.sampling, self._ranks.count)
-        if cut == self._cut:
-            return
-        if self._cursor.part:
+        max_rows = units_within(max_rows, self.dataset)
+        cut = Cut.within(max_rows, self._plan.sampling, self._ranks.count)
+        if cut != self._cut and self._cursor.part:
             raise NoiseplanError(
                 "The physical batches cannot change in the middle of a step. Finish the step first."
             )
-        self._cut = cut
-        self._cursor.restores += 1  # Parts that were cut the old way would overlap the new ones.
+        self._cursor.restores += cut != self._cut  # Parts cut the old way would overlap the new ones.
+        self._max_rows, self._cut = max_rows, cut
 
     @property
     def batch_sampler(self) -> NoReturn:
@@ -135,6 +141,8 @@ class PlanLoader:
     def _guard(self, fit: Fit | None) -> None:
         if fit:
             refuse_searches()
+            if self._join(fit.trainer, (self._max_rows, self.loop_steps)):
+                self._cut = Cut.within(self._max_rows, self._plan.sampling, self._ranks.count)
             guard_checkpoints(fit.trainer, self._progress)
             guard_logs(fit.trainer, self.dataset)
 

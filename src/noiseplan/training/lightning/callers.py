@@ -9,14 +9,14 @@ from typing import Any
 _PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
 
 
-def caller_in(*modules: str) -> FrameType | None:
+def caller_in(*modules: str, through_hooks: bool = False) -> FrameType | None:
     """The nearest frame of one of these modules of Lightning's, unless a hook of the user's is nearer."""
     frame = inspect.currentframe()
     while frame:
         if (name := frame.f_globals.get("__name__") or "").startswith(_PACKAGES):
             if name.endswith(modules):
                 return frame
-            if name.endswith("trainer.call"):
+            if name.endswith("trainer.call") and not through_hooks:
                 return None
         frame = frame.f_back
     return None
@@ -26,6 +26,11 @@ def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Makes the method call `around(method, ...)`, in place of any earlier patch."""
     own = getattr(owner, name)
     setattr(owner, name, _Patch(owner, name, own.method if isinstance(own, _Patch) else own, around))
+
+
+def patcher_of(method: Any) -> Any:
+    """The object whose method is around this one, if any."""
+    return getattr(getattr(method, "around", None), "__self__", None)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.files import make_folder, replacing
 from noiseplan.privacy import statement
 from noiseplan.privacy.progress import Progress
-from noiseplan.training.lightning.callers import caller_in, patch
+from noiseplan.training.lightning.callers import caller_in, patch, patcher_of
 from noiseplan.training.state.checkpoint import KEY
 
 
@@ -41,9 +41,10 @@ def before_loading(progress: Progress) -> None:
 
 
 def guard_checkpoints(trainer: Any, progress: Progress) -> None:
-    if getattr(trainer, "_noiseplan_attempt", None) == progress.attempt:
+    files = patcher_of(trainer.strategy.save_checkpoint)
+    if files and files.progress is progress:  # The ranks must agree on this: log_dir waits for them all.
         return
-    trainer._noiseplan_attempt, files = progress.attempt, _Files(trainer, progress)
+    files = _Files(trainer, progress)
     patch(trainer.strategy, "save_checkpoint", files.save)
     patch(trainer.strategy, "remove_checkpoint", files.remove)
     patch(trainer.fit_loop.epoch_loop.val_loop, "on_run_end", files.compare)
@@ -69,7 +70,7 @@ class _Files:
     def save(
         self, save: Callable[..., None], checkpoint: dict[str, Any], filepath: Any, **options: Any
     ) -> None:
-        path = _local(filepath)
+        path = self._written(filepath)
         is_secret = any("records" in state.get(KEY, {}) for state in checkpoint.get("optimizer_states", []))
         plugin = self.trainer.strategy.checkpoint_io
         if (
@@ -91,17 +92,21 @@ class _Files:
 
     def remove(self, remove: Callable[..., None], filepath: Any) -> None:
         remove(filepath)
-        if path := _local(filepath):
+        if path := self._written(filepath):
             _statement_of(path).unlink(missing_ok=True)
 
     def compare(self, finish: Callable[[], Any]) -> Any:
         result = finish()
         choosers = [saver for saver in self.trainer.checkpoint_callbacks if getattr(saver, "monitor", None)]
-        best = [path for saver in choosers for name in saver.best_k_models if (path := _local(name))]
+        best = [path for saver in choosers for name in saver.best_k_models if (path := self._written(name))]
         spent = self._statement() if best else None  # It runs the accountant.
         for path in best:
             statement.restate(spent, _statement_of(path))
         return result
+
+    def _written(self, path: Any) -> Path | None:
+        """Only the first rank writes checkpoints."""
+        return _local(path) if self.trainer.is_global_zero else None
 
     def _statement(self) -> statement.Statement | None:
         """A later fit may train the weights in some other way."""

@@ -4,7 +4,7 @@
 """
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,8 @@ import torch
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.state import State
-from noiseplan.training.lightning.callers import caller_in, metrics_in
+from noiseplan.training.lightning.callers import caller_in, metrics_in, patch
+from noiseplan.training.lightning.strategies import exchange_check
 from noiseplan.training.loop import watch
 
 if TYPE_CHECKING:
@@ -77,20 +78,32 @@ class Fit:
     def isolate_step(self, recorder: "Recorder") -> None:
         """Makes the next `training_step` give each record's own loss."""
         strategy, task = self.trainer.strategy, self.trainer.lightning_module
-        if task.automatic_optimization:  # Otherwise the step is a hand-written loop.
-            strategy.training_step = partial(_isolated_step, strategy, task, recorder)
+        check = exchange_check(self.trainer)
+        if task.automatic_optimization:
+            strategy.training_step = partial(_isolated_step, strategy, task, recorder, check)
+        elif self.trainer.world_size > 1:  # The step is a hand-written loop.
+            patch(strategy, "pre_backward", partial(_before_backward, recorder, check))
 
     def finish(self) -> None:
         self.trainer.should_stop = True
 
 
-def _isolated_step(strategy: Any, task: Any, recorder: "Recorder", *args: Any, **kwargs: Any) -> Any:
+def _before_backward(recorder: "Recorder", check: Callable[[], None], hook: Any, loss: Any) -> None:
+    if recorder.ticket:  # Otherwise the step is over, and the loss is another optimizer's.
+        check()
+    hook(loss)
+
+
+def _isolated_step(
+    strategy: Any, task: Any, recorder: "Recorder", check: Callable[[], None], *args: Any, **kwargs: Any
+) -> Any:
     """The step runs on the whole batch, for its logs and metrics. Unless that showed each record's own loss,
     it runs again on each record alone, where it logs nothing and leaves nothing."""
     del strategy.training_step
     # A number that a hook took from the batch would still be there the second time.
     may_repeat, state = not recorder.has_escaped, State(task)
     output = strategy.training_step(*args, **kwargs)
+    check()
     loss = output.get("loss") if isinstance(output, Mapping) else output
     if loss is None or not may_repeat or recorder.knows_each_record(loss):
         return output

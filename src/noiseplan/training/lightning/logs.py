@@ -10,7 +10,7 @@ from typing import Any
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.training.batches.overlap import Overlap
-from noiseplan.training.lightning.callers import metrics_in, patch
+from noiseplan.training.lightning.callers import metrics_in, patch, patcher_of
 
 _PUBLIC = re.compile(r"epoch|step|epsilon|hp_metric|learning_rate|lr|lr-.+")
 """The last is LearningRateMonitor's."""
@@ -21,7 +21,7 @@ _REMEDY = "Log on public records in validation_step, or from a later hook under 
 
 def guard_logs(trainer: Any, dataset: Any) -> None:
     loop = trainer.fit_loop.epoch_loop
-    guard = getattr(getattr(loop._results.log, "around", None), "__self__", None)
+    guard = patcher_of(loop._results.log)
     if guard is None or guard.dataset is not dataset:
         guard = _Guard(trainer, dataset)
         for results in (loop._results, loop.val_loop._results):
@@ -81,6 +81,8 @@ class _Guard:
     def log(self, keep: Callable[..., None], hook: str, name: str, *args: Any, **kwargs: Any) -> None:
         if _PUBLIC.fullmatch(name) or self._is_of_validation(hook, name):
             self._kept[self._trainer().training].update(_spellings(name))
+            if self._trainer().training and _PUBLIC.fullmatch(name):
+                kwargs["sync_dist_fn"] = None  # All ranks have the same, and may not communicate in a step.
             keep(hook, name, *args, **kwargs)
         elif _spellings(name) & self._monitored() and name not in self._kept[False]:
             raise NoiseplanError(
