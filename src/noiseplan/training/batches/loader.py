@@ -143,7 +143,6 @@ class PlanLoader:
             refuse_searches()
             if self._join(fit.trainer, (self._max_rows, self.loop_steps)):
                 self._cut = Cut.within(self._max_rows, self._plan.sampling, self._ranks.count)
-            fit.recount_on_resume()
             guard_checkpoints(fit.trainer, self._progress)
             guard_logs(fit.trainer, self.dataset)
 
