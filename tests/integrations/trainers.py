@@ -62,4 +62,5 @@ def trainer_for(plan, folder, *, arguments=(), kind=PlanTrainer, **options):
     usual = {"learning_rate": 0.01, "per_device_train_batch_size": 3, "save_strategy": "no"}
     args = TrainingArguments(str(folder), use_cpu=True, disable_tqdm=True, **usual | dict(arguments))
     options = {"train_dataset": sentences(), "data_collator": padding(), "insecure_seed": 0} | options
-    return kind(plan=plan, model=options.pop("model", None) or language_model(), args=args, **options)
+    model = options.pop("model") if "model" in options else language_model()
+    return kind(plan=plan, model=model, args=args, **options)

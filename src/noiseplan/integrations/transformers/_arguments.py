@@ -10,18 +10,18 @@ from transformers import TrainingArguments
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 
-_SHARDED = "splits the model among processes, where a record's gradient cannot be clipped whole"
+USE_FULLY_SHARD = "Remove it. To shard the model, call torch's fully_shard on its blocks and then on the whole"
+_SHARDED = f"adds up the records' gradients before they can be clipped. {USE_FULLY_SHARD}"
 _REFUSED = {
-    "deepspeed": f"{_SHARDED}. Remove it: torchrun alone works",
-    "fsdp": f"{_SHARDED}. Remove it: torchrun alone works",
-    "parallelism_config": f"{_SHARDED}. Remove it: torchrun alone works",
+    "deepspeed": _SHARDED,
+    "fsdp": _SHARDED,
+    "parallelism_config": _SHARDED,
     "fp16": "sets its loss scale by the private records' overflows. Use bf16=True",
     "auto_find_batch_size": "starts the run again, which spends the budget again. Set "
     "per_device_train_batch_size to what fits",
     "neftune_noise_alpha": "scales its noise by the length of the batch's longest record, so one record "
     "would change the others' gradients. Remove it",
     "debug": "prints the private records' activations with no noise. Debug on public records, with Trainer",
-    "torch_compile": "has no effect, because a private batch runs uncompiled. Remove it",
     "use_liger_kernel": "fuses layers and losses, which hides each record's gradient. Remove it",
     "packing": "joins records into new rows, so one record would change nearly all of them. Remove it",
 }

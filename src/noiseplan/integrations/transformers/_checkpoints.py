@@ -7,14 +7,16 @@ import warnings
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.files import blame, make_folder, read_text, write_text
+from noiseplan.files import blame, make_folder, read_text, replacing, write_text
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.state.saved_run import damaged
 
@@ -23,17 +25,30 @@ FINISHED_NAME = "finished_plan.txt"
 PROGRESS_NAME = "plan_progress.txt"
 """Holds the plan's fingerprint and the latest step whose model was saved or returned. Trainer may keep no
 checkpoint of that step, as when it keeps only the best."""
+_SECRETS = "optimizer*.pt*"
+"""Matches every rank's file, and the scratch file of one that was killed."""
+
+Shard = tuple[int, int] | None
+"""Under `fully_shard`, a rank and the number of ranks."""
 
 
-def make_room_for_secrets(folder: str) -> None:
-    """The optimizer's file is for its owner alone. An earlier run may have used the folder."""
-    for name in (FINISHED_NAME, OPTIMIZER_NAME):
-        Path(folder, name).unlink(missing_ok=True)
-    Path(folder, OPTIMIZER_NAME).touch(mode=0o600)
+def optimizer_name(shard: Shard) -> str:
+    return f"optimizer-{shard[0]}-of-{shard[1]}.pt" if shard else OPTIMIZER_NAME
+
+
+def remove_earlier_state(folder: str) -> None:
+    """Another run may have used the folder, and its files must not pass for some of this one's."""
+    for file in (Path(folder, FINISHED_NAME), *Path(folder).glob(_SECRETS)):
+        file.unlink(missing_ok=True)
+
+
+def save_state(state: dict[str, Any], file: Path, *, secret: bool = False) -> None:
+    make_folder(file.parent)
+    with replacing(file, secret=secret) as stream:
+        torch.save(state, stream)
 
 
 def mark_finished(folder: str, plan: Plan) -> None:
-    Path(folder, OPTIMIZER_NAME).unlink(missing_ok=True)  # of a longer run that used the folder
     write_text(Path(folder, FINISHED_NAME), plan.fingerprint)
 
 
@@ -81,8 +96,13 @@ def check_not_repeated(folder: str | None, step: int, output_dir: str, plan: Pla
             )
 
 
-def resumable(wanted: str | os.PathLike[str] | bool, output_dir: str, plan: Plan) -> tuple[str, int]:
-    """The checkpoint's folder and step. Trainer itself would go on without the optimizer's state."""
+def resumable(
+    wanted: str | os.PathLike[str] | bool, output_dir: str, plan: Plan, shard: Shard
+) -> tuple[str, int]:
+    """The checkpoint's folder and step. Trainer itself would go on without the optimizer's state.
+
+    Each rank reads only its own optimizer's file, so all must hear of one's refusal.
+    """
     if wanted is True:
         wanted = os.path.isdir(output_dir) and get_last_checkpoint(output_dir)
         if not wanted:
@@ -101,14 +121,32 @@ def resumable(wanted: str | os.PathLike[str] | bool, output_dir: str, plan: Plan
                 f"{folder} is the end of another plan's run. To train its model further, load the model and "
                 "call train() alone. `compose` gives the total of both runs."
             )
-    elif not all((folder / name).is_file() for name in (OPTIMIZER_NAME, SCHEDULER_NAME)):
-        raise NoiseplanError(
-            f"{folder} lacks {OPTIMIZER_NAME} or {SCHEDULER_NAME}, so the run's place in its plan is lost. "
-            "Resume from a checkpoint that has both, saved without save_only_model."
-        )
-    for file in filter(_is_broken, sorted(folder.iterdir())):
+    else:
+        _check_has_state(folder, shard)
+    others = set(folder.glob(_SECRETS)) - {folder / optimizer_name(shard)}
+    for file in filter(_is_broken, sorted(set(folder.iterdir()) - others)):
         raise damaged(f"{file.name} is truncated or corrupted", f"The checkpoint {folder}")
     return str(folder), step
+
+
+def _check_has_state(folder: Path, shard: Shard) -> None:
+    own, count = optimizer_name(shard), shard and shard[1]
+    for file in folder.iterdir():
+        found = re.fullmatch(r"optimizer(?:-\d+-of-(\d+))?\.pt", file.name)
+        if found and (saved := found[1] and int(found[1])) != count:
+            raise NoiseplanError(
+                f"{folder} is of a model {_layout(saved)}, and this one is {_layout(count)}. Each rank has "
+                "its own part of the noise history, so resume as the run was started. Nothing is spent."
+            )
+    if not all((folder / name).is_file() for name in (own, SCHEDULER_NAME)):
+        raise NoiseplanError(
+            f"{folder} lacks {own} or {SCHEDULER_NAME}, so the run's place in its plan is lost. "
+            "Resume from a checkpoint that has both, saved without save_only_model."
+        )
+
+
+def _layout(count: int | None) -> str:
+    return f"under fully_shard with a world size of {count}" if count else "without fully_shard"
 
 
 def _is_broken(file: Path) -> bool:
@@ -128,7 +166,7 @@ def _is_broken(file: Path) -> bool:
 
 def warn_of_secrets(folder: str) -> None:
     """A model is saved to be shared, and its folder may be shared whole."""
-    if any(Path(folder).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{OPTIMIZER_NAME}")):
+    if any(Path(folder).glob(f"{PREFIX_CHECKPOINT_DIR}-*/{_SECRETS}")):
         warnings.warn(
             f"{folder} also holds checkpoints, which are as secret as the data. Before sharing the folder, "
             f"delete its {PREFIX_CHECKPOINT_DIR}-N folders, or save the model elsewhere.",

@@ -6,14 +6,16 @@ step's physical batches from the loader of `make_private`.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
+from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
@@ -21,17 +23,22 @@ from noiseplan.arguments import CountOrZero, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import make_folder
 from noiseplan.gradients.validation import has_frozen_statistics
-from noiseplan.integrations.transformers._arguments import held_to, loader_options
+from noiseplan.integrations.transformers._arguments import USE_FULLY_SHARD, held_to, loader_options
 from noiseplan.integrations.transformers._checkpoints import (
     check_not_repeated,
     is_finished,
-    make_room_for_secrets,
     mark_finished,
     note_progress,
+    optimizer_name,
+    remove_earlier_state,
     resumable,
+    save_state,
     warn_of_secrets,
 )
+from noiseplan.integrations.transformers._compiling import compiled, unwrapped
 from noiseplan.integrations.transformers._evaluation import SafeEvaluation
+from noiseplan.integrations.transformers._ranks import alone, save_only_between_steps, together
+from noiseplan.integrations.transformers._sharding import ShardedModel
 from noiseplan.privacy import statement
 from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.plan import Plan
@@ -49,7 +56,7 @@ _PREPARES_EACH_RECORD_ALONE = ("trl.trainer.sft_trainer", "trl.trainer.dpo_train
 """Trainers that may replace the dataset: without `packing`, they only tokenise and filter it."""
 
 
-class PlanTrainer(SafeEvaluation):
+class PlanTrainer(SafeEvaluation, ShardedModel):
     """A `transformers.Trainer` that takes exactly a plan's steps, with its batches, clipping and noise.
 
     `per_device_train_batch_size` is the most rows that pass through the model at once. Only safe keys
@@ -57,7 +64,8 @@ class PlanTrainer(SafeEvaluation):
 
     Args:
         plan: From `design` or `Plan.load`.
-        model, args, train_dataset: As in Trainer, which also gets any other keyword.
+        model, args, train_dataset: As in Trainer, which also gets any other keyword. The model may be under
+            `fully_shard` or `torch.compile`.
         scale_lr, clipping, noise_memory, secure, insecure_seed: As in `make_private`.
 
     Raises:
@@ -78,7 +86,9 @@ class PlanTrainer(SafeEvaluation):
 
     args: TrainingArguments
     optimizer: Any
+    lr_scheduler: Any
     _batches: Iterator[Any]
+    _record_loss: Callable[..., Any]
 
     @validated("plan", "args", "model")
     def __init__(
@@ -116,24 +126,30 @@ class PlanTrainer(SafeEvaluation):
         self._stand_ins: Any = [{}] * self._epoch_steps
         args = held_to(plan, TrainingArguments("tmp_trainer") if args is None else args, self._epoch_steps)
         _check_output(args)
+        model, self._compile = unwrapped(model)
         super().__init__(model=model, args=args, train_dataset=train_dataset, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
             raise NoiseplanError(
-                "PlanTrainer cannot run under DeepSpeed, FSDP or fp16. Remove them from `accelerate config`."
+                f"PlanTrainer cannot take DeepSpeed, FSDP or fp16 from `accelerate config`. {USE_FULLY_SHARD}."
             )
+        self._adopt_shards()
         self._private_records = self.train_dataset if is_known else train_dataset
         self._check_same_records()
         self._guard_logs()
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, JITCheckpointCallback):
-                # Trainer would save at these points, and then take the step.
-                callback.on_step_begin = callback.on_pre_optimizer_step = lambda *_, **__: None
+                save_only_between_steps(self, callback)
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        model, self._compile = unwrapped(super().call_model_init(trial))
+        return model
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """As in Trainer, but `training_loss` is NaN, and the metrics hold the `epsilon` spent."""
-        folder, step = None, 0
+        folder, step, output_dir = None, 0, str(self.args.output_dir)
         if resume_from_checkpoint:
-            folder, step = resumable(resume_from_checkpoint, str(self.args.output_dir), self._plan)
+            with together(self.args):
+                folder, step = resumable(resume_from_checkpoint, output_dir, self._plan, self._shard)
         if self._steps_taken not in (0, step):
             raise NoiseplanError(
                 f"This trainer has taken {self._steps_taken:,} of the plan's {self._plan.steps:,} steps, and "
@@ -141,9 +157,10 @@ class PlanTrainer(SafeEvaluation):
                 "checkpoint of its latest step, or design another plan and `compose` the two."
             )
         self.args = held_to(self._plan, self.args, self._epoch_steps)  # They may have been edited since.
-        check_not_repeated(folder, step, str(self.args.output_dir), self._plan)
-        self._check_same_records()
-        _check_output(self.args)
+        with together(self.args):
+            check_not_repeated(folder, step, output_dir, self._plan)
+            self._check_same_records()
+            _check_output(self.args)
         self._check_best_metric()
         try:
             output = super().train(folder, *args, **kwargs)
@@ -162,13 +179,15 @@ class PlanTrainer(SafeEvaluation):
                 "a loss, pass a data_collator or override compute_loss."
             )
         self._start_training()
+        recorder = self._private_model.recorder
         for batch in self._batches:
             self.optimizer.zero_grad()
-            ticket = self._private_model.recorder.ticket
+            ticket = recorder.ticket
             assert ticket
             if ticket.rows:
-                with self._safe_logs.silenced(self.state):
-                    self._private_model.recorder.apart(self._loss, (batch,), {}, "loss").backward()
+                with self._safe_logs.silenced(self.state), alone(self.accelerator):
+                    recorder.apart(self._record_loss, (batch,), {}, "loss").backward()
+            recorder.join()  # Trainer or a callback may go on to a collective.
             if ticket.is_last:
                 break
             self.optimizer.step()
@@ -211,6 +230,10 @@ class PlanTrainer(SafeEvaluation):
         collate = self._get_collator_with_removed_columns(self.data_collator, description="training")
         self._start_training()
         model, _ = super()._prepare_for_training(max_steps, train_dataloader, None)
+        model = getattr(model, "_orig_mod", model)  # Accelerate's compiled wrapper
+        if self.args.world_size > 1 and not (self._shard or isinstance(model, DistributedDataParallel)):
+            model = DistributedDataParallel(model)  # Accelerate skips a model that was evaluated first.
+        self._record_loss = compiled(self._loss, self.args, self._compile)
         trained_parameters(self.model, self.optimizer.optimizer)  # Accelerate's wrapper hides its kind.
         self._private_model, self.optimizer, loader = make_private(
             self._plan,
@@ -224,7 +247,9 @@ class PlanTrainer(SafeEvaluation):
         self.callback_handler.optimizer = self.optimizer
         self._progress = self.optimizer.progress
         self._safe_logs.take_over(self.state)
-        self.optimizer.progress.travel_with(self.args.output_dir)
+        # A run that was never resumed removes this folder at its end, while another rank could write in it.
+        if self.args.should_save or resume_from_checkpoint:
+            self.optimizer.progress.travel_with(self.args.output_dir)
         if resume_from_checkpoint and is_finished(resume_from_checkpoint):
             self._steps_taken = self._plan.steps
             self.optimizer.progress.attempts["finished"] = Attempt(0, self._plan.steps)
@@ -236,15 +261,19 @@ class PlanTrainer(SafeEvaluation):
                 and (run := Path(resume_from_checkpoint).parent / TRAVELLING_MARKS).is_dir()
             ):
                 self.optimizer.progress.travel_with(run.parent)
-            self._load_optimizer_and_scheduler(resume_from_checkpoint)
-            if self.optimizer.steps_taken != self.state.global_step:
-                raise damaged("its optimizer and its trainer_state.json are at different steps")
+            with together(self.args):
+                self._load_optimizer_and_scheduler(resume_from_checkpoint)
+                if self.optimizer.steps_taken != self.state.global_step:
+                    raise damaged("its optimizer and its trainer_state.json are at different steps")
         self._batches = iter(loader)
         return self.model, train_dataloader
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self._plan.steps:  # Trainer checks that only after a step.
             super()._run_epoch(*args, **kwargs)
+
+    def _get_grad_norm(self, *_: Any, **__: Any) -> None:
+        """Before `step()` the parameters hold no gradient, and the norm of shards would cost an exchange."""
 
     def _start_training(self) -> None:
         """A BatchNorm that came in eval mode keeps its pretrained statistics."""
@@ -270,8 +299,9 @@ class PlanTrainer(SafeEvaluation):
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._safe_logs.screen(self.state)
         super()._save_checkpoint(*args, **kwargs)
-        self._restate_the_best()
-        self._note_progress()
+        with together(self.args):
+            self._restate_the_best()
+            self._note_progress()
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         super()._save(output_dir, *args, **kwargs)
@@ -307,12 +337,26 @@ class PlanTrainer(SafeEvaluation):
             note_progress(str(self.args.output_dir), self._plan, self.state.global_step)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self.state.global_step < self._plan.steps:
+        """Trainer's own state follows, and makes the checkpoint whole, once every rank's file is written."""
+        is_last = self.state.global_step >= self._plan.steps
+        with together(self.args):
             if self.args.should_save:
-                make_room_for_secrets(output_dir)
-            super()._save_optimizer_and_scheduler(output_dir)
-        elif self.args.should_save:
-            mark_finished(output_dir, self._plan)
+                remove_earlier_state(output_dir)
+                if is_last:
+                    mark_finished(output_dir, self._plan)
+                else:
+                    save_state(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+        with together(self.args):
+            if not is_last and (self._shard or self.args.should_save):
+                file = Path(output_dir, optimizer_name(self._shard))
+                save_state(self.optimizer.state_dict(), file, secret=True)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if not (checkpoint and self._shard):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        for part, name in (self.optimizer, optimizer_name(self._shard)), (self.lr_scheduler, SCHEDULER_NAME):
+            part.load_state_dict(torch.load(Path(checkpoint, name), weights_only=True))
 
 
 def _check_output(args: TrainingArguments) -> None:

@@ -1,0 +1,94 @@
+"""The part of PlanTrainer that takes a model under `fully_shard`, and saves and loads an ordinary one."""
+
+from functools import partial
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from transformers import Trainer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.trainer_utils import _is_peft_model
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.transformers._arguments import USE_FULLY_SHARD
+from noiseplan.integrations.transformers._ranks import from_all
+from noiseplan.integrations.transformers._weights import ordinary_state, taking_ordinary_state, whole_state
+from noiseplan.training.sharding.shards import units_of
+
+
+class ShardedModel(Trainer):
+    label_smoother: Any
+
+    @property
+    def _shard(self) -> tuple[int, int] | None:
+        """This rank, and the number of ranks."""
+        return (self.args.process_index, self.args.world_size) if units_of(self.model) else None
+
+    def _adopt_shards(self) -> None:
+        if getattr(self.model, "is_distributed_loading_by_transformers", False):
+            raise NoiseplanError(f"PlanTrainer cannot take a distributed_config. {USE_FULLY_SHARD}.")
+        if not self._shard:
+            return
+        args = self.args
+        if args.world_size != dist.get_world_size():
+            raise NoiseplanError(
+                f"The model is sharded over {dist.get_world_size()} processes, and Trainer sees "
+                f"{args.world_size}. Start them with torchrun, and on CPUs pass use_cpu=True."
+            )
+        if not args.accelerator_config.even_batches:
+            raise NoiseplanError(
+                "Under fully_shard, all ranks must evaluate the same number of batches. Remove even_batches "
+                "from accelerator_config."
+            )
+        if args.bf16_full_eval or args.fp16_full_eval:
+            raise NoiseplanError(
+                "bf16_full_eval and fp16_full_eval would cast the shards. Use bf16=True, or give fully_shard "
+                "a MixedPrecisionPolicy."
+            )
+        # Trainer then neither wraps nor moves the model, and lets every rank take part in saving it.
+        self.is_distributed_loading_by_transformers = True
+        # Trainer knows a causal model by the name of its class, which fully_shard changes.
+        is_causal = self.model._get_name().removeprefix("FSDP") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        if self.label_smoother and is_causal:
+            self.label_smoother = partial(self.label_smoother, shift_labels=True)
+
+    def _reshard(self) -> None:
+        """After a forward pass of its own, FSDP leaves whole copies in place of the outermost weights."""
+        for unit in units_of(self.model):
+            unit.reshard()
+
+    def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
+        if not units_of(model):
+            super()._move_model_to_device(model, device)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self._reshard()
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        self._reshard()
+        state = ordinary_state(self.model) if state_dict is None else state_dict
+        if self._shard and not _is_peft_model(self.model):  # PEFT gathers its adapter alone.
+            state = whole_state(state, self.args.should_save)
+        super()._save(output_dir, state)
+
+    def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._reshard()
+        with taking_ordinary_state(self.model):
+            super()._load_from_checkpoint(*args, **kwargs)
+
+    def _load_best_model(self) -> None:
+        self._reshard()
+        with taking_ordinary_state(self.model):
+            super()._load_best_model()
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        is_loading = self._shard and self.args.load_best_model_at_end
+        if is_loading and len(set(from_all(self.args, self.state.best_model_checkpoint))) > 1:
+            raise NoiseplanError(
+                "The ranks see different best checkpoints, and would load parts of different models. Load "
+                "the best one with from_pretrained. For later runs, give all ranks one shared output_dir."
+            )
+        return super()._finalize_training(*args, **kwargs)

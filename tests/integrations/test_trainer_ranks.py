@@ -1,0 +1,102 @@
+"""PlanTrainer on two gloo processes, on loopback, with a sharded model or two copies, against one process."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import GPT2LMHeadModel
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.privacy import statement
+
+from .processes import ENVIRONMENT, TESTS
+from .trainer_ranks import CASES, outcome, plan, trainer_of, weights
+from .trainers import language_model, quick_and_offline  # noqa: F401
+
+RUNS = {name: (name, name) for name in CASES} | {
+    "resumed": ("in full", "stopped"),
+    "copies": ("the best in full", "copies"),
+    "copies resumed": ("in full", "copies stopped"),
+}
+"""The case and the folder of each."""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainer")
+    command = [sys.executable, "-m", "tests.integrations.trainer_ranks", folder]
+    shared = os.environ | ENVIRONMENT | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    processes = [
+        subprocess.Popen(command, cwd=TESTS.parent, env=shared | {"RANK": rank, "LOCAL_RANK": rank})
+        for rank in "01"
+    ]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_ranks_train_predict_and_save_as_one_process_does(name, ranks, folder, tmp_path):
+    expected, is_adapter = outcome(trainer_of(name, tmp_path)), CASES[name][0]
+    assert (expected["weights"] - weights(language_model(is_adapter))).abs().max() > 0.01
+    for run, saved in [(run, folder / saved) for run, (case, saved) in RUNS.items() if case == name]:
+        for found in (rank[run] for rank in ranks):
+            torch.testing.assert_close(found["weights"], expected["weights"], atol=1e-4, rtol=0)
+            torch.testing.assert_close(found["logits"], expected["logits"], atol=1e-3, rtol=0)
+            assert found["epsilon"] == plan().epsilon
+            assert found["warned"]
+        if is_adapter:
+            loaded = PeftModel.from_pretrained(language_model(lora=False), saved)
+        else:
+            loaded = GPT2LMHeadModel.from_pretrained(saved)
+        assert torch.equal(weights(loaded), ranks[0][run]["weights"])
+        stated = statement.load(saved / statement.NAME)
+        assert (stated.steps_taken, stated.epsilon) == (6, plan().epsilon)
+
+
+def test_some_steps_leave_a_rank_with_no_records(ranks):
+    assert ranks[0]["in full"]["busy steps"] != ranks[1]["in full"]["busy steps"]
+
+
+def test_each_rank_has_a_secret_file_until_the_last_step(ranks, folder):
+    def modes(checkpoint):
+        return {file.name: file.stat().st_mode & 0o777 for file in (folder / checkpoint).glob("optimizer*")}
+
+    assert [rank["stopped"] for rank in ranks] == [3, 3]
+    assert modes("stopped/checkpoint-3") == {"optimizer-0-of-2.pt": 0o600, "optimizer-1-of-2.pt": 0o600}
+    assert modes("copies stopped/checkpoint-3") == {"optimizer.pt": 0o600}
+    assert (folder / "stopped/checkpoint-6/finished_plan.txt").exists()
+    assert not modes("stopped/checkpoint-6")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("missing", "lacks optimizer-1-of-2.pt"),
+        ("truncated", "optimizer-1-of-2.pt is truncated"),
+        ("another's", "is of shard 1 of 2"),
+        ("unsharded", "this one is without fully_shard"),
+        ("of three", "world size of 3, and this one is under fully_shard with a world size of 2"),
+        ("uneven", "Remove even_batches"),
+        ("cast", "would cast the shards"),
+        ("compiled first", "before torch.compile"),
+    ],
+)
+def test_every_rank_refuses(name, message, ranks):
+    assert all(message in rank[name] for rank in ranks)
+
+
+def test_one_process_refuses_the_shards(folder, tmp_path):
+    with pytest.raises(NoiseplanError, match="world size of 2, and this one is without fully_shard"):
+        trainer_of("in full", tmp_path).train(folder / "in full/checkpoint-4")
