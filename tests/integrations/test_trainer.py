@@ -317,6 +317,7 @@ def test_the_model_is_an_ordinary_one_after_a_failure(tmp_path, monkeypatch):
         ({"max_steps": 3}, "plan has 9 steps"),
         ({"debug": "underflow_overflow"}, "activations"),
         ({"fp16": True}, "bf16=True"),
+        ({"fsdp": True}, "call torch's fully_shard"),
         ({"neftune_noise_alpha": 5}, "longest record"),
         ({"auto_find_batch_size": True}, "spends the budget again"),
         ({"optim": "galore_adamw_layerwise"}, "one whole gradient"),

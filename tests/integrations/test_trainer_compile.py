@@ -11,7 +11,7 @@ from noiseplan.privacy.sampling import FixedOrder
 
 from .plans import plan_of
 from .support import flat
-from .trainers import quick_and_offline, trainer_for  # noqa: F401
+from .trainers import language_model, quick_and_offline, trainer_for  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be compiled", "error:Some records run uncompiled")
 
@@ -64,3 +64,14 @@ def test_the_private_passes_are_compiled(way, tmp_path, monkeypatch):
     assert load_file(tmp_path / "checkpoint-4/model.safetensors").keys() == plain.state_dict().keys()
     (resumed := compiling()).train(True)
     assert flat(resumed.model) == pytest.approx(flat(plain), abs=1e-6)
+
+
+def test_an_adapter_in_a_compiled_block_is_saved_under_its_ordinary_keys(tmp_path):
+    plan, model = plan_of(FixedOrder(batch_size=3, records=18), 1), language_model()
+    trainer_for(plan, tmp_path, model=model).save_model(str(tmp_path / "plain"))
+    blocks = model.get_base_model().transformer.h
+    blocks[0] = wrapper = torch.compile(blocks[0], backend="eager")
+    trainer_for(plan, tmp_path, model=model).save_model()
+    plain, found = (load_file(x / "adapter_model.safetensors") for x in (tmp_path / "plain", tmp_path))
+    assert found.keys() == plain.keys()
+    assert blocks[0] is wrapper

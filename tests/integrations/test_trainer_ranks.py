@@ -13,15 +13,8 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import statement
 
 from .processes import ENVIRONMENT, TESTS
-from .trainer_ranks import CASES, outcome, plan, trainer_of, weights
+from .trainer_ranks import outcome, plan, trainer_of, weights
 from .trainers import language_model, quick_and_offline  # noqa: F401
-
-RUNS = {name: (name, name) for name in CASES} | {
-    "resumed": ("in full", "stopped"),
-    "copies": ("the best in full", "copies"),
-    "copies resumed": ("in full", "copies stopped"),
-}
-"""The case and the folder of each."""
 
 
 @pytest.fixture(scope="module")
@@ -46,27 +39,31 @@ def ranks(folder):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_ranks_train_predict_and_save_as_one_process_does(name, ranks, folder, tmp_path):
-    expected, is_adapter = outcome(trainer_of(name, tmp_path)), CASES[name][0]
-    assert (expected["weights"] - weights(language_model(is_adapter))).abs().max() > 0.01
-    for run, saved in [(run, folder / saved) for run, (case, saved) in RUNS.items() if case == name]:
+@pytest.mark.parametrize(("name", "runs"), [("in full", ["in full", "copies"]), ("adapter", ["adapter"])])
+def test_the_ranks_train_predict_and_save_as_one_process_does(name, runs, ranks, folder, tmp_path):
+    """Those that train in full were stopped at step 3 and resumed. The best model is of step 4."""
+
+    def saved(path):
+        if name == "adapter":
+            return weights(PeftModel.from_pretrained(language_model(lora=False), path))
+        return weights(GPT2LMHeadModel.from_pretrained(path))
+
+    expected, last = outcome(trainer_of(name, tmp_path)), saved(tmp_path / "checkpoint-6")
+    assert (expected["weights"] - last).abs().max() > 1e-3
+    for run in runs:
         for found in (rank[run] for rank in ranks):
             torch.testing.assert_close(found["weights"], expected["weights"], atol=1e-4, rtol=0)
             torch.testing.assert_close(found["logits"], expected["logits"], atol=1e-3, rtol=0)
             assert found["epsilon"] == plan().epsilon
             assert found["warned"]
-        if is_adapter:
-            loaded = PeftModel.from_pretrained(language_model(lora=False), saved)
-        else:
-            loaded = GPT2LMHeadModel.from_pretrained(saved)
-        assert torch.equal(weights(loaded), ranks[0][run]["weights"])
-        stated = statement.load(saved / statement.NAME)
+        assert torch.equal(saved(folder / run), ranks[0][run]["weights"])
+        torch.testing.assert_close(saved(folder / run / "checkpoint-6"), last, atol=1e-4, rtol=0)
+        stated = statement.load(folder / run / statement.NAME)
         assert (stated.steps_taken, stated.epsilon) == (6, plan().epsilon)
 
 
 def test_some_steps_leave_a_rank_with_no_records(ranks):
-    assert ranks[0]["in full"]["busy steps"] != ranks[1]["in full"]["busy steps"]
+    assert ranks[0]["adapter"]["busy steps"] != ranks[1]["adapter"]["busy steps"]
 
 
 def test_each_rank_has_a_secret_file_until_the_last_step(ranks, folder):
@@ -74,10 +71,10 @@ def test_each_rank_has_a_secret_file_until_the_last_step(ranks, folder):
         return {file.name: file.stat().st_mode & 0o777 for file in (folder / checkpoint).glob("optimizer*")}
 
     assert [rank["stopped"] for rank in ranks] == [3, 3]
-    assert modes("stopped/checkpoint-3") == {"optimizer-0-of-2.pt": 0o600, "optimizer-1-of-2.pt": 0o600}
-    assert modes("copies stopped/checkpoint-3") == {"optimizer.pt": 0o600}
-    assert (folder / "stopped/checkpoint-6/finished_plan.txt").exists()
-    assert not modes("stopped/checkpoint-6")
+    assert modes("in full/checkpoint-3") == {"optimizer-0-of-2.pt": 0o600, "optimizer-1-of-2.pt": 0o600}
+    assert modes("copies/checkpoint-3") == {"optimizer.pt": 0o600}
+    assert (folder / "in full/checkpoint-6/finished_plan.txt").exists()
+    assert not modes("in full/checkpoint-6")
 
 
 @pytest.mark.parametrize(
@@ -90,6 +87,7 @@ def test_each_rank_has_a_secret_file_until_the_last_step(ranks, folder):
         ("of three", "world size of 3, and this one is under fully_shard with a world size of 2"),
         ("uneven", "Remove even_batches"),
         ("cast", "would cast the shards"),
+        ("a prompt", "learned prompt"),
         ("compiled first", "before torch.compile"),
     ],
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from peft import PromptTuningConfig, get_peft_model
 from torch.distributed.fsdp import fully_shard
 from transformers import TrainerCallback
 from transformers.models.gpt2.modeling_gpt2 import GPT2Block
@@ -22,18 +23,19 @@ from .processes import refusal
 from .trainers import language_model, sentences, trainer_for
 
 PUBLIC = sentences(5, seed=1)
-CHECKPOINTS = {"save_strategy": "steps", "save_steps": 2}
-BEST = CHECKPOINTS | {
-    "eval_strategy": "steps",
-    "eval_steps": 2,
+BEST = {
+    "per_device_train_batch_size": 2,
     "per_device_eval_batch_size": 2,
+    "save_strategy": "steps",
+    "eval_strategy": "steps",
+    "save_steps": 2,
+    "eval_steps": 2,
     "load_best_model_at_end": True,
-    "metric_for_best_model": "earliness",
+    "metric_for_best_model": "nearness",
 }
 CASES = {
-    "in full": (False, CHECKPOINTS | {"label_smoothing_factor": 0.1}),
-    "the best in full": (False, BEST),
-    "the best adapter in bfloat16": (True, BEST | {"bf16": True, "activation_checkpointing": True}),
+    "in full": BEST | {"label_smoothing_factor": 0.1},
+    "adapter": BEST | {"bf16": True, "activation_checkpointing": True},
 }
 
 
@@ -42,7 +44,8 @@ class Gathering(PlanTrainer):
 
     def compute_loss(self, model, inputs, **options):
         self.accelerator.gather_for_metrics(torch.ones(1))
-        self.busy_steps.add(self.state.global_step * model.training)
+        if model.training:
+            self.busy_steps.add(self.state.global_step)
         return super().compute_loss(model, inputs, **options)
 
 
@@ -63,15 +66,14 @@ def sharded(model):
 
 
 def trainer_of(name, folder, prepare=lambda model: model, **changes):
-    lora, arguments = CASES[name]
     trainer = trainer_for(
         plan(),
         folder,
         kind=Gathering,
-        model=prepare(language_model(lora)),
-        arguments=arguments | {"per_device_train_batch_size": 2} | changes,
+        model=prepare(language_model(lora=name == "adapter")),
+        arguments=CASES[name] | changes,
         eval_dataset=PUBLIC,
-        compute_metrics=lambda _: {"earliness": -trainer.state.global_step},
+        compute_metrics=lambda _: {"nearness": -abs(trainer.state.global_step - 4)},
         callbacks=[Meeting()],
     )
     trainer.busy_steps = set()
@@ -93,7 +95,7 @@ def outcome(trainer, *resume):
 
 def interrupted(folder, prepare, rank):
     """Only the second rank gets the signal."""
-    trainer = trainer_of("in full", folder, prepare, enable_jit_checkpoint=True, save_steps=6)
+    trainer = trainer_of("in full", folder, prepare, enable_jit_checkpoint=True)
     [jit] = [each for each in trainer.callback_handler.callbacks if hasattr(each, "jit_manager")]
 
     class Signal(TrainerCallback):
@@ -107,15 +109,18 @@ def interrupted(folder, prepare, rank):
 def refusals(folder, rank):
     def resuming(damage, prepare=sharded):
         if not rank:
-            shutil.copytree(folder / "stopped/checkpoint-3", copy, dirs_exist_ok=True)
+            shutil.copytree(folder / "in full/checkpoint-3", copy, dirs_exist_ok=True)
             damage(copy / "optimizer-1-of-2.pt")
         dist.barrier()
-        return refusal(lambda: trainer_of("in full", copy.parent, prepare).train(True))
+        return refusal(
+            lambda: trainer_of("in full", copy.parent, prepare, metric_for_best_model="loss").train(True)
+        )
 
     def building(prepare=sharded, **changes):
         return refusal(lambda: trainer_of("in full", folder / "unused", prepare, **changes))
 
     copy = folder / "damaged/checkpoint-3"
+    prompt = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     return {
         "missing": resuming(Path.unlink),
         "truncated": resuming(lambda file: os.truncate(file, 1000)),
@@ -124,6 +129,7 @@ def refusals(folder, rank):
         "of three": resuming(lambda file: file.rename(copy / "optimizer-1-of-3.pt")),
         "uneven": building(accelerator_config={"even_batches": False}),
         "cast": building(bf16_full_eval=True),
+        "a prompt": building(lambda model: sharded(get_peft_model(model, prompt))),
         "compiled first": building(lambda model: sharded(torch.compile(model, backend="eager"))),
     }
 
@@ -131,16 +137,14 @@ def refusals(folder, rank):
 def as_rank(folder):
     rank = int(os.environ["RANK"])
     warnings.simplefilter("ignore")
-    gc.collect = lambda: 0  # Each train() calls it, which takes longer than these runs do.
+    gc.collect = lambda *_: 0  # Each train() calls it, which takes longer than these runs do.
     dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=90), 2, rank)
-    results = {name: outcome(trainer_of(name, folder / name, sharded)) for name in CASES}
-    results["stopped"] = interrupted(folder / "stopped", sharded, rank)
+    results = {"adapter": outcome(trainer_of("adapter", folder / "adapter", sharded))}
+    results["stopped"] = interrupted(folder / "in full", sharded, rank)
     results |= refusals(folder, rank)
-    results["resumed"] = outcome(trainer_of("in full", folder / "stopped", sharded), True)
-
-    results["copies"] = outcome(trainer_of("the best in full", folder / "copies"))
-    interrupted(folder / "copies stopped", lambda model: model, rank)
-    results["copies resumed"] = outcome(trainer_of("in full", folder / "copies stopped"), True)
+    results["in full"] = outcome(trainer_of("in full", folder / "in full", sharded), True)
+    interrupted(folder / "copies", lambda model: model, rank)
+    results["copies"] = outcome(trainer_of("in full", folder / "copies"), True)
     torch.save(results, folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

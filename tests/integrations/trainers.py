@@ -23,7 +23,7 @@ WORDS = 12
 @pytest.fixture(autouse=True)
 def quick_and_offline(monkeypatch):
     """Each train() collects garbage, which takes longer than these runs do."""
-    monkeypatch.setattr("accelerate.utils.memory.gc.collect", lambda: 0)
+    monkeypatch.setattr("accelerate.utils.memory.gc.collect", lambda *_: 0)
     monkeypatch.setattr(Trainer, "init_hf_repo", lambda *_: pytest.fail("It went to the Hub."))
 
 

@@ -10,7 +10,9 @@ from transformers import TrainingArguments
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 
-USE_FULLY_SHARD = "Remove it. To shard the model, call torch's fully_shard on its blocks and then on the whole"
+USE_FULLY_SHARD = (
+    "Remove it. To shard the model, call torch's fully_shard on its blocks and then on the whole"
+)
 _SHARDED = f"adds up the records' gradients before they can be clipped. {USE_FULLY_SHARD}"
 _REFUSED = {
     "deepspeed": _SHARDED,

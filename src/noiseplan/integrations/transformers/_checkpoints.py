@@ -133,7 +133,7 @@ def _check_has_state(folder: Path, shard: Shard) -> None:
     own, count = optimizer_name(shard), shard and shard[1]
     for file in folder.iterdir():
         found = re.fullmatch(r"optimizer(?:-\d+-of-(\d+))?\.pt", file.name)
-        if found and (saved := found[1] and int(found[1])) != count:
+        if found and (saved := int(found[1]) if found[1] else None) != count:
             raise NoiseplanError(
                 f"{folder} is of a model {_layout(saved)}, and this one is {_layout(count)}. Each rank has "
                 "its own part of the noise history, so resume as the run was started. Nothing is spent."

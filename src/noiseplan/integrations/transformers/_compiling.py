@@ -4,11 +4,13 @@ Trainer would take a `torch.compile` wrapper for another kind of model, with oth
 So it gets the model itself, and the function that computes the loss is compiled in the wrapper's place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from accelerate.utils import DynamoBackend, TorchDynamoPlugin
+from accelerate.utils import DynamoBackend, TorchDynamoPlugin  # type: ignore[import-untyped]
+from torch import nn
 from torch._dynamo import OptimizedModule
 from transformers import TrainingArguments
 
@@ -25,6 +27,20 @@ def unwrapped(model: Any) -> tuple[Any, Compile | None]:
     if model in units_of(model):
         raise NoiseplanError("Apply fully_shard to the whole model before torch.compile, not after it.")
     return model._orig_mod, model.dynamo_ctx
+
+
+@contextmanager
+def without_wrappers(model: nn.Module) -> Iterator[None]:
+    """Meanwhile, the parts that were compiled one by one have their ordinary names."""
+    parts = [(x._modules, *part) for x in model.modules() for part in x._modules.items()]
+    wrappers = [(held, name, part) for held, name, part in parts if isinstance(part, OptimizedModule)]
+    for held, name, wrapper in wrappers:
+        held[name] = wrapper._orig_mod
+    try:
+        yield
+    finally:
+        for held, name, wrapper in wrappers:
+            held[name] = wrapper
 
 
 def compiled(loss: Callable[..., Any], args: TrainingArguments, own: Compile | None) -> Callable[..., Any]:

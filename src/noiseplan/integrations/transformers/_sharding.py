@@ -11,8 +11,9 @@ from transformers.trainer_utils import _is_peft_model
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.transformers._arguments import USE_FULLY_SHARD
+from noiseplan.integrations.transformers._compiling import without_wrappers
 from noiseplan.integrations.transformers._ranks import from_all
-from noiseplan.integrations.transformers._weights import ordinary_state, taking_ordinary_state, whole_state
+from noiseplan.integrations.transformers._weights import taking_whole_state, whole_state
 from noiseplan.training.sharding.shards import units_of
 
 
@@ -45,6 +46,11 @@ class ShardedModel(Trainer):
                 "bf16_full_eval and fp16_full_eval would cast the shards. Use bf16=True, or give fully_shard "
                 "a MixedPrecisionPolicy."
             )
+        if _is_peft_model(self.model) and any(x.is_prompt_learning for x in self.model.peft_config.values()):
+            raise NoiseplanError(
+                "PEFT cannot save a learned prompt that is sharded. Use an adapter such as LoRA, or train "
+                "without fully_shard."
+            )
         # Trainer then neither wraps nor moves the model, and lets every rank take part in saving it.
         self.is_distributed_loading_by_transformers = True
         # Trainer knows a causal model by the name of its class, which fully_shard changes.
@@ -69,19 +75,19 @@ class ShardedModel(Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         self._reshard()
-        state = ordinary_state(self.model) if state_dict is None else state_dict
-        if self._shard and not _is_peft_model(self.model):  # PEFT gathers its adapter alone.
-            state = whole_state(state, self.args.should_save)
-        super()._save(output_dir, state)
+        with without_wrappers(self.model):
+            if self._shard and not _is_peft_model(self.model):  # PEFT gathers its adapter alone.
+                state_dict = whole_state(self.model, self.args.should_save)
+            super()._save(output_dir, state_dict)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self._reshard()
-        with taking_ordinary_state(self.model):
+        with without_wrappers(self.model), taking_whole_state(self.model):
             super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_best_model(self) -> None:
         self._reshard()
-        with taking_ordinary_state(self.model):
+        with without_wrappers(self.model), taking_whole_state(self.model):
             super()._load_best_model()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:

@@ -130,7 +130,7 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
         super().__init__(model=model, args=args, train_dataset=train_dataset, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
             raise NoiseplanError(
-                f"PlanTrainer cannot take DeepSpeed, FSDP or fp16 from `accelerate config`. {USE_FULLY_SHARD}."
+                f"PlanTrainer cannot take DeepSpeed, FSDP or fp16 in `accelerate config`. {USE_FULLY_SHARD}."
             )
         self._adopt_shards()
         self._private_records = self.train_dataset if is_known else train_dataset
