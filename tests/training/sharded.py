@@ -1,4 +1,4 @@
-"""Runs that test_sharding.py starts as real processes: `python -m tests.training.sharded FOLDER RANK COUNT`."""
+"""What test_sharding.py runs in real processes: `python -m tests.training.sharded FOLDER RANK COUNT`."""
 
 import io
 import sys
@@ -176,8 +176,8 @@ def most_whole_blocks():
 def refusals(rank):
     plain = Case(FixedOrder(batch_size=6, records=RECORDS))
 
-    def step(loss, prepare=lambda model: None):
-        model, optimizer, loader = private(plain, sharded)
+    def step(loss, prepare=lambda model: None, size=6):
+        model, optimizer, loader = private(Case(FixedOrder(batch_size=size, records=RECORDS)), sharded)
         prepare(model._module)
         try:
             loss(model, next(iter(loader))).backward()
@@ -187,6 +187,28 @@ def refusals(rank):
 
     def constrain(layer, _):
         layer.weight.data.clamp_(-0.1, 0.1)
+
+    def gathered(own):
+        dist.all_gather(
+            found := [torch.empty(own.shape[1:]) for _ in range(dist.get_world_size())], own[0].detach()
+        )
+        return own + found[0].mean()
+
+    def summed(own):
+        dist.all_reduce(total := own.detach().clone())
+        return own + total
+
+    def pickled(own):
+        dist.all_gather_object(found := [None] * dist.get_world_size(), own.detach())
+        return own + found[0].mean()
+
+    def with_exchange(exchange, model, tokens):
+        return exchange(model(tokens).mean(1)).square().mean()
+
+    def logging(model, tokens):
+        dist.all_reduce((loss := token_loss(outputs := model(tokens), tokens)).detach())
+        gathered(outputs.mean(1))
+        return loss
 
     def blocks_only(model):
         for block in model.blocks:
@@ -203,6 +225,14 @@ def refusals(rank):
         "a constraint": lambda: step(
             lambda m, x: token_loss(m(x), x), lambda m: m.head.register_forward_pre_hook(constrain)
         ),
+        "gathered outputs": lambda: step(partial(with_exchange, gathered)),
+        "summed outputs": lambda: step(partial(with_exchange, summed)),
+        "gathered objects": lambda: step(partial(with_exchange, pickled)),
+        "an exchange in the model": lambda: step(
+            lambda m, x: token_loss(m(x), x),
+            lambda m: m.head.register_forward_hook(lambda *x: gathered(x[2])),
+        ),
+        "exchanges for the logs": lambda: (step(logging), step(logging, size=dist.get_world_size())),
         "other parts": lambda: trained(
             Case(plain.sampling, options={"max_physical_batch_size": 1 + rank}), sharded
         ),

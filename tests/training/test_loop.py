@@ -449,3 +449,10 @@ def test_a_batch_that_was_only_looked_at_leaves_the_next_run_alone():
     next(iter(run[2]))[0].numpy()
     assert error(network(), records(5), lambda m, batch: plain(m, *batch)) < 1e-4
     assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_a_model_that_is_moved_after_a_look_at_the_batch():
+    def loss(model, x):
+        return model.to("cpu")(x).square().mean()
+
+    assert error(nn.Linear(5, 3), torch.randn(6, 5), loss) < 1e-5

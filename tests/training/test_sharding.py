@@ -62,6 +62,10 @@ def test_the_blocks_are_compiled_and_are_never_all_whole(ranks):
     assert all(rank["graphs"] and 1 <= rank["whole blocks"] <= 2 for rank in ranks)
 
 
+def test_exchanges_that_only_serve_the_logs_are_accepted(ranks):
+    assert not any(rank["exchanges for the logs"] for rank in ranks)
+
+
 def test_a_pass_outside_a_batch_gives_no_gradient(ranks):
     assert not any(rank["foreign"] for rank in ranks)
 
@@ -73,6 +77,10 @@ def test_a_pass_outside_a_batch_gives_no_gradient(ranks):
         ("by columns", "shard_placement_fn"),
         ("a penalty", "weight_decay"),
         ("a constraint", "a sharded parameter"),
+        ("gathered outputs", "another process"),
+        ("summed outputs", "another process"),
+        ("gathered objects", "reaches the gradient"),
+        ("an exchange in the model", "another process"),
         ("other parts", "same max_physical_batch_size"),
         ("another's state", "its own state_dict"),
     ],

@@ -84,6 +84,12 @@ def memory_of(tensor: Tensor) -> int:
         return 0
 
 
+def is_an_exchange(func: Any) -> bool:
+    """Whether it passes tensors between processes, whose batches hold other records."""
+    home = getattr(func, "namespace", None) or getattr(func, "__module__", None)
+    return "c10d" in str(home)
+
+
 def is_shard(tensor: Any) -> bool:
     """Whether it holds only this process's part of its entries, as under `fully_shard`."""
     return hasattr(tensor, "device_mesh")

@@ -94,7 +94,7 @@ class Recorder:
         self.model, self._plan, self._randomness, self.rank = model, plan, randomness, rank
         self._isolator = Isolator(model, clipper.parameters, self._collect)
         self._condensed, self._compiler = clipper.condensed, Compiler(self._isolator.warn_once)
-        self.gatherer = clipper.shards and Gatherer(model, clipper.shards.group)
+        self.gatherer = Gatherer(model, clipper.shards.group) if clipper.shards else None
         self.marks, self.stand_in = Marks(), StandIn()
         self._numbers = Numbers(plan.sampling.size_is_secret or plan.privacy_unit == "user")
         self._derived = DerivedWeights(model)

@@ -73,11 +73,11 @@ class Compiler:
         with _pop_mode_temporarily(), run.outside(), _without_logging():
             tensors = {id(x): x for x in (*tensors_in((args, kwargs)), *module.parameters())}
             with _as_first_record(run, list(filter(is_batchedtensor, tensors.values()))) as wholes:
-                _current.call = run, wholes
+                _current.run, _current.wholes = run, wholes
                 try:
                     return self._captures[key](module, args, kwargs)
                 finally:
-                    _current.call = None
+                    _current.run = _current.wholes = None
 
     def _refuse(self, module: nn.Module, error: Exception) -> None:
         self._refused.add(id(module))
@@ -99,7 +99,7 @@ def _whole_call(module: nn.Module, args: Any, kwargs: Any) -> Any:
 def _capture(backend: Backend) -> Callable[..., Any]:
     def mapping(graph: fx.GraphModule, _: object) -> Callable[..., Any]:
         mapped = MappedGraph(graph, backend)
-        return lambda *inputs: mapped(*_current.call, inputs)
+        return lambda *inputs: mapped(_current.run, _current.wholes, inputs)
 
     # torch keeps its graphs, and their limit, for each code object.
     fresh = FunctionType(_whole_call.__code__.replace(), globals())

@@ -37,6 +37,10 @@ REPLACED = (
     "A checkpointed block reads a tensor of the batch that was set after its forward pass. Give the tensor "
     "to the model as an argument."
 )
+EXCHANGED = (
+    "The model or its loss exchanges tensors with another process, whose batch holds other records. Clipping "
+    "cannot bound that. Compute each record's loss from that record alone."
+)
 _warn_of_fallback = _functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
@@ -220,6 +224,8 @@ class Pass(Seeing):
         return self.own(outputs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operations.is_an_exchange(func):
+            raise NoiseplanError(EXCHANGED)
         kwargs = with_dropped_weight(func, kwargs or {})
         if (
             (name := operations.named(func)[0]) in ("to", "type_as")

@@ -76,6 +76,8 @@ class Caller:
             try:
                 return self._given(list(reached.values()), function, (args, kwargs), key, seed, is_part)
             except Unannounced as found:
+                if id(found.tensor) in reached:  # It cannot be given, so to try again would never end.
+                    raise NoiseplanError(KEPT.problem) from None
                 reached[id(found.tensor)] = found.tensor
             finally:
                 self.follower.isolator.is_of_the_batch = None

@@ -128,6 +128,8 @@ class Follower:
 
     def unseen(self, call: Call, result: Any) -> None:
         """For a kernel that has run without passing `run`."""
+        if operations.is_an_exchange(call.func):
+            return self._received(call, result)
         mark: Mark | None = self.numbers.suspect(call)
         if call.name == "lift_fresh" and (array := self.arrays.get(result.data_ptr())) is not None:
             mark = self.marks.of(array) if array.shape == result.shape else mark
@@ -142,6 +144,19 @@ class Follower:
         for output in operations.operands([result]) if mark else ():
             if isinstance(output, Tensor):
                 self.marks.set(output, mark)
+
+    def _received(self, call: Call, result: Any) -> None:
+        """An exchange writes into its first argument. That may be the loss itself, summed for a log."""
+        mixed = Mixed.by(call.name, "takes values from another process", "Exchange them after step().")
+        self.numbers.escape(exit_at(call.name))
+        for tensor in operations.operands([call.args[0], result]):
+            if isinstance(tensor, Tensor):
+                self.marks.spoil(tensor, mixed, spares_totals=True)
+
+    def before_exchange(self) -> None:
+        """A single record's loss becomes a total. Its share is a copy, which no exchange can overwrite."""
+        for loss in self.marks.single_losses() if len(self.splitter.sizes) == 1 else ():
+            self.marks.set(loss, Total(partial(Tensor.view, loss.clone(), 1), "mean"))
 
     def is_padded_length(self, number: Any) -> bool:
         """Or that of all the batch's positions. A causal model's loss has one position fewer."""

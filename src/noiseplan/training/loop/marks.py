@@ -172,11 +172,17 @@ class Marks:
         tensors = (held() for held, *_ in list(self._tensors.values()))
         return [x for x in tensors if x is not None and x.requires_grad and (x.is_leaf or x.retains_grad)]
 
-    def spoil(self, target: Tensor, mark: Mixed) -> None:
+    def single_losses(self) -> list[Tensor]:
+        tensors = (held() for held, *_ in list(self._tensors.values()))
+        return [x for x in tensors if x is not None and x.grad_fn and not x.ndim and type(self.of(x)) is One]
+
+    def spoil(self, target: Tensor, mark: Mixed, spares_totals: bool = False) -> None:
         """Of every tensor that shares the target's memory."""
         if memory := memory_of(target):
             self._spoiled[memory] = _forgetting(target.untyped_storage(), self._spoiled, memory), mark
-        for held, *_ in list(self._tensors.values()):
+        for held, _, before in list(self._tensors.values()):
+            if spares_totals and isinstance(before, Total):
+                continue
             if (tensor := held()) is not None and (
                 memory_of(tensor) == memory if memory else tensor is target
             ):

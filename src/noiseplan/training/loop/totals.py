@@ -138,6 +138,8 @@ def _of_neutrals(follower: "Follower", call: Call) -> tuple[Any, Mark | None]:
             return follower.splitter.stacked(pieces)
 
     is_weights = all(mark.reduction == "weights" for _, mark in call.marked)
+    if is_weights and call.name == "data" and call.targets:  # as in model.to(), which moves no record
+        return call(), None
     if call.targets:
         shares()
     if not isinstance(result := call(), Tensor):

@@ -82,6 +82,11 @@ class Watch(Seeing):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = with_dropped_weight(func, kwargs or {})
+        if operations.is_an_exchange(func):  # The tripwire sees which of its tensors it writes into.
+            with lifted():
+                for follower in filter(None, (run.follower for run in self.recorders())):
+                    follower.before_exchange()
+            return func(*args, **kwargs)
         with lifted():
             if torch._C._are_functorch_transforms_active():
                 return self._transformed(func, args, kwargs)

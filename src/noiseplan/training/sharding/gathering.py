@@ -102,7 +102,7 @@ class Gatherer:
             try:
                 self._in_use.add(number)
                 for holder, name, parameter in unit.slots:
-                    holder._parameters[name] = lent[parameter]
+                    holder._parameters[name] = lent[parameter]  # type: ignore[assignment]
                 for held, before in hooks:
                     for key in (key for key, hook in before.items() if _is_fsdps(hook)):
                         del held[key]
@@ -128,9 +128,10 @@ class Gatherer:
         dist.all_gather(said, own, group=self._rounds)
         needs, positions = zip(*((x[0], tuple(x[1:])) for x in map(Tensor.tolist, said)), strict=True)
         for number in sorted({x for x in needs if x >= 0}):
-            wholes = _gathered(self._units[number], self._group)
             if number == need:
-                self._wholes[number] = wholes
+                self._wholes[number] = _gathered(self._units[number], self._group)
+            else:
+                _gathered(self._units[number], self._group)
         return list(needs), list(positions)
 
     def _packed(self, tensor: Tensor) -> Callable[[], Tensor]:
