@@ -27,7 +27,7 @@ NOISE_OPERATIONS = 55
 
 @contextmanager
 def cuda_operations() -> Iterator[None]:
-    """The CPU has no kernels for CUDA's attention, so its tensors must be hollow."""
+    """For hollow runs only."""
     with _scoped_library("aten", "IMPL") as library, patch.object(torch._VF, "dropout", dropout, create=True):
         library.impl("scaled_dot_product_attention", attention, "AutogradCPU")
         for operation in IN_FLOAT32:

@@ -21,7 +21,8 @@ from benchmarks.speed.large_models.roofline import by_name, targets, tensors_in
 
 LARGE = 2**16
 """In entries."""
-Answers = dict[tuple[str, int], Tensor]
+Answers = dict[tuple[str, int], list[np.ndarray]]
+"""What each line read, in order."""
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Real:
 
     def before_reading(self, tensor: Tensor) -> None:
         with _disable_current_modes(), torch._C.DisableTorchFunction():
-            self.answers[reading_line()] = tensor.detach().flatten().double().clone()
+            self.answers.setdefault(reading_line(), []).append(tensor.detach().double().numpy().copy())
 
 
 class Hollow(Real):
@@ -88,7 +89,8 @@ class Hollow(Real):
     def run(self, func: OpOverload, args: tuple, kwargs: dict) -> Any:
         given = by_name(func, args, kwargs)
         inputs, written = tensors_in(list(given.values())), targets(func, given)
-        is_hollow = any(self.memory[x].is_hollow for x in inputs)
+        # The CPU has no kernels for CUDA's attention.
+        is_hollow = any(self.memory[x].is_hollow for x in inputs) or "attention" in func.__name__
         if written:
             result = (
                 written[0] if len(func._schema.returns) == 1 else tuple(written[: len(func._schema.returns)])
@@ -103,11 +105,13 @@ class Hollow(Real):
         return result if func._schema.returns else None
 
     def before_reading(self, tensor: Tensor) -> None:
-        """A line that the tiny model never reached reads zeros: no record is an exception."""
+        """A line's last answer repeats. One that the tiny model never reached reads zeros, so that no
+        record is taken for an exception."""
+        left = self.answers.get(reading_line(), [np.zeros(1)])
+        answer = left.pop(0) if left[1:] else left[0]
         if self.memory[tensor].is_hollow:
             with _disable_current_modes(), torch._C.DisableTorchFunction():
-                answer = self.answers.get(reading_line(), torch.zeros(1))
-                tensor.data.copy_(torch.from_numpy(np.resize(answer.numpy(), tensor.shape)))
+                tensor.data.copy_(torch.from_numpy(np.resize(answer, tensor.shape)))
 
     def _layout(self, func: OpOverload, args: tuple, kwargs: dict) -> Any:
         """The result on the meta device, which is slow enough to be worth remembering."""
