@@ -26,6 +26,7 @@ def measure(arm: str, setup: Setup, *, counts: bool) -> dict:
     warnings.filterwarnings(
         "ignore", "Secure RNG turned off|Full backward hook|The noise is so large|There is a performance drop"
     )
+    warnings.filterwarnings("ignore", category=FutureWarning)
     is_peer = arm not in OWN
     try:
         error = 0.0 if arm == PLAIN else clipping_error(arm, setup.row, setup.device)

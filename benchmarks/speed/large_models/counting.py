@@ -1,10 +1,12 @@
 """Estimates a step's cost on an H100, with no GPU."""
 
 import gc
+import math
 from dataclasses import replace
 from itertools import islice
 
-from benchmarks.speed.large_models.arms import ARMS, OPAKE, Setup
+from benchmarks.speed.large_models import roofline
+from benchmarks.speed.large_models.arms import ARMS, OPAKE, OWN, Setup
 from benchmarks.speed.large_models.as_cuda import cuda_operations, declared_kernels
 from benchmarks.speed.large_models.hollow import Hollow, Real
 from benchmarks.speed.large_models.tally import Tally
@@ -16,7 +18,8 @@ STEPS_TAKEN = 3
 def count(arm: str, setup: Setup) -> dict:
     rehearsal = Tally(Real())
     last_step(arm, replace(setup, row=setup.row.tiny(), parts=1), rehearsal)
-    tally = Tally(Hollow(rehearsal.runner.answers))
+    # Only a peer gets micro-batches. Our own peak is shown, however high.
+    tally = Tally(Hollow(rehearsal.runner.answers), math.inf if arm in OWN else roofline.MEMORY)
     with cuda_operations(), declared_kernels(tally, with_opake=arm == OPAKE):
         return last_step(arm, setup, tally)
 

@@ -1,5 +1,6 @@
 """Adds up what reaches torch's dispatcher, as if the model were on a GPU."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,9 +27,9 @@ class Tally(TorchDispatchMode):
     """Every tensor is really on the CPU. One counts as on the device if it was placed there, was computed
     from one that is, or came from a factory and is no scalar. So AdamW's step counters stay on the host."""
 
-    def __init__(self, runner: Real) -> None:
+    def __init__(self, runner: Real, most_bytes: float = math.inf) -> None:
         super().__init__()
-        self.runner, self.memory = runner, runner.memory
+        self.runner, self.memory, self._most_bytes = runner, runner.memory, most_bytes
         self.reset()
 
     def reset(self) -> None:
@@ -64,7 +65,7 @@ class Tally(TorchDispatchMode):
             if tensor.ndim and not self.memory[tensor].is_on_device:  # It must have been sent there.
                 self._wait()
                 self.memory.place(tensor)
-        if self.memory.live > roofline.MEMORY:
+        if self.memory.live > self._most_bytes:
             raise torch.OutOfMemoryError
         if "empty" not in name:
             types = dict.fromkeys(str(x.dtype).removeprefix("torch.") for x in (*inputs[:1], outputs[0]))
