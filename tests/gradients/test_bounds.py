@@ -117,7 +117,7 @@ def test_factors_that_underflow_or_overflow_stay_within_the_clip(sizes, position
 
 
 @pytest.mark.parametrize("dtype", TYPES)
-@pytest.mark.parametrize("shares", [None, 4])
+@pytest.mark.parametrize("shares", [None, [0, 1, 0, 3]])
 def test_records_are_weighted_as_if_alone_and_broken_ones_add_nothing(shares, dtype):
     def layer(positions, width):
         return Outer(*(torch.randn(1, 4, positions, width).to(TEST_DEVICE, dtype) for _ in range(2)))

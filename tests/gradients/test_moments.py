@@ -77,3 +77,17 @@ def test_no_probes_can_give_a_record_more_than_one_moment():
     record = Outer(*factors(1, records=1))
     along_input = record.activations[0, 0].mT.expand(1, WIDTH, 3)
     assert moments_of(record, 50 * along_input, 1.0).norm() == pytest.approx(1, abs=1e-6)
+
+
+@pytest.mark.parametrize("columns", [None, 3])
+@pytest.mark.parametrize("positions", [1, 4, 30])
+def test_in_bfloat16_a_record_gives_nearly_the_definition_and_never_more_than_one(positions, columns):
+    for seed in range(20):
+        torch.manual_seed(seed)
+        backprops, inputs = (x.bfloat16() for x in factors(positions, records=1))
+        inputs = inputs if seed % 2 else inputs[:, :, :1].expand_as(inputs)  # This reaches the bound.
+        probes = columns and torch.linalg.qr(torch.cat([inputs[0, :, :1].mT, torch.randn(1, WIDTH, 2)], 2)).Q
+        found = summed_moments(Outer(backprops, inputs), WIDTH, probes, torch.zeros(1, 1, 1))[0]
+        expected = by_definition(backprops, inputs, 0)
+        assert (found - (expected @ probes[0] if columns else expected)).norm() < 0.06
+        assert found.norm() <= 1

@@ -26,12 +26,18 @@ def clipped_sums(gradients: Sequence[Gradients], clip: float, smooth: bool) -> l
 class Clipped:
     """For training: sums to which no record adds more than `clip`, whatever it holds.
 
-    Each gradient must be in its `cheapest` form. With `shares`, each parameter is clipped by itself, to one
-    of that many shares of the squared clip. Nothing here makes the host wait for a device.
+    Each gradient must be in its `cheapest` form. Nothing here makes the host wait for a device.
+
+    `shares` names, for each parameter, one of several equal shares of the squared clip. Each share is then
+    clipped by itself.
     """
 
     def __init__(
-        self, gradients: Mapping[int, Gradients], clip: float, smooth: bool, shares: int | None = None
+        self,
+        gradients: Mapping[int, Gradients],
+        clip: float,
+        smooth: bool,
+        shares: Sequence[int] | None = None,
     ) -> None:
         self._sizes, self._parts = _bundled(gradients, 0 if shares else SMALL)
         self._places = {index: place for place, sizes in enumerate(self._sizes) for index in sizes}
@@ -41,9 +47,12 @@ class Clipped:
             torch.stack([zeros if x is None else x.to(device) for x in column])
             for column in zip(*bounds, strict=True)
         )
-        if not shares:
+        if shares:
+            names = [shares[index] for [index] in self._sizes]
+            squares, drifts = (_pooled(values, names) for values in (squares, drifts))
+        else:
             squares, drifts = squares.sum(0, keepdim=True), drifts.sum(0, keepdim=True)
-        excess = (squares.sqrt() + drifts.sqrt()).square() * ((shares or 1) / clip**2)
+        excess = (squares.sqrt() + drifts.sqrt()).square() * (len(set(shares or [0])) / clip**2)
         self.broken = ~excess.isfinite().all(0)
         """The records whose gradients overflow or hold a NaN. They add nothing."""
         self._weights = _weights(excess, smooth).masked_fill(self.broken, 0)
@@ -89,6 +98,16 @@ def _bundled(gradients: Mapping[int, Gradients], small: int) -> tuple[list[dict[
         sizes.append({index: values.shape[2] for index, values in bundle.items()})
         parts.append(Dense(torch.cat(list(bundle.values()), 2)))
     return sizes, parts
+
+
+def _pooled(values: Tensor, names: list[int]) -> Tensor:
+    """Gives each row the sum of those that have its name."""
+    if len(set(names)) == len(names):
+        return values
+    sums: dict[int, Tensor] = {}
+    for name, row in zip(names, values, strict=True):
+        sums[name] = sums[name] + row if name in sums else row
+    return torch.stack([sums[name] for name in names])
 
 
 def _weighted_sum(part: Gradients, weights: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ def operands(values: Iterable[Any], is_leaf: Callable[[Any], Any] | None = None)
     """The arguments, with lists, tuples and slices opened."""
     found = []
     for value in values:
-        if isinstance(value, list | tuple) and not (is_leaf and is_leaf(value)):
+        if isinstance(value, (list, tuple)) and not (is_leaf and is_leaf(value)):
             found += operands(value, is_leaf)
         else:
             found += [value.start, value.stop, value.step] if type(value) is slice else [value]
@@ -66,12 +66,15 @@ def replaced(value: Any, new: dict[int, Any]) -> Any:
 
 def targets(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that the call writes into."""
+    if not (kwargs or named(func)[1]):
+        return []
     written = [kwargs.get("out")]
     if named(func)[1] or kwargs.get("inplace"):
         written.append(args[0] if args else next(iter(kwargs.values())))
     return [x for x in operands(written) if isinstance(x, Tensor)]
 
 
+@cache
 def draws(name: str) -> bool:
     return name in _DRAWING or name.startswith("rand") or "dropout" in name
 
@@ -84,6 +87,7 @@ def memory_of(tensor: Tensor) -> int:
         return 0
 
 
+@cache
 def is_an_exchange(func: Any) -> bool:
     """Whether it passes tensors between processes, whose batches hold other records."""
     home = getattr(func, "namespace", None) or getattr(func, "__module__", None)

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+ALIGNMENT = 8
+"""A GPU's fastest products need widths that are multiples of this."""
+
 
 def wide_type(values: Tensor) -> torch.dtype:
     return torch.promote_types(values.dtype, torch.float32)

@@ -46,9 +46,10 @@ class Clipper:
         self._dtype = working_dtype(parameters)
         self.input_scale: InputScale | None = None
         self.shaper = shaper
-        self._blocks = {block.weight: block for block in (shaper.blocks if shaper else [])}
-        self._biases = {block.bias for block in self._blocks.values() if block.bias is not None}
-        self._shares = len(parameters) - len(self._biases) if mode == "per-layer" else None
+        self._blocks = shaper.blocks if shaper else []
+        self._shaped = {index for block in self._blocks for index in (block.weight, block.bias)}
+        owners = {block.bias: block.weight for block in self._blocks}
+        self._shares = [owners.get(i, i) for i in range(len(parameters))] if mode == "per-layer" else None
         self._tables = {index for index, p in enumerate(parameters) if p in masks.tables}
 
     def condensed(self, use: Use) -> list[Use]:
@@ -57,7 +58,7 @@ class Clipper:
         Its inputs and backprops are then freed as early as in plain training.
         """
         scaled = self.input_scale and self.input_scale.block.weight
-        if any(i in self._tables or i in self._blocks or i in self._biases or i == scaled for i in use.rules):
+        if any(i in self._tables or i in self._shaped or i == scaled for i in use.rules):
             return [use]
         found = {}
         for index, rule in use.rules.items():
@@ -119,15 +120,10 @@ class Clipper:
         device = self.parameters[0].device
         is_broken = bool(groups and torch.cat([group.broken.to(device) for group in groups]).any())
         for index, size in enumerate(self.sizes):
-            if index in self._biases:
-                continue
-            block = self._blocks.get(index)
             if users := [group for group in groups if index in group]:
-                total = reduce(Tensor.add_, (group.take_sum(index, is_broken) for group in users))
+                yield index, reduce(Tensor.add_, (group.take_sum(index, is_broken) for group in users))
             else:
-                entries = block.outputs * block.width if block else size
-                total = torch.zeros(entries, dtype=self._dtype, device=device)
-            yield from block.parted(total.view(block.outputs, -1)).items() if block else [(index, total)]
+                yield index, torch.zeros(size, dtype=self._dtype, device=device)
 
     def _clipped(
         self, records: Records, uses: list[Use], step: int, moments: Tensor, votes: Tensor
@@ -139,19 +135,11 @@ class Clipper:
             votes += voting.votes(written_out(measured), plan.clip)
         if self.input_scale and not voting:
             self.input_scale.rescale(gradients)
+        if self.shaper and len(moments):
+            squares = [bound.square[None] for bound in bounds_of(list(gradients.values()))]
+            moments += self.shaper.moments(gradients, squares, plan.clip)[0]
         if self.shaper:
-            shaped = {i: x for i, x in gradients.items() if i in self._blocks or i in self._biases}
-            gradients, told = self.shaper.whiten(
-                gradients | {index: cast(part, self._dtype) for index, part in shaped.items()},
-                step,
-                plan.clip,
-                lambda parts: [bound.square[None] for bound in bounds_of(parts)],
-            )
-            if len(moments):
-                moments += torch.cat(told, 1)[0]
-            for index, before in shaped.items():
-                if isinstance(before, Outer):
-                    gradients[index] = cast(gradients[index], before.backprops.dtype)
+            self.shaper.whiten_apart(gradients)
         return Clipped(gradients, plan.clip, plan.smooth_clip, self._shares)
 
     def _gradients(
@@ -169,7 +157,7 @@ class Clipper:
                 found[index].append(rows)
                 if isinstance(rows, Dense):  # a recurrent layer has many uses: hold only their sum
                     found[index] = [written(found[index])]
-        for block in self._blocks.values():
+        for block in self._blocks:
             pair = {block.weight, block.bias}
             if block.bias is None or not pair & found.keys():
                 continue

@@ -11,10 +11,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from noiseplan.gradients.bounds import row_bounds
 from noiseplan.gradients.factors import Dense, Outer
-from noiseplan.gradients.products import in_double
+from noiseplan.gradients.products import ALIGNMENT, in_double, wide_product, wide_type
 
 FAINTEST_GRADIENT = 1e-2
 """Of the clip, or of the record's whole gradient if that is longer. A layer's smaller gradient is divided by
@@ -29,27 +30,37 @@ def least_norms(squares: Sequence[Tensor], clip: float) -> Tensor:
 
 def summed_moments(gradients: Dense | Outer, width: int, probes: Tensor | None, least: Tensor) -> Tensor:
     """Over the records, times `probes` if there are any: (paths, width, probes)."""
-    flat = gradients.values if isinstance(gradients, Dense) else _square_roots(gradients).flatten(2)
-    norms = row_bounds(flat).unsqueeze(2).sqrt().maximum(least.to(flat.device))
-    scaled = (flat / norms).masked_fill_(~norms.isfinite(), 0)
-    rows = scaled.unflatten(2, (-1, width)).flatten(1, 2)
-    return rows.mT @ (rows if probes is None else rows @ _contraction(probes))
+    is_written = isinstance(gradients, Dense)
+    rows = gradients.dense().unflatten(2, (-1, width)) if is_written else _square_roots(gradients)  # type: ignore[arg-type]
+    norms = row_bounds(rows.flatten(2)).unsqueeze(2).sqrt().maximum(least.to(rows.device))
+    if rows.dtype != norms.dtype:  # The norms, the scaled rows and their product with the probes are rounded.
+        norms *= 1 + 2 * torch.finfo(rows.dtype).eps
+    rows = (rows / norms.unsqueeze(3).to(rows.dtype)).nan_to_num_(0, 0, 0).flatten(1, 2)
+    if probes is None:
+        return wide_product(rows.mT, rows)[:, :width, :width]
+    probes = functional.pad(probes.to(rows), (0, 0, 0, rows.shape[2] - width))
+    # At least |probes|^2, and 1 unless they are rounded or come from a damaged checkpoint.
+    stretch = torch.linalg.matrix_norm(wide_product(probes.mT, probes), torch.inf, keepdim=True)
+    return (
+        wide_product(rows.mT, rows @ probes.expand(len(rows), -1, -1))[:, :width]
+        / stretch.clamp(min=1).sqrt()
+    )
 
 
 def _square_roots(gradients: Outer) -> Tensor:
-    """For each record a matrix r, with a row for each position, for which r^T r = g^T g."""
+    """For each record a matrix r, with a row for each position, for which r^T r = g^T g.
+
+    In bfloat16 it may have further columns of zeros.
+    """
     inputs, backprops = gradients.activations, gradients.backprops
-    # In double precision, so that where positions cancel, no more digits are lost than in writing g out.
-    precise = in_double(backprops)
+    # With twice their digits, so that where positions cancel, no more are lost than in writing g out.
+    precise = in_double(backprops) if backprops.dtype == wide_type(backprops) else backprops
     if (positions := precise.shape[2]) == 1:
         return torch.linalg.vector_norm(precise, dim=3, keepdim=True).to(inputs) * inputs
-    gram, limits = precise @ precise.mT, torch.finfo(torch.float64)
+    if inputs.dtype != wide_type(inputs):
+        inputs = functional.pad(inputs, (0, -inputs.shape[3] % ALIGNMENT))
+    gram = wide_product(precise.flatten(0, 1), precise.flatten(0, 1).mT).unflatten(0, precise.shape[:2])
     # Positions that repeat or only pad make it singular, so its diagonal is raised past its rounding.
+    limits = torch.finfo(gram.dtype)
     gram.diagonal(dim1=2, dim2=3).mul_(1 + 16 * positions * limits.eps).add_(limits.tiny)
     return torch.linalg.cholesky_ex(gram).L.mT.to(inputs) @ inputs
-
-
-def _contraction(probes: Tensor) -> Tensor:
-    """Orthonormal probes stay as they are. Others, as from a damaged checkpoint, are shrunk to be safe."""
-    stretch = torch.linalg.matrix_norm(probes.mT @ probes, torch.inf, keepdim=True)  # at least |probes|^2
-    return probes / stretch.clamp(min=1).sqrt()

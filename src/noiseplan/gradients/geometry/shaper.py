@@ -1,29 +1,22 @@
 """A plan's geometry on one model, for training and for simulation alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from noiseplan.gradients.factors import Dense, Gradients, Outer
+from noiseplan.gradients.geometry.applied import AppliedWhitening
 from noiseplan.gradients.geometry.blocks import Block
 from noiseplan.gradients.geometry.moments import least_norms, summed_moments
 from noiseplan.gradients.geometry.whitener import Whitener
 from noiseplan.privacy.geometry import Geometry
 
-Squares = Callable[[Sequence[Gradients]], list[Tensor]]
-"""Each part's squared norms, of shape (paths, records)."""
-
-
-def _squared_norms(parts: Sequence[Gradients]) -> list[Tensor]:
-    return [part.squared_norms() for part in parts]
-
 
 class Shaper:
-    """Each step: `whiten` the gradients, clip and sum them, `part` the sums, add noise, `restore`, `learn`.
+    """Each step: take any `moments`, `whiten` the gradients, clip and sum, add noise, `restore`, `learn`.
 
     Gradients and sums are keyed by their parameter's position. The whitening changes only in `learn`, so it
     never depends on the batch that it is applied to.
@@ -33,6 +26,7 @@ class Shaper:
         self.geometry = geometry
         self.blocks = [blocks[layer.place] for layer in geometry.layers]
         self.whiteners = [Whitener.start(layer, geometry.damping, paths, like) for layer in geometry.layers]
+        self._applied: dict[Block, AppliedWhitening] = {}
 
     @staticmethod
     def fits(geometry: Geometry, blocks: Sequence[Block]) -> bool:
@@ -40,31 +34,40 @@ class Shaper:
             each.place < len(blocks) and blocks[each.place].width == each.width for each in geometry.layers
         )
 
-    def whiten(
-        self, gradients: dict[int, Gradients], step: int, clip: float, squares: Squares = _squared_norms
-    ) -> tuple[dict[int, Gradients], list[Tensor]]:
-        """The gradients to clip, a shaped layer's under its weight's key, and the step's flat moments."""
-        given = list(gradients.values())
-        least = cache(lambda: least_norms(squares(given), clip))
-        gradients, moments = dict(gradients), []
+    def moments(self, gradients: dict[int, Gradients], squares: Sequence[Tensor], clip: float) -> Tensor:
+        """Of a step that measures them: (paths, entries). `squares` are all the gradients' squared norms."""
+        least, found = least_norms(squares, clip), []
         for block, whitener in zip(self.blocks, self.whiteners, strict=True):
-            is_measured = bool(self.geometry.share(step) and whitener.total.numel())
-            if is_measured:
-                moments.append(torch.zeros_like(whitener.total).flatten(1))
-            if block.weight not in gradients:  # The batch did not use the layer.
+            if block.weight in gradients and whitener.total.numel():
+                moment = summed_moments(_joined(block, gradients), block.width, whitener.probes, least)
+                found.append(moment.to(whitener.total).expand_as(whitener.total).flatten(1))
+            else:  # The batch did not use the layer, or it is not measured.
+                found.append(torch.zeros_like(whitener.total).flatten(1))
+        return torch.cat(found, 1)
+
+    def whiten(self, gradients: dict[int, Gradients]) -> dict[int, Gradients]:
+        """For a design's paths. A shaped layer's weight and bias are joined, under the weight's key."""
+        gradients = dict(gradients)
+        for block, whitener in zip(self.blocks, self.whiteners, strict=True):
+            if block.weight not in gradients:
                 continue
-            bias = None if block.bias is None else gradients.pop(block.bias)
-            joined = block.joined(gradients[block.weight], bias)
+            joined = _joined(block, gradients)
+            if block.bias is not None:
+                del gradients[block.bias]
             if isinstance(joined, Outer):
-                whitener = _beside(joined.activations, whitener)
                 gradients[block.weight] = Outer(joined.backprops, whitener.whitened(joined.activations))
             else:
-                whitener = _beside(rows := joined.values.unflatten(2, (block.outputs, -1)), whitener)
+                rows = joined.values.unflatten(2, (block.outputs, -1))
                 gradients[block.weight] = Dense(whitener.whitened(rows).flatten(2))
-            if is_measured:
-                moment = summed_moments(joined, block.width, whitener.probes, least())
-                moments[-1] += moment.flatten(1).to(moments[-1].device)
-        return gradients, moments
+        return gradients
+
+    def whiten_apart(self, gradients: dict[int, Gradients]) -> None:
+        """The same in place, for training, where a bias keeps its own key."""
+        for block, whitener in zip(self.blocks, self.whiteners, strict=True):
+            if block.weight in gradients and whitener.directions.shape[2]:
+                if getattr(self._applied.get(block), "directions", None) is not whitener.directions:
+                    self._applied[block] = AppliedWhitening(block, whitener)
+                gradients |= self._applied[block](gradients)
 
     def part(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
         """Gives each shaped layer's bias its own key again."""
@@ -96,6 +99,10 @@ class Shaper:
             ]
         if step + 1 in self.geometry.refreshes:
             self.whiteners = [whitener.refreshed(self.geometry.damping) for whitener in self.whiteners]
+
+
+def _joined(block: Block, gradients: dict[int, Gradients]) -> Dense | Outer:
+    return block.joined(gradients[block.weight], None if block.bias is None else gradients[block.bias])
 
 
 def _beside(values: Tensor, whitener: Whitener) -> Whitener:

@@ -14,6 +14,7 @@ from torch._C._functorch import is_batchedtensor
 from torch.nn import functional
 
 from noiseplan.gradients import rules
+from noiseplan.gradients.losses import reduction_of
 
 if TYPE_CHECKING:
     from noiseplan.gradients.isolation.passes import Pass
@@ -115,12 +116,24 @@ def attention(
     return run.own(found, is_drawn=bool(args[0] if args else kwargs.get("dropout_p")))
 
 
+def cross_entropy(run: "Pass", input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+    """For each row. Under the map, its backward pass would take more passes over the logits."""
+    is_plain = reduction_of(functional.cross_entropy, options) == "none" and options.get("weight") is None
+    if not (is_plain and is_batchedtensor(input) and (input.ndim, target.ndim) == (2, 1)):
+        return None
+    with run.outside():
+        logits, labels = (run.whole(x).flatten(0, 1) for x in (input, target))
+        found = functional.cross_entropy(logits, labels, **options).unflatten(0, (run.size, -1))
+    return run.own(found)
+
+
 LAYERS: dict[Any, Callable[..., Tensor | None]] = {
     functional.linear: linear,
     torch.addmm: addmm,
     torch.conv1d: partial(convolution, torch.conv1d),
     torch.conv2d: partial(convolution, torch.conv2d),
     functional.layer_norm: layer_norm,
+    functional.cross_entropy: cross_entropy,
     functional.embedding: embedding,
     torch.embedding: check_ids,
     functional.scaled_dot_product_attention: attention,

@@ -27,7 +27,7 @@ from noiseplan.gradients.isolation.layers import LAYERS
 from noiseplan.gradients.isolation.state import Change, State, is_equal, kept
 from noiseplan.gradients.isolation.taps import Records, Rule, Tap, Use
 from noiseplan.gradients.isolation.unfused import UNFUSED
-from noiseplan.gradients.losses import own_mean, with_dropped_weight
+from noiseplan.gradients.losses import own_mean, reduction_of, with_dropped_weight
 
 if TYPE_CHECKING:
     from noiseplan.gradients.isolation.isolator import Isolator
@@ -41,6 +41,8 @@ EXCHANGED = (
     "The model or its loss exchanges tensors with another process, whose batch holds other records. Clipping "
     "cannot bound that. Compute each record's loss from that record alone."
 )
+_FACTS = {"shape", "size", "ndim", "dim", "dtype", "device"}
+"""Of a record's own tensor, these need no check. They are many of a model's calls."""
 _warn_of_fallback = _functorch._set_vmap_fallback_warning_enabled  # type: ignore[attr-defined]
 
 
@@ -83,6 +85,7 @@ class Pass(Seeing):
         self.used: set[int] = set()
         self._lent: set[int] = set()
         """The memory of the whole weights that stand for shards."""
+        self._latest_cast: tuple[object, Tensor, Tensor] | None = None
         self._surroundings: list[Surrounding] = []
         self._left: list[Change] = []
         """What the function set on the model, for the blocks that will run again."""
@@ -90,6 +93,7 @@ class Pass(Seeing):
     @contextmanager
     def entered(self) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.callback(setattr, self, "_latest_cast", None)
             if self.is_mapped:
                 lazy_load_decompositions()
                 _warn_of_fallback(False)  # The map's fallback is still the fastest way.
@@ -217,30 +221,42 @@ class Pass(Seeing):
         with self.outside():
             whole, device = self.whole(inputs), inputs.device.type
             if is_cast and whole.dtype == torch.float32 and torch.is_autocast_enabled(device):
-                whole = whole.to(torch.get_autocast_dtype(device))
+                whole = self._narrowed(inputs, whole, torch.get_autocast_dtype(device))
             outputs = compute(whole, *values)
             if found:
                 [outputs] = self._tapped([found], None if positions[0] is None else whole, outputs)
         return self.own(outputs)
 
+    def _narrowed(self, inputs: Tensor, whole: Tensor, dtype: torch.dtype) -> Tensor:
+        """Layers that read the same input in turn, as attention's do, share one copy."""
+        key = id(inputs), dtype, torch.is_grad_enabled(), whole.requires_grad
+        if not self._latest_cast or self._latest_cast[0] != key:
+            self._latest_cast = (
+                key,
+                inputs,
+                whole.to(dtype),
+            )  # It holds `inputs`, so that the id stays its own.
+        return self._latest_cast[2]
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = operations.named(func)[0]
+        if name in _FACTS and args and isinstance(args[0], Tensor) and _functorch.is_batchedtensor(args[0]):
+            return func(*args, **kwargs or {})
         if operations.is_an_exchange(func):
             raise NoiseplanError(EXCHANGED)
         kwargs = with_dropped_weight(func, kwargs or {})
-        if (
-            (name := operations.named(func)[0]) in ("to", "type_as")
-            and isinstance(args[-1], Tensor)
-            and args[1:]
-        ):
+        if name in ("to", "type_as") and isinstance(args[-1], Tensor) and args[1:]:
             func, args = Tensor.to, (args[0], args[1].device, args[1].dtype)  # It takes nothing else from it.
         tensors = _tensors(args, kwargs)
-        if self._substitutes and any(id(x) in self._substitutes for x in tensors):
+        if not self._substitutes.keys().isdisjoint(map(id, tensors)):
             args, kwargs = operations.replaced((args, kwargs), self._substitutes)
             tensors = _tensors(args, kwargs)
         for tensor in filter(self._is_of_the_batch, tensors) if self._is_of_the_batch else ():
             if not self._is_private(tensor):
                 raise Unannounced(tensor)
         targets = operations.targets(func, args, kwargs)
+        if targets:
+            self._latest_cast = None
         is_tracked = torch.is_grad_enabled() and name not in ("data", "detach")
         if new := self._new_stand_ins(tensors) if is_tracked else self._originals(tensors):
             args, kwargs = operations.replaced((args, kwargs), new)
@@ -249,7 +265,10 @@ class Pass(Seeing):
         self._has_read |= name in operations.LEAVING and any(map(self._is_private, tensors))
         if self._state and not self._may_write(targets, tensors, kwargs):
             return targets[0]
-        with self._unchanging(targets) if self._state and targets else nullcontext():
+        if self._state and targets:
+            with self._unchanging(targets):
+                result = self._computed(name, func, args, kwargs, tensors)
+        else:
             result = self._computed(name, func, args, kwargs, tensors)
         if self.is_mapped and self.results is not None and type(result) is Tensor:
             self.results.append(weakref.ref(result))
@@ -263,13 +282,15 @@ class Pass(Seeing):
         return result
 
     def _computed(self, name: str, func: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        if layer := LAYERS.get(func):
+        result = None
+        if reduction_of(func, kwargs) == "mean":
+            with self:
+                result = own_mean(func, args, kwargs)
+        elif layer := LAYERS.get(func):
             result = layer(self, *args, **kwargs)
         elif unfused := UNFUSED.get(func):
             with self:
                 result = unfused(*args, **kwargs)
-        else:
-            result = own_mean(func, args, kwargs)
         if result is not None:
             return result
         if is_shared_coin(func, args, kwargs):  # `Isolator` rewinds `random` for each record.
@@ -354,6 +375,8 @@ class Pass(Seeing):
 
     def _new_stand_ins(self, tensors: list[Tensor]) -> dict[int, Tensor]:
         """For those that are trained parameters, by their ids."""
+        if self.isolator.positions.keys().isdisjoint(map(id, tensors)):
+            return {}
         trained = (x for x in tensors if self.isolator.trains(x) and not operations.is_shard(x))
         positions = {id(x): self.isolator.positions[id(x)] for x in trained}
         self._make_stand_ins(list(positions.values()))

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from copy import copy
 from functools import cached_property
+from operator import is_
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _FOLLOWED = {"_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_
 _SKIPPED = set(vars(nn.Module())) - _FOLLOWED | {"_compiled_call_impl", "_trainer"}
 _PLAIN = (int, float, str, bool, type(None), ModuleType)
 _MISSING = object()
+_EMPTY: dict[Any, Any] = {}
 
 
 class Change(NamedTuple):
@@ -68,10 +70,15 @@ class State:
             self._classes.append((module, type(module)))
             self._saved[id(module._parameters)] = "parameter", module
             self._saved[id(module._buffers)] = "buffer", module
-            self._holders[id(vars(module))] = path, vars(module), vars(module).copy()
-            for name, value in vars(module).items():
-                if name not in _SKIPPED and not isinstance(value, _PLAIN):
-                    self._hold(path if id(value) in self._saved else _join(path, name), value, DEEPEST)
+            attributes = vars(module)
+            self._holders[id(attributes)] = path, attributes, attributes.copy()
+            for name in sorted(attributes.keys() - _SKIPPED):
+                value = attributes[name]
+                if name in _FOLLOWED and isinstance(value, dict):  # torch's own, which hold nothing to follow
+                    title = path if id(value) in self._saved else _join(path, name)
+                    self._holders[id(value)] = title, value, dict(value) if value else _EMPTY
+                elif not isinstance(value, _PLAIN):
+                    self._hold(_join(path, name), value, DEEPEST)
 
     def changes(self) -> list[Change]:
         found = [
@@ -80,7 +87,7 @@ class State:
             if array.tobytes() != before.tobytes()
         ]
         for path, holder, before in self._holders.values():
-            if len(holder) == len(before) and (len(holder) > LARGEST or _is_same(holder, before)):
+            if (size := len(holder)) == len(before) and (not 0 < size <= LARGEST or _is_same(holder, before)):
                 continue
             if not isinstance(holder, dict):
                 found.append(Change(f"attribute '{path}'", holder, None, before, list(holder)))
@@ -167,10 +174,10 @@ def is_equal(one: Any, other: Any) -> bool:
 
 def _is_same(holder: Any, before: Any) -> bool:
     if isinstance(holder, dict):
-        return all(before.get(key, _MISSING) is value for key, value in holder.items())
+        return all(map(is_, holder.values(), before.values())) and all(map(is_, holder, before))
     if isinstance(holder, set):
         return bool(holder == before)
-    return all(one is other for one, other in zip(holder, before, strict=True))
+    return all(map(is_, holder, before))
 
 
 def _join(path: str, name: object) -> str:

@@ -49,10 +49,11 @@ class ShapedRun(Run):
         pieces = (training.record_gradients(point, *piece) for piece in training.pieces(batch, step))
         for cohort in chain.from_iterable(pieces):
             found = dict(enumerate(cohort))
-            whitened, told = shaper.whiten(found, step, training.clip)
+            whitened = shaper.whiten(found)
             clipped = clipped_sums(list(whitened.values()), training.clip, training.smooth_clip)
             parts = shaper.part(dict(zip(whitened, clipped, strict=True)))
             sums += torch.cat([parts[index] for index in found], 1)
-            moments = moments + torch.cat(told, 1) if told else moments
+            if shaper.geometry.share(step):
+                moments = moments + shaper.moments(found, [x.squared_norms() for x in cohort], training.clip)
         scale = training.batch_size / records_in(batch)
         return sums * (scale / training.clip), moments * scale
