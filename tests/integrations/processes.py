@@ -107,6 +107,12 @@ def as_rank(folder):
         results[case] = refusal(partial(noise_only, plan, dataset=split, wrap=wrap))
     with patch.object(NoiseStream, "drawing", lambda *_: Drawing(is_on_device=bool(rank), is_fused=False)):
         results["one on a GPU"] = refusal(lambda: observe(plan, *noise_only(plan, wrap=wrap)))
+    with (
+        patch.object(NoiseStream, "has_room_on", lambda *_: bool(rank)),
+        patch.object(NoiseStream, "prepare", autospec=True, side_effect=NoiseStream.prepare) as prepare,
+    ):
+        observe(plan, *noise_only(plan, wrap=wrap), until=1)
+    results["has room"] = prepare.call_args_list[0].args[-1]
     run = noise_only(plan, wrap=wrap)
     failing = patch.object(NoiseStream, "add", side_effect=torch.OutOfMemoryError)
     with failing if rank else nullcontext(), suppress(torch.OutOfMemoryError):

@@ -67,6 +67,10 @@ def test_one_record_moves_the_ranks_gradient_and_moments_by_one_clip(ranks):
     )
 
 
+def test_if_one_rank_has_no_room_for_the_history_all_leave_it_on_the_host(ranks):
+    assert [rank["has room"] for rank in ranks] == [False, False]
+
+
 def test_ranks_that_split_their_data_alike_are_accepted(ranks):
     assert [rank["same split"] for rank in ranks] == ["", ""]
 

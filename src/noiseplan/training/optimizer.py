@@ -90,6 +90,7 @@ class PlanOptimizer(DPOptimizer):
         self._rate_check = soundness.RateCheck(is_an_experiment=run.progress.is_seeded)
         self._signal = SignalWatch(self._plan, _NO_SIGNAL)
         self._look: Tensor | None = None
+        self._has_room: bool | None = None
         self._is_rehearsed = False
         for name in _HOOKS:  # Opacus leaves these out.
             setattr(self, f"_optimizer_{name}_hooks", OrderedDict())
@@ -185,7 +186,9 @@ class PlanOptimizer(DPOptimizer):
 
     def _release(self, clipped_sum: Tensor, ticket: Ticket) -> None:
         # Ranks that drew in different ways would release one sum under two noises.
-        self._noise.prepare(ticket.step, clipped_sum.device)
+        if self._has_room is None and self._ranks.count > 1:
+            self._has_room = all(self._ranks.gather(self._noise.has_room_on(clipped_sum.device)))
+        self._noise.prepare(ticket.step, clipped_sum.device, self._has_room)
         drawing = self._noise.drawing(clipped_sum.device)
         state = ticket.step, self._failed_steps, self._run.resumed_from, *drawing
         self.progress.reach(ticket.step + 1)

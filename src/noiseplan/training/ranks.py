@@ -80,9 +80,9 @@ class Ranks:
         dist.all_gather(states, own, group=self.group)
         if (torch.stack(states) != own).any():
             raise NoiseplanError(
-                "The ranks are at different steps, or resumed different runs, or only some use a GPU, have "
-                "room there for the noise history, or missed an update. Load the same checkpoint on every "
-                "rank, and give each the same kind of device."
+                "The ranks are at different steps, or resumed different runs, or only some use a GPU or "
+                "missed an update. Load the same checkpoint on every rank, and give each the same kind of "
+                "device."
             )
         if len(clipped_sum):
             dist.all_reduce(clipped_sum, group=self.group)

@@ -4,6 +4,8 @@ It gives what `Whitener.whitened` gives on the joined matrix, without the copies
 gradient before the norm is taken, and so has no part in the bound.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,7 +20,8 @@ class AppliedWhitening:
     """It lasts until the next refresh, so the host reads its gain only then."""
 
     def __init__(self, block: Block, whitener: Whitener) -> None:
-        self._block, self.directions, self._gain = block, whitener.directions, float(whitener.gain)
+        self._block, self.directions = block, whitener.directions
+        self._gain, self._spread = float(whitener.gain), float(whitener.spread())
         back = whitener.directions * (whitener.shrinks - 1) * whitener.gain
         self._matrices = functional.pad(
             torch.cat([whitener.directions, back]), (0, -back.shape[2] % ALIGNMENT)
@@ -40,6 +43,15 @@ class AppliedWhitening:
             pair = self._whitened(values.reshape(values.shape[1] * block.outputs, -1), bias)
             found = [Dense(x.view(*values.shape[:2], -1)) for x in pair if x is not None]
         return dict(zip((block.weight, block.bias), found, strict=False))  # type: ignore[arg-type]
+
+    def update(self, release: Sequence[Tensor]) -> None:
+        """As `Whitener.update`, in place, on the rows that this rank holds."""
+        block = self._block
+        weight = release[block.weight].view(-1, block.width - (block.bias is not None))
+        bias = None if block.bias is None else release[block.bias].view(-1, 1)
+        for target, values in zip((weight, bias), self._whitened(weight, bias), strict=True):
+            if values is not None:
+                torch.div(values, self._spread, out=target)
 
     def _whitened(self, rows: Tensor, column: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """`column` is the bias's, or None for ones."""

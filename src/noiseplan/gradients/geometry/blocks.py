@@ -31,8 +31,8 @@ class Block:
         return Dense(self.matrix(weight.dense(), bias.dense() if bias else None).flatten(-2))
 
     def matrix(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """From flat parameters, keeping their leading axes. A rank may hold only some of the rows."""
-        rows = weight.unflatten(-1, (-1, self.width - (bias is not None)))
+        """From flat parameters, keeping their leading axes."""
+        rows = weight.unflatten(-1, (self.outputs, -1))
         return rows if bias is None else torch.cat([rows, bias.unsqueeze(-1)], -1)
 
     def parted(self, matrix: Tensor) -> dict[int, Tensor]:

@@ -65,9 +65,12 @@ class Shaper:
         """The same in place, for training, where a bias keeps its own key."""
         for block, whitener in zip(self.blocks, self.whiteners, strict=True):
             if block.weight in gradients and whitener.directions.shape[2]:
-                if getattr(self._applied.get(block), "directions", None) is not whitener.directions:
-                    self._applied[block] = AppliedWhitening(block, whitener)
-                gradients |= self._applied[block](gradients)
+                gradients |= self._applying(block, whitener)(gradients)
+
+    def _applying(self, block: Block, whitener: Whitener) -> AppliedWhitening:
+        if getattr(self._applied.get(block), "directions", None) is not whitener.directions:
+            self._applied[block] = AppliedWhitening(block, whitener)
+        return self._applied[block]
 
     def part(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
         """Gives each shaped layer's bias its own key again."""
@@ -80,14 +83,18 @@ class Shaper:
         """Turns each parameter's release, of shape (paths, size), into its update, in place."""
         self.whiteners = [_beside(release[0], whitener) for whitener in self.whiteners]
         for block, whitener in zip(self.blocks, self.whiteners, strict=True):
-            matrix = block.matrix(release[block.weight], None if block.bias is None else release[block.bias])
-            for position, values in block.parted(whitener.update(matrix)).items():
-                release[position].copy_(values)
+            if len(whitener.gain) > 1:
+                bias = None if block.bias is None else release[block.bias]
+                for position, values in block.parted(
+                    whitener.update(block.matrix(release[block.weight], bias))
+                ).items():
+                    release[position].copy_(values)
+            elif whitener.directions.shape[2]:
+                self._applying(block, whitener).update(release)
         # A step that paid for moments is noisier, and so counts for less, as the square-root rule says.
         # Correlated noise must keep its size, or later noise would no longer cancel it.
         if self.geometry.share(step) and not is_correlated:
-            for values in release:
-                values.mul_(self.geometry.gradient_scale(step))
+            torch._foreach_mul_(list(release), self.geometry.gradient_scale(step))
 
     def learn(self, step: int, moments: Tensor, deviation: float) -> None:
         """From the moments' release over the batch size, (paths, entries) in clips, and its noise's scale."""

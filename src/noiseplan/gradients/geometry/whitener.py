@@ -51,9 +51,14 @@ class Whitener:
 
     def update(self, release: Tensor) -> Tensor:
         """release @ P, scaled to carry as much noise as the release does, so the same learning rate suits."""
-        width = self.directions.shape[1]
-        spread = (1 + (self.shrinks.square() - 1).sum(2, keepdim=True) / width).sqrt()
-        return self.whitened(release) / (self.gain * spread)
+        return self.whitened(release) / self.spread()
+
+    def spread(self) -> Tensor:
+        """The root mean square of P's singular values."""
+        return (
+            self.gain
+            * (1 + (self.shrinks.square() - 1).sum(2, keepdim=True) / self.directions.shape[1]).sqrt()
+        )
 
     def told(self, moment: Tensor, deviation: float, decay: float) -> "Whitener":
         """After a release of the mean moment, whose entries have noise of this standard deviation."""

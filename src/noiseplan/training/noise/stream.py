@@ -87,10 +87,20 @@ class NoiseStream:
         self._latest = self._before(0)
         """The latest chunk drawn. The history holds all earlier ones, and this one unless a failure came."""
 
-    def prepare(self, step: int, device: torch.device) -> None:
+    def has_room_on(self, device: torch.device) -> bool:
+        """For the history. Ask at the first step, when the passes have taken the memory they need."""
+        return self._history.nbytes <= HISTORY_SHARE * _free_bytes(device)
+
+    def prepare(self, step: int, device: torch.device, has_room: bool | None = None) -> None:
         """Fixes where the step's noise is drawn, so that it is the same noise if the step then fails."""
         self._catch_up(step)
-        self._follow(device)
+        if device != self._device:
+            has_room = self.has_room_on(device) if has_room is None else has_room
+            try:
+                self._history = self._history.to(device if has_room else HOST)
+            except torch.OutOfMemoryError:
+                self._history = self._history.to(HOST)
+            self._device = device
 
     def add(self, step: int, total: Tensor, scale: float) -> None:
         """Adds `scale` times y_step to `total`, in place."""
@@ -184,16 +194,6 @@ class NoiseStream:
         precision = np.float64 if self.dtype == torch.float64 else np.float32
         values = self.randomness.normal(step, len(span), precision, purpose, span.start)
         return torch.from_numpy(values).to(device)
-
-    def _follow(self, device: torch.device) -> None:
-        """Places the history at a device's first step, when the passes have taken the memory they need."""
-        if device != self._device:
-            has_room = self._history.nbytes <= HISTORY_SHARE * _free_bytes(device)
-            try:
-                self._history = self._history.to(device if has_room else HOST)
-            except torch.OutOfMemoryError:
-                self._history = self._history.to(HOST)
-            self._device = device
 
 
 def _checked(spans: Sequence[range]) -> list[range]:
