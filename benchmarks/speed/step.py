@@ -80,7 +80,6 @@ def contenders(plan: Plan, with_loop: bool) -> dict[str, Iterator[float]]:
     runs = {
         "stock Opacus": step_times(*stock),
         "noiseplan": step_times(*make_private(plan, *fresh(), dataset)),
-        "noiseplan, ghost": step_times(*make_private(plan, *fresh(), dataset, clipping="ghost")),
         "noiseplan, secure": step_times(*make_private(plan, *fresh(), dataset, secure=True)),
     }
     if with_loop:

@@ -30,6 +30,8 @@ from ..integrations.geometries import geometry_for
 from ..integrations.plans import plan_of
 from ..integrations.processes import refusal
 
+SAMPLE = Path(__file__).parent / "samples" / "sharded-checkpoint-3.pt"
+"""The plan's entry in the state of each of three ranks."""
 RECORDS, STEPS = 18, 6
 POISSON = Poisson(batch_size=3, records=RECORDS)
 
@@ -262,6 +264,9 @@ def as_rank(folder, rank, count):
     results["foreign"] = model(torch.full((2, 3), 4)).requires_grad
     dist.all_gather_object(saves := [None] * count, stored(state))
     results["resumed"] = resumed(case, saves[rank])
+    if count == len(samples := torch.load(SAMPLE)):
+        state["optimizer"]["noiseplan"] = samples[rank]
+        results["from the sample"] = resumed(case, stored(state))
     results["another's state"] = refusal(lambda: resumed(case, saves[rank - 1]))
     results["whole blocks"] = most_whole_blocks()
     torch.save(results | refusals(rank), folder / f"{rank}.pt")

@@ -10,7 +10,7 @@ import torch
 from ..integrations.processes import ENVIRONMENT, TESTS
 from .sharded import CASES, private, train, trained
 
-COUNT = int(os.environ.get("NOISEPLAN_TEST_RANKS", "3"))
+COUNT = 3
 PLAIN = "uneven and empty batches"
 
 
@@ -47,6 +47,7 @@ def test_replicas_of_the_shards_and_a_resumed_run_reach_the_same_weights(ranks):
     for rank in ranks:
         torch.testing.assert_close(rank["replicated"], rank[PLAIN][0], atol=2e-5, rtol=0)
         assert torch.equal(rank["resumed"], rank[PLAIN][0])
+        torch.testing.assert_close(rank["from the sample"], rank[PLAIN][0], atol=2e-5, rtol=0)
 
 
 def test_each_entry_of_the_history_is_on_one_rank(ranks):

@@ -80,11 +80,16 @@ def _layer_bounds(layers: Sequence[Outer], wholes: Sequence[Gradients]) -> list[
     positions, dtype = narrow.shape[2], wide_type(narrow)
     sums, narrows, wides, reaches = torch.stack([_position_sums(layer) for layer in layers], 1)
     terms = ((narrows + _floor(dtype)).sqrt_() * (wides + _floor(dtype)).sqrt_()).sum(2).square_()
-    additions = _depth(narrow) + _depth(wide) + positions + 1
-    allowances = terms * (SECOND_ORDER * additions * torch.finfo(dtype).eps)
-    squares = sums.sum(2).clamp_(min=0).add_(allowances)
-    drifts = ((narrows + _floor(dtype)) * reaches).sum(2).minimum(terms).add_(allowances)
-    drifts *= SECOND_ORDER * (torch.finfo(narrow.dtype).eps / 2) ** 2
+    # At least the sum over pairs of positions of |narrow_s| |narrow_t| |<wide_s, wide_t>|, by AM-GM.
+    reach = ((narrows + _floor(dtype)) * reaches).sum(2).minimum(terms)
+    # A GPU's units for bfloat16 truncate their sums, where others round to the nearest.
+    unit = SECOND_ORDER * torch.finfo(dtype).eps / (2 if narrow.dtype == dtype else 1)
+    hidden = terms * (unit * _depth(wide))
+    reach += hidden
+    squares = (
+        sums.sum(2).clamp_(min=0).add_(hidden).add_(reach, alpha=unit * (_depth(narrow) + 2 * positions))
+    )
+    drifts = reach * (SECOND_ORDER * (torch.finfo(narrow.dtype).eps / 2) ** 2)
     bounds = []
     for whole, square, term, drift in zip(wholes, squares, terms, drifts, strict=True):
         if isinstance(whole, Tied):

@@ -231,11 +231,7 @@ class Pass(Seeing):
         """Layers that read the same input in turn, as attention's do, share one copy."""
         key = id(inputs), dtype, torch.is_grad_enabled(), whole.requires_grad
         if not self._latest_cast or self._latest_cast[0] != key:
-            self._latest_cast = (
-                key,
-                inputs,
-                whole.to(dtype),
-            )  # It holds `inputs`, so that the id stays its own.
+            self._latest_cast = key, inputs, whole.to(dtype)  # `inputs` is held to keep its id.
         return self._latest_cast[2]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
