@@ -77,7 +77,7 @@ def build(rate: float) -> tuple[nn.Module, torch.optim.SGD, torch.optim.lr_sched
 
 def accuracy_with(plan: npl.Plan, rate: float, private: TensorDataset, test: TensorDataset) -> float:
     model, optimizer, scheduler = build(rate)
-    model, optimizer, loader = make_private(plan, model, optimizer, private, scale_lr=True, clipping="ghost")
+    model, optimizer, loader = make_private(plan, model, optimizer, private, scale_lr=True)
     for inputs, targets in loader:
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), targets).backward()

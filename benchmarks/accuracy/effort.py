@@ -39,7 +39,6 @@ def trained_score(network: str, plan: npl.Plan, seed: int) -> float:
         recipe.model.train(),
         recipe.optimizer,
         private,
-        clipping="ghost",
         scale_lr=True,
         insecure_seed=seed,
     )

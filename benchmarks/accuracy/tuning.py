@@ -90,9 +90,7 @@ def best_of(plan: npl.Plan, seed: int) -> float:
 def tuned(seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         private, budget = POORLY_ADVISED.split("private"), POORLY_ADVISED.budget
-        found = npl.tune(
-            scaled_recipe(seed), budget, private, folder=folder, clipping="ghost", insecure_seed=seed
-        )
+        found = npl.tune(scaled_recipe(seed), budget, private, folder=folder, insecure_seed=seed)
     print(f"Seed {seed}: {found.scores}, then {found.plan.learning_rate}", file=sys.stderr)
     return accuracy_of(found.plan, seed)
 

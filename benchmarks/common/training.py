@@ -44,7 +44,6 @@ def train_with_plan(recipe: npl.Recipe, plan: npl.Plan, private: TensorDataset, 
         recipe.model,
         recipe.optimizer,
         private,
-        clipping="ghost",
         max_physical_batch_size=PHYSICAL_BATCH,
         insecure_seed=seed,
     )

@@ -122,7 +122,6 @@ class PrivacyEngine:
             optimizer,
             data_loader.dataset,
             scale_lr=True,
-            clipping="ghost" if is_ghost else "flat",
             secure=self._secure,
             collate_fn=None if data_loader.collate_fn is default_collate else data_loader.collate_fn,
             **{name: getattr(data_loader, name) for name in _LOADER_OPTIONS},

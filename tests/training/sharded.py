@@ -209,8 +209,18 @@ def refusals(rank):
 
     def logging(model, tokens):
         dist.all_reduce((loss := token_loss(outputs := model(tokens), tokens)).detach())
+        dist.all_reduce(count := (tokens >= 0).sum())
         gathered(outputs.mean(1))
-        return loss
+        return loss + outputs.square().sum() / count
+
+    def broadcasting(model, tokens):
+        dist.broadcast(model.offset, 0)
+
+    def evaluating(model, tokens):
+        model.disable_hooks()
+        model(torch.full((2, 3), 4))
+        model.enable_hooks()
+        return token_loss(model(tokens), tokens)
 
     def blocks_only(model):
         for block in model.blocks:
@@ -235,6 +245,9 @@ def refusals(rank):
             lambda m: m.head.register_forward_hook(lambda *x: gathered(x[2])),
         ),
         "exchanges for the logs": lambda: (step(logging), step(logging, size=dist.get_world_size())),
+        "a broadcast": lambda: step(broadcasting, lambda m: m.register_buffer("offset", torch.zeros(1))),
+        "an evaluation in a batch": lambda: step(evaluating),
+        "compiled late": lambda: step(evaluating, lambda m: m.blocks[1].compile(backend="eager")),
         "other parts": lambda: trained(
             Case(plain.sampling, options={"max_physical_batch_size": 1 + rank}), sharded
         ),

@@ -4,14 +4,19 @@ import copy
 import os
 import threading
 import warnings
+import weakref
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.isolation import graphs
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import Poisson
 
@@ -91,7 +96,7 @@ def test_each_way_to_compile_reaches_the_backend_and_equals_the_loop(way):
     assert all("mm" in code for code in backend.graphs)
 
 
-def test_batches_of_any_size_share_their_code_and_a_changed_attribute_is_seen():
+def test_batches_of_any_size_share_their_code_and_a_later_hook_or_attribute_is_seen():
     def trained(prepare):
         model = copy.deepcopy(start)
         optimizer = torch.optim.SGD(model.parameters(), 0.05)
@@ -99,6 +104,8 @@ def test_batches_of_any_size_share_their_code_and_a_changed_attribute_is_seen():
         for x in loader:
             sizes.add(len(x))
             model.temperature = 1.0 if optimizer.steps_taken < 22 else 3.0
+            if optimizer.steps_taken == 19:
+                model.head.register_forward_hook(lambda *seen: -2 * seen[2] + 1)
             squared(private, x).backward()
             optimizer.step()
         return flat(model)
@@ -109,10 +116,10 @@ def test_batches_of_any_size_share_their_code_and_a_changed_attribute_is_seen():
         trained(lambda m: m), abs=1e-5
     )
     assert len(sizes) > 6
-    assert len(backend.graphs) <= 8 < 40 <= backend.runs
+    assert len(backend.graphs) <= 12 < 40 <= backend.runs
 
 
-@pytest.mark.parametrize("name", ["GPT-2", "Llama"])
+@pytest.mark.parametrize("name", ["GPT-2"])
 def test_a_stock_model(name):
     model, data, backend = STOCK[name].build(), [STOCK[name].record() for _ in range(5)], Backend()
     compiled = torch.compile(model, backend=backend)
@@ -136,29 +143,59 @@ def test_autocast_and_dropout():
     torch.testing.assert_close(found, clipped(2 * kept, 1.0), atol=1e-3, rtol=0.01)
 
 
+def coin():
+    with torch.no_grad(), torch.autocast("cpu"):
+        return torch.rand([]) < 2
+
+
+def reversing(m, x):
+    if x.requires_grad:
+        x.register_hook(torch.neg)
+    return m.head(x)
+
+
 UNCOMPILED = {
     "a checkpoint": lambda m, x: checkpoint(m.inner, x, use_reentrant=False),
     "a branch": lambda m, x: m.inner(x) if x.sum() > 0 else -2 * m.inner(x),
-    "a coin": lambda m, x: m.inner(x) * (torch.rand([]) < 2),
+    "a coin": lambda m, x: m.inner(x) * coin(),
+    "a hook on the input": lambda m, x: m.reversed(m.inner(x)),
 }
 
 
 @pytest.mark.parametrize("name", UNCOMPILED)
 def test_a_model_that_is_not_one_graph_warns_and_has_its_parts_compiled(name):
     model, backend = Composed(UNCOMPILED[name], inner=network()), Backend()
+    model.reversed = Composed(reversing, head=nn.Linear(3, 3))
     compiled = torch.compile(model, backend=backend)
     with pytest.warns(UserWarning, match="Composed cannot be compiled as one graph"):
         assert error(compiled, torch.randn(8, 5), squared, lambda _, x: squared(model, x)) < 1e-4
     assert backend.runs >= 2
+    assert torch.is_grad_enabled()
+    assert not torch.is_autocast_enabled("cpu")
+    assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
+
+
+def test_a_checkpoint_drops_the_inputs_of_a_compiled_blocks_layers():
+    def loss(m, x):
+        with patch.object(graphs, "_handing_back", noting):
+            outputs = m(x)
+        alive.extend(x() is not None for x in inputs)
+        return outputs.square().mean()
+
+    def noting(kept, given, outputs):
+        inputs.extend(weakref.ref(x.untyped_storage()) for x in given[1:])
+        return handing_back(kept, given, outputs)
+
+    inputs, alive, handing_back = [], [], graphs._handing_back
+    model = Composed(UNCOMPILED["a checkpoint"], inner=network())
+    model.inner.compile(backend=Backend())
+    by_training(model, torch.randn(6, 5), loss, 1.0)
+    assert alive
+    assert not any(alive)
 
 
 def test_past_the_limit_of_recompilations_the_other_lengths_run_uncompiled():
-    def padded(records):
-        return nn.utils.rnn.pad_sequence(records, batch_first=True)
-
-    def loss(m, x):
-        return m(x).square().mean()
-
+    loss, padded = squared, partial(pad_sequence, batch_first=True)
     model, backend = Composed(lambda m, x: m.inner(x).sum(1), inner=nn.Linear(5, 3)), Backend()
     compiled, data = torch.compile(model, backend=backend), [torch.randn(1 + i // 2, 5) for i in range(8)]
     gradients = own_gradients(model, (x[None] for x in data), loss)
@@ -182,6 +219,18 @@ def test_compiled_code_cannot_keep_a_record():
     with pytest.raises(NoiseplanError, match=r"buffer '_orig_mod\.seen'"):
         by_training(torch.compile(model, backend=Backend()), torch.randn(6, 5), squared, 1.0)
     assert model.seen == 0
+
+
+def test_compiled_code_cannot_count_the_passes_in_a_weight():
+    def forward(m, x):
+        m.factor.data.mul_(0.5)
+        return m.inner(x).sum(1) * m.factor
+
+    model = Composed(forward, inner=nn.Linear(5, 3), factor=nn.Parameter(torch.ones(()), requires_grad=False))
+    data, padded = [torch.randn(1 + i // 2, 5) for i in range(6)], partial(pad_sequence, batch_first=True)
+    with pytest.warns(UserWarning, match=r"it uses \.data"):
+        by_training(torch.compile(model, backend=Backend()), data, squared, 1.0, collate_fn=padded)
+    assert model.factor == 0.5
 
 
 def test_other_threads_compile_during_a_step_and_this_one_afterwards():

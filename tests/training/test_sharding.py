@@ -63,8 +63,9 @@ def test_the_blocks_are_compiled_and_are_never_all_whole(ranks):
     assert all(rank["graphs"] and 1 <= rank["whole blocks"] <= 2 for rank in ranks)
 
 
-def test_exchanges_that_only_serve_the_logs_are_accepted(ranks):
-    assert not any(rank["exchanges for the logs"] for rank in ranks)
+@pytest.mark.parametrize("case", ["exchanges for the logs", "an evaluation in a batch", "compiled late"])
+def test_sound_loops_are_accepted(ranks, case):
+    assert [rank[case] for rank in ranks] == [""] * COUNT
 
 
 def test_a_pass_outside_a_batch_gives_no_gradient(ranks):
@@ -82,6 +83,7 @@ def test_a_pass_outside_a_batch_gives_no_gradient(ranks):
         ("summed outputs", "another process"),
         ("gathered objects", "reaches the gradient"),
         ("an exchange in the model", "another process"),
+        ("a broadcast", "buffer 'offset'"),
         ("other parts", "same max_physical_batch_size"),
         ("another's state", "its own state_dict"),
     ],

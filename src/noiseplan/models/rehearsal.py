@@ -69,7 +69,7 @@ def _take_one_step(recipe: "Recipe", read: Callable[[list[int]], Any], loss: Cal
         optimizer = torch.optim.SGD(model.parameters())
         rows: Any = range(TRIAL_RECORDS)
         _, private, loader = make_private(
-            plan, Rehearsed(model), optimizer, rows, clipping="ghost", collate_fn=read, insecure_seed=0
+            plan, Rehearsed(model), optimizer, rows, collate_fn=read, insecure_seed=0
         )
         for inputs, targets in loader:
             loss(ModelCall(model)(inputs), targets).backward()

@@ -118,10 +118,8 @@ class Recorder:
                 other.follower.problem = FOREIGN
                 watch.stop(other)
         handles = self._derived.attach()
+        self._enter_modules()
         for name, module in self.model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                compiled = module._compiled_call_impl
-                module._compiled_call_impl = _Entry(self, module, compiled, compiled and backend_of(compiled))
             if has_frozen_statistics(module):
                 handles.append(module.register_forward_pre_hook(partial(self._check_still_frozen, name)))
         return handles + [p.register_hook(BypassHook(self._bypassed)) for p in self._isolator.parameters]
@@ -152,6 +150,7 @@ class Recorder:
             self.gatherer.reshard()
         if ticket.step != self._step:
             self._step = ticket.step
+            self._enter_modules()
             self._isolator.writers.clear()
             self._derived.advance()
         self.ticket, self._passes, self._is_open, self._is_penalised = ticket, 0, True, False
@@ -213,6 +212,11 @@ class Recorder:
         if self.gatherer and torch.is_grad_enabled():
             with torch.no_grad():  # FSDP's own backward pass would put raw gradients in the parameters.
                 return self.call(entry, args, kwargs)
+        if self.gatherer and self.follower and module is self.model:  # The hooks are off, and a batch is out.
+            try:
+                return module._call_impl(*args, **kwargs)
+            finally:
+                self.gatherer.reshard()
         is_late = module is self.model and self.follower is None
         if not (is_late and any(map(self.marks.is_of_a_batch, tensors_in((args, kwargs))))):
             return (entry.compiled or module._call_impl)(*args, **kwargs)
@@ -322,6 +326,16 @@ class Recorder:
                 self._is_inside = False
                 if not self._is_open:
                     GENERATORS.give_back(self)
+
+    def _enter_modules(self) -> None:
+        """Again for each step, since `module.compile()` takes an entry's place."""
+        for module in self.model.modules():
+            compiled = module._compiled_call_impl
+            if getattr(compiled, "recorder", None) is not self and not isinstance(
+                module, torch.jit.ScriptModule
+            ):
+                compiled = compiled.compiled if isinstance(compiled, _Entry) else compiled  # another run's
+                module._compiled_call_impl = _Entry(self, module, compiled, compiled and backend_of(compiled))
 
     def _serve_other_ranks(self) -> None:
         if self.gatherer:

@@ -79,7 +79,7 @@ def tune(
             default it is accuracy under `nn.CrossEntropyLoss` or `nn.NLLLoss`, and else `1 / (1 + loss)`.
         options: As in `design`.
         progress: Shows a bar on stderr.
-        training: Passed to `make_private`, such as `clipping="ghost"`.
+        training: Passed to `make_private`, such as `num_workers=4`.
 
     Raises:
         NoiseplanError: If an argument is wrong, or the folder holds another tuning. Nothing is then spent.

@@ -20,7 +20,7 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode_temporar
 from torch.utils.checkpoint import _StopRecomputationError
 
 from noiseplan.gradients.isolation.eager import Backend, requested_backend
-from noiseplan.gradients.isolation.graphs import MappedGraph
+from noiseplan.gradients.isolation.graphs import MappedGraph, NotCompiled
 from noiseplan.gradients.isolation.passes import Pass
 from noiseplan.gradients.operations import is_shard
 from noiseplan.gradients.trees import tensors_in
@@ -70,7 +70,7 @@ class Compiler:
     def _captured(self, run: Pass, module: nn.Module, backend: Backend, args: Any, kwargs: Any) -> Any:
         if (key := (type(module), id(backend))) not in self._captures:
             self._captures[key] = _capture(backend)
-        with _pop_mode_temporarily(), run.outside(), _without_logging():
+        with _pop_mode_temporarily(), run.outside(), _capture_settings():
             tensors = {id(x): x for x in (*tensors_in((args, kwargs)), *module.parameters())}
             with _as_first_record(run, list(filter(is_batchedtensor, tensors.values()))) as wholes:
                 _current.run, _current.wholes = run, wholes
@@ -81,7 +81,7 @@ class Compiler:
 
     def _refuse(self, module: nn.Module, error: Exception) -> None:
         self._refused.add(id(module))
-        reason = " ".join(str(error).strip().partition("\n")[0].split()).rstrip(".")
+        reason = str(getattr(error, "inner_exception", error)).strip().partition("\n")[0].rstrip(".")
         self._warn(
             "compile",
             f"{type(module).__name__} cannot be compiled as one graph for private training: {reason}. The "
@@ -106,11 +106,15 @@ def _capture(backend: Backend) -> Callable[..., Any]:
     return torch.compile(fresh, backend=mapping, fullgraph=True, dynamic=False)
 
 
-def _without_logging() -> AbstractContextManager[Any]:
-    """A call to a logger would break the graph. The model's first, uncompiled pass still logs."""
-    methods = (getattr(logging.Logger, name, None) for name in ("debug", "info", "warning", "warning_once"))
+def _capture_settings() -> AbstractContextManager[Any]:
+    """A record that runs uncompiled sees a hook that was added late, so the others must see it too.
+
+    A call to a logger would break the graph. The model's first, uncompiled pass still logs.
+    """
     config = torch._dynamo.config
-    return config.patch(ignore_logger_methods=config.ignore_logger_methods | set(filter(None, methods)))
+    methods = (getattr(logging.Logger, name, None) for name in ("debug", "info", "warning", "warning_once"))
+    ignored = config.ignore_logger_methods | set(filter(None, methods))
+    return config.patch(skip_nnmodule_hook_guards=False, ignore_logger_methods=ignored)
 
 
 @contextmanager
@@ -124,6 +128,8 @@ def _as_first_record(run: Pass, tensors: list[Tensor]) -> Iterator[dict[int, Ten
             torch._C._swap_tensor_impl(*pair)
             swapped.append(pair)
         yield wholes
+        if any(x._backward_hooks for x in tensors):
+            raise NotCompiled("it puts a hook on an input, which would reach only the first record")
     finally:
         for pair in swapped:
             torch._C._swap_tensor_impl(*pair)

@@ -6,7 +6,8 @@ input becomes one more output of the graph.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
@@ -49,6 +50,10 @@ class MappedGraph:
     def __init__(self, graph: fx.GraphModule, backend: Backend) -> None:
         if any(isinstance(node.target, HigherOrderOperator) for node in graph.graph.nodes):
             raise NotCompiled("it holds a checkpoint, or another operation with a function of its own")
+        if any(
+            getattr(x.target, "__name__", x.target) in ("_get_data_attr", "set_") for x in graph.graph.nodes
+        ):
+            raise NotCompiled("it uses .data, through which a write would go unseen")
         self._graph, self._backend = graph, backend
         self._programs: dict[tuple[int, ...], _Program] = {}
 
@@ -74,12 +79,35 @@ class MappedGraph:
             record = partial(_record, run, program.sites, positions, kept)
             probes = Tap.apply(record, run.isolator.anchor.clone(), None, *probes)
         found = program(run.size, tensors, probes)
-        kept += found[len(program.is_own) :]
+        found = _handing_back(kept, found[len(program.is_own) :], found[: len(program.is_own)])
         is_drawn = program.draws or any(map(run.is_tainted, inputs))
         outputs = [run.own(x, is_drawn) if is_own else x for x, is_own in zip(found, program.is_own)]  # noqa: B905
         if run.results is not None:
             run.results += map(weakref.ref, outputs)
         return outputs
+
+
+class _HandBack(torch.autograd.Function):
+    """Saves the layers' inputs as autograd does, so that a checkpoint can drop them."""
+
+    @staticmethod
+    def forward(ctx: Any, kept: list[Tensor], inputs: Sequence[Tensor], *outputs: Tensor) -> Any:
+        ctx.kept = kept
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        return tuple(output.detach() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *backprops: Tensor | None) -> Any:
+        ctx.kept[:] = ctx.saved_tensors
+        return None, None, *backprops
+
+
+def _handing_back(kept: list[Tensor], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    """A backward pass through `outputs` first puts `inputs` in `kept`."""
+    tracked = [x for x in outputs if x.requires_grad]
+    passed = iter(_HandBack.apply(kept, inputs, *tracked) if tracked else ())
+    return [next(passed) if x.requires_grad else x for x in outputs]
 
 
 def _record(
@@ -90,8 +118,7 @@ def _record(
         inputs = next(waiting) if site.keeps_inputs else None
         if backprop is not None:
             uses.append(Use({positions[i]: x for i, x in site.rules.items()}, run.records, inputs, backprop))
-    if not torch._C._autograd._get_current_graph_task_keep_graph():
-        kept.clear()  # The loop's `loss` would hold them until its next forward pass is over.
+    kept.clear()
     run.isolator.report(uses)
 
 
@@ -113,7 +140,7 @@ class _Program:
     ) -> None:
         if (size := next((len(x) for x, kind in zip(tensors, kinds, strict=True) if kind), None)) is None:
             raise NotCompiled("it reads neither the batch nor a trained parameter")
-        with FakeTensorMode(allow_non_fake_inputs=True) as mode:
+        with _modes_restored(tensors[0].device.type), FakeTensorMode(allow_non_fake_inputs=True) as mode:
             fakes = [mode.from_tensor(x.detach()) for x in tensors]
             versions = [(x, x._version) for x in fakes]
             trial = _traced(graph, kinds, size, fakes, None)
@@ -147,6 +174,18 @@ class _Program:
             for tensor in (records, *compress(tensors, self._kinds), *probes):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
         return self._compiled(records, *tensors, *probes)
+
+
+@contextmanager
+def _modes_restored(device: str) -> Iterator[None]:
+    """A graph switches gradients and autocast by plain calls, which a failure leaves unmatched."""
+    with torch.enable_grad(), torch.autocast(device, enabled=torch.is_autocast_enabled(device)):
+        depth = torch.autocast_increment_nesting()
+        try:
+            yield
+        finally:
+            while torch.autocast_decrement_nesting() >= depth:
+                pass
 
 
 def _with_torchs_draws(backend: Backend, graph: fx.GraphModule, inputs: list[Any]) -> Any:

@@ -44,6 +44,8 @@ COMPARES = Mixed(
     "loss with in-batch negatives does. Clipping cannot bound that. Give each record its own negatives."
 )
 ALONE = "noiseplan gives the model each record alone, as a batch of one without the others' padding."
+MOST_REACHED = 256
+"""Of the batch's tensors that a function takes from elsewhere than its arguments."""
 _FAILURES = (RuntimeError, ValueError, IndexError, AssertionError)
 UNEVEN = "The model returns different things for different records, which cannot be joined into a batch."
 
@@ -76,7 +78,7 @@ class Caller:
             try:
                 return self._given(list(reached.values()), function, (args, kwargs), key, seed, is_part)
             except Unannounced as found:
-                if id(found.tensor) in reached:  # It cannot be given, so to try again would never end.
+                if id(found.tensor) in reached or len(reached) == MOST_REACHED:  # It might never end.
                     raise NoiseplanError(KEPT.problem) from None
                 reached[id(found.tensor)] = found.tensor
             finally:

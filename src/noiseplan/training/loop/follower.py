@@ -94,6 +94,8 @@ class Follower:
             return call()
         if call.name == "register_hook" and not all(is_public(mark) for _, mark in call.marked):
             return call.func(call.args[0], partial(self._look, call.argument(1, "hook"), Mixed.by(call.name)))
+        if len(self.splitter.sizes) == 1 and call.name not in _LEAVING | {"detach", "data"}:
+            call = self._with_own_shares(call)
         targets = call.targets
         is_stretched = self.stretched.makes(call, self.numbers.is_length)
         suspicion = self.numbers.suspect(call) or self._sized(call) or self.stretched.problem(call)
@@ -151,12 +153,31 @@ class Follower:
         self.numbers.escape(exit_at(call.name))
         for tensor in operations.operands([call.args[0], result]):
             if isinstance(tensor, Tensor):
+                if held := self.state.tensors.get(operations.memory_of(tensor)):
+                    raise NoiseplanError(
+                        f"An exchange between processes writes into {held[0]} while a batch is out, and what "
+                        "arrives could come from another's records. Exchange it after step()."
+                    )
                 self.marks.spoil(tensor, mixed, spares_totals=True)
 
-    def before_exchange(self) -> None:
-        """A single record's loss becomes a total. Its share is a copy, which no exchange can overwrite."""
-        for loss in self.marks.single_losses() if len(self.splitter.sizes) == 1 else ():
-            self.marks.set(loss, Total(partial(Tensor.view, loss.clone(), 1), "mean"))
+    def before_exchange(self, args: Any) -> None:
+        """In a batch of one record, a number that is sent becomes a total, whose share is a copy of it."""
+        sent = {operations.memory_of(x) for x in operations.operands(args) if isinstance(x, Tensor)}
+        for number in self.marks.single_numbers() if len(self.splitter.sizes) == 1 else ():
+            if operations.memory_of(number) in sent:
+                self.marks.set(number, Total(partial(Tensor.unsqueeze, number.clone(), 0), "mean"))
+
+    def _with_own_shares(self, call: Call) -> Call:
+        """In a batch of one record, a loss gets that record's share in place of what an exchange summed."""
+        sent = {id(x): m for x, m in call.marked if isinstance(m, Total) and not totals.is_neutral(m)}
+        if not (sent and any(x.requires_grad for x in tensors_in(call.operands))):
+            return call
+        if any(id(x) in sent for x in call.targets):
+            return call
+        shares = {key: total.shares()[0] for key, total in sent.items()}
+        for share in shares.values():
+            self.marks.set(share, One(0))
+        return self.call(call.func, *operations.replaced((call.args, call.kwargs), shares))
 
     def is_padded_length(self, number: Any) -> bool:
         """Or that of all the batch's positions. A causal model's loss has one position fewer."""

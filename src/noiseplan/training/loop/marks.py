@@ -172,9 +172,9 @@ class Marks:
         tensors = (held() for held, *_ in list(self._tensors.values()))
         return [x for x in tensors if x is not None and x.requires_grad and (x.is_leaf or x.retains_grad)]
 
-    def single_losses(self) -> list[Tensor]:
+    def single_numbers(self) -> list[Tensor]:
         tensors = (held() for held, *_ in list(self._tensors.values()))
-        return [x for x in tensors if x is not None and x.grad_fn and not x.ndim and type(self.of(x)) is One]
+        return [x for x in tensors if x is not None and x.numel() == 1 and type(self.of(x)) is One]
 
     def spoil(self, target: Tensor, mark: Mixed, spares_totals: bool = False) -> None:
         """Of every tensor that shares the target's memory."""

@@ -85,7 +85,7 @@ class Watch(Seeing):
         if operations.is_an_exchange(func):  # The tripwire sees which of its tensors it writes into.
             with lifted():
                 for follower in filter(None, (run.follower for run in self.recorders())):
-                    follower.before_exchange()
+                    follower.before_exchange([*args, *kwargs.values()])
             return func(*args, **kwargs)
         with lifted():
             if torch._C._are_functorch_transforms_active():
