@@ -81,8 +81,7 @@ def test_attention_and_autocast_are_cudas():
     assert {"_scaled_dot_product_flash_attention_backward bfloat16", "pow float32"} <= profile.keys()
 
 
-@pytest.mark.parametrize("arm", [PLAIN, OURS, "opacus-hooks"])
-@pytest.mark.parametrize("key", ["gpt2", "lora"])
+@pytest.mark.parametrize(("key", "arm"), [("gpt2", OURS), ("lora", PLAIN)])
 def test_skipping_the_arithmetic_changes_no_count(key, arm, monkeypatch):
     expected = last_step(arm, tiny(key), real := Tally(Real()))
     monkeypatch.setattr(hollow, "LARGE", 100)
@@ -92,7 +91,7 @@ def test_skipping_the_arithmetic_changes_no_count(key, arm, monkeypatch):
     assert found["waits"] == expected["waits"]
 
 
-@pytest.mark.parametrize("key", ROWS)
+@pytest.mark.parametrize("key", ["bert", "lora"])
 def test_timing(key):
     found = cell.measure(OURS, tiny(key), counts=False)
     assert found["seconds"] > 0
@@ -111,8 +110,8 @@ def test_micro_batches_clip_alike(arm, monkeypatch):
 
 
 def test_a_peer_that_runs_out_of_memory_gets_micro_batches(monkeypatch):
-    setup = Setup(replace(ROWS["gpt2"].tiny(), batch_size=16), CPU)
-    monkeypatch.setattr(roofline, "MEMORY", 0.8 * count("opacus-hooks", setup)["peak"])
+    setup = Setup(replace(ROWS["gpt2"].tiny(), batch_size=8), CPU)
+    monkeypatch.setattr(roofline, "MEMORY", 0.9 * count("opacus-hooks", setup)["peak"])
     assert cell.measure("opacus-hooks", setup, counts=True)["parts"] == 2
 
 

@@ -1,6 +1,5 @@
 """Fits that a test runs on two devices: `python -m integrations.lightning_ranks FOLDER`."""
 
-import multiprocessing
 import os
 import sys
 import warnings
@@ -20,7 +19,7 @@ from torch.utils.data import DataLoader
 from noiseplan.training.batches.cursor import Ticket
 from noiseplan.training.recorder import Recorder
 
-from .processes import refusal
+from .processes import fork_ranks, refusal
 from .support import classifier, flat, named_plan, train_step
 
 PLAN = "poisson-correlated"
@@ -161,9 +160,4 @@ def as_rank(folder, rank):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     fit(Task(run()), devices=1, callbacks=[saver(folder / "one")])
-    # Forked after the imports, which take most of the time.
-    other = multiprocessing.get_context("fork").Process(target=as_rank, args=(folder, 1), daemon=True)
-    other.start()
-    as_rank(folder, 0)
-    other.join()
-    sys.exit(other.exitcode)
+    fork_ranks(as_rank, folder, 2)

@@ -1,6 +1,8 @@
 """Runs that tests start as real processes: `python -m integrations.processes NAME FOLDER`."""
 
+import multiprocessing
 import os
+import subprocess
 import sys
 from contextlib import nullcontext, suppress
 from datetime import timedelta
@@ -50,6 +52,26 @@ def until_killed(folder):
 
 def long_plan():
     return plan_of(Poisson(batch_size=4, records=18), 150, sigma=5.0)
+
+
+def run_script(module, folder, **variables):
+    """A module of the tests, which forks its ranks."""
+    command = [sys.executable, "-m", f"tests.{module}", folder]
+    subprocess.run(
+        command, cwd=TESTS.parent, env=os.environ | ENVIRONMENT | variables, check=True, timeout=300
+    )
+
+
+def fork_ranks(as_rank, folder, count):
+    """After the imports, which take most of the time."""
+    fork = multiprocessing.get_context("fork")
+    others = [fork.Process(target=as_rank, args=(folder, rank), daemon=True) for rank in range(1, count)]
+    for other in others:
+        other.start()
+    as_rank(folder, 0)
+    for other in others:
+        other.join()
+    sys.exit(any(other.exitcode for other in others))
 
 
 def refusal(attempt):

@@ -350,7 +350,9 @@ def test_autocast(name, mode):
             optimizer.step()
 
     build, data = MODELS[name]
-    compare(fixed(), build(), data(), mode, run=run, tolerance=0.05)
+    # In float32, the loop could take the other side of a ReLU.
+    with patch(f"{__name__}.one_by_one", torch.autocast("cpu", torch.bfloat16)(one_by_one)):
+        compare(fixed(), build(), data(), mode, run=run, tolerance=0.05)
 
 
 @pytest.mark.parametrize("mode", MODES)

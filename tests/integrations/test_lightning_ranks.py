@@ -3,8 +3,6 @@
 import json
 import os
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from noiseplan.errors import NoiseplanError
 
 from .lightning_ranks import Task, fit, run
-from .processes import ENVIRONMENT, TESTS
+from .processes import run_script
 from .support import flat, train_step
 
 pytestmark = pytest.mark.xdist_group("lightning ranks")
@@ -24,9 +22,7 @@ NO_SEARCH_FOR_A_PORT = {"MASTER_PORT": "1"}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fits")
-    command = [sys.executable, "-m", "integrations.lightning_ranks", folder]
-    environment = {**os.environ, **ENVIRONMENT, **NO_SEARCH_FOR_A_PORT, "NOISEPLAN_HOME": folder / "home"}
-    subprocess.run(command, cwd=TESTS, env=environment, check=True, timeout=120)
+    run_script("integrations.lightning_ranks", folder, NOISEPLAN_HOME=folder / "home", **NO_SEARCH_FOR_A_PORT)
     return folder
 
 

@@ -1,9 +1,5 @@
 """PlanTrainer on two gloo processes, on loopback, with a sharded model or two copies, against one process."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from peft import PeftModel
@@ -12,7 +8,7 @@ from transformers import GPT2LMHeadModel
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import statement
 
-from .processes import ENVIRONMENT, TESTS
+from .processes import run_script
 from .trainer_ranks import outcome, plan, trainer_of, weights
 from .trainers import language_model, quick_and_offline  # noqa: F401
 
@@ -20,17 +16,7 @@ from .trainers import language_model, quick_and_offline  # noqa: F401
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
-    command = [sys.executable, "-m", "tests.integrations.trainer_ranks", folder]
-    shared = os.environ | ENVIRONMENT | {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
-    processes = [
-        subprocess.Popen(command, cwd=TESTS.parent, env=shared | {"RANK": rank, "LOCAL_RANK": rank})
-        for rank in "01"
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    run_script("integrations.trainer_ranks", folder, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     return folder
 
 

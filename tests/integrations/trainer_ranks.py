@@ -19,7 +19,7 @@ from noiseplan.integrations.transformers import PlanTrainer
 from noiseplan.privacy.sampling import Poisson
 
 from .plans import plan_of
-from .processes import refusal
+from .processes import fork_ranks, refusal
 from .trainers import language_model, sentences, trainer_for
 
 PUBLIC = sentences(5, seed=1)
@@ -134,8 +134,8 @@ def refusals(folder, rank):
     }
 
 
-def as_rank(folder):
-    rank = int(os.environ["RANK"])
+def as_rank(folder, rank):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     warnings.simplefilter("ignore")
     gc.collect = lambda *_: 0  # Each train() calls it, which takes longer than these runs do.
     dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=90), 2, rank)
@@ -151,4 +151,4 @@ def as_rank(folder):
 
 
 if __name__ == "__main__":
-    as_rank(Path(sys.argv[1]))
+    fork_ranks(as_rank, Path(sys.argv[1]), 2)

@@ -1,4 +1,4 @@
-"""What test_sharding.py runs in real processes: `python -m tests.training.sharded FOLDER RANK COUNT`."""
+"""What test_sharding.py runs in real processes: `python -m tests.training.sharded FOLDER`."""
 
 import io
 import sys
@@ -28,11 +28,11 @@ from noiseplan.training.sharding import gathering
 
 from ..integrations.geometries import geometry_for
 from ..integrations.plans import plan_of
-from ..integrations.processes import refusal
+from ..integrations.processes import fork_ranks, refusal
 
 SAMPLE = Path(__file__).parent / "samples" / "sharded-checkpoint-3.pt"
 """The plan's entry in the state of each of three ranks."""
-RECORDS, STEPS = 18, 6
+COUNT, RECORDS, STEPS = 3, 18, 6
 POISSON = Poisson(batch_size=3, records=RECORDS)
 
 
@@ -171,7 +171,7 @@ def most_whole_blocks():
         return wholes
 
     with patch.object(gathering, "_gathered", noting):
-        trained(Case(FixedOrder(batch_size=6, records=RECORDS)), sharded)
+        train(*private(case := Case(FixedOrder(batch_size=6, records=RECORDS)), sharded), case, until=1)
     return most[0]
 
 
@@ -255,9 +255,9 @@ def refusals(rank):
     return {name: refusal(attempt) for name, attempt in attempts.items()}
 
 
-def as_rank(folder, rank, count):
+def as_rank(folder, rank):
     warnings.simplefilter("ignore")
-    dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=90), count, rank)
+    dist.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=90), COUNT, rank)
     graphs = []
 
     def backend(graph, _):
@@ -266,20 +266,18 @@ def as_rank(folder, rank, count):
 
     results = {name: trained(case, sharded, backend=backend) for name, case in CASES.items()}
     results["graphs"], case = len(graphs), CASES["uneven and empty batches"]
-    for shape in [(count, 1), *[(2, count // 2)] * (count % 2 == 0)]:
-        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards"))
-        results["replicated"] = trained(case, partial(sharded, mesh=mesh))[0]
+    mesh = init_device_mesh("cpu", (COUNT, 1), mesh_dim_names=("replicas", "shards"))
+    results["replicated"] = trained(case, partial(sharded, mesh=mesh))[0]
 
     model, optimizer, loader = private(case, sharded)
     train(model, optimizer, loader, case, until=4)
     state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
     results["history"] = state["optimizer"]["noiseplan"]["noise_history"]
     results["foreign"] = model(torch.full((2, 3), 4)).requires_grad
-    dist.all_gather_object(saves := [None] * count, stored(state))
+    dist.all_gather_object(saves := [None] * COUNT, stored(state))
     results["resumed"] = resumed(case, saves[rank])
-    if count == len(samples := torch.load(SAMPLE)):
-        state["optimizer"]["noiseplan"] = samples[rank]
-        results["from the sample"] = resumed(case, stored(state))
+    state["optimizer"]["noiseplan"] = torch.load(SAMPLE)[rank]
+    results["from the sample"] = resumed(case, stored(state))
     results["another's state"] = refusal(lambda: resumed(case, saves[rank - 1]))
     results["whole blocks"] = most_whole_blocks()
     torch.save(results | refusals(rank), folder / f"{rank}.pt")
@@ -288,4 +286,4 @@ def as_rank(folder, rank, count):
 
 
 if __name__ == "__main__":
-    as_rank(Path(sys.argv[1]), *map(int, sys.argv[2:]))
+    fork_ranks(as_rank, Path(sys.argv[1]), COUNT)

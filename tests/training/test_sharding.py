@@ -1,32 +1,18 @@
 """`fully_shard` on three gloo processes, on loopback, against one process that holds the whole model."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from ..integrations.processes import ENVIRONMENT, TESTS
-from .sharded import CASES, private, train, trained
+from ..integrations.processes import run_script
+from .sharded import CASES, COUNT, private, train, trained
 
-COUNT = 3
 PLAIN = "uneven and empty batches"
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
-    command, environment = [sys.executable, "-m", "tests.training.sharded", folder], os.environ | ENVIRONMENT
-    processes = [
-        subprocess.Popen([*command, str(rank), str(COUNT)], cwd=TESTS.parent, env=environment)
-        for rank in range(COUNT)
-    ]
-    try:
-        assert [process.wait(300) for process in processes] == [0] * COUNT
-    finally:
-        for process in processes:
-            process.kill()
+    run_script("training.sharded", folder)
     return [torch.load(folder / f"{rank}.pt") for rank in range(COUNT)]
 
 

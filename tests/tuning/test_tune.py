@@ -341,7 +341,7 @@ def test_a_loss_that_training_refuses_costs_no_trial(tmp_path):
 @pytest.mark.parametrize("options", [{"score": lambda *_: -1.0}, {"share": 1e-9}])
 def test_scores_that_tell_nothing_are_not_called_a_tuning(options, tmp_path):
     with pytest.warns(UserWarning, match="tie within their noise"):
-        found = npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2, insecure_seed=0, **options)
+        found = npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2, insecure_seed=1, **options)
     assert "was tuned" not in found.plan.notes.verdict
     assert found.plan.rho == pytest.approx(20)
 

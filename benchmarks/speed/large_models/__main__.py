@@ -17,6 +17,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 import torch
+import transformers
 
 import noiseplan
 from benchmarks.common.results import FOLDER, saved
@@ -29,7 +30,7 @@ from benchmarks.speed.large_models.rows import ROWS
 def in_own_process(arm: str, setup: Setup, counts: bool) -> dict:
     """Peers patch torch and transformers, and a GPU's memory is only surely free once a process ends."""
     print(f"{setup.row}: {arm}", file=sys.stderr)
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, get_context("spawn"), transformers.logging.set_verbosity_error) as pool:
         return pool.submit(measure, arm, setup, counts=counts).result()
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 import torch
-import transformers
 
 from benchmarks.speed.large_models.arms import OPAKE, OWN, PLAIN, Setup
 from benchmarks.speed.large_models.check import clipping_error
@@ -22,7 +21,6 @@ def is_installed(arm: str) -> bool:
 
 def measure(arm: str, setup: Setup, *, counts: bool) -> dict:
     """Its figures, or under "failure" why it has none."""
-    transformers.logging.set_verbosity_error()
     warnings.filterwarnings(
         "ignore", "Secure RNG turned off|Full backward hook|The noise is so large|There is a performance drop"
     )

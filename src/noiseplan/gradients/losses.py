@@ -37,6 +37,7 @@ def token_loss(
     Raises:
         NoiseplanError: If the shapes do not fit, or an argument is of the wrong type.
 
+    >>> import torch
     >>> labels = torch.tensor([[1, 0, 1], [1, -100, -100]])
     >>> token_loss(torch.zeros(2, 3, 2), labels, reduction="none")
     tensor([0.6931, 0.6931])
