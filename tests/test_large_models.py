@@ -130,6 +130,8 @@ def test_misses_are_named(capsys):
     report.print_profiles(results, OURS)
     assert "is not installed" in capsys.readouterr().out
     assert not report.missed(results)
+    dear_start = {OURS: ours | {"early_steps": row.steps // 4}, arms.EARLY: ours | {"seconds": 2}}
+    assert report.missed({row: results[row] | dear_start}) == [f"{row.name}: time 1.4 > 1.3"]
     results[row] |= {OURS: ours | {"seconds": 2, "history": 0, "waits": {"a": 4}}, "opacus-hooks": ours}
     assert [miss.split(": ")[1].split()[0] for miss in report.missed(results)] == [
         "time",

@@ -21,7 +21,7 @@ BATCH_SIZE, STEPS, WARM_UP = 4, 45, 5
 
 
 def milliseconds(is_private: bool, is_compiled: bool) -> float:
-    config = GPT2Config(50, 4, 8, n_head=2, use_cache=False, bos_token_id=0, eos_token_id=0)
+    config = GPT2Config(vocab_size=50, n_embd=8, n_head=2, use_cache=False, bos_token_id=0, eos_token_id=0)
     model, tokens = GPT2LMHeadModel(config), torch.randint(50, (STEPS * BATCH_SIZE, 4))
     optimizer, loader = torch.optim.AdamW(model.parameters(), fused=True), DataLoader(tokens, BATCH_SIZE)
     sampling = npl.FixedOrder(batch_size=BATCH_SIZE, records=len(tokens))

@@ -4,8 +4,8 @@
 
 With CUDA it times real steps. Without, it counts operations and bytes, and estimates. Each arm has a
 process of its own, where it must first clip a tiny model as a loop over single records does. A plan with a
-geometry measures its inputs early in the run: "noiseplan-early" is such a step, and "noiseplan" a later one,
-which the targets are for. Results are saved, and noiseplan's are taken again whenever its source changes.
+geometry measures its inputs early in the run: "noiseplan-early" is such a step, and "noiseplan" a later one.
+The targets are for their mean over the run. Results are saved, and taken again when the source changes.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """The table, and the targets that it misses."""
 
 from benchmarks.common.results import print_table
-from benchmarks.speed.large_models.arms import OURS, OWN, PLAIN
+from benchmarks.speed.large_models.arms import EARLY, OURS, OWN, PLAIN
 from benchmarks.speed.large_models.as_cuda import NOISE_OPERATIONS
 from benchmarks.speed.large_models.roofline import BYTES, FULL_FLOPS, HALF_FLOPS, INTEGER_OPERATIONS
 from benchmarks.speed.large_models.rows import Row
@@ -27,6 +27,12 @@ def extra_waits(found: dict, plain: dict) -> int:
     return sum(found["waits"].values()) - sum(plain["waits"].values())
 
 
+def mean_seconds(row: Row, arms: dict[str, dict]) -> float:
+    """Of noiseplan's steps over the whole run, with those that measure a geometry."""
+    later, early = arms[OURS]["seconds"], arms.get(EARLY, arms[OURS])["seconds"]
+    return later + (early - later) * arms[OURS].get("early_steps", 0) / row.steps
+
+
 def print_results(results: Results, *, counts: bool) -> None:
     kind, lines = "Estimate" if counts else "Time", []
     for row, arms in results.items():
@@ -34,6 +40,7 @@ def print_results(results: Results, *, counts: bool) -> None:
             cells = [""] * 8 + [found.get("failure", "")]
             if "failure" not in found and "failure" not in (plain := arms[PLAIN]):
                 parts = f"{found['parts']} micro-batches" if found["parts"] > 1 else None
+                mean = arm == EARLY and OURS in arms and mean_seconds(row, arms) / plain["seconds"]
                 cells = [
                     f"{1e3 * found['seconds']:.1f}",
                     f"{found['seconds'] / plain['seconds']:.2f}",
@@ -43,7 +50,9 @@ def print_results(results: Results, *, counts: bool) -> None:
                     f"{found['history'] / 1e9:.2f}" if "history" in found else "",
                     extra_waits(found, plain),
                     f"{found['operations']:,}",
-                    ", ".join(filter(None, [found.get("note"), parts])),
+                    ", ".join(
+                        filter(None, [found.get("note"), parts, mean and f"the run's mean: {mean:.2f}"])
+                    ),
                 ]
             lines.append([row if arm == PLAIN else "", arm, *cells])
     memory = ["Peak, GB", "Over plain, less history", "History, GB"]
@@ -87,11 +96,11 @@ def misses(row: Row, arms: dict[str, dict]) -> list[str]:
     if failures := [f"{arm} {arms[arm]['failure']}" for arm in (PLAIN, OURS) if "failure" in arms[arm]]:
         return failures
     figures = {
-        "time": (ours["seconds"] / plain["seconds"], row.target),
+        "time": (mean_seconds(row, arms) / plain["seconds"], row.target),
         "memory": (memory_ratio(ours, plain), MEMORY_TARGET),
         "waits": (extra_waits(ours, plain), WAITS_TARGET),
     }
     peers = {arm: found for arm, found in arms.items() if arm not in OWN and "failure" not in found}
     return [f"{name} {value:.3g} > {most}" for name, (value, most) in figures.items() if value > most] + [
-        f"behind {arm}" for arm, found in peers.items() if found["seconds"] <= ours["seconds"]
+        f"behind {arm}" for arm, found in peers.items() if found["seconds"] <= mean_seconds(row, arms)
     ]

@@ -11,6 +11,9 @@ from noiseplan.gradients.factors import Dense, Gradients, Lookup, Outer, Tied, w
 from noiseplan.gradients.forms import SMALL
 from noiseplan.gradients.products import wide_product, wide_type
 
+MOST_BUNDLED = 2**21
+"""Entries, over all records. To copy a larger gradient costs more than its own few operations do."""
+
 
 def clipped_sum(gradients: Sequence[Gradients], clip: float, smooth: bool) -> Tensor:
     """For a design: differentiable, of shape (paths, entries of all the parameters)."""
@@ -89,8 +92,10 @@ def _bundled(gradients: Mapping[int, Gradients], small: int) -> tuple[list[dict[
     parts: list[Gradients] = []
     bundles: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
     for index, part in gradients.items():
-        if isinstance(part, Dense) and part.values.shape[2] <= small:
-            bundles[part.values.device][index] = part.values.to(wide_type(part.values))
+        if is_small := isinstance(part, Dense) and part.values.shape[2] <= small:
+            part = Dense(part.dense().to(wide_type(part.dense())))
+        if is_small and part.dense().numel() <= MOST_BUNDLED:
+            bundles[part.dense().device][index] = part.dense()
         else:
             sizes.append({index: -1})
             parts.append(part)

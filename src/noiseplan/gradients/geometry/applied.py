@@ -4,7 +4,7 @@ It gives what `Whitener.whitened` gives on the joined matrix, without the copies
 gradient before the norm is taken, and so has no part in the bound.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -29,10 +29,10 @@ class AppliedWhitening:
         self._cast: dict[object, Tensor] = {}
 
     def __call__(self, gradients: dict[int, Gradients]) -> dict[int, Gradients]:
-        """The layer's own, whitened."""
+        """The layer's own, whitened. A weight's written gradient is overwritten."""
         block, weight = self._block, gradients[self._block.weight]
         if isinstance(weight, Outer):  # The bias has the same backprops, and an input of 1.
-            rows, column = self._whitened(weight.activations.flatten(0, 2), None)
+            rows, column = self._whitened(weight.activations.flatten(0, 2), None, torch.addmm)
             found: list[Gradients] = [Outer(weight.backprops, rows.view(weight.activations.shape))]
             if column is not None:
                 by_record = column.view(-1, 1, weight.backprops.shape[2])
@@ -40,7 +40,7 @@ class AppliedWhitening:
         else:
             values = weight.dense()
             bias = None if block.bias is None else gradients[block.bias].dense().reshape(-1, 1).to(values)
-            pair = self._whitened(values.reshape(values.shape[1] * block.outputs, -1), bias)
+            pair = self._whitened(values.reshape(values.shape[1] * block.outputs, -1), bias, Tensor.addmm_)
             found = [Dense(x.view(*values.shape[:2], -1)) for x in pair if x is not None]
         return dict(zip((block.weight, block.bias), found, strict=False))  # type: ignore[arg-type]
 
@@ -49,20 +49,22 @@ class AppliedWhitening:
         block = self._block
         weight = release[block.weight].view(-1, block.width - (block.bias is not None))
         bias = None if block.bias is None else release[block.bias].view(-1, 1)
-        for target, values in zip((weight, bias), self._whitened(weight, bias), strict=True):
+        for target, values in zip((weight, bias), self._whitened(weight, bias, Tensor.addmm_), strict=True):
             if values is not None:
                 torch.div(values, self._spread, out=target)
 
-    def _whitened(self, rows: Tensor, column: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def _whitened(
+        self, rows: Tensor, column: Tensor | None, add: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
         """`column` is the bias's, or None for ones."""
         if (key := (rows.dtype, rows.device)) not in self._cast:
             self._cast[key] = self._matrices.to(rows)
         (forth, back), width = self._cast[key], rows.shape[1]
         if self._block.bias is None:
-            return torch.addmm(rows, rows @ forth, back.T, beta=self._gain), None
+            return add(rows, rows @ forth, back.T, beta=self._gain), None
         along = torch.addmm(forth[width] if column is None else column * forth[width], rows, forth[:width])
         start = rows.new_ones(1) if column is None else column
         return (
-            torch.addmm(rows, along, back[:width].T, beta=self._gain),
+            add(rows, along, back[:width].T, beta=self._gain),
             torch.addmm(start, along, back[width:].T, beta=self._gain),
         )

@@ -175,7 +175,7 @@ class Isolator:
             self.warn_once(
                 "loop",
                 f"The model runs one record at a time, because torch.vmap cannot map it: {cause}. The result "
-                "is the same, but slower: a step of a small CNN takes about 16 times as long. The more work "
+                "is the same, but slower: a step of a small CNN takes about 20 times as long. The more work "
                 "one record is, the less is lost.",
             )
         return outcomes
