@@ -2,6 +2,13 @@ import sys
 
 import pytest
 
+SLOW_FILES = ["test_sharding.py", "test_flower_example.py", "test_programs.py", "test_comparison.py"]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that no worker is left with one at the end."""
+    items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
 
 @pytest.fixture(autouse=True)
 def no_batch_outlives_its_test():

@@ -12,6 +12,8 @@ from .processes import run_script
 from .trainer_ranks import outcome, plan, trainer_of, weights
 from .trainers import language_model, quick_and_offline  # noqa: F401
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard needs a GPU in torch 2.6")
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):

@@ -26,6 +26,7 @@ from .stock import STOCK
 from .truth import by_training, clipped, error, everyone, own_gradients
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be compiled")
+needs_newer = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 captures less as one graph")
 
 
 class Backend:
@@ -96,6 +97,7 @@ def test_each_way_to_compile_reaches_the_backend_and_equals_the_loop(way):
     assert all("mm" in code for code in backend.graphs)
 
 
+@needs_newer
 def test_batches_of_any_size_share_their_code_and_a_later_hook_or_attribute_is_seen():
     def trained(prepare):
         model = copy.deepcopy(start)
@@ -120,6 +122,7 @@ def test_batches_of_any_size_share_their_code_and_a_later_hook_or_attribute_is_s
 
 
 @pytest.mark.parametrize("name", ["GPT-2"])
+@needs_newer
 def test_a_stock_model(name):
     model, data, backend = STOCK[name].build(), [STOCK[name].record() for _ in range(5)], Backend()
     compiled = torch.compile(model, backend=backend)
@@ -175,6 +178,7 @@ def test_a_model_that_is_not_one_graph_warns_and_has_its_parts_compiled(name):
     assert (torch.autocast_increment_nesting(), torch.autocast_decrement_nesting()) == (1, 0)
 
 
+@needs_newer
 def test_a_checkpoint_drops_the_inputs_of_a_compiled_blocks_layers():
     def loss(m, x):
         with patch.object(graphs, "_handing_back", noting):
@@ -194,6 +198,7 @@ def test_a_checkpoint_drops_the_inputs_of_a_compiled_blocks_layers():
     assert not any(alive)
 
 
+@needs_newer
 def test_past_the_limit_of_recompilations_the_other_lengths_run_uncompiled():
     loss, padded = squared, partial(pad_sequence, batch_first=True)
     model, backend = Composed(lambda m, x: m.inner(x).sum(1), inner=nn.Linear(5, 3)), Backend()

@@ -7,6 +7,7 @@ from ..integrations.processes import run_script
 from .sharded import CASES, COUNT, private, train, trained
 
 PLAIN = "uneven and empty batches"
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard needs a GPU in torch 2.6")
 
 
 @pytest.fixture(scope="module")

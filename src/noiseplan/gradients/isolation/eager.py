@@ -48,7 +48,7 @@ def _backend_of(callback: Any) -> Backend:
 
 
 def _callback_in_this_thread(callback: Any) -> Any:
-    if not callback or not any(isinstance(mode, Seeing) for mode in _get_current_function_mode_stack()):
+    if not callback or not any(map(Seeing.__instancecheck__, _get_current_function_mode_stack())):
         return _callback_for(callback)
     _thread.has_held_back = True
     # Under fullgraph=True, newer versions of torch raise unless they have counted a compiled frame.
@@ -57,4 +57,5 @@ def _callback_in_this_thread(callback: Any) -> Any:
     return None
 
 
+eval_frame.skip_code(_callback_in_this_thread.__code__)  # Older versions of torch would try to compile it.
 eval_frame._callback_from_stance = _callback_in_this_thread
