@@ -240,13 +240,10 @@ class PlanOptimizer(DPOptimizer):
     @torch.no_grad()
     def _review(self) -> None:
         """Reads the weights' norm and any look at the signal together, so that the host waits once."""
-        square = (
-            torch.nn.utils.get_total_norm(map(local, self._clipper.parameters)).to(self._noise.dtype) ** 2
-        )
-        values, shards = (
-            torch.cat([square[None], *([] if self._look is None else [self._look])]),
-            self._clipper.shards,
-        )
+        shards, weights = self._clipper.shards, map(local, self._clipper.parameters)
+        values = torch.nn.utils.get_total_norm(weights).to(self._noise.dtype).square()[None]
+        if self._look is not None:
+            values = torch.cat([values, self._look])
         found, *look = (shards.total(values) if shards else values).tolist()
         soundness.check_still_finite(math.isfinite(found), self.steps_taken, self._plan.steps)
         if look:

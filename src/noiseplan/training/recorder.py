@@ -202,7 +202,7 @@ class Recorder:
         module = entry.module
         if self._is_recording:
             return self.apart(entry, args, kwargs, id(module), module is not self.model)
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_dynamo_compiling():
             return module._call_impl(*args, **kwargs)
         if self.enabled and self.follower and (run := _running_pass()):
             call = partial(self._compiler.call, run, module, entry.backend)
@@ -330,10 +330,8 @@ class Recorder:
     def _enter_modules(self) -> None:
         """Again for each step, since `module.compile()` takes an entry's place."""
         for module in self.model.modules():
-            compiled = module._compiled_call_impl
-            if getattr(compiled, "recorder", None) is not self and not isinstance(
-                module, torch.jit.ScriptModule
-            ):
+            compiled, is_scripted = module._compiled_call_impl, isinstance(module, torch.jit.ScriptModule)
+            if getattr(compiled, "recorder", None) is not self and not is_scripted:
                 compiled = compiled.compiled if isinstance(compiled, _Entry) else compiled  # another run's
                 module._compiled_call_impl = _Entry(self, module, compiled, compiled and backend_of(compiled))
 
