@@ -155,9 +155,8 @@ class Clipper:
                 if (kept := self.masks.kept.get(self.parameters[index])) is not None:
                     rows = Dense(written([rows]).values.masked_fill(~kept.flatten(), 0))
                 elif isinstance(rows, Dense) and use.inputs is None and index in self._shaped:
-                    rows = Dense(
-                        rows.values.clone()
-                    )  # It is whitened in place, and a step may be tried again.
+                    # It is whitened in place, and a step may be tried again.
+                    rows = Dense(rows.values.clone())
                 found[index].append(rows)
                 if isinstance(rows, Dense):  # a recurrent layer has many uses: hold only their sum
                     found[index] = [written(found[index])]

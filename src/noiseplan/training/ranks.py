@@ -21,7 +21,7 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import Indices, Sampling
 from noiseplan.training.lightning.strategies import is_under_a_trainer
 from noiseplan.training.noise.randomness import Randomness
-from noiseplan.training.sharding.shards import units_of
+from noiseplan.training.sharding.shards import reshard, units_of
 from noiseplan.training.state.signature import Signature
 
 
@@ -103,9 +103,8 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
     if isinstance(model, OptimizedModule) and not units_of(model):
         inner, ranks = unwrap(model._orig_mod)
         return model if inner is model._orig_mod else OptimizedModule(inner, model.dynamo_ctx), ranks
-    if units := units_of(model):
-        for unit in units:  # A forward pass may have left whole weights in the model.
-            unit.reshard()
+    if units_of(model):
+        reshard(model)
         return model, Ranks(None, dist.get_rank(), dist.get_world_size())
     if isinstance(model, nn.DataParallel):
         raise NoiseplanError("DataParallel hides per-record gradients. Use DistributedDataParallel.")

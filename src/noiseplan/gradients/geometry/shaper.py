@@ -83,11 +83,10 @@ class Shaper:
         """Turns each parameter's release, of shape (paths, size), into its update, in place."""
         self.whiteners = [_beside(release[0], whitener) for whitener in self.whiteners]
         for block, whitener in zip(self.blocks, self.whiteners, strict=True):
-            if len(whitener.gain) > 1:
+            if len(whitener.gain) > 1:  # a design's several paths
                 bias = None if block.bias is None else release[block.bias]
-                for position, values in block.parted(
-                    whitener.update(block.matrix(release[block.weight], bias))
-                ).items():
+                update = whitener.update(block.matrix(release[block.weight], bias))
+                for position, values in block.parted(update).items():
                     release[position].copy_(values)
             elif whitener.directions.shape[2]:
                 self._applying(block, whitener).update(release)

@@ -7,16 +7,14 @@ import warnings
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import TrainerState
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.files import blame, make_folder, read_text, replacing, write_text
+from noiseplan.files import blame, make_folder, read_text, write_text
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.state.saved_run import damaged
 
@@ -40,12 +38,6 @@ def remove_earlier_state(folder: str) -> None:
     """Another run may have used the folder, and its files must not pass for some of this one's."""
     for file in (Path(folder, FINISHED_NAME), *Path(folder).glob(_SECRETS)):
         file.unlink(missing_ok=True)
-
-
-def save_state(state: dict[str, Any], file: Path, *, secret: bool = False) -> None:
-    make_folder(file.parent)
-    with replacing(file, secret=secret) as stream:
-        torch.save(state, stream)
 
 
 def mark_finished(folder: str, plan: Plan) -> None:

@@ -14,7 +14,7 @@ from noiseplan.integrations.transformers._arguments import USE_FULLY_SHARD
 from noiseplan.integrations.transformers._compiling import without_wrappers
 from noiseplan.integrations.transformers._ranks import from_all
 from noiseplan.integrations.transformers._weights import taking_whole_state, whole_state
-from noiseplan.training.sharding.shards import units_of
+from noiseplan.training.sharding.shards import reshard, units_of
 
 
 class ShardedModel(Trainer):
@@ -58,11 +58,6 @@ class ShardedModel(Trainer):
         if self.label_smoother and is_causal:
             self.label_smoother = partial(self.label_smoother, shift_labels=True)
 
-    def _reshard(self) -> None:
-        """After a forward pass of its own, FSDP leaves whole copies in place of the outermost weights."""
-        for unit in units_of(self.model):
-            unit.reshard()
-
     def _move_model_to_device(self, model: nn.Module, device: Any) -> None:
         if not units_of(model):
             super()._move_model_to_device(model, device)
@@ -71,22 +66,22 @@ class ShardedModel(Trainer):
         try:
             return super().evaluation_loop(*args, **kwargs)
         finally:
-            self._reshard()
+            reshard(self.model)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        self._reshard()
+        reshard(self.model)
         with without_wrappers(self.model):
             if self._shard and not _is_peft_model(self.model):  # PEFT gathers its adapter alone.
                 state_dict = whole_state(self.model, self.args.should_save)
             super()._save(output_dir, state_dict)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        self._reshard()
+        reshard(self.model)
         with without_wrappers(self.model), taking_whole_state(self.model):
             super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_best_model(self) -> None:
-        self._reshard()
+        reshard(self.model)
         with without_wrappers(self.model), taking_whole_state(self.model):
             super()._load_best_model()
 

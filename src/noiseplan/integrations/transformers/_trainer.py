@@ -32,7 +32,6 @@ from noiseplan.integrations.transformers._checkpoints import (
     optimizer_name,
     remove_earlier_state,
     resumable,
-    save_state,
     warn_of_secrets,
 )
 from noiseplan.integrations.transformers._compiling import compiled, unwrapped
@@ -49,6 +48,7 @@ from noiseplan.training.make_private import make_private
 from noiseplan.training.module import PlanModule
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.rates import ScaleLr
+from noiseplan.training.state.checkpoint import save_state
 from noiseplan.training.state.saved_run import damaged
 from noiseplan.training.validation import dataset_length, trained_parameters
 

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from noiseplan.errors import NoiseplanError
-from noiseplan.files import make_folder, replacing
+from noiseplan.files import make_folder
 from noiseplan.privacy import statement
 from noiseplan.privacy.progress import Progress
 from noiseplan.training.lightning.callers import caller_in, patch, patcher_of
-from noiseplan.training.state.checkpoint import KEY
+from noiseplan.training.state.checkpoint import KEY, save_state
 
 
 def refuse_searches() -> None:
@@ -78,9 +76,7 @@ class _Files:
             and is_secret
             and type(getattr(plugin, "checkpoint_io", plugin)).__name__ == "TorchCheckpointIO"
         ):
-            make_folder(path.parent)
-            with replacing(path, secret=True) as file:
-                torch.save(checkpoint, file)
+            save_state(checkpoint, path, secret=True)
         else:
             save(checkpoint, filepath, **options)
             if path and is_secret and path.exists():  # Another plugin may write it later, or elsewhere.

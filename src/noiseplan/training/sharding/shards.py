@@ -25,6 +25,12 @@ def units_of(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if hasattr(type(module), "_get_fsdp_state")]
 
 
+def reshard(model: nn.Module) -> None:
+    """After a forward pass of its own, FSDP leaves whole copies in place of the outermost weights."""
+    for unit in units_of(model):
+        unit.reshard()
+
+
 def first_row(parameter: Any) -> int:
     """Of this rank's."""
     mesh = parameter.device_mesh

@@ -4,12 +4,14 @@ import hashlib
 import json
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
+from noiseplan.files import make_folder, replacing
 from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.progress import BEFORE_MARKS
 from noiseplan.training.state.saved_run import SavedRun, check_version, damaged
@@ -71,6 +73,12 @@ class Checkpoint(SavedRun):
             raise damaged("its checksum does not match")
         spans = {name: Attempt(*span) for name, span in content["attempts"].items()}
         return cls.read(content | {"attempts": spans}, VERSION)
+
+
+def save_state(state: Mapping[str, Any], file: Path, *, secret: bool = False) -> None:
+    make_folder(file.parent)
+    with replacing(file, secret=secret) as stream:
+        torch.save(state, stream)
 
 
 def _checksum(content: Mapping[str, Any]) -> str:
