@@ -26,11 +26,11 @@ RATE, SAMPLING = 0.37, FixedOrder(batch_size=200, records=200)
 QUIET = plan_of(SAMPLING, 4, sigma=0.01, budget=Budget(rho=1e6), learning_rate=RATE)
 
 
-def run(size=1.0, plan=QUIET, rate=RATE, kind=torch.optim.SGD, seed=0, **options):
+def run(size=1.0, plan=QUIET, rate=RATE, kind=torch.optim.SGD, seed=0, bias=True, **options):
     """Every record's inputs have the root mean square `size`."""
     torch.manual_seed(0)
     signs = torch.randn(200, 6, dtype=torch.float64).sign()
-    model = nn.Sequential(nn.Linear(6, 4), nn.ReLU(), nn.Linear(4, 2)).double()
+    model = nn.Sequential(nn.Linear(6, 4, bias), nn.ReLU(), nn.Linear(4, 2)).double()
     dataset = TensorDataset(size * signs, (signs[:, 0] > 0).long())
     optimizer = kind(model.parameters(), lr=rate, weight_decay=0.01)
     return make_private(plan, model, optimizer, dataset, insecure_seed=seed, **options)
@@ -46,10 +46,10 @@ def measured(optimizer):
     return optimizer.state_dict()["noiseplan"]["input_size"]
 
 
-@pytest.mark.parametrize("clipping", ["flat", "ghost"])
-@pytest.mark.parametrize(("size", "found"), [(0.003, 0.003), (0.3, 0.3), (1, 1), (255, 255)])
-def test_the_size_is_measured(size, found, clipping):
-    model, optimizer, loader = run(size, clipping=clipping, max_physical_batch_size=64)
+@pytest.mark.parametrize(("clipping", "bias"), [("flat", True), ("ghost", True), ("ghost", False)])
+@pytest.mark.parametrize(("size", "found"), [(0, 1), (0.003, 0.003), (0.3, 0.3), (255, 255)])
+def test_the_size_is_measured(size, found, clipping, bias):
+    model, optimizer, loader = run(size, bias=bias, clipping=clipping, max_physical_batch_size=64)
     trained(model, optimizer, loader)
     assert measured(optimizer) == pytest.approx(found, rel=0.2)
 
@@ -206,6 +206,26 @@ def test_round_off_before_a_normalisation_is_not_magnified(clip):
     task = neighbours.Task(build, loss, *[(np.full((1, 8, 8), 0.37).tolist(), 0)] * 4)
     plan = replace(shaped_plan("poisson", task), clip=clip)
     assert holds(plan, *distances(plan, task, clipped_sums), 2e-3)
+
+
+@pytest.mark.parametrize("precision", ["float32", "autocast-bfloat16"])
+def test_a_vote_with_no_bias_keeps_the_clip_and_ignores_zero_padding(precision):
+    """Such padding has no gradient, though the loss reads it."""
+
+    def build():
+        torch.manual_seed(0)
+        words = torch.tensor([[0.0] * 5, [2.0] * 5, [0.0] * 5, [-3.0] * 5])
+        return nn.Sequential(nn.Embedding.from_pretrained(words), nn.Linear(5, 4, bias=False))
+
+    task = replace(UNEVEN_TASKS["short"], build=build, loss=lambda model, x, _: model(x).sum((1, 2)).mean())
+    plan = neighbour_plan("poisson")
+    used, unused = distances(plan, task, clipped_sums, precision=precision)
+    assert holds(plan, used, unused, 2e-3)
+    assert used.min() > 0.8
+    short, padded = (
+        clipped_sums(plan, each, 0, task.crowd, precision) for each in (task, replace(task, collate=None))
+    )
+    assert padded == pytest.approx(short, abs=1e-4)
 
 
 def test_a_planted_fault_in_the_votes_is_caught(monkeypatch):

@@ -1,5 +1,6 @@
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -78,9 +79,7 @@ def pretrained():
         (lambda: recipe(nn.ModuleDict({"lora_A": nn.Linear(9, 2, bias=False)})), "LoRA"),
         (lambda: recipe(nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2))), "not on Embedding"),
         (lambda: recipe(nn.Sequential(*(nn.Linear(4, 4) for _ in range(7)))), "trains 7 layers"),
-        (lambda: recipe(loss=nn.MSELoss()), "regression"),
-        (lambda: recipe(nn.Linear(20, 3, bias=False)), "no bias"),
-        (lambda: [recipe(), recipe(loss=nn.L1Loss())], "regression"),
+        (lambda: [recipe(), recipe(pretrained())], "look pretrained"),
     ],
 )
 def test_no_advice_without_evidence(build, reason):
@@ -88,6 +87,23 @@ def test_no_advice_without_evidence(build, reason):
     plan = npl.design(build(), BUDGET, "uniform")
     assert plan.learning_rate is None
     assert reason in plan.notes.verdict
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [nn.MSELoss(), nn.SmoothL1Loss(), nn.functional.l1_loss, partial(nn.functional.huber_loss, delta=2)],
+)
+def test_a_regression_gets_the_classifier_s_rate_and_is_told_of_its_targets(loss):
+    usual, plan = (npl.design(recipe(loss=each), BUDGET, "uniform") for each in (None, loss))
+    assert plan.learning_rate == usual.learning_rate
+    assert "noiseplan.standardise" in plan.notes.verdict
+    assert "targets" not in usual.notes.verdict
+
+
+def test_a_first_layer_with_no_bias_gets_the_same_rate():
+    models = (nn.Linear(20, 3, bias=bias) for bias in (True, False))
+    usual, plan = (npl.design(recipe(model), BUDGET, "uniform") for model in models)
+    assert plan.learning_rate == usual.learning_rate
 
 
 def test_a_new_head_on_frozen_pretrained_layers_gets_advice():

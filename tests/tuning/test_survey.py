@@ -50,9 +50,9 @@ def test_momentum_gets_no_credit_for_what_it_has_not_delivered():
 
 
 def test_no_rate_without_evidence():
-    found = npl.survey(recipe(loss=nn.MSELoss()), BUDGET, max_epochs=1)
+    found = npl.survey(recipe(loss=nn.PoissonNLLLoss()), BUDGET, max_epochs=1)
     assert {row.learning_rate for row in found.rows} == {None}
-    assert "regression" in found.verdict
+    assert "log link" in found.verdict
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ In the first step each record votes for the size of what the first trained layer
 at most 1. The layer is then trained as if its inputs had been divided by the winner. docs/certificate.md has
 the proof.
 
-A record's positions count by their backprops, so those that only pad it count for nothing. All the sums are
-of squares, so that rounding, which can depend on the batch's size, is never magnified.
+A position that only pads a record has no gradient, and must count for nothing. All the sums are of squares,
+so that rounding, which can depend on the batch's size, is never magnified.
 """
 
 import math
@@ -37,9 +37,9 @@ POWER_ITERATIONS = 20
 
 
 def energies(rows: Outer) -> Dense:
-    """For each row, the sums over its positions of |backprop|^2 |input|^2 / width, and of |backprop|^2."""
+    """For each row, the sums over its positions of |backprop|^2 (|input|^2 / width)^k, for k of 0, 1, 2."""
     backprops, inputs = rows.backprops.square().sum(3), rows.activations.square().mean(3)
-    return Dense(torch.stack([(backprops * inputs).sum(2), backprops.sum(2)], 2))
+    return Dense(torch.stack([backprops, backprops * inputs, backprops * inputs * inputs], 3).sum(2))
 
 
 @dataclass
@@ -58,8 +58,11 @@ class InputScale:
 
     def votes(self, found: Dense, clip: float) -> Tensor:
         """From each record's `energies`. It splits at most one vote between the two sizes nearest its own."""
-        inputs, backprops = found.values[0].unbind(1)
-        places = ((inputs.log2() - backprops.log2()) / 2).clamp(-LARGEST, LARGEST)
+        backprops, inputs, squares = found.values[0].unbind(1)
+        if self.block.bias is None:  # Zero padding may have backprops, so positions count by their gradients.
+            backprops = inputs * (inputs / squares)
+        # Votes fade out below the smallest size, so that inputs of round-off vote as zeros do: not at all.
+        places = ((inputs.log2() - backprops.log2()) / 2).clamp(max=LARGEST)
         sizes = torch.arange(-LARGEST, LARGEST + 1, device=places.device)
         nearness = (1 - (places[:, None] - sizes).abs()).clamp(min=0)
         # A backprop so faint that it may be round-off counts for next to nothing.

@@ -1,8 +1,11 @@
 """Whether a recipe is of the kind on which the advised learning rate was measured."""
 
+from functools import partial
+from types import UnionType
 from typing import TYPE_CHECKING
 
 from torch import nn
+from torch.nn import functional
 
 from noiseplan.gradients.geometry.blocks import blocks_of
 from noiseplan.gradients.input_scale import looks_trained
@@ -14,7 +17,18 @@ if TYPE_CHECKING:
 
 MOST_LAYERS = 6
 _NORMS = nn.GroupNorm | nn.LayerNorm | nn.RMSNorm | nn.modules.instancenorm._InstanceNorm
-_REGRESSIONS = nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss | nn.PoissonNLLLoss
+_REGRESSIONS = nn.MSELoss | nn.L1Loss | nn.SmoothL1Loss | nn.HuberLoss
+_AS_FUNCTIONS = functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss
+
+
+def is_regression(loss: object) -> bool:
+    """Whether it is one of torch's losses on the difference between outputs and targets."""
+    return _is_among(loss, _REGRESSIONS, *_AS_FUNCTIONS)
+
+
+def _is_among(loss: object, modules: type | UnionType, *functions: object) -> bool:
+    loss = loss.func if isinstance(loss, partial) else loss
+    return isinstance(loss, modules) or any(loss is each for each in functions)
 
 
 def why_unadvisable(recipe: "Recipe") -> str | None:
@@ -35,10 +49,8 @@ def why_unadvisable(recipe: "Recipe") -> str | None:
         return f"the rule was measured on shallow networks, and this one trains {len(blocks):,} layers"
     if any(looks_trained(trained[block.weight]) for block in blocks):
         return "the weights look pretrained, and how far they may move depends on how good they are"
-    if isinstance(recipe.loss, _REGRESSIONS):
-        return "the best rate for a regression depends on the size of its targets"
-    if blocks[0].bias is None:
-        return "the first trained layer has no bias, which the run needs to measure the size of its inputs"
+    if _is_among(recipe.loss, nn.PoissonNLLLoss, functional.poisson_nll_loss):
+        return "under a log link the best rate depends on the size of the counts"
     return None
 
 

@@ -12,6 +12,10 @@ from noiseplan.privacy.plan import Plan
 FAR_FROM_ADVICE = 8.0
 MOST_ADVISED_CLIP = 4.0
 UNMODELLED = "the rule was not measured on this optimizer"
+UNIT_TARGETS = (
+    "The advised rate is for targets with a mean near 0 and a size of about 1. If yours are not, "
+    "noiseplan.standardise or noiseplan.fit makes them so, privately."
+)
 _SUPERSEDED = re.compile(
     r" ?(Train at \S+ times the learning rate: \S+ scale_lr=True\) does that\."
     r"|Warning: (Model \d+ of the list: )?The recipe's learning rate, .*|A study tested it at .*)"
@@ -43,7 +47,7 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
         remedy = " noiseplan.tune finds one within the budget." * (problems[0].privacy_unit != "client")
         return RateAdvice(None, [f"No learning rate is advised, since {reason}.{remedy}"])
     rate, first = float(f"{min(rates):.3g}"), problems[0]
-    remarks = []
+    remarks = [UNIT_TARGETS] if any(problem.is_regression for problem in problems) else []
     if first.clip > MOST_ADVISED_CLIP:
         remarks.append(
             f"The advised rate assumes that most gradients are clipped, which a clip of {first.clip:g} may "

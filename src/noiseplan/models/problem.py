@@ -56,6 +56,7 @@ class Problem:
     starting_rate: float = 0.0
     """Of the optimizer's first group."""
     input_width: Callable[[], int] = lambda: USUAL_WIDTH
+    is_regression: bool = False
     why_unadvisable: Callable[[], str | None] = lambda: "the rule was measured on central training alone"
 
     @property

@@ -21,7 +21,7 @@ from noiseplan.gradients.validation import (
     starting_rate,
     trained_by,
 )
-from noiseplan.models.advisable import input_width, why_unadvisable
+from noiseplan.models.advisable import input_width, is_regression, why_unadvisable
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import feed_of, is_plain
 from noiseplan.models.length import Length, Steps, length_of, scheduler_period
@@ -118,6 +118,7 @@ class Recipe:
             shapeable=partial(shapeable_layers, self),
             starting_rate=starting_rate(self.optimizer.param_groups[0]),
             input_width=partial(input_width, self),
+            is_regression=is_regression(self.loss),
             why_unadvisable=partial(why_unadvisable, self),
             scheduler_interval=self.scheduler_interval,
         )

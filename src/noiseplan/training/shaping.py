@@ -32,9 +32,8 @@ def shaper_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> Shaper
 
 
 def input_scale_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> InputScale | None:
-    """For the first trained Linear or convolution layer. Without a bias, its padding could have backprops."""
-    blocks = blocks_of(model, parameters)
-    if not blocks or blocks[0].bias is None:
+    """For the first trained Linear or convolution layer."""
+    if not (blocks := blocks_of(model, parameters)):
         return None
     deviation = float(plan.noise_multipliers[0]) / plan.sampling.batch_size
     return InputScale.planned(blocks[0], parameters[blocks[0].weight], deviation)
