@@ -12,6 +12,7 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
 if TYPE_CHECKING:
+    from noiseplan.fitting.fit import fit
     from noiseplan.gradients.losses import token_loss
     from noiseplan.models.federated import Federated
     from noiseplan.models.linear import Linear
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from noiseplan.planner import design
     from noiseplan.study.comparison import compare
     from noiseplan.study.result import Study
+    from noiseplan.tables.standardising import standardise
     from noiseplan.tuning.survey import survey
     from noiseplan.tuning.tuner import tune
 
@@ -39,7 +41,9 @@ __all__ = [
     "compare",
     "compose",
     "design",
+    "fit",
     "split_by_label",
+    "standardise",
     "survey",
     "token_loss",
     "tune",
@@ -53,7 +57,9 @@ _LAZY = {
     "Study": "study.result",
     "compare": "study.comparison",
     "design": "planner",
+    "fit": "fitting.fit",
     "split_by_label": "models.skew",
+    "standardise": "tables.standardising",
     "survey": "tuning.survey",
     "token_loss": "gradients.losses",
     "tune": "tuning.tuner",

@@ -20,6 +20,11 @@ class Meter:
         duration = f"{max(1, seconds):.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
         self._bar.console.print(f"Simulating up to {runs:,.0f} runs on public data, in about {duration}.")
 
+    def say(self, words: str) -> None:
+        """A log that is no terminal shows no bar, and gets these."""
+        if not self._bar.disable:
+            self._bar.console.print(words, markup=False, highlight=False, soft_wrap=True)
+
     def stage(self, name: str, total: float | None = None) -> None:
         self._bar.update(self._task, description=name, total=total)
 

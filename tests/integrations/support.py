@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 import noiseplan
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
-from noiseplan.training.state.checkpoint import _checksum
+from noiseplan.training.state.checkpoint import checksum
 
 from .plans import plan_of
 
@@ -115,5 +115,5 @@ def accuracy_of_example(name, monkeypatch, capsys):
 def resealed(state):
     """After an edit that is to get past the checksum."""
     entry = state.get("noiseplan", {})
-    entry["checksum"] = _checksum({key: value for key, value in entry.items() if key != "checksum"})
+    entry["checksum"] = checksum({key: value for key, value in entry.items() if key != "checksum"})
     return state

@@ -40,7 +40,7 @@ def show(path: Path, as_json: bool) -> None:
 def _rows(one: Statement) -> list[tuple[str, str]]:
     steps = f"{one.steps_taken:,} taken, of {one.steps_planned:,} planned"
     steps += f"; {one.steps_repeated:,} of them repeated after a resume" if one.steps_repeated else ""
-    steps += f"; and {one.earlier_runs:,} earlier runs that chose the plan" if one.earlier_runs else ""
+    steps += f"; and {one.earlier_runs:,} earlier runs that tuned or standardised" if one.earlier_runs else ""
     return [
         ("Guarantee", f"{guarantee(one)}, for each {one.privacy_unit}"),
         ("Meaning", meaning(one, one.privacy_unit)),

@@ -23,10 +23,10 @@ _AS_FUNCTIONS = functional.mse_loss, functional.l1_loss, functional.smooth_l1_lo
 
 def is_regression(loss: object) -> bool:
     """Whether it is one of torch's losses on the difference between outputs and targets."""
-    return _is_among(loss, _REGRESSIONS, *_AS_FUNCTIONS)
+    return is_among(loss, _REGRESSIONS, *_AS_FUNCTIONS)
 
 
-def _is_among(loss: object, modules: type | UnionType, *functions: object) -> bool:
+def is_among(loss: object, modules: type | UnionType, *functions: object) -> bool:
     loss = loss.func if isinstance(loss, partial) else loss
     return isinstance(loss, modules) or any(loss is each for each in functions)
 
@@ -49,7 +49,7 @@ def why_unadvisable(recipe: "Recipe") -> str | None:
         return f"the rule was measured on shallow networks, and this one trains {len(blocks):,} layers"
     if any(looks_trained(trained[block.weight]) for block in blocks):
         return "the weights look pretrained, and how far they may move depends on how good they are"
-    if _is_among(recipe.loss, nn.PoissonNLLLoss, functional.poisson_nll_loss):
+    if is_among(recipe.loss, nn.PoissonNLLLoss, functional.poisson_nll_loss):
         return "under a log link the best rate depends on the size of the counts"
     return None
 

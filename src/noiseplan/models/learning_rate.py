@@ -21,6 +21,7 @@ _SUPERSEDED = re.compile(
     r"|Warning: (Model \d+ of the list: )?The recipe's learning rate, .*|A study tested it at .*)"
 )
 """What a verdict told the user to do about the rate. The last two come at its end."""
+_APART = re.compile(r" It was designed for .*? compose gives the total\.")
 
 
 class RateAdvice(NamedTuple):
@@ -68,6 +69,14 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
 def scale_instruction(lr_scale: float, privacy_unit: str) -> str:
     runner = "PlanStrategy" if privacy_unit == "client" else "make_private"
     return f"Train at {lr_scale:g} times the learning rate: {runner}(..., scale_lr=True) does that."
+
+
+def reworded(plan: Plan, opening: str, *outdated: str, rate_is_set: bool = False) -> Plan:
+    """For a plan that now carries what it was designed to follow. `outdated` sentences leave its verdict."""
+    verdict = _APART.sub("", _SUPERSEDED.sub("", plan.notes.verdict) if rate_is_set else plan.notes.verdict)
+    for sentence in outdated:
+        verdict = verdict.replace(f" {sentence}", "")
+    return replace(plan, notes=plan.notes.model_copy(update={"verdict": f"{opening} {verdict}"}))
 
 
 def at_tested_rate(plan: Plan, lr_scale: float, recipe_rate: float) -> Plan:

@@ -31,7 +31,7 @@ def assumptions(runs: Sequence[Run], adjacency: str, selection_rho: float) -> tu
     if len(runs) - carried > 1:
         once = "Each plan is run once for each time that it is listed."
     if carried:
-        once += f" {carried:,} of the runs came earlier, and chose a plan's settings."
+        once += f" A plan carries {carried:,} of the runs: its tuning, standardising or repeated steps."
     if repeated := sum(run.repeated_steps for run in runs):
         once += f" It includes {repeated:,} repeated {step}s. No result decided which were repeated."
     return (

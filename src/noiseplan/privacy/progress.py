@@ -126,8 +126,8 @@ class Progress:
             total = self._certificate([*attempts, Attempt(step, self.plan.steps)], None)
             warnings.warn(
                 f"This state is of step {step:,}, and its run counts as having reached step {reached:,}. "
-                f"Steps that are taken again are charged again: going on to the end spends {_amount(total)}, "
-                f"where the plan says {_amount(self.plan.certificate)}. Use a later checkpoint if you can.",
+                f"Steps that are taken again are charged again: going on to the end spends {amount(total)}, "
+                f"where the plan says {amount(self.plan.certificate)}. Use a later checkpoint if you can.",
                 stacklevel=3,
             )
 
@@ -216,7 +216,7 @@ def _merged(*lists: Mapping[str, Attempt]) -> dict[str, Attempt]:
     return found
 
 
-def _amount(certificate: Certificate) -> str:
+def amount(certificate: Certificate) -> str:
     return (
         f"rho {certificate.rho:.4g}" if certificate.epsilon is None else f"epsilon {certificate.epsilon:.4g}"
     )

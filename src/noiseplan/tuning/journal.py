@@ -3,14 +3,13 @@
 import hashlib
 import os
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from noiseplan.errors import NoiseplanError
@@ -58,24 +57,6 @@ class Journal:
         # The records' signature is secret and the folder is not, so it is kept with the user's marks.
         name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
         self._records_file = marks.home() / "tunings" / f"{name}.json"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Two tunings at once could each count the other's trials at its own price."""
-        make_folder(self.folder)
-        lock = FileLock(self.folder / ".lock")
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise NoiseplanError(f"Another tuning is running in {self.folder}. Wait for it to end.") from None
-        except OSError as error:
-            raise NoiseplanError(
-                f"Cannot lock {self.folder}: {error.strerror}. Choose another folder."
-            ) from error
-        try:
-            yield
-        finally:
-            lock.release()
 
     @property
     def setup(self) -> _Setup:

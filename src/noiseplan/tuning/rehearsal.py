@@ -1,7 +1,8 @@
-"""Finds a tuning's mistakes on one record, before a trial is spent on them. Nothing of it is kept."""
+"""Finds a run's mistakes on one record, before any budget is spent on them. Nothing of it is kept."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,24 +11,37 @@ from torch.utils.data import default_collate
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
-from noiseplan.models.batch_forms import Split, own_loss, splits
+from noiseplan.models.batch_forms import Split, splits
 from noiseplan.models.recipe import Recipe
 from noiseplan.simulate.network.copying import copy_of
 from noiseplan.simulate.network.functional import ModelCall
-from noiseplan.simulate.network.trials import MODEL_FAILURES
+from noiseplan.simulate.network.trials import MODEL_FAILURES, saved_bytes
 from noiseplan.training.batches.units import records_in
+from noiseplan.tuning.losses import forgiving
 
 Score = Callable[[Any, Any], Tensor | float]
 """From one record's outputs and targets, as a batch of one, to a number from 0 to 1. Higher is better."""
+HOST_MEMORY = 2**31
+"""What a physical batch may take, where the device cannot say what is free."""
+MEMORY_OF_SAVED = 4
+"""A record takes about this many times what its backward pass keeps."""
 
 
 def on_device(batch: Any, device: torch.device) -> Any:
     return tree_map(lambda part: part.to(device) if hasattr(part, "to") else part, batch)
 
 
-def checked_split(recipe: Recipe, dataset: Any, collate_fn: Any, score: Score) -> Split:
+class Rehearsal(NamedTuple):
+    split: Split
     """How a batch parts into inputs and targets. It is chosen on zeros, so no private value decides it."""
-    model, loss = copy_of((recipe.model, recipe.loss or own_loss))
+    fitting_rows: int
+    """A guess at the physical batch that fits, of records like the first."""
+
+
+def rehearse(recipe: Recipe, dataset: Any, collate_fn: Any, score: Score | None = None) -> Rehearsal:
+    """`score` is for a trial, which trains a copy of the model."""
+    model, loss = copy_of((recipe.model, recipe.loss))
+    loss = forgiving(loss)
     try:
         record = records_in(dataset)[0]
         device = trained_by(recipe.optimizer)[0].device
@@ -35,17 +49,22 @@ def checked_split(recipe: Recipe, dataset: Any, collate_fn: Any, score: Score) -
         ways = splits(pair, model, recipe.loss is None)
         blank = tree_map_only(Tensor, torch.zeros_like, pair)
         split = next((way for way in ways if _runs(model.eval(), loss, way, blank)), ways[0])
-        _check_own_parameters(recipe, _applied(loss, model, split, pair))
+        point = torch.zeros((), device=device, requires_grad=True)
+        sizes = [saved_bytes(partial(_applied, loss, model, split, each), point) for each in (single, pair)]
+        if score:
+            _check_own_parameters(recipe, _applied(loss, model, split, pair))
     except MODEL_FAILURES as error:
         raise NoiseplanError(f"The model and its loss fail on the dataset's first record: {error}") from error
     try:
-        torch.as_tensor(_applied(score, model, split, single)).item()
+        if score:
+            torch.as_tensor(_applied(score, model, split, single)).item()
     except MODEL_FAILURES as error:
         raise NoiseplanError(
             f"Scoring fails: {error}. The model must take a batch of one record, and score(outputs, targets) "
             "must give one number for it."
         ) from error
-    return split
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else HOST_MEMORY
+    return Rehearsal(split, max(1, free // (MEMORY_OF_SAVED * max(1, sizes[1] - sizes[0]))))
 
 
 def _applied(measure: Score, model: nn.Module, split: Split, batch: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,14 @@ from torch import Tensor, nn
 
 from noiseplan.errors import DivergenceError
 from noiseplan.gradients.isolation.isolator import Group, Isolator
-from noiseplan.gradients.validation import trained_by
-from noiseplan.models.batch_forms import own_loss
-from noiseplan.models.length import scheduler_period
 from noiseplan.models.recipe import Recipe
 from noiseplan.privacy.plan import Plan
-from noiseplan.simulate.network.copying import copy_of, start_training
-from noiseplan.simulate.network.functional import ModelCall
+from noiseplan.simulate.network.copying import copy_of
 from noiseplan.training.make_private import make_private
-from noiseplan.training.module import PlanModule
-from noiseplan.training.optimizer import PlanOptimizer
+from noiseplan.tuning.loop import Loop, take_step
+from noiseplan.tuning.losses import forgiving
 from noiseplan.tuning.plans import SCORE_CLIP
-from noiseplan.tuning.rehearsal import Score, checked_split, on_device
+from noiseplan.tuning.rehearsal import Score, rehearse
 
 _SCORING_OPTIONS = ("collate_fn", "secure", "insecure_seed")
 
@@ -30,7 +27,7 @@ def default_score(loss: Callable[..., Tensor] | None) -> Score:
     def score(outputs: Any, targets: Any) -> Tensor:
         if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) and not targets.is_floating_point():
             return (outputs.argmax(1) == targets).sum() / (targets != loss.ignore_index).sum()
-        return 1 / (1 + (loss or own_loss)(outputs, targets))
+        return 1 / (1 + forgiving(loss)(outputs, targets))
 
     return score
 
@@ -41,22 +38,18 @@ class Trial:
     def __init__(
         self, recipe: Recipe, plan: Plan, dataset: Any, score: Score, training: dict[str, Any]
     ) -> None:
-        self._recipe, self._dataset, self._score = recipe, dataset, score
+        self._dataset, self._score = dataset, score
         self._training: dict[str, Any] = {"collate_fn": recipe.collate_fn} | training
-        self._model, optimizer, self._scheduler, self._loss = copy_of(
-            (recipe.model, recipe.optimizer, recipe.scheduler, recipe.loss or own_loss)
-        )
-        self._device = trained_by(optimizer)[0].device
-        start_training(self._model)
-        self._private, self._optimizer, self._loader = make_private(
-            plan, self._model, optimizer, dataset, scale_lr="advised", **self._training
-        )
-        self._split = checked_split(recipe, dataset, self._training["collate_fn"], score)
+        parts = "model", "optimizer", "scheduler", "loss"
+        copied = replace(recipe, **copy_of({name: getattr(recipe, name) for name in parts}))
+        split = rehearse(recipe, dataset, self._training["collate_fn"], score).split
+        self._model = copied.model
+        self._loop = Loop(copied, plan, dataset, split, self._training | {"scale_lr": "advised"})
         self._has_diverged = False
 
     @property
     def has_spent(self) -> bool:
-        return self._has_diverged or self._optimizer.progress.all_attempts() != [(0, 0)]
+        return self._has_diverged or self._loop.optimizer.progress.all_attempts() != [(0, 0)]
 
     def run(self, plan: Plan) -> float:
         """The trained model's mean score, released under `plan`. A rate that diverges scores 0."""
@@ -71,14 +64,8 @@ class Trial:
             return self._noisy_mean(plan)
 
     def _train(self) -> None:
-        recipe, optimizer = self._recipe, self._optimizer
-        period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
-        for batch in self._loader:
-            _take_step(self._private, optimizer, self._own_loss, batch)
-            is_due = optimizer.steps_taken % period == 0 and optimizer.steps_taken < recipe.steps
-            if self._scheduler and optimizer.updated and is_due:
-                with warnings.catch_warnings(action="ignore"):  # torch cannot see a copied optimizer step.
-                    self._scheduler.step()
+        for _ in self._loop.steps():
+            pass
 
     def _noisy_mean(self, plan: Plan) -> float:
         """The gradient of `weight * value` is the value, so one private step of that releases their mean.
@@ -101,7 +88,7 @@ class Trial:
 
         def tallied(record: Any) -> Tensor:
             def score() -> Tensor:
-                return torch.as_tensor(self._score(*self._outputs_and_targets(record)))
+                return torch.as_tensor(self._score(*self._loop.outputs_and_targets(record)))
 
             with torch.no_grad():
                 [outcome] = scorer.run(score, Group(np.zeros(1, np.int64), [], is_opaque=True), "score")
@@ -109,21 +96,5 @@ class Trial:
             return tally(centred.view(1, 1)).sum()
 
         for record in loader:
-            _take_step(private, optimizer, tallied, record)
+            take_step(private, optimizer, tallied, record)
         return float(tally.weight.grad) + SCORE_CLIP  # type: ignore[arg-type]
-
-    def _own_loss(self, record: Any) -> Tensor:
-        return self._loss(*self._outputs_and_targets(record))
-
-    def _outputs_and_targets(self, batch: Any) -> tuple[Any, Any]:
-        inputs, targets = self._split(on_device(batch, self._device))
-        return ModelCall(self._model)(inputs), targets
-
-
-def _take_step(
-    model: PlanModule, optimizer: PlanOptimizer, loss: Callable[[Any], Tensor], batch: Any
-) -> None:
-    """`loss` is given one record at a time."""
-    if model.recorder.ticket and model.recorder.ticket.rows:
-        model.recorder.apart(loss, (batch,), {}, "loss").backward()
-    optimizer.step()

@@ -1,8 +1,6 @@
 """`tune`: a learning rate chosen on private data, inside the budget."""
 
 import hashlib
-import inspect
-import re
 import warnings
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,9 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from noiseplan.arguments import Must, Positive, UserPath, checked, validated
+from noiseplan.arguments import Must, Positive, UserPath, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import starting_rate, trained_by
+from noiseplan.models.learning_rate import reworded
 from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget, budget_json, check_budget
@@ -20,11 +19,12 @@ from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.ledger import all_runs, compose
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import meter
-from noiseplan.training.make_private import make_private
 from noiseplan.training.state.signature import Signature
 from noiseplan.training.validation import dataset_length
 from noiseplan.tuning import search
+from noiseplan.tuning.folder import locked
 from noiseplan.tuning.journal import Journal, Result
+from noiseplan.tuning.loop import check_options
 from noiseplan.tuning.plans import designed
 from noiseplan.tuning.rehearsal import Score
 from noiseplan.tuning.task import task_of
@@ -86,7 +86,7 @@ def tune(
     """
     _check(recipe, budget, dataset, training)
     journal, task, signature = Journal(folder), task_of(recipe, score), cache(partial(_signature, dataset))
-    with journal.locked(), meter(progress) as bar:
+    with locked(journal.folder, "tuning"), meter(progress) as bar:
         bar.stage("designing")
         plans = journal.plans(
             _request(recipe, budget, trials, share),
@@ -111,9 +111,8 @@ def tune(
             bar.advance(1)
         scores, final = _scores(journal), journal.whole_plan(budget)
     rate = _rate(final, search.best_power(scores, plans.score_deviation))
-    designed_verdict = re.sub(r" It was designed for .*? compose gives the total\.", "", final.notes.verdict)
-    verdict = f"{_outcome(rate, scores, trials, plans.score_deviation)} Before that: {designed_verdict}"
-    final = replace(final, learning_rate=rate, notes=final.notes.model_copy(update={"verdict": verdict}))
+    outcome = _outcome(rate, scores, trials, plans.score_deviation)
+    final = reworded(replace(final, learning_rate=rate), f"{outcome} Before that:")
     journal.keep(final)
     tried = [(_rate(plans.final, power), value) for power, value in scores.items()]
     return Tuning(final, compose([*budget.spent, final], budget.delta), tried)
@@ -172,10 +171,4 @@ def _check(recipe: Recipe, budget: Budget, dataset: Any, training: dict[str, Any
     dataset_length(dataset)
     if not starting_rate(recipe.optimizer.param_groups[0]):
         raise NoiseplanError("The first parameter group's learning rate is zero. Give it one to start from.")
-    known = inspect.signature(make_private).parameters
-    for name in training:
-        if name == "scale_lr" or name not in known or known[name].kind is not inspect.Parameter.KEYWORD_ONLY:
-            raise NoiseplanError(
-                f"tune takes no {name}=. Its other options are make_private's, less scale_lr."
-            )
-        checked(name, training[name], known[name].annotation)
+    check_options("tune", training)

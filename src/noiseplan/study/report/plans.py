@@ -87,7 +87,7 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     )
     noise += f", correlated over {plan.bands:,} bands" if plan.bands > 1 else ", independent between steps"
     clip = f"{'smooth ' if plan.smooth_clip else ''}clip {plan.clip:g}"
-    earlier = f", with the {len(plan.earlier):,} earlier runs that chose this plan" if plan.earlier else ""
+    earlier = f", with the {len(plan.earlier):,} other runs that this plan carries" if plan.earlier else ""
     return [
         ("Noise", noise),
         ("Training", f"{plan.sampling.summary(plan.privacy_unit)}; {clip}; {plan.loss_reduction} loss"),

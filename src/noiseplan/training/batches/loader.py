@@ -114,6 +114,16 @@ class PlanLoader:
         self._cursor.restores += cut != self._cut  # Parts cut the old way would overlap the new ones.
         self._max_rows, self._cut = max_rows, cut
 
+    def _start_step_in_halves(self) -> bool:
+        """Drops what a step that ran out of memory has summed. False if its parts can get no smaller."""
+        if self._ranks.count > 1 or self._cut.count >= 2 * self._plan.sampling.batch_size:
+            return False
+        self._recorder.expect(None)
+        self._recorder.clear()
+        self._cursor.restore(self._cursor.sampler, self._cursor.step)
+        self._cut = Cut(2 * self._cut.count)
+        return True
+
     @property
     def batch_sampler(self) -> NoReturn:
         # Opacus's BatchMemoryManager and other wrappers read this to build a loader of their own.

@@ -5,8 +5,18 @@ from numpy.typing import ArrayLike
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.sampling.base import Indices
+from noiseplan.privacy.sampling.base import Indices, Sampling
 from noiseplan.training.noise.randomness import Randomness
+
+
+def check_length(sampling: Sampling, length: int, privacy_unit: str) -> None:
+    fewest, most, in_words = sampling.dataset_sizes()
+    if not fewest <= length <= most:
+        unit = "user" if privacy_unit == "user" else "record"
+        raise NoiseplanError(
+            f"The dataset has {length:,} {unit}s, and the plan's {type(sampling).__name__} sampling needs "
+            f"{in_words}. Pass the dataset that the plan was designed for, or design a plan for this one."
+        )
 
 
 class Sampler:
@@ -16,14 +26,7 @@ class Sampler:
         self, plan: Plan, records: int, randomness: Randomness, assignment: ArrayLike | None = None
     ) -> None:
         sampling, separation = plan.sampling, plan.correlation.separation
-        fewest, most, in_words = sampling.dataset_sizes()
-        if not fewest <= records <= most:
-            unit = "user" if plan.privacy_unit == "user" else "record"
-            raise NoiseplanError(
-                f"The dataset has {records:,} {unit}s, and the plan's {type(sampling).__name__} sampling "
-                f"needs {in_words}. Pass the dataset that the plan was designed for, or design a plan for "
-                "this one."
-            )
+        check_length(sampling, records, plan.privacy_unit)
         if assignment is None:
             assignment = sampling.assign(records, separation, randomness.stream("assignment"))
         elif not sampling.could_assign(np.asarray(assignment), records, separation):

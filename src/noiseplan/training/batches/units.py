@@ -71,6 +71,9 @@ class Units:
     def _records_of(self, unit: int) -> Indices:
         return self._records[self._starts[unit] : self._starts[unit + 1]]
 
+    def _first_records(self) -> Indices:
+        return self._records[self._starts[:-1]]
+
     def _rows(self, units: Indices, randomness: Randomness, step: int) -> tuple[Indices, tuple[int, ...]]:
         """The records that a step reads of these units, one unit after another, and each unit's count."""
         rows = []

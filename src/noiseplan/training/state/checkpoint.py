@@ -54,7 +54,7 @@ class Checkpoint(SavedRun):
     def sealed(self) -> dict[str, Any]:
         content = self.model_dump(exclude_unset=True)
         content["attempts"] = {name: list(span) for name, span in self.attempts.items()}
-        return content | {"checksum": _checksum(content)}
+        return content | {"checksum": checksum(content)}
 
     @classmethod
     def opened(cls, entry: Mapping[str, Any]) -> Self:
@@ -65,11 +65,11 @@ class Checkpoint(SavedRun):
             saved = cls.read(content, VERSION)
             known = {
                 "attempts": {BEFORE_MARKS: Attempt(0, saved.steps_taken)},
-                "run": _checksum(content)[:24],
+                "run": checksum(content)[:24],
             }
             return saved.model_copy(update=known)
         check_version(content.get("version"), VERSION)
-        if entry.get("checksum") != _checksum(content):
+        if entry.get("checksum") != checksum(content):
             raise damaged("its checksum does not match")
         spans = {name: Attempt(*span) for name, span in content["attempts"].items()}
         return cls.read(content | {"attempts": spans}, VERSION)
@@ -81,7 +81,7 @@ def save_state(state: Mapping[str, Any], file: Path, *, secret: bool = False) ->
         torch.save(state, stream)
 
 
-def _checksum(content: Mapping[str, Any]) -> str:
+def checksum(content: Mapping[str, Any]) -> str:
     def summary(value: object) -> object:
         if not isinstance(value, Tensor):
             return repr(value)

@@ -1,0 +1,1 @@
+"""`fit`: chooses the settings of a run, and trains it."""

@@ -1,0 +1,65 @@
+"""The settings that `fit` chooses, from the model, the budget and the count of records alone."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+from torch import nn, optim
+from torch.optim.lr_scheduler import LambdaLR
+
+from noiseplan.allocate.response import Noise
+from noiseplan.models.problem import problem_of
+from noiseplan.models.recipe import Recipe
+from noiseplan.privacy.plan import Plan
+
+# Chosen on the fitted tables of benchmarks/accuracy/table_tasks.py.
+BATCH_OF_ROOT = 4.0
+"""A batch is this many times the square root of the count of records."""
+RECORDS_READ, FEWEST_EPOCHS, MOST_EPOCHS = 400_000, 8, 16
+TUNED_EPOCHS = 3
+"""For a model that gets no advice on its rate: it is usually large, and trials multiply its cost."""
+MOMENTUM, COOL_DOWN = 0.9, 0.25
+FIRST_TRIED_RATE = 1e-3
+TABLE_HARM, USUAL_NOISE, NOISE_POWER = 0.12, 1e-3, 0.3
+"""A network on a table does best at this harm if its noise is the usual one, and at less if it is less."""
+LINEAR_HARM = 0.25
+FORGETTING = 1.5
+"""Over a classifier's run, weight decay shrinks the random start and the early noise by e to this power."""
+
+
+def batch_size_for(records: int) -> int:
+    return max(1, min(round(BATCH_OF_ROOT * math.sqrt(records)), records // 4))
+
+
+def epochs_for(records: int, *, is_tuned: bool) -> int:
+    return TUNED_EPOCHS if is_tuned else min(MOST_EPOCHS, max(FEWEST_EPOCHS, round(RECORDS_READ / records)))
+
+
+def optimizer_for(model: nn.Module, *, is_tuned: bool) -> optim.Optimizer:
+    """The matrices are its first group, which alone may be decayed."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    parts = [each for each in trained if each.ndim > 1], [each for each in trained if each.ndim <= 1]
+    groups = [{"params": part} for part in parts if part]
+    return optim.Adam(groups, FIRST_TRIED_RATE) if is_tuned else optim.SGD(groups, 1.0, MOMENTUM)
+
+
+def cooled_down(recipe: Recipe) -> Recipe:
+    return replace(recipe, scheduler=LambdaLR(recipe.optimizer, partial(_rate_factor, recipe.steps)))
+
+
+def _rate_factor(steps: int, step: int) -> float:
+    return min(1.0, (steps - step) / (COOL_DOWN * steps))
+
+
+def table_rate(recipe: Recipe, plan: Plan) -> float:
+    """For standardised inputs. Their weak directions hold the noise, and outliers magnify it."""
+    problem, noise = problem_of(recipe), Noise(plan.noise_multipliers, plan.correlation)
+    assert problem.drift
+    motion = problem.drift.undecayed.motion(noise)
+    is_linear = sum(isinstance(layer, nn.Linear) for layer in recipe.model.modules()) == 1
+    harm = TABLE_HARM * (motion.drift / motion.reach / USUAL_NOISE) ** NOISE_POWER
+    return float(f"{problem.starting_rate * (LINEAR_HARM if is_linear else harm) / motion.harm:.3g}")
+
+
+def weight_decay(rate: float, steps: int) -> float:
+    return FORGETTING * (1 - MOMENTUM) / (rate * steps * (1 - COOL_DOWN / 2))

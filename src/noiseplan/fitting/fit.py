@@ -1,0 +1,121 @@
+"""`fit`: a private model in one call."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from noiseplan.arguments import Count, Positive, UserPath, validated
+from noiseplan.fitting.checkpoints import checkpoints, with_repeats
+from noiseplan.fitting.settings import Given, Settings
+from noiseplan.fitting.surprise import STEPS_BETWEEN
+from noiseplan.models.length import Steps
+from noiseplan.options import Options
+from noiseplan.privacy.budget import Budget
+from noiseplan.privacy.plan import Plan
+from noiseplan.progress import Meter, meter
+from noiseplan.tables.standardising import Missing, check_one_process
+from noiseplan.training.optimizer import PlanOptimizer
+from noiseplan.tuning.folder import Folder
+from noiseplan.tuning.loop import check_options
+
+
+@validated("dataset", "sampling", "optimizer", "scheduler")
+def fit(
+    model: nn.Module,
+    dataset: Any,
+    loss: Callable[..., Tensor] | None = None,
+    *,
+    epsilon: Positive,
+    delta: Positive,
+    standardise: bool | None = None,
+    missing: Missing = "refuse",
+    sampling: Any = None,
+    batch_size: Count | None = None,
+    epochs: Steps | None = None,
+    clip: Positive | None = None,
+    optimizer: Optimizer | None = None,
+    scheduler: LRScheduler | None = None,
+    learning_rate: Positive | Literal["advised"] | None = None,
+    plan: Plan | None = None,
+    folder: UserPath | None = None,
+    options: Options | None = None,
+    progress: bool = True,
+    **training: Any,
+) -> Plan:
+    """Trains `model` privately, in place, and returns the plan. Its certificate covers every reading.
+
+    It chooses whatever is not given, and `plan.notes.verdict` says what it chose. The model is left in eval
+    mode. `len(dataset)` is taken as public, unless `sampling` or `plan` states a count in its place.
+
+    >>> ages = 50 + 15 * torch.randn(2_000, 1)
+    >>> model = nn.Linear(1, 1)
+    >>> plan = fit(model, (ages, 1_000 * ages), nn.MSELoss(), epsilon=3, delta=1e-5, epochs=4, progress=False)
+    >>> plan.epsilon <= 3, round(model(torch.tensor([60.0])).item(), -4)
+    (True, 60000.0)
+
+    Args:
+        dataset: The private records, `Units` of them, or a tuple of arrays with a row for each record.
+        loss: `loss(outputs, targets)`. None means that the model returns its loss.
+        epsilon, delta: The whole budget.
+        standardise: Whether to standardise a table's columns and a regression's targets, privately. By
+            default, wherever that can be done. Either way, the trained model takes and gives raw values.
+        missing: What to do about a table's NaN or infinite input: "refuse" it, or use its column's "mean".
+        sampling: `Poisson` or `FixedOrder`, in place of `batch_size`.
+        clip: The bound on a record's gradient. A clip that is given may bias a table's probabilities.
+        optimizer: At the rate that suits uniform noise. A `scheduler` of it is stepped after each update.
+        learning_rate: A rate that suits uniform noise, for the default optimizer. Or "advised", to replace
+            the rate of your own. If none can be advised, `tune` finds one within the budget.
+        plan: To train as it is, with the `optimizer` that it was designed for.
+        folder: Keeps the run. Called again with it, `fit` goes on from where it stopped.
+        options: As in `design`.
+        progress: Shows the settings and a bar on stderr.
+        training: Passed to `make_private`, such as `collate_fn` or `num_workers`.
+
+    Raises:
+        NoiseplanError: If arguments are wrong or contradict each other, or the folder holds another run.
+    """
+    check_options("fit", training)
+    check_one_process("fit")
+    given = Given(
+        *(
+            model,
+            loss,
+            Budget(epsilon=epsilon, delta=delta),
+            standardise,
+            missing,
+            sampling,
+            batch_size,
+            epochs,
+        ),
+        *(clip, optimizer, scheduler, learning_rate, plan, options or Options(), training),
+    )
+    with Folder.opened(folder) as kept, meter(progress) as bar, torch.enable_grad():
+        bar.stage("planning")
+        settings = Settings(given, dataset, kept)
+        bar.say(settings.summary(settings.plan).replace("It trains", "Training", 1))
+        private = _trained(settings, kept, bar)
+    return with_repeats(settings.plan, private, settings.chosen.name)
+
+
+def _trained(settings: Settings, folder: Folder, bar: Meter) -> PlanOptimizer:
+    """However it ends, the model is left plain, and takes raw values."""
+    surprise, loop = settings.surprise(), settings.loop()
+    try:
+        with checkpoints(folder.path, settings.recipe, loop.optimizer) as save_if_due:
+            bar.stage("training", settings.plan.steps)
+            bar.advance(loop.optimizer.steps_taken)
+            loop.loss_factor = surprise.loss_factor() if surprise else 1.0
+            for taken in loop.steps():
+                if surprise and taken % STEPS_BETWEEN == 0:
+                    loop.loss_factor = surprise.loss_factor()
+                save_if_due()
+                bar.advance(1)
+    finally:
+        loop.model.to_standard_module().eval().zero_grad()
+        if settings.columns and loop.optimizer.steps_taken:
+            settings.columns.fold()
+    return loop.optimizer

@@ -1,0 +1,261 @@
+"""From `fit`'s arguments to a recipe, a plan and a rate. A folder keeps them, for a run that resumes."""
+
+import secrets
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Literal
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from noiseplan.errors import NoiseplanError
+from noiseplan.fitting import defaults
+from noiseplan.fitting.surprise import Surprise
+from noiseplan.gradients.input_scale import looks_trained
+from noiseplan.gradients.validation import trained_by
+from noiseplan.models.advisable import why_unadvisable
+from noiseplan.models.learning_rate import reworded
+from noiseplan.models.problem import problem_of
+from noiseplan.models.recipe import Recipe
+from noiseplan.options import Options
+from noiseplan.planner import design
+from noiseplan.privacy.budget import Budget, budget_json
+from noiseplan.privacy.ledger import compose
+from noiseplan.privacy.notes import Record
+from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling import Poisson
+from noiseplan.privacy.sampling.base import FromRecords
+from noiseplan.tables.records import as_dataset, check_missing, first_pair
+from noiseplan.tables.standardising import Columns, Missing
+from noiseplan.training.batches.units import unit_of
+from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.validation import dataset_length
+from noiseplan.tuning.folder import Folder
+from noiseplan.tuning.loop import Loop
+from noiseplan.tuning.losses import Loss
+from noiseplan.tuning.rehearsal import rehearse
+from noiseplan.tuning.task import task_of
+from noiseplan.tuning.tuner import tune
+
+FILE = "fit.json"
+
+
+@dataclass(frozen=True)
+class Given:
+    """`fit`'s arguments."""
+
+    model: nn.Module
+    loss: Loss | None
+    budget: Budget
+    standardise: bool | None
+    missing: Missing
+    sampling: Any
+    batch_size: int | None
+    epochs: int | None
+    clip: float | None
+    optimizer: Optimizer | None
+    scheduler: LRScheduler | None
+    learning_rate: float | Literal["advised"] | None
+    plan: Plan | None
+    options: Options
+    training: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            raise NoiseplanError("The model has no trainable parameter. Unfreeze some.")
+        for one, others in (
+            ("plan", "sampling batch_size epochs clip standardise"),
+            ("sampling", "batch_size"),
+        ):
+            if getattr(self, one) and (both := [name for name in others.split() if getattr(self, name)]):
+                raise NoiseplanError(f"{one}= already decides {both[0]}=. Give one of the two.")
+        if self.optimizer is not None and isinstance(self.learning_rate, float):
+            raise NoiseplanError("optimizer= already has a learning rate. Leave learning_rate= out.")
+        if self.optimizer is None and (self.plan or self.scheduler):
+            raise NoiseplanError(f"A {'plan' if self.plan else 'scheduler'} needs its optimizer= too.")
+        if self.sampling is not None and not isinstance(self.sampling, FromRecords):
+            raise NoiseplanError("sampling must be Poisson or FixedOrder, which count the records.")
+        if self.plan and (spent := compose([self.plan], self.budget.delta).epsilon or 0) > (
+            self.budget.epsilon or 0
+        ):
+            raise NoiseplanError(f"The plan spends epsilon {spent:.4g}, over the budget of {self.budget}.")
+
+    @property
+    def has_a_rate(self) -> bool:
+        return self.learning_rate != "advised" and (self.learning_rate or self.optimizer) is not None
+
+    def recipe(self, dataset: Any, *, is_tuned: bool) -> Recipe:
+        records = self.sampling.records if self.sampling else dataset_length(dataset)
+        batch_size, plan = self.batch_size or defaults.batch_size_for(records), self.plan
+        optimizer = self.optimizer or defaults.optimizer_for(self.model, is_tuned=is_tuned)
+        for group in optimizer.param_groups if isinstance(self.learning_rate, float) else ():
+            group["lr"] = self.learning_rate
+        recipe = Recipe(
+            *(self.model, self.loss, optimizer, self.scheduler),
+            steps=plan and plan.steps,  # type: ignore[arg-type]
+            epochs=None if plan else self.epochs or defaults.epochs_for(records, is_tuned=is_tuned),
+            clip=plan.clip if plan else self.clip or 1.0,
+            sampling=plan.sampling
+            if plan
+            else self.sampling or Poisson(batch_size=batch_size, records=records),
+            collate_fn=self.training.get("collate_fn"),
+            privacy_unit=unit_of(dataset)[0],  # type: ignore[arg-type]
+        )
+        return recipe if self.optimizer else defaults.cooled_down(recipe)
+
+
+class Chosen(Record):
+    """What the starting weights decided. A run that resumes may be handed others."""
+
+    format: Literal["noiseplan fit"] = "noiseplan fit"
+    version: Literal[1] = 1
+    name: str
+    request: dict[str, Any]
+    is_shallow: bool
+    """Whether a rate can be advised."""
+    looks_trained: bool
+
+
+class Settings:
+    """Making them standardises and tunes, and so spends a part of the budget."""
+
+    def __init__(self, given: Given, dataset: Any, folder: Folder) -> None:
+        self._given, self._folder = given, folder
+        dataset = as_dataset(dataset, next(given.model.parameters()).dtype)
+        dataset_length(dataset)
+        recipe = given.recipe(dataset, is_tuned=False)
+        request = _request(given, recipe)
+        self.chosen = folder.record(FILE, Chosen, lambda: _chosen(recipe, request))
+        folder.check_same(self.chosen.request, request)
+        self.recipe = recipe if self.chosen.is_shallow else given.recipe(dataset, is_tuned=True)
+        self._pair = None if self.recipe.collate_fn else first_pair(dataset)
+        self.columns = self._columns(dataset)
+        if self.columns:
+            secure, seed = given.training.get("secure", False), given.training.get("insecure_seed")
+            dataset = self.columns.standardised(folder, Randomness.create(secure=secure, insecure_seed=seed))
+        elif self._pair and self._pair[0].ndim == 1 and self._pair[0].is_floating_point():
+            check_missing(dataset, self._pair, may_miss_inputs=False)
+        self.dataset, self.rehearsal = dataset, rehearse(self.recipe, dataset, self.recipe.collate_fn)
+        self.plan = folder.plan(lambda: given.plan or self._designed())
+        if self.columns:
+            self.columns.check_carried(self.plan)
+
+    def loop(self) -> Loop:
+        plan, scale_lr = self.plan, True if self._given.has_a_rate else "advised"
+        if self._has_table_rate:
+            rate, scale_lr = plan.learning_rate or 0, True
+            # At its `learning_rate`, a run would measure and rescale these inputs once more.
+            plan = replace(plan, learning_rate=None, lr_scale=rate / problem_of(self.recipe).starting_rate)
+            if not (self._given.optimizer or (self.columns and self.columns.ends.writer)):
+                self.recipe.optimizer.param_groups[0]["weight_decay"] = defaults.weight_decay(
+                    rate, plan.steps
+                )
+        training = self._training | {"scale_lr": scale_lr}
+        return Loop(self.recipe, plan, self.dataset, self.rehearsal.split, training)
+
+    def surprise(self) -> Surprise | None:
+        """Trials do without it, so a tuned run must too."""
+        if self._pair and self._has_standard_inputs and not (self._given.clip or self._is_tuned):
+            return Surprise(self.recipe, *self._pair)
+        return None
+
+    def summary(self, plan: Plan) -> str:
+        kind, rate = type(self.recipe.optimizer).__name__, plan.learning_rate
+        if self._given.has_a_rate:
+            advice = f", where {rate:g} is advised" if rate and not self._has_standard_inputs else ""
+            pace = f"{plan.lr_scale:g} times the given rate{advice}"
+        else:
+            pace = f"a rate of {rate:g}" if rate else "the advised rate"
+        return (
+            f"It trains for {plan.steps:,} steps on {plan.sampling.summary(plan.privacy_unit)}, with a clip "
+            f"of {plan.clip:g}, and {kind} at {pace}."
+        )
+
+    @property
+    def _training(self) -> dict[str, Any]:
+        return {"max_physical_batch_size": self.rehearsal.fitting_rows} | self._given.training
+
+    @property
+    def _is_tuned(self) -> bool:
+        return not (self._given.has_a_rate or self.chosen.is_shallow or self._given.plan)
+
+    @property
+    def _has_standard_inputs(self) -> bool:
+        return bool(self.columns and self.columns.ends.readers)
+
+    @property
+    def _has_table_rate(self) -> bool:
+        return self._has_standard_inputs and self.chosen.is_shallow and not self._given.has_a_rate
+
+    def _columns(self, dataset: Any) -> Columns | None:
+        given = self._given
+        if given.standardise is False or given.plan:
+            return None
+        columns = Columns(self.recipe, given.budget, dataset, given.missing)
+        if given.standardise:
+            columns.check_whole()
+        elif columns.ends.readers and self.chosen.looks_trained:
+            warnings.warn(
+                "The first layer looks trained, so the model keeps the units that it knows. To say what you "
+                "want, pass standardise=True or False.",
+                stacklevel=5,
+            )
+            return None
+        elif columns.obstacle:
+            warnings.warn(
+                f"{columns.obstacle} If the columns differ much in size, scale them by public figures. To "
+                "silence this, pass standardise=False.",
+                stacklevel=5,
+            )
+        return columns if any(columns.table.widths) else None
+
+    def _designed(self) -> Plan:
+        given, recipe = self._given, self.recipe
+        budget = self.columns.rest if self.columns else given.budget
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The recipe's learning rate")
+            plan = self._tuned(budget) if self._is_tuned else design(recipe, budget, options=given.options)
+        rate = defaults.table_rate(recipe, plan) if self._has_table_rate else plan.learning_rate
+        plan = replace(plan, learning_rate=rate, count_is_public=given.sampling is None)
+        plan = self.columns.carried(plan) if self.columns else plan
+        return reworded(plan, self.summary(plan), rate_is_set=True)
+
+    def _tuned(self, budget: Budget) -> Plan:
+        with TemporaryDirectory() as scratch:
+            folder = Path(self._folder.path or scratch, "tuning")
+            return tune(
+                self.recipe,
+                budget,
+                self.dataset,
+                folder=folder,
+                options=self._given.options,
+                **self._training,
+            ).plan
+
+
+def _chosen(recipe: Recipe, request: dict[str, Any]) -> Chosen:
+    first = next((each for each in recipe.model.parameters() if each.requires_grad and each.ndim == 2), None)
+    return Chosen(
+        name=secrets.token_hex(8),
+        request=request,
+        is_shallow=not (why_unadvisable(recipe) or problem_of(recipe).why_unmodelled),
+        looks_trained=first is not None and looks_trained(first),
+    )
+
+
+def _request(given: Given, recipe: Recipe) -> dict[str, Any]:
+    """What a run that resumes must agree on, by the name that an error gives it."""
+    plain = ("standardise", "missing", "epochs", "clip", "learning_rate")
+    task = task_of(recipe, None)
+    return {name: getattr(given, name) for name in plain} | {
+        "budget": budget_json(given.budget),
+        "sampling or number of records": [recipe.sampling.as_json(), given.sampling is None],
+        "plan": given.plan and [given.plan.fingerprint, len(given.plan.earlier)],
+        "model": [list(each.shape) for each in trained_by(recipe.optimizer)],
+        "loss": task["loss"],
+        "optimizer": given.optimizer
+        and [type(given.optimizer).__name__, task["optimizer"], task["scheduler"]],
+    }

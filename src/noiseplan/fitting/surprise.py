@@ -1,0 +1,66 @@
+"""Keeps a table's gradients within the clip, so that clipping does not bias the predictions.
+
+A rare class has the long gradients. Cutting them makes it seem rarer still, and a fixed clip that would spare
+them depends on the model, whose gradients grow as it trains. So the loss is divided by the length of a
+surprising record's gradient. That is measured on made-up inputs and released weights, and costs no privacy.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from noiseplan.models.recipe import Recipe
+from noiseplan.simulate.network.copying import copy_of
+from noiseplan.tuning.losses import forgiving, is_regression
+
+PROBES = 16
+STEPS_BETWEEN = 8
+SURPRISING_CLIPS = 1.1
+"""The length that a surprising record's gradient is given."""
+SURPRISING_ERROR = 0.5
+"""Of a regression, in spreads of its targets."""
+
+
+class Surprise:
+    """For a model that reads standardised columns. Only the shapes and types of a record are used."""
+
+    def __init__(self, recipe: Recipe, row: Tensor, target: Tensor) -> None:
+        self._model, self._copy, self._loss = (
+            recipe.model,
+            copy_of(recipe.model).eval(),
+            forgiving(recipe.loss),
+        )
+        self._trained = [parameter for parameter in self._copy.parameters() if parameter.requires_grad]
+        inputs = torch.randn(
+            PROBES, 1, len(row), generator=torch.Generator("cpu").manual_seed(0), device="cpu"
+        )
+        self._inputs = inputs.to(self._trained[0])
+        self._zero = torch.zeros(1, *target.shape, dtype=target.dtype, device=self._inputs.device)
+        self._is_regression = is_regression(recipe.loss, target.shape)
+
+    def loss_factor(self) -> float:
+        """For a clip of 1, at the model's present weights."""
+        with torch.no_grad():
+            for own, trained in zip(self._copy.parameters(), self._model.parameters(), strict=True):
+                own.copy_(trained)
+        length = float(torch.stack([self._length(inputs) for inputs in self._inputs]).mean())
+        return SURPRISING_CLIPS / length if 0 < length < torch.inf else 1.0
+
+    def _length(self, inputs: Tensor) -> Tensor:
+        outputs = self._copy(inputs)
+        loss = torch.stack(
+            [self._loss(outputs, each).sum() for each in self._unlikely(outputs.detach())]
+        ).max()
+        gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
+        return nn.utils.get_total_norm(gradients)
+
+    def _unlikely(self, outputs: Tensor) -> list[Tensor]:
+        """Targets, of which the one with the largest loss is the surprise."""
+        zero, least = self._zero, outputs.argmin()
+        if self._is_regression:
+            return [(outputs + SURPRISING_ERROR).view(zero.shape)]
+        if outputs.numel() == 1:
+            return [zero, zero + 1]
+        if outputs.numel() == zero.numel():
+            return [functional.one_hot(least, zero.numel()).to(zero).view(zero.shape)]
+        return [zero + least]
