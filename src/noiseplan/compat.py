@@ -1,45 +1,55 @@
 """Stand-ins for Opacus's PrivacyEngine and BatchMemoryManager, so that a script ports by its imports."""
 
-from collections.abc import Callable
+import math
+import warnings
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from typing import Any, Literal, NoReturn
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, NoReturn
 
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, default_collate
+from torch.utils.data import DataLoader
 
-from noiseplan.arguments import Count, Positive, checked, validated
+from noiseplan.arguments import Count, Must, Positive, checked, validated
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.opacus import _arguments
 from noiseplan.models.recipe import Recipe
 from noiseplan.planner import design
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
+from noiseplan.privacy.certificate import runs_of
+from noiseplan.privacy.open_ended import longest_plan, plan_so_far
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.sampling import FixedOrder, Poisson
+from noiseplan.privacy.sampling import Poisson
 from noiseplan.training.batches.loader import Absent, PlanLoader
+from noiseplan.training.lightning.feeding import feed_fit
 from noiseplan.training.make_private import make_private
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.ranks import unwrap
-from noiseplan.training.validation import dataset_length
 
 __all__ = ["BatchMemoryManager", "PrivacyEngine"]
 
-_LOADER_OPTIONS = (
-    "num_workers",
-    "pin_memory",
-    "persistent_workers",
-    "prefetch_factor",
-    "timeout",
-    "worker_init_fn",
-    "multiprocessing_context",
+GradSampleMode = Annotated[
+    Literal["hooks", "functorch", "ew", "ghost"],
+    Must('"hooks", "functorch", "ew" or "ghost" (a grad_sample that the script sets cannot be checked)'),
+]
+Clipping = Annotated[
+    Literal["flat", "per_layer"], Must('"flat" or "per_layer" (adaptive clipping is outside the certificate)')
+]
+_NO_GAIN = (
+    "make_private(noise_multiplier=) adds the same independent noise at every step, as Opacus does, and "
+    "gains nothing from a plan. For that gain, give make_private_with_epsilon your budget and epochs."
 )
-_DEFAULTS_ONLY = {"batch_first": True, "clipping": "flat", "noise_generator": None, "wrap_model": True}
+_SECOND_RUN = (
+    "This engine already runs a plan. Use a new engine for each run, and add up their plans with "
+    "noiseplan.compose."
+)
 
 
 class PrivacyEngine:
-    """Designs a plan from the arguments that Opacus takes, and trains under it.
+    """Trains under a plan, from the arguments that Opacus takes.
 
     Args:
         accountant: Ignored: the plan's certificate does the accounting.
@@ -58,10 +68,64 @@ class PrivacyEngine:
     def __init__(
         self, *, accountant: Literal["prv", "rdp", "gdp"] = "prv", secure_mode: bool = False
     ) -> None:
-        self.plan: Plan | None = None
-        """What `make_private_with_epsilon` designed."""
         self._secure = secure_mode
         self._optimizer: PlanOptimizer | None = None
+
+    @property
+    def plan(self) -> Plan | None:
+        """What `make_private_with_epsilon` designed. After `make_private`, the steps taken so far, if any."""
+        if not self._optimizer:
+            return None
+        progress = self._optimizer.progress
+        return plan_so_far(progress) if progress.is_open_ended else progress.plan
+
+    @validated("optimizer", "data_loader", "noise_multiplier", "max_grad_norm")
+    def make_private(
+        self,
+        *,
+        module: nn.Module,
+        optimizer: Optimizer,
+        data_loader: DataLoader[Any] | PlanLoader,
+        noise_multiplier: float,
+        max_grad_norm: float | Iterable[float],
+        criterion: Callable[..., Any] | None = None,
+        loss_reduction: Literal["mean", "sum"] = "mean",
+        poisson_sampling: bool = True,
+        clipping: Clipping = "flat",
+        grad_sample_mode: GradSampleMode = "hooks",
+        **others: Any,
+    ) -> tuple[Any, ...]:
+        """As `make_private_with_epsilon`, with this noise at every step, for up to a million steps.
+
+        Nothing is designed, and no budget stops the run: `get_epsilon` says what it has spent. A second call
+        with the same noise, clip, batch size and records goes on with the same count.
+
+        Args:
+            max_grad_norm: With `clipping="per_layer"`, a list of the same bound for each trained tensor.
+
+        Raises:
+            NoiseplanError: For no noise, a second call with other settings, or as the other call does.
+        """
+        _arguments.check_options(others)
+        data_loader = _source_of(data_loader)
+        plan = longest_plan(
+            _arguments.checked_multiplier(noise_multiplier),
+            _arguments.sampling_of(data_loader, poisson_sampling),
+            _arguments.whole_clip(max_grad_norm, clipping, optimizer),
+            loss_reduction,
+        )
+        earlier = self._optimizer
+        if earlier and not (earlier.progress.is_open_ended and earlier.progress.plan == plan):
+            raise NoiseplanError(_SECOND_RUN)
+        module, private, loader = self._start(
+            plan, module, optimizer, data_loader, clipping=clipping.replace("_", "-")
+        )
+        private.progress.is_open_ended = True
+        if earlier:
+            _take_over(earlier, private, module)
+        else:
+            warnings.warn(_NO_GAIN, stacklevel=3)
+        return self._hand_back(module, private, loader, criterion, grad_sample_mode)
 
     @validated("optimizer", "data_loader", "scheduler")
     def make_private_with_epsilon(
@@ -69,7 +133,7 @@ class PrivacyEngine:
         *,
         module: nn.Module,
         optimizer: Optimizer,
-        data_loader: DataLoader[Any],
+        data_loader: DataLoader[Any] | PlanLoader,
         target_epsilon: Positive,
         target_delta: Positive,
         epochs: Count,
@@ -77,7 +141,7 @@ class PrivacyEngine:
         criterion: Callable[..., Any] | None = None,
         loss_reduction: Literal["mean", "sum"] = "mean",
         poisson_sampling: bool = True,
-        grad_sample_mode: Literal["hooks", "functorch", "ew", "ghost"] = "hooks",
+        grad_sample_mode: GradSampleMode = "hooks",
         scheduler: LRScheduler | None = None,
         scheduler_interval: Literal["step", "epoch"] = "step",
         **others: Any,
@@ -96,13 +160,11 @@ class PrivacyEngine:
             NoiseplanError: For a second call, a sampler that picks the records, an option of Opacus that a
                 plan cannot follow, or whatever `design` or `make_private` refuses.
         """
-        if self.plan is not None:
-            raise NoiseplanError(
-                "This engine already runs a plan. Use a new engine for each run, and add up their plans with "
-                "noiseplan.compose."
-            )
-        _check_options(others)
-        kind = Poisson if poisson_sampling else FixedOrder
+        if self._optimizer:
+            raise NoiseplanError(_SECOND_RUN)
+        _arguments.check_options(others)
+        data_loader = _source_of(data_loader)
+        sampling = _arguments.sampling_of(data_loader, poisson_sampling)
         recipe = Recipe(
             unwrap(module)[0],
             nn.CrossEntropyLoss(reduction=loss_reduction),  # With no public data, it is never called.
@@ -111,25 +173,13 @@ class PrivacyEngine:
             scheduler_interval=scheduler_interval,
             epochs=epochs,
             clip=max_grad_norm,
-            sampling=kind(batch_size=_batch_size(data_loader), records=len(data_loader.dataset)),  # type: ignore[arg-type]
+            sampling=sampling,
         )
         plan = design(recipe, Budget(epsilon=target_epsilon, delta=target_delta))
-        plan = replace(plan, count_is_public=poisson_sampling)  # A fixed order takes it as public anyway.
-        is_ghost = grad_sample_mode == "ghost"
-        module, self._optimizer, loader = make_private(
-            plan,
-            module,
-            optimizer,
-            data_loader.dataset,
-            scale_lr=True,
-            secure=self._secure,
-            collate_fn=None if data_loader.collate_fn is default_collate else data_loader.collate_fn,
-            **{name: getattr(data_loader, name) for name in _LOADER_OPTIONS},
-        )
-        self.plan, loader.loop_steps = plan, loader.epoch_steps
-        if is_ghost:
-            return module, self._optimizer, criterion or nn.CrossEntropyLoss(reduction=loss_reduction), loader
-        return module, self._optimizer, loader
+        # A fixed order takes the count as public anyway.
+        plan = replace(plan, count_is_public=isinstance(sampling, Poisson))
+        module, private, loader = self._start(plan, module, optimizer, data_loader, scale_lr=True)
+        return self._hand_back(module, private, loader, criterion, grad_sample_mode)
 
     def get_epsilon(self, delta: float) -> float:
         """An upper bound on the epsilon of the steps taken so far, under zero-out adjacency."""
@@ -137,15 +187,64 @@ class PrivacyEngine:
         return self._optimizer.epsilon_spent(delta) if self._optimizer else 0.0
 
     @property
-    def accountant(self) -> "PrivacyEngine":
-        """For scripts that call `engine.accountant.get_epsilon`."""
-        return self
+    def accountant(self) -> "_Accountant":
+        """Has Opacus's `get_epsilon`, `get_privacy_spent` and `history`."""
+        return _Accountant(self)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise Absent(
-            f"noiseplan's PrivacyEngine has no {name}. A plan starts from a budget, so call "
-            "make_private_with_epsilon. For a checkpoint, save the model's and the optimizer's state_dict()."
+            f"noiseplan's PrivacyEngine has no {name}. For a checkpoint, save the model's and the "
+            "optimizer's state_dict(), which holds the count of steps."
         )
+
+    def _start(
+        self, plan: Plan, module: nn.Module, optimizer: Optimizer, source: DataLoader[Any], **options: Any
+    ) -> tuple[nn.Module, PlanOptimizer, PlanLoader]:
+        options |= _arguments.reading_options(source)
+        module, private, loader = make_private(
+            plan, module, optimizer, source.dataset, secure=self._secure, **options
+        )
+        loader.loop_steps, loader.source = loader.epoch_steps, source
+        return module, private, loader
+
+    def _hand_back(
+        self, module: nn.Module, optimizer: PlanOptimizer, loader: PlanLoader, criterion: Any, mode: str
+    ) -> tuple[Any, ...]:
+        self._optimizer = optimizer
+        feed_fit(loader)
+        if mode != "ghost":
+            return module, optimizer, loader
+        return module, optimizer, criterion or nn.CrossEntropyLoss(reduction=optimizer.loss_reduction), loader
+
+
+@dataclass(frozen=True)
+class _Accountant:
+    _engine: PrivacyEngine
+
+    def get_epsilon(self, delta: float) -> float:
+        return self._engine.get_epsilon(delta)
+
+    def get_privacy_spent(self, *, delta: float) -> tuple[float, float]:
+        """Opacus's second number is a Renyi order, and this bound has none."""
+        return self.get_epsilon(delta), math.nan
+
+    @property
+    def history(self) -> list[tuple[float, float, int]]:
+        """The multiplier, the rate and the steps that the most used record is charged for."""
+        optimizer = self._engine._optimizer
+        if optimizer and not optimizer.progress.is_open_ended:
+            raise Absent("A designed plan's noise has no history in Opacus's form. Use plan.dp_event().")
+        return (
+            [
+                (optimizer.noise_multiplier, run.rate, int(run.grouped(run.sigmas < math.inf).sum(1).max()))
+                for run in runs_of(optimizer.progress.certificate())
+            ]
+            if optimizer
+            else []
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise Absent(f"noiseplan's accountant has no {name}. The optimizer's state_dict() holds its count.")
 
 
 class BatchMemoryManager(AbstractContextManager[PlanLoader]):
@@ -171,25 +270,16 @@ class BatchMemoryManager(AbstractContextManager[PlanLoader]):
         """The limit stays, since the block may end between the physical batches of a step."""
 
 
-def _check_options(others: dict[str, Any]) -> None:
-    for name, value in others.items():
-        if name not in _DEFAULTS_ONLY or repr(value) != repr(_DEFAULTS_ONLY[name]):
-            raise NoiseplanError(
-                f"A plan cannot follow {name}={value!r}. Leave it out, or see docs/from-opacus.md for what "
-                "takes its place."
-            )
+def _source_of(loader: Any) -> Any:
+    """A script that trains several times may pass on the loader that an earlier call returned."""
+    return loader.source if isinstance(loader, PlanLoader) and loader.source is not None else loader
 
 
-def _batch_size(loader: object) -> int:
-    """Over all ranks. Opacus drops a sampler without a word, and would train on what it leaves out."""
-    if not isinstance(loader, DataLoader):
-        raise NoiseplanError(f"data_loader must be a DataLoader, not {type(loader).__name__}.")
-    records, sampler = dataset_length(loader.dataset), loader.sampler
-    if loader.batch_size and type(sampler) is DistributedSampler:
-        return loader.batch_size * sampler.num_replicas
-    if loader.batch_size and type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == records:  # type: ignore[arg-type]
-        return loader.batch_size
-    raise NoiseplanError(
-        "The plan draws its own batches from the whole dataset, so it cannot follow this loader's sampler. "
-        "Build the DataLoader with batch_size and no sampler. For some of the records, use a Subset."
-    )
+def _take_over(earlier: PlanOptimizer, later: PlanOptimizer, module: Any) -> None:
+    """Resumes the run, and leaves the user's new optimizer as it is. Lightning makes one for each fit."""
+    try:
+        later._run.load(earlier._run.save(), lambda: None)
+    except NoiseplanError as error:
+        module.remove_hooks()
+        raise NoiseplanError(_SECOND_RUN) from error
+    later.progress.start_marking()  # The earlier optimizer may yet take steps, and they count too.

@@ -27,12 +27,13 @@ def repeated_steps(attempts: Sequence[Attempt]) -> int:
 def run_of(planned: Run, attempts: Sequence[Attempt]) -> Run:
     """One run that bounds all the attempts together."""
     # Correlated noise spreads a step over the next releases. An attempt that forks there shows it once more.
-    showings, reached = np.ones(len(planned.sigmas)), 0
+    showings, reached = np.ones(max((end for _, end in attempts), default=0)), 0
     for start, end in (taken := sorted(each for each in attempts if each.end > each.start)):
         if start < reached:
             showings[max(0, start - planned.bands + 1) : start] += 1
         reached = max(reached, end)
-    sigmas, period = planned.sigmas / np.sqrt(showings), planned.sampling.period(planned.bands)
+    sigmas = planned.sigmas[: len(showings)] / np.sqrt(showings)
+    period = planned.sampling.period(planned.bands)
     joined = np.empty(0)
     for start, end in taken:
         unused = np.full((start - len(joined)) % period, np.inf)  # keeps each step in its own group

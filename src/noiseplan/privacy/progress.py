@@ -32,6 +32,8 @@ class Progress:
         self._marked: list[Path] | None = None
         """The marks that are kept up to date. A run that was never saved cannot be replayed, and has none."""
         self._is_resumed = False
+        self.is_open_ended = False
+        """Whether the plan's length is only a limit, which no figure for the user may rest on."""
 
     @property
     def is_finished(self) -> bool:
@@ -102,17 +104,25 @@ class Progress:
         """What an attempt that left no mark here may have gone on to."""
         name = f"{ASSUMED}-{run[:8]}-{saver[:8]}-{step}"
         if not (stated := self._stated_end(name)).is_file():
-            warnings.warn(
-                f"{self._paths(run)[0]} should record how far this run went after this checkpoint, and is "
-                "missing or out of date, so the run counts as having gone on to its end. If you know the "
-                f"last step that it took, write that number in {stated}, at any time. For later runs, set "
-                f"{marks.HOME} to a lasting folder that all your machines share.",
-                stacklevel=4,
-            )
             with suppress(NoiseplanError):
                 make_folder(stated.parent)
-        self._settled({name: Attempt(step, self.plan.steps)})  # Refuses a number that cannot be right.
-        return {name: Attempt(step, self.plan.steps)}
+            missing = f"{self._paths(run)[0]} should record how far this run went after this checkpoint"
+            later = f"For later runs, set {marks.HOME} to a lasting folder that all your machines share."
+            if self.is_open_ended:
+                raise NoiseplanError(
+                    f"{missing}, and is missing or out of date. The run has no end to assume. Write the last "
+                    f"step that it took ({step} if it stopped here) in {stated}, and load it again. {later}"
+                )
+            warnings.warn(
+                f"{missing}, and is missing or out of date, so the run counts as having gone on to its end. "
+                f"If you know the last step that it took, write that number in {stated}, at any time. "
+                f"{later}",
+                stacklevel=4,
+            )
+        worst = {name: Attempt(step, self.plan.steps)}
+        [settled] = self._settled(worst)  # Refuses a number that cannot be right.
+        # Under a name that is not ASSUMED, the number travels with later checkpoints.
+        return {f"stated-{name}": settled} if self.is_open_ended else worst
 
     def resume(self, run: str, found: Mapping[str, Attempt], step: int) -> None:
         """Makes this attempt, which has released nothing yet, go on from `step` of that run."""
@@ -123,11 +133,14 @@ class Progress:
         attempts = self.all_attempts()
         if (reached := max(end for _, end in attempts)) > step and not self._has_warned:
             self._has_warned = True
-            total = self._certificate([*attempts, Attempt(step, self.plan.steps)], None)
+            price = ""
+            if not self.is_open_ended:
+                total = self._certificate([*attempts, Attempt(step, self.plan.steps)], None)
+                planned = _amount(self.plan.certificate)
+                price = f": going on to the end spends {_amount(total)}, where the plan says {planned}"
             warnings.warn(
                 f"This state is of step {step:,}, and its run counts as having reached step {reached:,}. "
-                f"Steps that are taken again are charged again: going on to the end spends {_amount(total)}, "
-                f"where the plan says {_amount(self.plan.certificate)}. Use a later checkpoint if you can.",
+                f"Steps that are taken again are charged again{price}. Use a later checkpoint if you can.",
                 stacklevel=3,
             )
 

@@ -52,6 +52,8 @@ def statement_of(progress: Progress) -> Statement:
     ]
     if unit == "record":
         not_covered.append("A person with several records, who has a weaker guarantee.")
+    if progress.is_open_ended:
+        not_covered.append("The choice of when to stop, if the run's own results decided it.")
     if runs_of(plan.certificate)[-1].omitted_runs:
         not_covered.insert(0, OMITTED_TUNING)
     if BEFORE_MARKS in progress.attempts:
@@ -68,7 +70,7 @@ def statement_of(progress: Progress) -> Statement:
         adjacency=spent.adjacency,  # type: ignore[arg-type]
         steps_taken=sum(end - start for start, end in attempts),
         steps_repeated=repeated_steps(attempts),
-        steps_planned=plan.steps,
+        steps_planned=max(end for _, end in attempts) if progress.is_open_ended else plan.steps,
         earlier_runs=len(plan.earlier),
         plan=plan.fingerprint,
         assumptions=list(spent.assumptions),

@@ -67,6 +67,8 @@ class PlanLoader:
         self.epoch_steps: int = getattr(sampling, "records", cursor.sampler.records) // sampling.batch_size
         self.loop_steps: int | None = None
         """For code that loops over the loader once an epoch: each loop then ends at a multiple of this."""
+        self.source: Any = None
+        """The script's own DataLoader, if this one stands in for it."""
 
     def __len__(self) -> int:
         """The steps that remain, or those of one loop. A step split into physical batches counts once.
@@ -115,6 +117,12 @@ class PlanLoader:
         self._max_rows, self._cut = max_rows, cut
 
     @property
+    def sample_rate(self) -> float:
+        """The share of the records in a batch, under the name that Opacus's loader gives it."""
+        sampling = self._plan.sampling
+        return sampling.batch_size / getattr(sampling, "records", self._cursor.sampler.records)
+
+    @property
     def batch_sampler(self) -> NoReturn:
         # Opacus's BatchMemoryManager and other wrappers read this to build a loader of their own.
         raise Absent(
@@ -157,7 +165,7 @@ class PlanLoader:
             return
         if fit:
             parts = self._cut.count
-            fit.check(self._plan.steps * parts, len(steps) * parts)
+            fit.check(None if self._progress.is_open_ended else self._plan.steps * parts, len(steps) * parts)
             fit.count_from((cursor.step - steps.start) * parts + cursor.part)
         seed = recorder.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
         for ticket, batch, layout in self._reader.read(self._requests(steps.stop), seed):

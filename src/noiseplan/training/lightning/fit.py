@@ -40,8 +40,8 @@ class Fit:
         loops = self.trainer.max_epochs
         return max(epoch_steps, -(-steps // loops)) if loops and loops > 0 else epoch_steps
 
-    def check(self, batches: int, loop_batches: int) -> None:
-        """`batches` are those of the whole plan."""
+    def check(self, batches: int | None, loop_batches: int) -> None:
+        """`batches` are those of the whole plan, or None if the run may stop anywhere."""
         trainer = self.trainer
         if trainer.accumulate_grad_batches != 1:
             raise NoiseplanError(
@@ -53,7 +53,7 @@ class Fit:
                 "gradient_clip_val is ignored: each record is clipped to the plan's clip. Leave it out.",
                 stacklevel=1,
             )
-        if 0 <= trainer.max_steps < batches or trainer.num_training_batches < loop_batches:
+        if batches and (0 <= trainer.max_steps < batches or trainer.num_training_batches < loop_batches):
             warnings.warn(
                 f"Lightning may stop before the end of the plan, which has {batches:,} physical batches. "
                 "Leave out max_steps and limit_train_batches, and let any wrapper ask the loader for its "
