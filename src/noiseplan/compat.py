@@ -25,7 +25,9 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.training.batches.loader import Absent, PlanLoader
 from noiseplan.training.lightning.feeding import feed_fit
+from noiseplan.training.loop.sizes import SizeWatch
 from noiseplan.training.make_private import make_private
+from noiseplan.training.module import PlanModule
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.ranks import unwrap
 
@@ -69,15 +71,15 @@ class PrivacyEngine:
         self, *, accountant: Literal["prv", "rdp", "gdp"] = "prv", secure_mode: bool = False
     ) -> None:
         self._secure = secure_mode
+        self._designed: Plan | None = None
         self._optimizer: PlanOptimizer | None = None
 
     @property
     def plan(self) -> Plan | None:
         """What `make_private_with_epsilon` designed. After `make_private`, the steps taken so far, if any."""
-        if not self._optimizer:
-            return None
-        progress = self._optimizer.progress
-        return plan_so_far(progress) if progress.is_open_ended else progress.plan
+        if self._designed or not self._optimizer:
+            return self._designed
+        return plan_so_far(self._optimizer.progress)
 
     @validated("optimizer", "data_loader", "noise_multiplier", "max_grad_norm")
     def make_private(
@@ -115,17 +117,19 @@ class PrivacyEngine:
             loss_reduction,
         )
         earlier = self._optimizer
-        if earlier and not (earlier.progress.is_open_ended and earlier.progress.plan == plan):
+        if earlier and earlier.progress.plan != plan:
             raise NoiseplanError(_SECOND_RUN)
-        module, private, loader = self._start(
+        model, private, loader = self._start(
             plan, module, optimizer, data_loader, clipping=clipping.replace("_", "-")
         )
         private.progress.is_open_ended = True
+        if plan.sampling.size_is_secret:
+            model.recorder.size_watch = SizeWatch(private.progress, model.recorder.model)
         if earlier:
-            _take_over(earlier, private, module)
+            _take_over(earlier, private, model)
         else:
             warnings.warn(_NO_GAIN, stacklevel=3)
-        return self._hand_back(module, private, loader, criterion, grad_sample_mode)
+        return self._hand_back(model, private, loader, criterion, grad_sample_mode)
 
     @validated("optimizer", "data_loader", "scheduler")
     def make_private_with_epsilon(
@@ -179,6 +183,7 @@ class PrivacyEngine:
         # A fixed order takes the count as public anyway.
         plan = replace(plan, count_is_public=isinstance(sampling, Poisson))
         module, private, loader = self._start(plan, module, optimizer, data_loader, scale_lr=True)
+        self._designed = plan
         return self._hand_back(module, private, loader, criterion, grad_sample_mode)
 
     def get_epsilon(self, delta: float) -> float:
@@ -199,13 +204,13 @@ class PrivacyEngine:
 
     def _start(
         self, plan: Plan, module: nn.Module, optimizer: Optimizer, source: DataLoader[Any], **options: Any
-    ) -> tuple[nn.Module, PlanOptimizer, PlanLoader]:
+    ) -> tuple[PlanModule, PlanOptimizer, PlanLoader]:
         options |= _arguments.reading_options(source)
-        module, private, loader = make_private(
+        model, private, loader = make_private(
             plan, module, optimizer, source.dataset, secure=self._secure, **options
         )
         loader.loop_steps, loader.source = loader.epoch_steps, source
-        return module, private, loader
+        return model, private, loader
 
     def _hand_back(
         self, module: nn.Module, optimizer: PlanOptimizer, loader: PlanLoader, criterion: Any, mode: str
@@ -232,16 +237,14 @@ class _Accountant:
     def history(self) -> list[tuple[float, float, int]]:
         """The multiplier, the rate and the steps that the most used record is charged for."""
         optimizer = self._engine._optimizer
-        if optimizer and not optimizer.progress.is_open_ended:
-            raise Absent("A designed plan's noise has no history in Opacus's form. Use plan.dp_event().")
-        return (
-            [
-                (optimizer.noise_multiplier, run.rate, int(run.grouped(run.sigmas < math.inf).sum(1).max()))
-                for run in runs_of(optimizer.progress.certificate())
-            ]
-            if optimizer
-            else []
-        )
+        if not optimizer:
+            return []
+        if not optimizer.progress.is_open_ended or optimizer.progress.shows_sizes:
+            raise NoiseplanError("No history in Opacus's form gives this run's price. Call get_epsilon.")
+        return [
+            (optimizer.noise_multiplier, run.rate, int((run.grouped(1 / run.sigmas) > 0).sum(1).max()))
+            for run in runs_of(optimizer.progress.certificate())
+        ]
 
     def __getattr__(self, name: str) -> NoReturn:
         raise Absent(f"noiseplan's accountant has no {name}. The optimizer's state_dict() holds its count.")
@@ -275,11 +278,11 @@ def _source_of(loader: Any) -> Any:
     return loader.source if isinstance(loader, PlanLoader) and loader.source is not None else loader
 
 
-def _take_over(earlier: PlanOptimizer, later: PlanOptimizer, module: Any) -> None:
+def _take_over(earlier: PlanOptimizer, later: PlanOptimizer, model: PlanModule) -> None:
     """Resumes the run, and leaves the user's new optimizer as it is. Lightning makes one for each fit."""
     try:
         later._run.load(earlier._run.save(), lambda: None)
     except NoiseplanError as error:
-        module.remove_hooks()
+        model.remove_hooks()
         raise NoiseplanError(_SECOND_RUN) from error
     later.progress.start_marking()  # The earlier optimizer may yet take steps, and they count too.

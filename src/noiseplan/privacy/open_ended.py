@@ -4,6 +4,7 @@ from typing import Literal
 
 import numpy as np
 
+from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import runs_of
@@ -47,6 +48,11 @@ def longest_plan(
 def plan_so_far(progress: Progress) -> Plan | None:
     """A plan that costs what the steps taken did, repeated ones too. None before the first."""
     longest, spent = progress.plan, progress.certificate()
+    if progress.shows_sizes:
+        raise NoiseplanError(
+            "This run shows its batches' sizes, and a plan would certify them as secret. "
+            "optimizer.save_statement(folder) writes what it has spent."
+        )
     if not runs_of(spent):
         return None
     [run] = runs_of(spent)

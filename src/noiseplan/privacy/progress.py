@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from noiseplan.errors import NoiseplanError
@@ -18,6 +19,8 @@ from noiseplan.privacy.plan import Plan
 TRAVELLING_MARKS = ".noiseplan"
 BEFORE_MARKS = "earlier"
 """Names the steps of a checkpoint from a release that kept no marks."""
+SIZES_SHOWN = "sizes-shown"
+"""Names an attempt of no steps. So checkpoints and marks carry the fact that batch sizes were released."""
 ASSUMED = "assumed"
 """Starts the name of steps that may have followed a checkpoint whose mark is missing."""
 
@@ -34,6 +37,17 @@ class Progress:
         self._is_resumed = False
         self.is_open_ended = False
         """Whether the plan's length is only a limit, which no figure for the user may rest on."""
+        self.may_show_sizes = False
+        """Whether it looks so far as if such a run releases the sizes of its Poisson batches."""
+
+    @property
+    def shows_sizes(self) -> bool:
+        return self.may_show_sizes or SIZES_SHOWN in self.attempts
+
+    def note_shown_sizes(self) -> None:
+        self.attempts[SIZES_SHOWN] = Attempt(0, 0)
+        for path in self._marked or []:
+            self._write(path, {})
 
     @property
     def is_finished(self) -> bool:
@@ -152,7 +166,8 @@ class Progress:
 
     def certificate(self, delta: float | None = None) -> Certificate:
         """For the plan's earlier runs, its selection, and every step that was taken."""
-        return self._certificate(self.all_attempts(), delta)
+        spent = self._certificate(self.all_attempts(), delta)
+        return _with_seen_batches(spent) if self.shows_sizes and runs_of(spent) else spent
 
     def epsilon(self, delta: float | None) -> float:
         if (epsilon := self.certificate(delta).epsilon) is None:
@@ -227,6 +242,15 @@ def _merged(*lists: Mapping[str, Attempt]) -> dict[str, Attempt]:
         before = found.get(name, Attempt(start, end))
         found[name] = Attempt(min(start, before.start), max(end, before.end))
     return found
+
+
+def _with_seen_batches(spent: Certificate) -> Certificate:
+    """Of an open-ended run, whose noise is uniform. It only states its numbers, so nothing composes it."""
+    [run] = runs_of(spent)
+    assert spent.delta
+    epsilon = bounds.seen_batches_epsilon(run.sigmas.min(), run.rate, len(run.sigmas), spent.delta)
+    draw = f"Each record joins each batch independently, with probability {run.rate:.6g}, and not in secret."
+    return replace(spent, epsilon=epsilon, bound="gaussian", assumptions=(draw, *spent.assumptions[1:]))
 
 
 def _amount(certificate: Certificate) -> str:

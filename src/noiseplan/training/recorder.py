@@ -41,6 +41,7 @@ from noiseplan.training.loop.follower import Follower
 from noiseplan.training.loop.marks import FOREIGN, Marks, Mixed, One, Own, Rows, is_public
 from noiseplan.training.loop.numbers import Numbers
 from noiseplan.training.loop.safe import Call
+from noiseplan.training.loop.sizes import SizeWatch
 from noiseplan.training.loop.splitting import Splitter
 from noiseplan.training.noise.draws import GENERATORS
 from noiseplan.training.noise.randomness import Randomness
@@ -80,6 +81,7 @@ class Recorder:
     gatherer: Gatherer | None = None
     progress: Progress | None = None
     """For the statement beside a saved model."""
+    size_watch: SizeWatch | None = None
 
     def __init__(
         self,
@@ -200,6 +202,10 @@ class Recorder:
 
     def call(self, entry: _Entry, args: Any, kwargs: Any) -> Any:
         module = entry.module
+        is_outermost = module is self.model and not self._is_inside
+        if self.size_watch and is_outermost and not torch.compiler.is_dynamo_compiling():
+            with watch.lifted():
+                self.size_watch.see(tensors_in((args, kwargs)), self._numbers.rows)
         if self._is_recording:
             return self.apart(entry, args, kwargs, id(module), module is not self.model)
         if torch.compiler.is_dynamo_compiling():

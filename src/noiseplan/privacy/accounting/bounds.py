@@ -15,6 +15,7 @@ from noiseplan.privacy.checks import Floats
 _ANY_ORDERS = 1 + np.geomspace(0.011, 1e14, 1500)
 _WHOLE_ORDERS = np.unique(np.geomspace(2, 4096, 90).astype(int))
 _FAINT = 1e-8  # below this 1 / sigma, the Gaussian curve's two terms cancel in floating point
+_LEFT_OUT = 1e-6  # the share of delta for each of: unlikely counts of uses, round-off
 
 
 def gaussian_epsilon(rho: float, delta: float) -> float:
@@ -33,6 +34,34 @@ def gaussian_epsilon(rho: float, delta: float) -> float:
 def zcdp_epsilon(rho: float, delta: float) -> float:
     """Holds for every rho-zCDP mechanism, Gaussian or not."""
     return _convert(_ANY_ORDERS, rho * _ANY_ORDERS, delta)
+
+
+def seen_batches_epsilon(sigma: float, rate: float, steps: int, delta: float) -> float:
+    """For Poisson batches that are no secret, under zero-out adjacency.
+
+    Both neighbours then draw the same batches, whatever was released. A record that is in k of them faces k
+    Gaussian mechanisms, so delta is the mean of their exact curves over a binomial k.
+    """
+    from scipy.stats import binom
+
+    uses = np.arange(1, steps + 1)
+    log_chances = binom.logpmf(uses, steps, rate)
+    is_kept = log_chances > math.log(_LEFT_OUT * delta) - math.log(steps)
+    mus, log_chances = np.sqrt(uses[is_kept]) / sigma, log_chances[is_kept]
+
+    def log_excess(epsilon: float) -> float:
+        first = special.log_ndtr(mus / 2 - epsilon / mus)
+        second = epsilon + special.log_ndtr(-mus / 2 - epsilon / mus)
+        gaps = second - first - 1e-14 * (1 + epsilon - first)  # round-off must not close a gap
+        log_deltas = first + np.log(-np.expm1(gaps))
+        return float(special.logsumexp(log_chances + log_deltas)) - math.log(delta * (1 - 2 * _LEFT_OUT))
+
+    if not len(mus) or log_excess(0) <= 0:
+        return 0.0
+    most = gaussian_epsilon(mus[-1] ** 2 / 2, delta / 2)
+    if log_excess(most) >= 0:
+        return most
+    return float(optimize.brentq(log_excess, 0, most, xtol=1e-12)) * (1 + 1e-9) + 1e-11
 
 
 def renyi_epsilon(stages: Sequence[Stage], delta: float, rho: float) -> float:

@@ -1,6 +1,6 @@
 """Gives a fit the plan's loader, when `configure_optimizers` has made one and has no way to return it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,8 @@ from noiseplan.training.state.signature import Signature
 
 def feed_fit(loader: Any) -> None:
     """Does nothing outside `configure_optimizers`."""
-    if frame := caller_in("core.optimizer", through_hooks=True):
-        task = frame.f_locals["model"]
+    frame = caller_in("core.optimizer", through_hooks=True)
+    if frame and (task := frame.f_locals.get("model")) is not None:
         loop = task.trainer.fit_loop
         patch(loop._data_source, "dataloader", partial(_in_place_of, loader, task))
         loop._combined_loader = None  # The script may have had it set up, to get at its own loader.
@@ -29,4 +29,6 @@ def _in_place_of(loader: Any, task: Any, fetch: Callable[[], Any]) -> Any:
 
 
 def _are_alike(one: Any, other: Any) -> bool:
-    return one is other or (len(one) == len(other) and Signature.of(one).agrees_with(Signature.of(other)))
+    if one is other or not isinstance(one, Sized):
+        return one is other
+    return len(one) == len(other) and Signature.of(one).agrees_with(Signature.of(other))

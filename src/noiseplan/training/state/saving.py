@@ -13,7 +13,7 @@ from noiseplan.gradients.input_scale import InputScale
 from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.progress import BEFORE_MARKS, Progress
+from noiseplan.privacy.progress import BEFORE_MARKS, SIZES_SHOWN, Progress
 from noiseplan.training.batches.cursor import Cursor
 from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.clipping import Clipper
@@ -50,8 +50,8 @@ class RunState:
         if self.cursor.step == progress.plan.steps:
             taken = sorted(span for span in progress.all_attempts() if span.end > span.start)
             attempts = {str(number): span for number, span in enumerate(taken)}
-            if BEFORE_MARKS in progress.attempts:
-                attempts[BEFORE_MARKS] = Attempt(0, 0)  # Its steps are among the others.
+            for name in {BEFORE_MARKS, SIZES_SHOWN} & progress.attempts.keys():
+                attempts[name] = Attempt(0, 0)  # Any steps of its own are among the others.
             rest: dict[str, Any] = {"attempts": attempts}
         else:
             rest = {
