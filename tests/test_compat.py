@@ -118,8 +118,8 @@ def test_what_a_plan_cannot_follow(port, options, match):
 
 
 def test_the_rest_of_opacuss_engine_is_refused_with_what_to_do():
-    with pytest.raises(npl.NoiseplanError, match="call make_private_with_epsilon"):
-        PrivacyEngine().make_private()
+    with pytest.raises(npl.NoiseplanError, match="save the model's and the optimizer's state_dict"):
+        PrivacyEngine().save_checkpoint()
     with pytest.raises(npl.NoiseplanError, match="Pass the loader that"):
         BatchMemoryManager(data_loader=DataLoader(RECORDS), max_physical_batch_size=2, optimizer=None)
 
