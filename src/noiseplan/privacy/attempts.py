@@ -49,7 +49,7 @@ def run_beyond(planned: Run, attempts: Sequence[Attempt]) -> Run:
 def _joined(planned: Run, attempts: Sequence[Attempt]) -> tuple[Indices, Floats]:
     """The attempts' steps, laid end to end, and what each is charged at. A gap is step -1, and is free."""
     # Correlated noise spreads a step over the next releases. An attempt that forks there shows it once more.
-    showings, reached = np.ones(len(planned.sigmas)), 0
+    showings, reached = np.ones(max((end for _, end in attempts), default=0)), 0
     for start, end in (taken := sorted(each for each in attempts if each.end > each.start)):
         if start < reached:
             showings[max(0, start - planned.bands + 1) : start] += 1
@@ -58,4 +58,4 @@ def _joined(planned: Run, attempts: Sequence[Attempt]) -> tuple[Indices, Floats]
     for start, end in taken:
         gap = np.full((start - len(steps)) % period, -1)  # keeps each step in its own group
         steps = np.concatenate([steps, gap, np.arange(start, end)])
-    return steps, np.where(steps < 0, np.inf, (planned.sigmas / np.sqrt(showings))[steps])
+    return steps, np.where(steps < 0, np.inf, planned.sigmas[steps] / np.sqrt(showings[steps]))
