@@ -67,8 +67,10 @@ def train_with_opacus(recipe: npl.Recipe, epsilon: float, private: TensorDataset
     """Opacus's sampler, clipping, noise and PRV calibration, at the recipe's exact sampling rate."""
     torch.manual_seed(seed)
     sampling = recipe.sampling
-    # The two modes give the same sums. Ghost clipping is the faster, except for convolutions.
+    # The two modes give the same sums. Ghost clipping is the faster, except for convolutions. It mixes up
+    # the records of a loss that has a column for each target.
     is_ghost = not any(isinstance(layer, torch.nn.Conv2d) for layer in recipe.model.modules())
+    is_ghost &= isinstance(recipe.loss, torch.nn.CrossEntropyLoss)
     model, optimizer, *wrapped, _ = PrivacyEngine().make_private(
         module=recipe.model,
         optimizer=recipe.optimizer,

@@ -23,6 +23,8 @@ FIRST_TRIED_RATE = 1e-3
 TABLE_HARM, USUAL_NOISE, NOISE_POWER = 0.12, 1e-3, 0.3
 """A network on a table does best at this harm if its noise is the usual one, and at less if it is less."""
 LINEAR_HARM = 0.25
+BIAS_PACE = 3.0
+"""Times the weights' rate. A rare class needs a bias far from where it starts."""
 FORGETTING = 1.5
 """Over a classifier's run, weight decay shrinks the random start and the early noise by e to this power."""
 
@@ -36,7 +38,7 @@ def epochs_for(records: int, *, is_tuned: bool) -> int:
 
 
 def optimizer_for(model: nn.Module, *, is_tuned: bool) -> optim.Optimizer:
-    """The matrices are its first group, which alone may be decayed."""
+    """The matrices are its first group, and the biases its second."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     parts = [each for each in trained if each.ndim > 1], [each for each in trained if each.ndim <= 1]
     groups = [{"params": part} for part in parts if part]
@@ -59,6 +61,15 @@ def table_rate(recipe: Recipe, plan: Plan) -> float:
     is_linear = sum(isinstance(layer, nn.Linear) for layer in recipe.model.modules()) == 1
     harm = TABLE_HARM * (motion.drift / motion.reach / USUAL_NOISE) ** NOISE_POWER
     return float(f"{problem.starting_rate * (LINEAR_HARM if is_linear else harm) / motion.harm:.3g}")
+
+
+def for_a_table(recipe: Recipe, rate: float, *, decays: bool) -> Recipe:
+    optimizer = optimizer_for(recipe.model, is_tuned=False)
+    matrices, *biases = optimizer.param_groups
+    matrices.update(lr=rate, weight_decay=decays * weight_decay(rate, recipe.steps))
+    for group in biases:
+        group["lr"] = BIAS_PACE * rate
+    return cooled_down(replace(recipe, optimizer=optimizer, scheduler=None))
 
 
 def weight_decay(rate: float, steps: int) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any, Literal
+from warnings import catch_warnings, filterwarnings
 
 import torch
 from torch import Tensor, nn
@@ -91,7 +92,7 @@ def fit(
             batch_size,
             epochs,
         ),
-        *(clip, optimizer, scheduler, learning_rate, plan, options or Options(), training),
+        *(clip, optimizer, scheduler, learning_rate, plan, options, training),
     )
     with Folder.opened(folder) as kept, meter(progress) as bar, torch.enable_grad():
         bar.stage("planning")
@@ -105,7 +106,9 @@ def _trained(settings: Settings, folder: Folder, bar: Meter) -> PlanOptimizer:
     """However it ends, the model is left plain, and takes raw values."""
     surprise, loop = settings.surprise(), settings.loop()
     try:
-        with checkpoints(folder.path, settings.recipe, loop.optimizer) as save_if_due:
+        with checkpoints(folder.path, settings.recipe, loop.optimizer) as save_if_due, catch_warnings():
+            if surprise:  # Most of a table's gradients are far within the clip, on purpose.
+                filterwarnings("ignore", "This run carries no signal")
             bar.stage("training", settings.plan.steps)
             bar.advance(loop.optimizer.steps_taken)
             loop.loss_factor = surprise.loss_factor() if surprise else 1.0

@@ -60,7 +60,7 @@ class Given:
     scheduler: LRScheduler | None
     learning_rate: float | Literal["advised"] | None
     plan: Plan | None
-    options: Options
+    options: Options | None
     training: dict[str, Any]
 
     def __post_init__(self) -> None:
@@ -142,17 +142,14 @@ class Settings:
         self.plan = folder.plan(lambda: given.plan or self._designed())
         if self.columns:
             self.columns.check_carried(self.plan)
+            if self._has_table_rate and (rate := self.plan.learning_rate):
+                self.recipe = defaults.for_a_table(self.recipe, rate, decays=not self.columns.ends.writer)
 
     def loop(self) -> Loop:
         plan, scale_lr = self.plan, True if self._given.has_a_rate else "advised"
         if self._has_table_rate:
-            rate, scale_lr = plan.learning_rate or 0, True
-            # At its `learning_rate`, a run would measure and rescale these inputs once more.
-            plan = replace(plan, learning_rate=None, lr_scale=rate / problem_of(self.recipe).starting_rate)
-            if not (self._given.optimizer or (self.columns and self.columns.ends.writer)):
-                self.recipe.optimizer.param_groups[0]["weight_decay"] = defaults.weight_decay(
-                    rate, plan.steps
-                )
+            # The optimizer has the rate. At the advised one, a run would rescale these inputs once more.
+            plan, scale_lr = replace(plan, learning_rate=None), False
         training = self._training | {"scale_lr": scale_lr}
         return Loop(self.recipe, plan, self.dataset, self.rehearsal.split, training)
 
@@ -175,6 +172,11 @@ class Settings:
         )
 
     @property
+    def _options(self) -> Options:
+        """On standardised columns a geometry gains nothing, and it slows the learning of a class's rate."""
+        return self._given.options or Options(geometry=not self._has_standard_inputs)
+
+    @property
     def _training(self) -> dict[str, Any]:
         return {"max_physical_batch_size": self.rehearsal.fitting_rows} | self._given.training
 
@@ -188,7 +190,8 @@ class Settings:
 
     @property
     def _has_table_rate(self) -> bool:
-        return self._has_standard_inputs and self.chosen.is_shallow and not self._given.has_a_rate
+        is_ours = self._given.optimizer is None and not self._given.has_a_rate
+        return is_ours and self._has_standard_inputs and self.chosen.is_shallow
 
     def _columns(self, dataset: Any) -> Columns | None:
         given = self._given
@@ -217,7 +220,7 @@ class Settings:
         budget = self.columns.rest if self.columns else given.budget
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The recipe's learning rate")
-            plan = self._tuned(budget) if self._is_tuned else design(recipe, budget, options=given.options)
+            plan = self._tuned(budget) if self._is_tuned else design(recipe, budget, options=self._options)
         rate = defaults.table_rate(recipe, plan) if self._has_table_rate else plan.learning_rate
         plan = replace(plan, learning_rate=rate, count_is_public=given.sampling is None)
         plan = self.columns.carried(plan) if self.columns else plan
@@ -231,7 +234,7 @@ class Settings:
                 budget,
                 self.dataset,
                 folder=folder,
-                options=self._given.options,
+                options=self._options,
                 **self._training,
             ).plan
 

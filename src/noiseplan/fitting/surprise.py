@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from noiseplan.errors import NoiseplanError
 from noiseplan.models.recipe import Recipe
 from noiseplan.simulate.network.copying import copy_of
 from noiseplan.tuning.losses import forgiving, is_regression
 
 PROBES = 16
 STEPS_BETWEEN = 8
-SURPRISING_CLIPS = 1.1
+SURPRISING_CLIPS = 1.0
 """The length that a surprising record's gradient is given."""
 SURPRISING_ERROR = 0.5
 """Of a regression, in spreads of its targets."""
@@ -37,6 +38,11 @@ class Surprise:
         self._inputs = inputs.to(self._trained[0])
         self._zero = torch.zeros(1, *target.shape, dtype=target.dtype, device=self._inputs.device)
         self._is_regression = is_regression(recipe.loss, target.shape)
+        if not any(self._length(inputs) for inputs in self._inputs):
+            raise NoiseplanError(
+                "The loss has no gradient, so nothing would be learned. Cross-entropy needs an output for "
+                "each class: for one output, use BCEWithLogitsLoss."
+            )
 
     def loss_factor(self) -> float:
         """For a clip of 1, at the model's present weights."""
