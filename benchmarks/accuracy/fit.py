@@ -31,9 +31,7 @@ def stock_recipe(
     optimizer = defaults.optimizer_for(model, is_tuned=False)
     for group in optimizer.param_groups:
         group["lr"] = rate
-    return defaults.cooled_down(
-        npl.Recipe(model, loss, optimizer, epochs=epochs, clip=clip, sampling=sampling)
-    )
+    return defaults.scheduled(npl.Recipe(model, loss, optimizer, epochs=epochs, clip=clip, sampling=sampling))
 
 
 def as_fit_samples(records: int) -> tuple[npl.Poisson, int]:

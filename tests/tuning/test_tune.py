@@ -15,7 +15,7 @@ import noiseplan as npl
 from noiseplan.integrations.opacus import make_private
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.tuning import plans as tuning_plans
-from noiseplan.tuning.journal import Journal
+from noiseplan.tuning.folder import locked
 from noiseplan.tuning.trials import Trial, default_score
 
 RECORDS, BUDGET = 400, npl.Budget(rho=20)
@@ -76,11 +76,10 @@ def test_a_second_accountant_agrees_under_poisson_sampling(tmp_path):
 class OwnLoss(nn.Module):
     def __init__(self):
         super().__init__()
-        self.layer = nn.Linear(4, 1, bias=False)
-        nn.init.zeros_(self.layer.weight)
+        self.weight = nn.Parameter(torch.zeros(4))  # It is in no layer, so no rate is advised.
 
     def forward(self, features, labels):
-        return {"loss": (self.layer(features)[:, 0] - labels).square().mean()}
+        return {"loss": (features @ self.weight - labels).square().mean()}
 
 
 def test_it_recovers_from_a_rate_that_is_far_too_low(tmp_path):
@@ -205,7 +204,7 @@ def test_trials_have_the_reduction_that_public_data_showed():
 
 
 def test_two_tunings_cannot_share_a_folder_at_once(tmp_path):
-    with Journal(tmp_path).locked(), pytest.raises(npl.NoiseplanError, match="Another tuning"):
+    with locked(tmp_path, "tuning"), pytest.raises(npl.NoiseplanError, match="Another tuning"):
         npl.tune(recipe(), BUDGET, Unreadable(), folder=tmp_path)
 
 

@@ -18,11 +18,13 @@ BATCH_OF_ROOT = 4.0
 RECORDS_READ, FEWEST_EPOCHS, MOST_EPOCHS = 400_000, 8, 16
 TUNED_EPOCHS = 3
 """For a model that gets no advice on its rate: it is usually large, and trials multiply its cost."""
-MOMENTUM, COOL_DOWN = 0.9, 0.25
+MOMENTUM, SWINGS, COOL_DOWN = 0.9, 10, 0.25
 FIRST_TRIED_RATE = 1e-3
 TABLE_HARM, USUAL_NOISE, NOISE_POWER = 0.12, 1e-3, 0.3
 """A network on a table does best at this harm if its noise is the usual one, and at less if it is less."""
 LINEAR_HARM = 0.25
+MOST_STRIDE = 0.3
+"""The rate times the clip. With little noise, more would only overshoot."""
 BIAS_PACE = 3.0
 """Times the weights' rate. A rare class needs a bias far from where it starts."""
 FORGETTING = 1.5
@@ -42,11 +44,19 @@ def optimizer_for(model: nn.Module, *, is_tuned: bool) -> optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     parts = [each for each in trained if each.ndim > 1], [each for each in trained if each.ndim <= 1]
     groups = [{"params": part} for part in parts if part]
-    return optim.Adam(groups, FIRST_TRIED_RATE) if is_tuned else optim.SGD(groups, 1.0, MOMENTUM)
+    return optim.Adam(groups, FIRST_TRIED_RATE) if is_tuned else optim.SGD(groups, 1.0)
 
 
-def cooled_down(recipe: Recipe) -> Recipe:
+def scheduled(recipe: Recipe) -> Recipe:
+    """For an optimizer from `optimizer_for`, once the run's length is known."""
+    for group in recipe.optimizer.param_groups if isinstance(recipe.optimizer, optim.SGD) else ():
+        group["momentum"] = _momentum(recipe.steps)
     return replace(recipe, scheduler=LambdaLR(recipe.optimizer, partial(_rate_factor, recipe.steps)))
+
+
+def _momentum(steps: int) -> float:
+    """A short run would end while it still swings."""
+    return min(MOMENTUM, max(0.0, 1 - SWINGS / steps))
 
 
 def _rate_factor(steps: int, step: int) -> float:
@@ -60,7 +70,8 @@ def table_rate(recipe: Recipe, plan: Plan) -> float:
     motion = problem.drift.undecayed.motion(noise)
     is_linear = sum(isinstance(layer, nn.Linear) for layer in recipe.model.modules()) == 1
     harm = TABLE_HARM * (motion.drift / motion.reach / USUAL_NOISE) ** NOISE_POWER
-    return float(f"{problem.starting_rate * (LINEAR_HARM if is_linear else harm) / motion.harm:.3g}")
+    rate = problem.starting_rate * (LINEAR_HARM if is_linear else harm) / motion.harm
+    return float(f"{min(rate, MOST_STRIDE / plan.clip):.3g}")
 
 
 def for_a_table(recipe: Recipe, rate: float, *, decays: bool) -> Recipe:
@@ -69,8 +80,8 @@ def for_a_table(recipe: Recipe, rate: float, *, decays: bool) -> Recipe:
     matrices.update(lr=rate, weight_decay=decays * weight_decay(rate, recipe.steps))
     for group in biases:
         group["lr"] = BIAS_PACE * rate
-    return cooled_down(replace(recipe, optimizer=optimizer, scheduler=None))
+    return scheduled(replace(recipe, optimizer=optimizer, scheduler=None))
 
 
 def weight_decay(rate: float, steps: int) -> float:
-    return FORGETTING * (1 - MOMENTUM) / (rate * steps * (1 - COOL_DOWN / 2))
+    return FORGETTING * (1 - _momentum(steps)) / (rate * steps * (1 - COOL_DOWN / 2))

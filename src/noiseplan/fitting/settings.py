@@ -104,7 +104,7 @@ class Given:
             collate_fn=self.training.get("collate_fn"),
             privacy_unit=unit_of(dataset)[0],  # type: ignore[arg-type]
         )
-        return recipe if self.optimizer else defaults.cooled_down(recipe)
+        return recipe if self.optimizer else defaults.scheduled(recipe)
 
 
 class Chosen(Record):
@@ -132,13 +132,15 @@ class Settings:
         folder.check_same(self.chosen.request, request)
         self.recipe = recipe if self.chosen.is_shallow else given.recipe(dataset, is_tuned=True)
         self._pair = None if self.recipe.collate_fn else first_pair(dataset)
-        self.columns = self._columns(dataset)
+        self.columns, warning = self._columns(dataset)
         if self.columns:
             secure, seed = given.training.get("secure", False), given.training.get("insecure_seed")
             dataset = self.columns.standardised(folder, Randomness.create(secure=secure, insecure_seed=seed))
         elif self._pair and self._pair[0].ndim == 1 and self._pair[0].is_floating_point():
             check_missing(dataset, self._pair, may_miss_inputs=False)
         self.dataset, self.rehearsal = dataset, rehearse(self.recipe, dataset, self.recipe.collate_fn)
+        if warning:  # Only now, since a model that fails has a clearer message.
+            warnings.warn(warning, stacklevel=4)
         self.plan = folder.plan(lambda: given.plan or self._designed())
         if self.columns:
             self.columns.check_carried(self.plan)
@@ -193,27 +195,24 @@ class Settings:
         is_ours = self._given.optimizer is None and not self._given.has_a_rate
         return is_ours and self._has_standard_inputs and self.chosen.is_shallow
 
-    def _columns(self, dataset: Any) -> Columns | None:
+    def _columns(self, dataset: Any) -> tuple[Columns | None, str | None]:
+        """Those to standardise, and a warning about any others."""
         given = self._given
         if given.standardise is False or given.plan:
-            return None
+            return None, None
         columns = Columns(self.recipe, given.budget, dataset, given.missing)
         if given.standardise:
             columns.check_whole()
         elif columns.ends.readers and self.chosen.looks_trained:
-            warnings.warn(
+            return None, (
                 "The first layer looks trained, so the model keeps the units that it knows. To say what you "
-                "want, pass standardise=True or False.",
-                stacklevel=5,
+                "want, pass standardise=True or False."
             )
-            return None
-        elif columns.obstacle:
-            warnings.warn(
-                f"{columns.obstacle} If the columns differ much in size, scale them by public figures. To "
-                "silence this, pass standardise=False.",
-                stacklevel=5,
-            )
-        return columns if any(columns.table.widths) else None
+        warning = columns.obstacle and (
+            f"{columns.obstacle} If the columns differ much in size, scale them by public figures. To "
+            "silence this, pass standardise=False."
+        )
+        return columns if any(columns.table.widths) else None, warning
 
     def _designed(self) -> Plan:
         given, recipe = self._given, self.recipe

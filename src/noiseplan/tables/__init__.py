@@ -1,1 +1,1 @@
-"""Standardises the columns of a private table, inside the budget. docs/tables.md has the method."""
+"""Standardises the columns of a private table, inside the budget. docs/fit.md has the method."""

@@ -21,8 +21,6 @@ FILLED, LIKELY = 1.5, 3.3
 """In deviations of the noise."""
 OUTLIER = 3.0
 """In spreads."""
-NEAR = 8.0
-"""A tail starts within this many times the least distance of an outlier."""
 TOLERATED_NOISE = 0.15
 """In a mean square. What the budget can do better than this, it partly spends on seeing longer tails."""
 _ONE = int(np.flatnonzero(BINS == 1)[0])
@@ -46,7 +44,7 @@ class _Column:
         self.looks.append(histogram)
         evidence = np.sum(self.looks, 0) / math.sqrt(len(self.looks))
         # Less convinces where values are likely: at 1 in a one-hot column, and at the start of a tail.
-        is_near = (abs(BINS) > self.beyond / 2) & (abs(BINS) < NEAR * self.beyond)
+        is_near = (abs(BINS) > self.beyond / 2) & (abs(BINS) < 2 * self.beyond)
         votes = np.where(_convincing(evidence, np.where(is_near, LIKELY, threshold)), evidence, 0)
         filled = np.flatnonzero(votes)
         if self.spread is None and evidence[_ONE] > LIKELY and abs(filled - _ONE).max(initial=0) <= 1:

@@ -25,6 +25,7 @@ from noiseplan.tables.folding import Ends, Scales, ends_of
 from noiseplan.tables.measuring import measured
 from noiseplan.tables.records import Table, as_dataset, check_missing, first_pair
 from noiseplan.tables.releases import HISTOGRAMS, Releases, priced
+from noiseplan.training.arguments import check_unit
 from noiseplan.training.batches.sampler import check_length
 from noiseplan.training.batches.units import unit_of
 from noiseplan.training.noise.draws import drawing_from
@@ -90,7 +91,7 @@ def standardise(
 ) -> Standardised:
     """Measures a table's columns with a part of the budget, and designs a plan with the rest.
 
-    Train the plan on the result's `dataset`, and then call its `fold`. docs/tables.md has an example.
+    Train the plan on the result's `dataset`, and then call its `fold`. docs/fit.md has an example.
 
     Args:
         recipe: Its model reads the inputs with a Linear layer. For a regression, it also ends in one.
@@ -115,7 +116,12 @@ def standardise(
         scaled = columns.standardised(kept, Randomness.create(secure=False, insecure_seed=None))
         plan = kept.plan(lambda: columns.carried(design(recipe, columns.rest, options=options)))
     columns.check_carried(plan)
+    kept.check_same(_extent(plan), _extent(recipe))
     return Standardised(plan, scaled, columns.measured.means, columns.measured.spreads, columns)
+
+
+def _extent(run: Plan | Recipe) -> dict[str, Any]:
+    return {"number of steps": run.steps, "sampling": run.sampling, "clip": run.clip}
 
 
 def check_one_process(caller: str) -> None:
@@ -139,6 +145,7 @@ class Columns:
         if not isinstance(recipe.sampling, FromRecords):
             raise NoiseplanError("Standardising needs a count of the records. Use Poisson or FixedOrder.")
         check_budget(budget, recipe.sampling)
+        check_unit(recipe.privacy_unit, unit_of(dataset)[0])
         check_length(recipe.sampling, dataset_length(dataset), unit_of(dataset)[0])
         self._recipe, self._budget, self._is_folded = recipe, budget, False
         self._everyone = replace(recipe.sampling, batch_size=recipe.sampling.records)

@@ -15,16 +15,14 @@ def check_plan(plan: object) -> None:
         )
 
 
-def check_unit(plan: Plan, unit: str) -> None:
-    if plan.privacy_unit == unit:
+def check_unit(planned: str, unit: str) -> None:
+    if planned == unit:
         return
     source = {"record": "Recipe", "user": 'Recipe with privacy_unit="user"', "client": "Federated"}[unit]
     remedy = f"Design the plan from a {source}."
-    if (plan.privacy_unit, unit) == ("user", "record"):
+    if (planned, unit) == ("user", "record"):
         remedy = "Say whose each record is: pass Units(dataset, ids, max_records=) as the dataset."
-    raise NoiseplanError(
-        f"This plan protects each {plan.privacy_unit}, and this training clips each {unit}. {remedy}"
-    )
+    raise NoiseplanError(f"This plan protects each {planned}, and this training clips each {unit}. {remedy}")
 
 
 def warn_of_geometry(plan: Plan) -> None:

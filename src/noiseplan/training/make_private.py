@@ -105,7 +105,7 @@ def make_private(
     3
     """
     check_plan(plan)
-    check_unit(plan, unit_of(dataset)[0])
+    check_unit(plan.privacy_unit, unit_of(dataset)[0])
     part_units = max_physical_batch_size and units_within(max_physical_batch_size, dataset)
     randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
     records = dataset_length(dataset)

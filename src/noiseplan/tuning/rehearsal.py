@@ -54,7 +54,12 @@ def rehearse(recipe: Recipe, dataset: Any, collate_fn: Any, score: Score | None 
         if score:
             _check_own_parameters(recipe, _applied(loss, model, split, pair))
     except MODEL_FAILURES as error:
-        raise NoiseplanError(f"The model and its loss fail on the dataset's first record: {error}") from error
+        hint = (
+            "" if recipe.loss else " With no loss given, the model gets all of it, and must return its loss."
+        )
+        raise NoiseplanError(
+            f"The model and its loss fail on the dataset's first record: {error}.{hint}"
+        ) from error
     try:
         if score:
             torch.as_tensor(_applied(score, model, split, single)).item()

@@ -19,6 +19,7 @@ from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.ledger import all_runs, compose
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import meter
+from noiseplan.training.batches.sampler import check_length
 from noiseplan.training.state.signature import Signature
 from noiseplan.training.validation import dataset_length
 from noiseplan.tuning import search
@@ -168,7 +169,7 @@ def _request(recipe: Recipe, budget: Budget, trials: int, share: float) -> dict[
 
 def _check(recipe: Recipe, budget: Budget, dataset: Any, training: dict[str, Any]) -> None:
     check_budget(budget, recipe.sampling)
-    dataset_length(dataset)
+    check_length(recipe.sampling, dataset_length(dataset), recipe.privacy_unit)
     if not starting_rate(recipe.optimizer.param_groups[0]):
         raise NoiseplanError("The first parameter group's learning rate is zero. Give it one to start from.")
     check_options("tune", training)

@@ -98,7 +98,7 @@ class PlanStrategy(Strategy):
         insecure_seed: int | None = None,
     ) -> None:
         check_plan(plan)
-        check_unit(plan, "client")
+        check_unit(plan.privacy_unit, "client")
         warn_of_geometry(plan)
         self._plan, self._roster = plan, Roster(clients)
         self._server = Server(model, server_optimizer, scheduler)
