@@ -1,10 +1,12 @@
 """What to do with 10,000 labelled public records: design on them, train on them alone, or start from them.
 
-    python -m benchmarks.accuracy.public
+    python -m benchmarks.accuracy.public [ways | others]
 
 On the MLP at epsilon 2. Rates are scored on 10,000 private records that tuning runs leave out.
+`others` sets public data against none on other tasks, at each plan's advised rate.
 """
 
+import sys
 from dataclasses import replace
 from functools import cache, partial
 
@@ -14,6 +16,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
+from benchmarks.accuracy.rate_tasks import Setting
 from benchmarks.accuracy.tasks import TASKS
 from benchmarks.common.rates import TUNING_SEED, best_rate, rounded
 from benchmarks.common.recipes import DELTA, PRIVATE_RECORDS
@@ -31,6 +34,11 @@ WAYS = {
     "Warm start, then auto given their inputs": (True, "inputs"),
 }
 """Whether the run starts from the public model, and what its design reads."""
+OTHERS = [
+    Setting("fashion", "relu-64", "momentum", 2, 50_000, 500, 300),
+    Setting("fashion", "relu-64", "momentum", 0.5, 2_000, 200, 60),
+    Setting("standardised", "tanh-48", "momentum", 0.5, 2_000, 200, 60),
+]
 
 
 def records(testing: bool) -> tuple[TensorDataset, TensorDataset]:
@@ -74,11 +82,14 @@ def recipe_for(is_warm: bool, rate: float, seed: int) -> npl.Recipe:
     return recipe
 
 
+def giving(recipe: npl.Recipe, given: str, public: TensorDataset) -> npl.Recipe:
+    read = {"nothing": {}, "inputs": {"public_inputs": public.tensors[0]}, "records": {"public_data": public}}
+    return replace(recipe, **read[given])
+
+
 @cache
 def plan_for(is_warm: bool, given: str) -> npl.Plan:
-    public = TASK.splits()["public"]
-    read = {"nothing": {}, "inputs": {"public_inputs": public.tensors[0]}, "records": {"public_data": public}}
-    recipe = replace(recipe_for(is_warm, TASK.first_rate, 0), **read[given])
+    recipe = giving(recipe_for(is_warm, TASK.first_rate, 0), given, TASK.splits()["public"])
     return npl.design(recipe, npl.Budget(epsilon=EPSILON, delta=DELTA))
 
 
@@ -92,10 +103,11 @@ def score(is_warm: bool, given: str, rate: float, seed: int = TUNING_SEED, testi
         return accuracy(recipe.model, scored)
 
     start, use = "warm" if is_warm else "cold", "test" if testing else "tune"
-    return saved(f"public/{start}-{given}/{use}-{rate:g}-{seed}", train)
+    plan = given if given == "opacus" else plan_for(is_warm, given).fingerprint  # Equal plans share runs.
+    return saved(f"public/{start}-{plan}/{use}-{rate:g}-{seed}", train)
 
 
-def main() -> None:
+def ways() -> None:
     seeds, settings = range(TASK.seeds), public_settings()
     alone = [accuracy(public_model(*settings, seed), TASK.splits()["test"]) for seed in seeds]
     found = {f"The public records alone, {settings[0]} epochs": (settings[1], np.array(alone))}
@@ -109,5 +121,28 @@ def main() -> None:
     print_table(["Way", "Rate", "Accuracy", "Over Opacus"], rows)
 
 
+def advised(setting: Setting, given: str) -> np.ndarray:
+    rate = npl.design(setting.recipe(1.0), setting.budget, "uniform").learning_rate
+    plan = npl.design(giving(setting.recipe(rate), given, setting.split("validation")), setting.budget)
+
+    def train(seed: int) -> float:
+        recipe = setting.recipe(plan.learning_rate, seed)
+        train_with_plan(recipe, plan, setting.split("private"), seed)
+        return accuracy(recipe.model, setting.split("test"))
+
+    name = f"public/{setting.name}/{plan.fingerprint}"
+    return np.array([saved(f"{name}-{seed}", partial(train, seed)) for seed in range(8)])
+
+
+def others() -> None:
+    rows = []
+    for setting in OTHERS:
+        nothing, *found = (advised(setting, given) for given in ("nothing", "inputs", "records"))
+        gains = (interval(each - nothing, sign="+") for each in found)
+        rows.append([setting.data, setting.records, setting.epsilon, interval(nothing), *gains])
+    print_table(["Data", "Records", "Epsilon", "Given nothing", "Gain from inputs", "From records"], rows)
+
+
 if __name__ == "__main__":
-    main()
+    for part in sys.argv[1:] or ["ways", "others"]:
+        {"ways": ways, "others": others}[part]()

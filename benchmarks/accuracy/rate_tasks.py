@@ -97,6 +97,7 @@ def convolutional(
 NETWORKS = {
     "linear": dense(),
     "relu-32": dense(32),
+    "relu-64": dense(64),
     "relu-100": dense(100),
     "relu-256": dense(256),
     "relu-64-64": dense(64, 64),

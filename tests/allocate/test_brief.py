@@ -22,12 +22,12 @@ PROMISING = Proposal(Noise(np.ones(8), Strategy.toeplitz([1, 0.5], 8)), "correla
 DOUBTFUL = replace(PROMISING, predicted=0.97)
 
 
-def geometry(noise, damping):
-    return GeometryRule(damping=damping).choose([Shapeable("layer", 4)], noise.multipliers, 10_000)
+def geometry(noise):
+    return GeometryRule().choose([Shapeable("layer", 4)], noise.multipliers, 10_000)
 
 
 def choose(error, proposal=PROMISING, headroom=1.5, shape=lambda *_: None, scatter=1e-4, **more):
-    """`error` takes whether the noise has bands, the speed of learning, and the damping if any."""
+    """`error` takes whether the noise has bands, the speed of learning, and whether it has a geometry."""
 
     class Scripted:
         measure = "loss"
@@ -36,9 +36,7 @@ def choose(error, proposal=PROMISING, headroom=1.5, shape=lambda *_: None, scatt
             found = []
             for each in candidates:
                 banded, shaped = each.noise.bands > 1, each.settings.geometry
-                level = error(
-                    banded, each.settings.lr_scale / (4 if banded else 1), shaped and shaped.damping
-                )
+                level = error(banded, each.settings.lr_scale / (4 if banded else 1), bool(shaped))
                 is_plan = selecting and bool(banded or shaped)
                 found.append(
                     np.full((paths.draws, 1, 10), level) + is_plan * scatter * np.linspace(-1, 1, 10)
@@ -48,13 +46,14 @@ def choose(error, proposal=PROMISING, headroom=1.5, shape=lambda *_: None, scatt
     def advise(noise):
         return Advice(4 * headroom, slowdown=4)
 
-    settings = {"advise": advise, "may_decline": True, "shape": shape} | more
+    blind = proposal.at_rate(4 * headroom).shaped(shape(proposal.noise)) if proposal is PROMISING else None
+    settings = {"advise": advise, "may_decline": True, "shape": shape, "blind": blind} | more
     return choose_briefly(Scripted(), UNIFORM, [proposal], Paths(0, 1), Paths(1, 1, 4), **settings)
 
 
 @pytest.mark.parametrize("proposal", [PROMISING, DOUBTFUL])
 def test_a_plan_that_wins_at_its_advised_rate_keeps_it(proposal):
-    choice = choose(lambda banded, speed, damping: 0.8 + speed / 100 if banded else 1, proposal)
+    choice = choose(lambda banded, speed, shaped: 0.8 + speed / 100 if banded else 1, proposal)
     assert (choice.method, choice.settings.lr_scale) == ("correlated", 6)
     assert choice.gain.estimate == pytest.approx(0.185)
 
@@ -67,48 +66,40 @@ def test_a_plan_that_loses_at_its_advised_rate_tries_the_other_speed(headroom, b
 
 @pytest.mark.parametrize("headroom", [1, 1.5])
 def test_a_gain_that_speed_gives_uniform_noise_too_is_not_the_plans(headroom):
-    choice = choose(lambda banded, speed, damping: 1 / speed, headroom=headroom)
-    assert choice.noise is UNIFORM
-    assert choice.verdict.startswith("Uniform is as good here")
+    choice = choose(lambda banded, speed, shaped: 1 / speed, headroom=headroom)
+    assert choice.gain is None
+    assert choice.verdict.startswith("No clear gain")
 
 
 @pytest.mark.parametrize("error", [1.1, np.inf])
 def test_a_simulation_overrules_the_closed_form_when_the_plan_does_harm(error):
-    assert choose(lambda banded, speed, damping: error if banded else 1).noise is UNIFORM
+    assert choose(lambda banded, speed, shaped: error if banded else 1).noise is UNIFORM
 
 
 def test_an_unclear_result_leaves_the_closed_forms_choice_and_claims_no_gain():
-    def error(banded, speed, damping):
+    def error(banded, speed, shaped):
         return 1 - banded / 100
 
     kept = choose(error, scatter=0.2)
     assert (kept.method, kept.gain) == ("correlated", None)
-    assert "neither confirm a gain nor rule one out" in kept.verdict
+    assert "This is the plan chosen when nothing is simulated" in kept.verdict
     assert choose(error, DOUBTFUL, scatter=0.2).noise is UNIFORM
     assert choose(error, scatter=0.2, may_decline=False).verdict.startswith("No clear gain")
 
 
-@pytest.mark.parametrize(("scatter", "method"), [(0.02, "uniform"), (0.2, "correlated")])
-def test_no_gain_is_believed_only_if_the_interval_leaves_no_room_for_a_large_one(scatter, method):
-    assert choose(lambda banded, speed, damping: 1, scatter=scatter).method == method
+@pytest.mark.parametrize(("scatter", "method"), [(0.001, "uniform"), (0.2, "correlated")])
+def test_only_a_clear_loss_overrules_the_plan_that_no_data_would_give(scatter, method):
+    choice = choose(lambda banded, speed, shaped: 1 + shaped / 50, shape=geometry, scatter=scatter)
+    assert (choice.method, bool(choice.settings.geometry)) == (method, method == "correlated")
 
 
-@pytest.mark.parametrize(("mild", "strong", "chosen"), [(0.7, 0.6, 1), (0.7, 0.75, 3), (0.85, 0.9, None)])
-def test_a_geometry_is_strengthened_for_as_long_as_it_wins(mild, strong, chosen):
+def test_uniform_noise_gets_the_geometry_when_bands_hide_it():
     choice = choose(
-        lambda banded, _, damping: {3: mild, 1: strong}.get(damping, 1 - banded / 5), shape=geometry
+        lambda banded, speed, shaped: 0.8 if shaped else 1,
+        shape=lambda noise: geometry(noise) if noise.bands == 1 else None,
     )
-    assert choice.method == "correlated"
-    assert (choice.settings.geometry and choice.settings.geometry.damping) == chosen
-
-
-@pytest.mark.parametrize(
-    ("proposal", "shape"),
-    [(DOUBTFUL, geometry), (PROMISING, lambda noise, damping: noise.bands == 1 and geometry(noise, damping))],
-)
-def test_uniform_noise_gets_the_geometry_when_bands_add_nothing_or_hide_it(proposal, shape):
-    choice = choose(lambda banded, speed, damping: 0.8 if damping else 1, proposal, shape=shape)
-    assert (choice.noise, choice.settings.geometry.damping) == (UNIFORM, 3)
+    assert choice.noise is UNIFORM
+    assert choice.settings.geometry
 
 
 class TestACostlyRecipe:
@@ -132,7 +123,7 @@ class TestACostlyRecipe:
 
     def test_takes_a_dozen_runs_and_no_derivative(self, make_recipe, work):
         plan = npl.design(make_recipe(sampling=self.SAMPLING), self.BUDGET)
-        assert 7 <= round(work["runs"]) <= work["announced"] == 14
+        assert 7 <= round(work["runs"]) <= work["announced"] == 18
         assert (work["sweeps"], plan.notes.evidence) == (0, "public-data")
 
     @pytest.mark.parametrize("asked", [{"options": npl.Options(paths=2)}, {"objective": "tracking"}])

@@ -64,10 +64,11 @@ def test_any_choice_fits_in_memory_and_is_refreshed_when_its_moments_end(seed):
     assert geometry.refreshes[-1] == len(geometry.shares) < steps
 
 
-def test_a_layer_that_public_inputs_settle_costs_nothing():
+def test_a_public_direction_changes_no_measurement_and_serves_where_none_is_possible():
     known = (Direction(strength=0.9, vector=(1.0, 0.0, 0.0)),)
-    geometry = RULE.choose([Shapeable("", 3, known, is_settled=True)], np.ones(50), 10)
-    assert (geometry.shares, geometry.layers[0].probes, geometry.layers[0].known) == ((), 0, known)
+    loud, quiet = (RULE.choose([Shapeable("0", 3, known)], np.full(50, each), 10) for each in (99.0, 0.01))
+    assert (loud.shares, loud.layers[0].probes, loud.layers[0].known) == ((), 0, known)
+    assert (quiet.layers[0].probes, quiet.layers[0].known) == (3, known)
 
 
 def offset_records(count, seed):
@@ -112,8 +113,19 @@ def test_auto_finds_the_gain_where_one_direction_hogs_the_clip(public):
     assert "geometry" in plan.notes.verdict
     assert plain.geometry is None
     assert (plan.notes.gain is not None) == (len(public.get("public_data", ())) > 300)
-    assert bool(plan.geometry.shares) == (not public)
+    assert bool(plan.geometry.layers[0].known) == bool(public)
     assert accuracy_under(plan) > accuracy_under(plain) + 0.1
+
+
+@pytest.mark.parametrize("is_labelled", [False, True])
+def test_public_data_that_shows_nothing_clear_leaves_the_plan_as_it_was(is_labelled):
+    """Several directions are strong, none dominates, and the labels cannot be learned."""
+    torch.manual_seed(0)
+    inputs, labels = torch.randn(100, 20) * torch.linspace(0.1, 2, 20) ** 2, torch.randint(3, (100,))
+    public = {"public_data": TensorDataset(inputs, labels)} if is_labelled else {"public_inputs": inputs}
+    blind, plan = (npl.design(offset_recipe(steps=12, **each), BUDGET) for each in ({}, public))
+    assert blind.geometry
+    assert (plan.fingerprint, plan.lr_scale) == (blind.fingerprint, blind.lr_scale)
 
 
 def test_a_geometry_leaves_the_noise_and_the_certificate_as_they_were():

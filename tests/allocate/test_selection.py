@@ -36,13 +36,13 @@ class Scripted:
         )
 
 
-def choose(error, candidates, may_decline=True, slowdown=1):
+def choose(error, candidates, may_decline=True, slowdown=1, blind=None):
     def advise(noise):
         return Advice(slowdown=slowdown if noise.bands > 1 else 1)
 
     paths = Paths(0, 2), Paths(1, 2, 4)
     return choose_by_simulation(
-        Scripted(error), UNIFORM, candidates, *paths, advise=advise, may_decline=may_decline
+        Scripted(error), UNIFORM, candidates, *paths, advise=advise, may_decline=may_decline, blind=blind
     )
 
 
@@ -89,6 +89,17 @@ def test_a_gain_that_the_records_disagree_on_is_called_unclear_not_absent():
     choice = choose_by_simulation(model, UNIFORM, [TIMED], *paths, advise=None, may_decline=True)
     assert choice.noise is UNIFORM
     assert choice.verdict.startswith("Uniform is kept, as no gain is clear")
+
+
+@pytest.mark.parametrize(("tested", "method"), [(0.9, "correlated"), (0.8, "linearized")])
+def test_the_plan_that_no_data_would_give_is_left_only_for_one_that_beats_it_in_the_test(tested, method):
+    def error(noise, rate, selecting):
+        if noise is TIMED.noise:
+            return tested if selecting else 0.5
+        return 0.9 if noise.bands > 1 else 1
+
+    choice = choose(error, [TIMED, CORRELATED], blind=CORRELATED)
+    assert (choice.method, choice.gain.estimate) == (method, pytest.approx(1 - tested, abs=0.01))
 
 
 def test_a_diverging_candidate_loses():

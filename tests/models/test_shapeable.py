@@ -23,24 +23,23 @@ def assert_strongest(direction, patches, tolerance):
     assert abs(float(torch.tensor(direction.vector) @ vectors[:, -1])) == pytest.approx(1, abs=tolerance)
 
 
-def test_linear_layers_of_which_only_the_first_is_settled(make_recipe):
+def test_a_layer_after_a_trained_one_gets_no_direction(make_recipe):
     torch.manual_seed(0)
     model, inputs = nn.Sequential(nn.Linear(5, 4), nn.ReLU(), nn.Linear(4, 3)), torch.rand(70, 5)
     first, last = found(make_recipe, model, inputs)
     assert_strongest(first.known[0], inputs[:, None], 1e-4)
-    assert_strongest(last.known[0], model[:2](inputs).detach()[:, None], 1e-4)
-    assert (first.is_settled, last.is_settled) == (True, False)
+    assert (len(first.known), last.known) == (1, ())
 
 
-def test_a_head_on_frozen_layers_is_settled(make_recipe):
+def test_a_head_on_frozen_layers_gets_one(make_recipe):
     model = nn.Sequential(nn.Linear(5, 4).requires_grad_(False), nn.ReLU(), nn.Linear(4, 3))
     (head,) = found(make_recipe, model, list(torch.rand(30, 5)))
-    assert (head.name, head.width, head.is_settled) == ("2", 5, True)
+    assert (head.name, head.width, len(head.known)) == ("2", 5, 1)
 
 
 def test_a_convolution(make_recipe):
     torch.manual_seed(0)
-    inputs = torch.rand(200, 2, 5, 5) - 0.2
+    inputs = torch.rand(200, 2, 5, 5)
     (layer,) = found(make_recipe, nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten()), inputs)
     assert_strongest(layer.known[0], functional.unfold(inputs, 2).mT, 0.03)
 

@@ -113,24 +113,20 @@ class BaseDesigner(ABC):
         gains = measured_gains(check, uniform, self._assumed(response).gains[0])
         return None if gains is None else Propagation(gains[None]), check
 
-    def _compare(self, scorer: Scorer, proposals: list[Proposal]) -> Choice:
+    def _compare(self, scorer: Scorer, proposals: list[Proposal], blind: Proposal | None = None) -> Choice:
         self.on_stage("comparing plans")
         confirming = Use.CONFIRMING.paths(self.seed, self._screening.count, CONFIRMING_DRAWS)
         contest = scorer, self.spending.uniform, proposals, self._screening, confirming
         if self._is_brief:
             return choose_briefly(
-                *contest, advise=self.advise, may_decline=self._may_decline, shape=self._geometry
+                *contest, advise=self.advise, may_decline=self._may_decline, shape=self._geometry, blind=blind
             )
         advise = self.advise if self.objective == "loss" else None
         return choose_by_simulation(
-            *contest, advise=advise, may_decline=self._may_decline, shape=self._geometry
+            *contest, advise=advise, may_decline=self._may_decline, shape=self._geometry, blind=blind
         )
 
-    def _geometry(self, noise: Noise, damping: float = 1.0) -> Geometry | None:
-        """The default rule's, with its damping times `damping`."""
-        rule = GeometryRule(damping=GeometryRule.damping * damping)
-        return (
-            rule.choose(self.shapeable, noise.multipliers, self.spending.sampling.batch_size)
-            if self.shapeable
-            else None
-        )
+    def _geometry(self, noise: Noise) -> Geometry | None:
+        if not self.shapeable:
+            return None
+        return GeometryRule().choose(self.shapeable, noise.multipliers, self.spending.sampling.batch_size)

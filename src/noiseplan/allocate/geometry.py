@@ -25,9 +25,7 @@ class Shapeable:
     name: str
     width: int
     known: tuple[Direction, ...] = ()
-    """The strong directions of its inputs, on public records."""
-    is_settled: bool = False
-    """They are known, and training cannot move them: no trained layer comes before this one."""
+    """From public inputs. The run starts from them, and measures what it would measure without them."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class GeometryRule:
             for place, each in enumerate(layers)
             if each.width > 1
         ]
-        measured = _within_memory([each for each in unmeasured if not layers[each.place].is_settled])
+        measured = _within_memory(unmeasured)
 
         def edge(layers: list[ShapedLayer]) -> float:
             """The strongest direction that noise alone makes in the last, if they divide the share."""

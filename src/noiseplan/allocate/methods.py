@@ -4,12 +4,12 @@ from dataclasses import replace
 
 from noiseplan.allocate.base import CONFIRMING_DRAWS, SELECTING, SWEEP_RUNS, BaseDesigner
 from noiseplan.allocate.linearity import WINDOWS
-from noiseplan.allocate.response import Candidate, Noise, Paths, Response, Use
+from noiseplan.allocate.response import Candidate, Noise, Paths, Propagation, Response, Use
 from noiseplan.allocate.schedules import mirror_descent, nonlinear, rules
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.selection.advice import advised
 from noiseplan.allocate.selection.brief import SCREENING_RUNS
-from noiseplan.allocate.selection.choosing import DAMPINGS, RATE_TRIALS, choose_by_closed_form, with_geometry
+from noiseplan.allocate.selection.choosing import RATE_TRIALS, choose_by_closed_form, with_geometry
 from noiseplan.allocate.selection.proposals import Proposal, propose
 from noiseplan.allocate.selection.verdicts import EXACT_GAIN, NOT_SIMULATED, Choice, describe, paired_gain
 
@@ -51,10 +51,10 @@ class Designer(BaseDesigner):
         sweep, pair = SWEEP_RUNS * self._probing(response, least=1).count, self._screening.count
         if self._is_brief:
             probes = 0 if self._correlator else self._probing(response).count
-            return probes * (SWEEP_RUNS + WINDOWS + 1) + SCREENING_RUNS + 2 * CONFIRMING_DRAWS
+            return probes * (SWEEP_RUNS + WINDOWS + 1) + SCREENING_RUNS + 3 * CONFIRMING_DRAWS
         if self.method in SELECTING:
-            shaping = len(DAMPINGS) + 2 if self.shapeable else 0
-            return sweep + pair * (WINDOWS + 1 + RATE_TRIALS + 6 + shaping + 2 * CONFIRMING_DRAWS)
+            shaping = 3 if self.shapeable else 0
+            return sweep + pair * (WINDOWS + 1 + RATE_TRIALS + 7 + shaping + 3 * CONFIRMING_DRAWS)
         descent = SWEEP_RUNS * self._descending.count
         return {
             "geometric": rules.GROWTH_TRIALS * pair,
@@ -117,5 +117,18 @@ class Designer(BaseDesigner):
         if response.evidence == "optimizer-only":
             choice = choose_by_closed_form(uniform, proposals, self.advise, self._may_decline)
             return with_geometry(choice, self._geometry(choice.noise), self.spending.charges(choice.noise))
-        choice = self._compare(response, proposals)
+        choice = self._compare(response, proposals, self._blind(proposals))
         return replace(choice, verdict=choice.verdict + doubt)
+
+    def _blind(self, proposals: list[Proposal]) -> Proposal | None:
+        """The plan that this design would choose if it could simulate nothing. None for plain noise."""
+        uniform, prior = self.spending.uniform, self._prior(self.response)
+        gains = Propagation(self.response.assumed_gains()[None])
+        timed = propose(prior, gains, self.spending, None, "linearized" if self.method == "auto" else None)
+        # The first correlated proposal was fitted to the closed form alone.
+        offered = timed + [each for each in proposals if each.method == "correlated"][:1]
+        choice = choose_by_closed_form(uniform, offered, self.advise, self._may_decline)
+        plain = Proposal(uniform, "uniform", 1.0)
+        found = next((each for each in offered if each.noise is choice.noise), plain)
+        blind = found.at_rate(choice.settings.lr_scale).shaped(self._geometry(found.noise))
+        return None if blind.method == "uniform" and not blind.settings.geometry else blind

@@ -131,6 +131,9 @@ class Response(Scorer, Protocol):
     def prior(self, width: int) -> Array:
         """A factor of G, from the optimizer alone, on no particular scale. Exact if `width` is `steps`."""
 
+    def assumed_gains(self) -> Array:
+        """The gains that a design goes by if it simulates nothing."""
+
     def propagation(self, noise: Noise, paths: Paths, width: int = 0) -> Propagation:
         """Measured along runs with independent noise. Factors come only with a positive `width`."""
 

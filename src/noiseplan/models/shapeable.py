@@ -1,4 +1,4 @@
-"""A recipe's layers that a geometry can whiten, and the strong directions of their public inputs."""
+"""A recipe's layers that a geometry can whiten, and any direction that dominates their public inputs."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -32,9 +32,8 @@ if TYPE_CHECKING:
     from noiseplan.models.recipe import Recipe
 
 MOST_RECORDS, RECORDS_AT_ONCE = 1_024, 16
-MOST_DIRECTIONS = 64
-SAMPLES_A_DIRECTION = 4
-"""Among fewer records than this for each, a direction would look strong by chance."""
+DOMINANT = 0.5
+"""Of the moment's trace. Damping weaker directions exactly slows learning along them, and can cost points."""
 MIXES = 4
 """Random sums of a record's positions, which stand in for all of them."""
 DIGITS = 5
@@ -84,24 +83,16 @@ def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shap
     count = min(MOST_RECORDS, max(MIN_RECORDS, options.memory // 4 // record_bytes))
     rows = random_rows(records, seed, options.memory // 4)[:count]
     samples: dict[Block, list[Tensor]] = defaultdict(list)
-    moving = set()
     with shared_network(model, loss, trained, seed, distributed=False) as (network, _):
         watched = {
             slot.layer: block for slot in network.slots for block in blocks if slot.parameter == block.weight
         }
         for start in range(0, len(rows), RECORDS_AT_ONCE):
             for call in _calls(network, records, rows[start : start + RECORDS_AT_ONCE], watched):
-                block = watched[call.layer]
-                samples[block] += _samples(network, block, call)
-                if call.inputs.requires_grad:
-                    moving.add(block)
-        known = {block: _directions(torch.cat(found), len(rows)) for block, found in samples.items() if found}
-    return [
-        Shapeable(
-            block.name, block.width, known.get(block, ()), bool(known.get(block)) and block not in moving
-        )
-        for block in blocks
-    ]
+                if not call.inputs.requires_grad:  # What follows a trained layer changes with its weights.
+                    samples[watched[call.layer]] += _samples(network, watched[call.layer], call)
+        known = {block: _dominant(torch.cat(found)) for block, found in samples.items() if found}
+    return [Shapeable(block.name, block.width, known.get(block, ())) for block in blocks]
 
 
 def _calls(network: Network, records: Any, rows: list[int], layers: Any) -> list[Call]:
@@ -136,13 +127,9 @@ def _samples(network: Network, block: Block, call: Call) -> list[Tensor]:
     ]
 
 
-def _directions(samples: Tensor, records: int) -> tuple[Direction, ...]:
-    """Those that are stronger than the mean direction."""
-    count = min(MOST_DIRECTIONS, records // SAMPLES_A_DIRECTION)
-    _, sizes, vectors = torch.svd_lowrank(samples, min(2 * count, *samples.shape))
-    strengths = (sizes.square() / samples.square().sum()).clamp(max=1).tolist()
-    return tuple(
-        Direction(strength=strength, vector=tuple(vector.double().round(decimals=DIGITS).tolist()))
-        for strength, vector in zip(strengths[:count], vectors.T, strict=False)
-        if strength * samples.shape[1] > 1
-    )
+def _dominant(samples: Tensor) -> tuple[Direction, ...]:
+    """The one direction, if any, that is stronger than all the others together."""
+    _, sizes, vectors = torch.svd_lowrank(samples, min(8, *samples.shape))
+    strength = float((sizes[0].square() / samples.square().sum()).clamp(max=1))
+    vector = tuple(vectors[:, 0].double().round(decimals=DIGITS).tolist())
+    return (Direction(strength=strength, vector=vector),) if strength > DOMINANT else ()

@@ -27,6 +27,9 @@ class KnownGains(Response):
     def steps(self) -> int:
         return len(self.rates())
 
+    def assumed_gains(self) -> Array:
+        return self.gains
+
     def propagation(self, noise: Noise, paths: Paths, width: int = 0) -> Propagation:
         return Propagation(self.gains[None])
 

@@ -68,6 +68,9 @@ class Simulation:
     def prior(self, width: int) -> Array:
         return self.optimizer.prior(width)
 
+    def assumed_gains(self) -> Array:
+        return self.optimizer.gains
+
     def loss_reduction(self) -> Literal["mean", "sum"]:
         return "mean" if self.training.gradients.loss_is_mean else "sum"
 

@@ -25,10 +25,10 @@ RATE_TRIALS = 4
 MAX_HEADROOM = 16.0
 PROMISING_GAIN, RETEST_FACTOR = 0.02, 3
 """A gain this large that is not yet clear is measured again, on this many times the draws."""
-DAMPINGS = (0.5, 3.0)
-"""What a simulation tries, as factors on the default rule's damping."""
 
-Shape = Callable[[Noise, float], Geometry | None]
+Shape = Callable[[Noise], Geometry | None]
+Test = Callable[[Candidate, Candidate], Gain | None]
+"""The second's gain over the first, on fresh paths and records."""
 
 
 def choose_by_closed_form(
@@ -75,55 +75,77 @@ def choose_by_simulation(
     *,
     advise: Adviser | None,
     may_decline: bool,
-    shape: Shape = lambda noise, damping: None,
+    shape: Shape = lambda noise: None,
+    blind: Proposal | None = None,
 ) -> Choice:
-    """Pick on `screening`, then test that one pick against uniform noise on fresh paths and records.
+    """Pick on `screening`, then test that one pick on fresh paths and records.
 
     Rates are searched from where `advise` puts them. Without it, everything runs at the recipe's rate.
     """
     best, baseline = _screen(scorer, Candidate(uniform), proposals, screening, advise)
-    best = _screen_geometries(scorer, best, baseline, screening, shape)
-    gain = decided_gain(scorer, baseline, best, confirming)
-    if gain is not None and gain.estimate >= PROMISING_GAIN and not is_clear(gain):
+
+    def test(rival: Candidate, candidate: Candidate) -> Gain | None:
+        gain = decided_gain(scorer, rival, candidate, confirming)
+        if gain is None or gain.estimate < PROMISING_GAIN or is_clear(gain):
+            return gain
         # The first draws are left out: they were picked for looking good.
         fresh = Paths(confirming.seed + confirming.draws, confirming.count, RETEST_FACTOR * confirming.draws)
-        gain = decided_gain(scorer, baseline, best, fresh)
-    return judged(best, baseline, gain, may_decline, shape)
+        return decided_gain(scorer, rival, candidate, fresh)
+
+    finalists = [best, *in_geometries(best, baseline, shape)]
+    return judged(scorer, finalists, blind, baseline, screening, test, may_decline)
 
 
-def finding_of(best: Proposal, baseline: Candidate, gain: Gain | None) -> str:
+def in_geometries(best: Proposal, baseline: Candidate, shape: Shape) -> list[Proposal]:
+    """Bands hide moments, so uniform noise may have a geometry where the proposal has none."""
+    plain = Proposal(baseline.noise, "uniform", 1.0, settings=baseline.settings)
+    return [each.shaped(geometry) for each in (best, plain) if (geometry := shape(each.noise))]
+
+
+def is_ahead(scorer: Scorer, candidate: Candidate, rival: Candidate, paths: Paths) -> bool:
+    """A simulation remembers its runs, so each candidate costs one."""
+    ours, theirs = mean_errors(scorer, [candidate, rival], paths)
+    return bool(ours + CLEAR_GAIN * abs(ours) < theirs)
+
+
+def judged(
+    scorer: Scorer,
+    finalists: list[Proposal],
+    blind: Proposal | None,
+    baseline: Candidate,
+    screening: Paths,
+    test: Test,
+    may_decline: bool,
+) -> Choice:
+    """`blind` is the plan that no data would give, or None for uniform noise. Only a clear test displaces it.
+
+    A simulation has few records and small batches, so it misses gains that the real run has.
+    """
+    best = finalists[mean_errors(scorer, finalists, screening).argmin() if finalists[1:] else 0]
+    if blind and np.isfinite(mean_errors(scorer, [blind], screening)).all():  # Else any plan beats it.
+        is_better = is_ahead(scorer, best, blind, screening) and is_clear(test(blind, best))
+        best = best if is_better else blind
+    gain = test(baseline, best)
+    finding = _finding(best, baseline, gain)
+    if is_clear(gain) or not may_decline:
+        return best.chosen(f"{'This plan helps' if is_clear(gain) else 'No clear gain'}. {finding}", gain)
+    if blind is None:
+        is_unresolved = gain is not None and gain.estimate >= CLEAR_GAIN
+        opening = "Uniform is kept, as no gain is clear" if is_unresolved else "Uniform is as good here"
+        return Choice(baseline.noise, "uniform", f"{opening}. {finding}")
+    if gain is None or (gain.high < 0 and gain.estimate <= -CLEAR_GAIN):
+        verdict = f"Uniform is kept{', as it did clearly better' * bool(gain)}. {finding}"
+        return Choice(baseline.noise, "uniform", verdict, settings=baseline.settings)
+    grounds = "is the plan" if best is blind else "plan clearly beat the one"
+    return best.chosen(f"No clear gain or loss. This {grounds} chosen when nothing is simulated. {finding}")
+
+
+def _finding(best: Proposal, baseline: Candidate, gain: Gain | None) -> str:
     rate = f" at {best.settings.lr_scale:g} times the learning rate" * (best.settings.lr_scale != 1)
     finding = f"In held-out public runs with {best.name}{rate}, {describe(gain)}."
     if baseline.settings.lr_scale != 1:
         finding += f" Uniform noise ran at {baseline.settings.lr_scale:g} times the rate, where it did best."
     return finding
-
-
-def judged(best: Proposal, baseline: Candidate, gain: Gain | None, may_decline: bool, shape: Shape) -> Choice:
-    """The tested proposal if its gain is clear, and otherwise the `baseline`'s uniform noise."""
-    uniform, finding = baseline.noise, finding_of(best, baseline, gain)
-    if is_clear(gain) or not may_decline:
-        return best.chosen(f"{'This plan helps' if is_clear(gain) else 'No clear gain'}. {finding}", gain)
-    unresolved = gain is not None and gain.estimate >= CLEAR_GAIN
-    if unresolved and best.settings.geometry:
-        # A few public records must not leave a user worse off than none.
-        opening = (
-            "No gain is clear. The noise stays uniform, in the geometry chosen when nothing is simulated"
-        )
-        return Choice(uniform, "uniform", f"{opening}. {finding}").shaped(shape(uniform, 1.0))
-    opening = "Uniform is kept, as no gain is clear" if unresolved else "Uniform is as good here"
-    return Choice(uniform, "uniform", f"{opening}. {finding}")
-
-
-def _screen_geometries(
-    scorer: Scorer, best: Proposal, uniform: Candidate, paths: Paths, shape: Shape
-) -> Proposal:
-    """The best proposal as it is, or in a geometry. Bands hide moments, so uniform noise gets a try too."""
-    trials = [best.shaped(shape(best.noise, damping)) for damping in DAMPINGS]
-    plain = Proposal(uniform.noise, "uniform", 1.0, settings=uniform.settings)
-    trials = [each for each in (*trials, plain.shaped(shape(plain.noise, 1.0))) if each.settings.geometry]
-    finalists = [best, *trials]
-    return finalists[mean_errors(scorer, finalists, paths).argmin()] if trials else best
 
 
 def _screen(
