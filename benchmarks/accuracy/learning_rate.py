@@ -1,6 +1,6 @@
 """The advised learning rate: its fit, unseen settings against tuned Opacus, the clip and pretrained weights.
 
-python -m benchmarks.accuracy.learning_rate [fit | unseen | clip | pretrained]
+python -m benchmarks.accuracy.learning_rate [fit | regression | unseen | geometry | clip | pretrained]
 """
 
 import sys
@@ -14,11 +14,12 @@ import torch
 from scipy.interpolate import CubicSpline
 
 import noiseplan as npl
-from benchmarks.accuracy.rate_tasks import FITTED, UNSEEN, Setting
+from benchmarks.accuracy.rate_tasks import FAINT, FITTED, REGRESSIONS, UNSEEN, Setting
 from benchmarks.common import pretrained, recipes, training
 from benchmarks.common.rates import TUNING_SEED, best_rate
 from benchmarks.common.results import interval, print_table, saved
 from noiseplan.allocate.response import Noise
+from noiseplan.models.learning_rate import fitted_rate
 from noiseplan.models.problem import problem_of
 from noiseplan.optimizer.drift import STRIDE_HARM, USUAL_WIDTH, Motion
 
@@ -43,14 +44,14 @@ def planned(setting: Setting, rate: float, seed: int, split: str) -> float:
     training.train_with_plan(
         recipe, replace(plan_of(setting), learning_rate=rate), setting.split("private"), seed
     )
-    return training.accuracy(recipe.model, setting.split(split))
+    return setting.score(recipe.model, split)
 
 
 def stock(setting: Setting, rate: float, seed: int, split: str) -> float:
     def run() -> float:
         recipe = setting.recipe(rate, seed)
         training.train_with_opacus(recipe, setting.epsilon, setting.split("private"), seed)
-        return training.accuracy(recipe.model, setting.split(split))
+        return setting.score(recipe.model, split)
 
     return saved(f"rate/{setting.name}/opacus_{rate:.3g}_{seed}_{split}", run)
 
@@ -107,6 +108,49 @@ def fit() -> None:
     print_table(["Points lost (mean, worst), by the width's power and the harm", *map(str, harms)], rows)
 
 
+def regression() -> None:
+    """What a multiple of the advised rate, or a classifier's rate, loses against the best of them."""
+    factors, rows = (0.25, 0.5, 1, 2), []
+    for setting in REGRESSIONS:
+        plan, recipe = plan_of(setting), replace(setting.recipe(1.0), loss=torch.nn.CrossEntropyLoss())
+        classifier = fitted_rate(problem_of(recipe), Noise(plan.noise_multipliers, plan.correlation))
+        rates = [*(factor * plan.learning_rate for factor in factors), classifier]
+        rows.append([np.mean([validated(setting, rate, seed) for seed in (0, 1)]) for rate in rates])
+    lost = np.max(rows, 1, keepdims=True) - rows
+    print_table(
+        ["Points lost", *(f"Advised x {each}" for each in factors), "A classifier's"],
+        [["Mean", *lost.mean(0).round(1)], ["Worst", *lost.max(0).round(1)]],
+    )
+
+
+def validated(setting: Setting, rate: float, seed: int) -> float:
+    return saved(
+        f"rate/{setting.name}/{rate:.3g}_{seed}", partial(planned, setting, rate, seed, "validation")
+    )
+
+
+def geometry() -> None:
+    """What measuring gains where the noise hides all but the strongest directions."""
+
+    def score(setting: Setting, is_shaped: bool, seed: int) -> float:
+        plan = plan_of(setting)
+        recipe, plan = (
+            setting.recipe(plan.learning_rate, seed),
+            plan if is_shaped else replace(plan, geometry=None),
+        )
+        training.train_with_plan(recipe, plan, setting.split("private"), seed)
+        return setting.score(recipe.model, "validation")
+
+    rows = []
+    for setting in FAINT:
+        plain, shaped = (
+            np.array([saved(f"rate/{setting.name}/{x}_{k}", partial(score, setting, x, k)) for k in SEEDS])
+            for x in (False, True)
+        )
+        rows.append([setting.data, setting.network, f"{plain.mean():.1f}", interval(shaped - plain, 1, "+")])
+    print_table(["Data", "Network", "With no geometry", "Gain"], rows)
+
+
 def tuned_stock_rate(setting: Setting) -> float:
     """A wide grid first, so that the search cannot stop on a plateau."""
     grid = [float(f"{plan_of(setting).learning_rate:.1g}") * 4.0**power for power in range(-4, 4)]
@@ -123,7 +167,13 @@ def unseen() -> None:
         theirs = np.array([stock(setting, rate, seed, "test") for seed in SEEDS])
         ours = np.array([advised(setting, seed, "test") for seed in SEEDS])
         data = setting.data + f" × {setting.scale:g}" * (setting.scale != 1)  # noqa: RUF001
-        described = data, setting.network, setting.optimizer, setting.epsilon
+        network = setting.network + ", no bias" * (not setting.bias)
+        described = (
+            data,
+            network + f", {setting.loss}" * (setting.loss != "cross-entropy"),
+            setting.optimizer,
+            setting.epsilon,
+        )
         rows.append(
             [*described, f"{theirs.mean():.1f}", f"{ours.mean():.1f}", interval(ours - theirs, 1, "+")]
         )
@@ -186,6 +236,7 @@ def pretrained_weights() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"fit": fit, "unseen": unseen, "clip": clip, "pretrained": pretrained_weights}
+    parts = {part.__name__: part for part in (fit, regression, unseen, geometry, clip)}
+    parts["pretrained"] = pretrained_weights
     for part in sys.argv[1:] or parts:
         parts[part]()

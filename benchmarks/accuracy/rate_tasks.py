@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
-from sklearn.datasets import load_digits, make_classification
+from sklearn import datasets
 from sklearn.feature_extraction.text import HashingVectorizer
 from torch import Tensor, nn, optim
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from benchmarks.common import pretrained, recipes
+from benchmarks.common import pretrained, recipes, training
 
 Records = tuple[Tensor, Tensor]
 
@@ -26,14 +26,36 @@ def _joined(splits: dict[str, TensorDataset]) -> Records:
 
 
 def _shuffled(inputs: object, labels: object) -> Records:
-    inputs, labels = torch.as_tensor(inputs).float(), torch.as_tensor(labels).long()
+    inputs, labels = torch.as_tensor(inputs).float(), torch.as_tensor(labels)
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     return inputs[order], labels[order]
 
 
+def _standardised(inputs: object, targets: object) -> Records:
+    """Targets that are not classes are standardised too."""
+    inputs, targets = _shuffled(inputs, targets)
+    if targets.is_floating_point():
+        targets = ((targets - targets.mean()) / targets.std()).float()
+    return (inputs - inputs.mean(0)) / inputs.std(0), targets
+
+
+def _pixel(width: int) -> Records:
+    """A pixel near the centre, from others."""
+    pixels, _ = recipes.unscaled()["private"].tensors
+    others = torch.randperm(196, generator=torch.Generator().manual_seed(0))
+    return _standardised(pixels[:, others[others != 104][:width]], pixels[:, 104])
+
+
+def _curved(width: int) -> Records:
+    """Independent inputs, so that no direction is strong."""
+    drawn = torch.randn(30_000, width + 1, generator=torch.Generator().manual_seed(0))
+    inputs, trend = drawn[:, 1:], drawn[:, 1:] @ (1 / torch.arange(1, width + 1))
+    return _standardised(inputs, trend + 0.6 * inputs[:, 1] * inputs[:, 2] + 0.7 * drawn[:, 0])
+
+
 def _table() -> Records:
     shape = {"n_informative": 12, "n_classes": 5, "n_clusters_per_class": 3, "class_sep": 1.5}
-    return _of_unit_scale(*_shuffled(*make_classification(30_000, 24, random_state=0, **shape)))
+    return _of_unit_scale(*_shuffled(*datasets.make_classification(30_000, 24, random_state=0, **shape)))
 
 
 def _small_images() -> Records:
@@ -49,7 +71,7 @@ def _mnist() -> Records:
 
 
 def _digits() -> Records:
-    pixels, labels = _shuffled(*load_digits(return_X_y=True))
+    pixels, labels = _shuffled(*datasets.load_digits(return_X_y=True))
     return pixels.view(-1, 1, 8, 8) / 16, labels
 
 
@@ -68,6 +90,15 @@ DATA: dict[str, tuple[Callable[[], Records], int, int]] = {
     "digits": (_digits, 250, 447),
     "minilm": (lambda: _joined(pretrained.minilm()), 3_000, 5_000),
     "words": (_words, 3_000, 5_000),
+    "cancer": (lambda: _standardised(*datasets.load_breast_cancer(return_X_y=True)), 80, 169),
+    **{f"pixel-{width}": (partial(_pixel, width), 5_000, 5_000) for width in (40, 150)},
+    **{f"curved-{width}": (partial(_curved, width), 5_000, 5_000) for width in (10, 150)},
+    "friedman": (
+        lambda: _standardised(*datasets.make_friedman1(20_000, noise=1, random_state=0)),
+        5_000,
+        5_000,
+    ),
+    "diabetes": (lambda: _standardised(*datasets.load_diabetes(return_X_y=True)), 70, 122),
 }
 
 
@@ -110,6 +141,7 @@ NETWORKS = {
     "tanh-cnn-12-24": convolutional(12, 24, 3, 2, nn.Tanh),
     "tanh-cnn-16-32": convolutional(16, 32, 6, 3, nn.Tanh),
 }
+LOSSES = {"cross-entropy": nn.CrossEntropyLoss, "MSE": nn.MSELoss, "L1": nn.L1Loss, "Huber": nn.HuberLoss}
 OPTIMIZERS = {
     "sgd": optim.SGD,
     "momentum": partial(optim.SGD, momentum=0.9),
@@ -132,6 +164,9 @@ class Setting:
     scale: float = 1
     """Multiplies the inputs."""
     clip: float = 1
+    loss: str = "cross-entropy"
+    bias: bool = True
+    """Of the first layer."""
 
     @property
     def name(self) -> str:
@@ -151,16 +186,28 @@ class Setting:
         }[name]
         return TensorDataset(self.scale * inputs[rows], labels[rows])
 
+    def score(self, model: nn.Module, split: str) -> float:
+        """Accuracy, or for a regression the variance explained, in %."""
+        inputs, targets = (records := self.split(split)).tensors
+        if not targets.is_floating_point():
+            return training.accuracy(model, records)
+        return 100 * float(1 - (model(inputs).detach() - targets).square().mean() / targets.var(correction=0))
+
     def recipe(self, rate: float, seed: int = 0) -> npl.Recipe:
         torch.manual_seed(seed)
         inputs, labels = _records(self.data)
-        model = NETWORKS[self.network](int(labels.max()) + 1)
+        network = NETWORKS[self.network]
+        model = (
+            network(1).append(nn.Flatten(0)) if labels.is_floating_point() else network(int(labels.max()) + 1)
+        )
         model(torch.zeros_like(inputs[:1]))  # gives the lazy layers their shapes
+        if not self.bias:
+            next(layer for layer in model if hasattr(layer, "bias")).bias = None
         optimizer = OPTIMIZERS[self.optimizer](model.parameters(), lr=rate)
         scheduler = optim.lr_scheduler.LambdaLR(optimizer, recipes.flat_then_linear(self.steps))
         return npl.Recipe(
             model,
-            nn.CrossEntropyLoss(),
+            LOSSES[self.loss](),
             optimizer,
             scheduler if self.decays else None,
             steps=self.steps,
@@ -200,6 +247,31 @@ FITTED = [
     Setting("table", "relu-64-64", "rmsprop", 2, 3_000, 100, 200),
 ]
 
+REGRESSIONS = [
+    Setting("pixel-40", "linear", "sgd", 2, 10_000, 250, 160, loss="MSE"),
+    Setting("pixel-40", "relu-32", "adam", 1, 2_000, 200, 60, loss="Huber"),
+    Setting("pixel-40", "relu-64-64", "momentum", 4, 10_000, 250, 120, decays=True, loss="MSE"),
+    Setting("pixel-150", "linear", "adam", 1, 2_000, 200, 60, decays=True, loss="L1"),
+    Setting("pixel-150", "relu-32", "sgd", 6, 10_000, 250, 120, loss="MSE"),
+    Setting("curved-10", "linear", "momentum", 0.5, 2_000, 200, 60, loss="MSE"),
+    Setting("curved-10", "relu-32", "adam", 2, 10_000, 250, 160, loss="MSE"),
+    Setting("curved-10", "tanh-48", "sgd", 4, 5_000, 250, 120, decays=True, loss="L1"),
+    Setting("curved-150", "linear", "momentum", 1, 5_000, 250, 100, decays=True, loss="Huber"),
+    Setting("curved-150", "relu-32", "momentum", 2, 10_000, 250, 120, loss="MSE"),
+]
+
+# Only a direction with 15% to 50% of the narrowest layer's moment, or more, would stand out from the noise.
+FAINT = [
+    Setting("fashion", "linear", "momentum", 0.7, 1_500, 150, 60),
+    Setting("fashion", "linear", "sgd", 0.3, 2_000, 200, 40),
+    Setting("fashion", "relu-100", "momentum", 0.5, 2_000, 200, 60),
+    Setting("standardised", "linear", "adam", 0.5, 1_200, 120, 50),
+    Setting("table", "linear", "momentum", 0.2, 1_000, 100, 50),
+    Setting("table", "relu-32", "adam", 0.3, 1_000, 100, 60),
+    Setting("curved-10", "linear", "momentum", 0.3, 600, 100, 40, loss="MSE"),
+    Setting("curved-150", "linear", "sgd", 1, 1_500, 150, 60, loss="MSE"),
+]
+
 UNSEEN = [
     Setting("mnist", "linear", "sgd", 1, 3_000, 150, 120),
     Setting("mnist", "linear", "adam", 4, 3_000, 300, 100, scale=0.02),
@@ -217,4 +289,11 @@ UNSEEN = [
     Setting("minilm", "relu-100", "momentum", 8, 10_000, 500, 150),
     Setting("words", "linear", "momentum", 4, 10_000, 500, 150, decays=True),
     Setting("words", "gelu-80-40", "adam", 1, 10_000, 500, 100),
+    Setting("mnist", "linear", "adam", 0.7, 3_000, 300, 60, decays=True),
+    Setting("cancer", "linear", "sgd", 1, 320, 64, 40),
+    Setting("digits", "linear", "momentum", 2, 1_100, 110, 80, scale=0.05, bias=False),
+    Setting("digits", "cnn-16-32", "adam", 4, 1_100, 110, 80, scale=16, bias=False),
+    Setting("friedman", "linear", "sgd", 0.5, 2_000, 200, 60, loss="L1"),
+    Setting("friedman", "relu-100", "adam", 2, 10_000, 250, 160, decays=True, loss="MSE"),
+    Setting("diabetes", "linear", "momentum", 4, 250, 50, 40, loss="Huber"),
 ]

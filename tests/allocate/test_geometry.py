@@ -29,13 +29,17 @@ def test_more_noise_drops_the_widest_layers_first_and_then_all():
     assert found == [[900, 20, 200], [20, 200], [20], []]
 
 
+def test_a_small_noisy_run_still_measures_its_mean_input():
+    assert shaped_widths([65], 5.2, 110, 50) == [65]
+
+
 def test_a_single_step_has_no_use_for_moments():
     assert shaped_widths([20], steps=1) == []
     assert shaped_widths([20], steps=2) == [20]
 
 
 def test_the_widest_layer_that_is_chosen_shows_a_direction_just_above_the_faintest():
-    multipliers, generator = np.full(100, 6.0), torch.Generator().manual_seed(0)
+    multipliers, generator = np.full(100, 20.0), torch.Generator().manual_seed(0)
     width = max(width for width in range(10, 1_000, 10) if RULE.choose(layers(width), multipliers, 500))
     geometry = RULE.choose(layers(width), multipliers, 500)
 

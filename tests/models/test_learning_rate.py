@@ -93,9 +93,10 @@ def test_no_advice_without_evidence(build, reason):
     "loss",
     [nn.MSELoss(), nn.SmoothL1Loss(), nn.functional.l1_loss, partial(nn.functional.huber_loss, delta=2)],
 )
-def test_a_regression_gets_the_classifier_s_rate_and_is_told_of_its_targets(loss):
+def test_a_regression_gets_a_lower_rate_and_is_told_of_its_targets(loss):
     usual, plan = (npl.design(recipe(loss=each), BUDGET, "uniform") for each in (None, loss))
-    assert plan.learning_rate == usual.learning_rate
+    drift = plan.noise_multipliers[0] * 30**0.5 / 50
+    assert plan.learning_rate == pytest.approx(0.06 * 5**0.2 / np.hypot(drift, 0.15), rel=5e-3)
     assert "noiseplan.standardise" in plan.notes.verdict
     assert "targets" not in usual.notes.verdict
 

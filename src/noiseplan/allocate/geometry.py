@@ -37,10 +37,8 @@ class GeometryRule:
     window: float = 0.25
     """The part of the run, from its start, in which they are released."""
     damping: float = 1.0
-    faintest: float = 0.15
-    """Moments are paid for if a direction with this part of the narrowest layer's would stand out."""
-    joining: float = 0.5
-    """The same, for each layer that then shares them. It is laxer, since the share is paid anyway."""
+    faintest: float = 0.5
+    """A layer is measured if a direction with this part of its moment would show, as a mean input's does."""
 
     def choose(self, layers: Sequence[Shapeable], multipliers: Array, batch_size: int) -> Geometry | None:
         """`layers` are all the model's shapeable ones, in order. None if nothing could be seen in any."""
@@ -62,10 +60,9 @@ class GeometryRule:
             """The strongest direction that noise alone makes in the last, if they divide the share."""
             return float(deviation) * math.sqrt(2 * layers[-1].width * len(layers))
 
-        is_too_short = steps == len(multipliers)  # No step would be left to use what was measured.
-        if measured and (is_too_short or edge(measured[:1]) > self.faintest):
+        if steps == len(multipliers):  # No step would be left to use what was measured.
             measured = []
-        while measured[1:] and edge(measured) > self.joining:
+        while measured and edge(measured) > self.faintest:
             measured.pop()
         chosen = {each.place: each for each in (*(each for each in unmeasured if each.known), *measured)}
         if not chosen:

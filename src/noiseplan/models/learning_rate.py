@@ -31,7 +31,7 @@ class RateAdvice(NamedTuple):
 
 def fitted_rate(problem: Problem, noise: Noise) -> float | None:
     """The first group's rate by the rule, whether or not there is evidence for it on such a recipe."""
-    factor = problem.drift and problem.drift.tuned_factor(noise, problem.input_width())
+    factor = problem.drift and problem.drift.tuned_factor(noise, problem.input_width(), problem.is_regression)
     return factor * problem.starting_rate if factor and problem.starting_rate else None
 
 

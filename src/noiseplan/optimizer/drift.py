@@ -28,6 +28,8 @@ NEGLIGIBLE_CHANGE = 1.1
 STRIDE_HARM = 0.02
 TUNED_HARM, USUAL_WIDTH, WIDTH_POWER = 0.19, 100, -0.2
 """A tuned run has this `harm` if a unit of its first layer has the usual inputs, and less if it has more."""
+REGRESSION_DISTURBANCE = 0.06
+"""In place of that harm. Noise and overshooting add to its error, where they seldom change a class."""
 FITTED_WIDTHS = 9, 1_000
 
 
@@ -67,10 +69,13 @@ class Drift:
         """Without weight decay, motion is in proportion to the rate."""
         return replace(self, groups=[replace(g, weight_decay=0 * g.weight_decay) for g in self.groups])
 
-    def tuned_factor(self, noise: Noise, input_width: int) -> float | None:
-        """The factor on the groups' rates that tuning would find, on inputs of size 1."""
-        harm = self.undecayed.motion(noise).harm
-        tuned = TUNED_HARM * float(np.clip(input_width, *FITTED_WIDTHS) / USUAL_WIDTH) ** WIDTH_POWER
+    def tuned_factor(self, noise: Noise, input_width: int, is_regression: bool = False) -> float | None:
+        """The factor on the groups' rates that tuning would find, on inputs and targets of size 1."""
+        motion = self.undecayed.motion(noise)
+        tuned, harm = (
+            (REGRESSION_DISTURBANCE, motion.disturbance) if is_regression else (TUNED_HARM, motion.harm)
+        )
+        tuned *= float(np.clip(input_width, *FITTED_WIDTHS) / USUAL_WIDTH) ** WIDTH_POWER
         return tuned / harm if 0 < harm < np.inf else None
 
     def surviving_noise(self, noise: Noise) -> float:
