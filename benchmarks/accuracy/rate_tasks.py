@@ -260,7 +260,7 @@ REGRESSIONS = [
     Setting("curved-150", "relu-32", "momentum", 2, 10_000, 250, 120, loss="MSE"),
 ]
 
-# Only a direction with 15% to 50% of the narrowest layer's moment, or more, would stand out from the noise.
+# So noisy that only a very strong input direction would stand out.
 FAINT = [
     Setting("fashion", "linear", "momentum", 0.7, 1_500, 150, 60),
     Setting("fashion", "linear", "sgd", 0.3, 2_000, 200, 40),

@@ -334,7 +334,7 @@ def test_design_reports_on_the_plan_that_it_saved(run):
 
 def test_a_design_without_public_data_reports_that_nothing_was_measured(run):
     Path("train.py").write_text(RECIPE)
-    assert run("design", "train.py:blind", "--rho", 1, "--report", "r.html")[0] == 0
+    assert run("design", "train.py:blind", "--rho", 1, "--no-geometry", "--report", "r.html")[0] == 0
     page = Path("r.html").read_text()
     assert "no run could be simulated" in page
     assert (page.count("<svg"), 'id="comparison"' in page) == (4, False)

@@ -68,7 +68,7 @@ class Recipe:
         smooth_clip: Shrinks every gradient smoothly, in place of cutting the long ones.
         privacy_unit: With "user", `sampling` counts users, the clip bounds each user's gradient, and training
             takes `Units`. Each public record then stands in for one user.
-        public_inputs: Inputs with no targets, which show a geometry its directions before the run.
+        public_inputs: Inputs with no targets, which can show a geometry their dominant direction.
 
     Raises:
         NoiseplanError: If a part is unsupported, or would keep statistics of the records.
