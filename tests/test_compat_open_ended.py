@@ -141,9 +141,10 @@ def test_a_resume_on_another_machine_asks_how_far_the_run_went(monkeypatch, tmp_
 def test_a_second_call_goes_on_counting_or_is_refused():
     first = Script().train(2)
     second = Script(first.engine, data_loader=first.loader)
-    first.train(1)
-    assert_costs(second, 3)
-    assert_costs(second.train(2), 5)
+    with pytest.raises(npl.NoiseplanError, match="took over"):
+        first.train(1)
+    assert_costs(second, 2)
+    assert_costs(second.train(3), 5)
     for change in ({"noise_multiplier": 2.0}, {"records": TensorDataset(torch.ones(50, 2))}):
         with pytest.raises(npl.NoiseplanError, match="Use a new engine"):
             Script(first.engine, **change)

@@ -96,6 +96,31 @@ CALLS = {
         tuning(),
         {"folder": TEXT, "score": "None", "options": "None", "progress": FLAG},
     ),
+    "standardise": lambda: (
+        npl.standardise,
+        {name: tuning()[name] for name in ("recipe", "dataset")} | {"budget": npl.Budget(rho=90)},
+        {"folder": f"None {TEXT}", "options": "None"},
+    ),
+    "fit": lambda: (
+        npl.fit,
+        {
+            "model": nn.Linear(2, 2),
+            "dataset": RECORDS,
+            "loss": nn.CrossEntropyLoss(),
+            "epsilon": 9,
+            "delta": 0.01,
+        }
+        | {"sampling": npl.FixedOrder(batch_size=40, records=40), "epochs": 1, "standardise": False},
+        dict.fromkeys(["optimizer", "scheduler", "plan", "options", "sampling", "batch_size"], "None")
+        | {"clip": f"None {REAL}", "learning_rate": "None 1 1.5"}
+        | {
+            "epsilon": "1 1.5",
+            "epochs": "None 1",
+            "standardise": f"None {FLAG}",
+            "progress": FLAG,
+            "folder": f"None {TEXT}",
+        },
+    ),
     "PrivacyEngine": lambda: (PrivacyEngine, {}, {"secure_mode": FLAG}),
     "get_epsilon": lambda: (PrivacyEngine().get_epsilon, {}, {}),
     "make_private_with_epsilon": lambda: (

@@ -285,4 +285,5 @@ def _take_over(earlier: PlanOptimizer, later: PlanOptimizer, model: PlanModule) 
     except NoiseplanError as error:
         model.remove_hooks()
         raise NoiseplanError(_SECOND_RUN) from error
-    later.progress.start_marking()  # The earlier optimizer may yet take steps, and they count too.
+    later.progress.start_marking()
+    earlier._is_taken_over = True

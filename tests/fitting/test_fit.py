@@ -151,18 +151,22 @@ def test_running_out_of_memory_splits_the_batch_and_changes_no_step(monkeypatch)
         npl.fit(small()[0], data, loss, **BRIEF)
 
 
-def test_a_pretrained_first_layer_keeps_its_units():
-    model = nn.Sequential(nn.Linear(20, 20), nn.Linear(20, 2))
-    model[0].weight.data = torch.outer(torch.randn(20), torch.randn(20)) / 20
-    records = torch.randn(2000, 20), torch.arange(2000) % 2
-    with pytest.warns(UserWarning, match="looks trained"):
-        plan = npl.fit(
-            model,
-            records,
-            nn.CrossEntropyLoss(),
-            learning_rate=1e-3,
-            **RUN | {"batch_size": 2000, "epochs": 1},
+def test_a_second_fit_goes_on_from_the_first():
+    (inputs, score), model = table(2000), nn.Linear(5, 1)
+    npl.fit(model, (inputs, 1e4 * score), nn.MSELoss(), epochs=3, **RUN)
+    before = model(inputs).detach()
+    with pytest.warns(UserWarning, match="looks trained on raw values"):
+        npl.fit(
+            model, (inputs, 1e4 * score), nn.MSELoss(), learning_rate=1e-9, **BRIEF | {"batch_size": 2000}
         )
+    assert r2_score(1e4 * score, before) > 0.95
+    assert (model(inputs) - before).abs().max() < 10
+
+
+def test_a_small_table_of_counts_trains_unstandardised_with_a_warning():
+    counts = np.arange(60).reshape(30, 2)
+    with pytest.warns(UserWarning, match="too few to standardise"):
+        plan = npl.fit(nn.Linear(2, 2), [counts, counts[:, 0] % 2], nn.CrossEntropyLoss(), epochs=1, **RUN)
     assert not plan.earlier
 
 
@@ -170,12 +174,19 @@ def test_a_pretrained_first_layer_keeps_its_units():
     ("changes", "message"),
     [
         ({"sampling": npl.Poisson(batch_size=9, records=400)}, "already decides batch_size"),
-        ({"sampling": npl.AnyBatches(batch_size=9), "batch_size": None}, "Poisson or FixedOrder"),
+        ({"sampling": npl.AnyBatches(batch_size=9), "batch_size": None}, "sampling must be"),
         ({"optimizer": torch.optim.SGD(nn.Linear(1, 1).parameters()), "learning_rate": 1}, "already has"),
         ({"lr": 0.1}, "fit takes no lr="),
         ({"model": nn.ReLU()}, "no trainable parameter"),
         ({"model": nn.Linear(3, 2), "standardise": False}, "fail on the dataset's first record"),
         ({"model": nn.Linear(3, 2)}, "fail on the dataset's first record"),
+        ({"dataset": (torch.ones(400, 2), 1 + torch.arange(400) % 2)}, "no whole number from 0 to 1"),
+        ({"dataset": (torch.ones(400, 2), torch.full((400,), 0.9))}, "no whole number"),
+        ({"dataset": pd.DataFrame({"age": [1, 2, 3]})}, "Part the frame"),
+        (
+            {"dataset": [{"x": torch.tensor([1.0, each]), "y": 0} for each in (0, math.nan) * 200]},
+            "'x' has a missing",
+        ),
         ({"loss": None}, "must return its loss"),
         ({"loss": lambda out, y: out.round().sum()}, "no gradient"),
         ({"dataset": (torch.full((400, 2), math.inf), torch.zeros(400)), "standardise": False}, "column 0"),

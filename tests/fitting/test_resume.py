@@ -57,9 +57,9 @@ def test_steps_that_a_crash_repeats_are_in_the_returned_plan(tmp_path, monkeypat
     (tmp_path / "state.pt").write_bytes(saved)
     with pytest.warns(UserWarning, match="6 steps were repeated"):
         _, plan = fit(tmp_path)
-    plan.save(tmp_path / "whole.json")
+    assert npl.Plan.load(tmp_path / "plan.json") == plan
     stated = statement.load(tmp_path / "privacy.json").epsilon
-    assert 8.5 < stated * (1 - 1e-3) < npl.Plan.load(tmp_path / "whole.json").epsilon < 1.2 * stated
+    assert 8.5 < stated * (1 - 1e-3) < plan.epsilon < 1.2 * stated
 
 
 @pytest.mark.parametrize("bands", [1, 3])
@@ -79,17 +79,39 @@ def test_a_folder_refuses_another_run_or_a_lost_state(tmp_path, monkeypatch):
         ({"epsilon": 9}, "another budget"),
         ({"epochs": 4}, "another epochs"),
         ({"model": nn.Sequential(nn.Linear(1, 2), nn.Linear(2, 1))}, "another model"),
-        ({"years": YEARS.flip(0)}, "other records"),
+        ({"years": YEARS.flip(0)}, "another dataset"),
         ({"insecure_seed": None}, "another insecure_seed"),
     ]:
         with pytest.raises(npl.NoiseplanError, match=message):
             fit(tmp_path, **changes)
     state = torch.load(file := tmp_path / "state.pt")
     state["weights"][0] += 1
-    for damage in (lambda: torch.save(state, file), lambda: file.write_bytes(b"PK"), file.unlink):
+    for damage in (lambda: torch.save(state, file), lambda: file.write_bytes(b"PK")):
         damage()
-        with pytest.raises(npl.NoiseplanError, match="missing or damaged"):
+        with pytest.raises(npl.NoiseplanError, match="is damaged"):
             fit(tmp_path)
+
+
+def test_no_lost_file_makes_a_finished_run_spend_again(tmp_path):
+    fit(tmp_path)
+    with pytest.raises(npl.NoiseplanError, match="another dataset"):
+        fit(tmp_path, years=YEARS + 1)
+    for name in ("state.pt", "design.json", "columns.json", "fit.json"):
+        (tmp_path / ".started").unlink(missing_ok=True)
+        (tmp_path / name).unlink()
+        with pytest.raises(npl.NoiseplanError, match=f"and no {name}"):
+            fit(tmp_path)
+
+
+def test_a_mistake_that_spent_nothing_can_be_mended_and_frozen_weights_must_stay(tmp_path, monkeypatch):
+    def model(frozen):
+        return nn.Sequential(nn.Linear(1, 1), nn.PReLU(init=frozen).requires_grad_(False), nn.Linear(1, 1))
+
+    with pytest.raises(npl.NoiseplanError, match="missing"):
+        fit(tmp_path, years=YEARS * torch.nan, epochs=9)
+    interrupt(tmp_path, monkeypatch, 1, model(0.1))
+    with pytest.raises(npl.NoiseplanError, match="another set of frozen weights"):
+        fit(tmp_path, model(0.2))
 
 
 @pytest.mark.filterwarnings("error")

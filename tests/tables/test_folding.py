@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from noiseplan.tables.folding import ends_of
+from noiseplan.tables.probing import ends_of
 from noiseplan.tuning.losses import forgiving, is_regression
 
 
@@ -38,6 +38,8 @@ MODELS = {
     "norm first": lambda: (nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 1)), 0, True),
     "softplus": lambda: (nn.Sequential(nn.Linear(3, 1), nn.Softplus()), 1, False),
     "relu last": lambda: (Wired(lambda m, x: (m.b(x) + 0).relu()), 1, False),
+    "clamped": lambda: (nn.Sequential(nn.Hardtanh(-10, 10), nn.Linear(3, 1)), 0, True),
+    "positive so far": lambda: (Wired(lambda m, x: m.b(x).clamp(min=-50)), 1, False),
     "frozen": lambda: (nn.Sequential(nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 1)), 0, True),
 }
 

@@ -39,19 +39,32 @@ def test_the_plan_carries_the_measuring_through_its_file_and_the_ledger(tmp_path
 
 def test_a_folder_gives_the_same_result_again_and_refuses_another_request(tmp_path):
     first = npl.standardise(recipe(), npl.Budget(rho=0.5), DATA, folder=tmp_path)
-    again = npl.standardise(recipe(), npl.Budget(rho=0.5), list(DATA), folder=tmp_path)
+    again = npl.standardise(recipe(), npl.Budget(rho=0.5), DATA, folder=tmp_path)
     assert (again.means, again.plan, again.plan.rho) == (first.means, first.plan, pytest.approx(0.5))
-    assert all(map(torch.equal, again.dataset[7], first.dataset[7]))
     with pytest.raises(npl.NoiseplanError, match="another budget"):
         npl.standardise(recipe(), BUDGET, DATA, folder=tmp_path)
     with pytest.raises(npl.NoiseplanError, match="another number of steps"):
         npl.standardise(recipe(steps=4), npl.Budget(rho=0.5), DATA, folder=tmp_path)
+    with pytest.raises(npl.NoiseplanError, match="another list of earlier runs"):
+        npl.standardise(
+            recipe(),
+            npl.Budget(rho=0.5, spent=[npl.certify([9], first.plan.sampling)]),
+            DATA,
+            folder=tmp_path,
+        )
     (tmp_path / "columns.json").unlink()
     with pytest.raises(npl.NoiseplanError, match=r"no columns\.json"):
         npl.standardise(recipe(), npl.Budget(rho=0.5), DATA, folder=tmp_path)
     first.fold()
     with pytest.raises(npl.NoiseplanError, match="raw values already"):
         first.fold()
+
+
+def test_one_records_type_does_not_round_the_others():
+    rows = [([1_700_000_001 + number], 0) for number in range(5)]
+    alone, joined = (torch.cat([*Table(each, (1, 0)).unit_rows()]) for each in (rows, [*rows, ([0.5], 0)]))
+    assert alone.equal(joined[:5])
+    assert alone[0] == 1_700_000_001
 
 
 def test_a_user_counts_as_one_row():

@@ -13,7 +13,6 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.files import write_text
 from noiseplan.gradients.validation import trained_by
 from noiseplan.models.recipe import Recipe
-from noiseplan.privacy import statement
 from noiseplan.privacy.attempts import repeated_steps, run_beyond
 from noiseplan.privacy.calibration import own_budget
 from noiseplan.privacy.certificate import certify_runs, runs_of
@@ -21,40 +20,37 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.progress import amount
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.state.checkpoint import checksum, save_state
+from noiseplan.tuning.folder import STARTED, STATE, Folder
 
-FILE, STARTED = "state.pt", "started"
 TIME_SAVING = 0.1
 """The part of the run's time that may go to saving. Steps after the last save are charged again."""
 
 
 @contextmanager
-def checkpoints(
-    folder: Path | None, recipe: Recipe, optimizer: PlanOptimizer
-) -> Iterator[Callable[[], None]]:
+def checkpoints(folder: Folder, recipe: Recipe, optimizer: PlanOptimizer) -> Iterator[Callable[[], None]]:
     """Loads the folder's run, and gives a function to call after each step. It also saves on any way out."""
-    if folder is None:
+    if folder.path is None:
         yield lambda: None
         return
-    statement.check_replaceable(folder / statement.NAME)
-    saver = _Saver(folder / FILE, recipe, optimizer)
-    optimizer.progress.travel_with(folder)
-    if (folder / FILE).exists() or (folder / STARTED).exists():
-        saver.load()
-    else:
+    saver = _Saver(folder.path / STATE, recipe, optimizer)
+    optimizer.progress.travel_with(folder.path)
+    if folder.is_new(STATE):
         saver.save()  # From now on, each step leaves its mark.
-        write_text(folder / STARTED, "")
+        write_text(folder.path / STARTED, "")
+    else:
+        saver.load()
     try:
         yield saver.save_if_due
     finally:
         if not optimizer._failed_steps:  # If it stopped inside a release, its state is not whole.
             saver.save()
-    optimizer.save_statement(folder)
+    optimizer.save_statement(folder.path)
 
 
 class _Saver:
     def __init__(self, file: Path, recipe: Recipe, optimizer: PlanOptimizer) -> None:
         self._file, self._optimizer, self._scheduler, self._due = file, optimizer, recipe.scheduler, 0.0
-        self._weights = [each.detach() for each in trained_by(recipe.optimizer)]
+        self._weights = [each.detach() for each in (*trained_by(recipe.optimizer), *recipe.model.buffers())]
 
     def load(self) -> None:
         try:
@@ -63,7 +59,7 @@ class _Saver:
                 raise ValueError("its checksum does not match")
         except Exception as error:  # Damage can make torch raise nearly anything.
             raise NoiseplanError(
-                f"{self._file} is missing or damaged. Restore it: a new start would spend the budget twice."
+                f"{self._file} is damaged. Restore it: a new start would spend the budget twice."
             ) from error
         self._optimizer.load_state_dict(state["optimizer"])
         if self._scheduler:

@@ -26,8 +26,8 @@ LINEAR_HARM = 0.25
 MOST_STRIDE = 0.3
 """The rate times the clip. With little noise, more would only overshoot."""
 BIAS_PACE = 3.0
-"""Times the weights' rate. A rare class needs a bias far from where it starts."""
-FORGETTING = 1.5
+"""Times the others' rate. A rare class needs the last bias to go far from where it starts."""
+FORGETTING = 0.7
 """Over a classifier's run, weight decay shrinks the random start and the early noise by e to this power."""
 
 
@@ -74,12 +74,15 @@ def table_rate(recipe: Recipe, plan: Plan) -> float:
     return float(f"{min(rate, MOST_STRIDE / plan.clip):.3g}")
 
 
-def for_a_table(recipe: Recipe, rate: float, *, decays: bool) -> Recipe:
-    optimizer = optimizer_for(recipe.model, is_tuned=False)
-    matrices, *biases = optimizer.param_groups
-    matrices.update(lr=rate, weight_decay=decays * weight_decay(rate, recipe.steps))
-    for group in biases:
-        group["lr"] = BIAS_PACE * rate
+def for_a_table(recipe: Recipe, rate: float, *, is_classifier: bool) -> Recipe:
+    groups = optimizer_for(recipe.model, is_tuned=False).param_groups
+    for group in groups:
+        group["lr"] = rate
+    if is_classifier:
+        groups[0]["weight_decay"] = weight_decay(rate, recipe.steps)
+    if is_classifier and groups[1:]:
+        groups.append({"params": [groups[1]["params"].pop()], "lr": BIAS_PACE * rate})
+    optimizer = optim.SGD([group for group in groups if group["params"]])
     return scheduled(replace(recipe, optimizer=optimizer, scheduler=None))
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any, Literal
-from warnings import catch_warnings, filterwarnings
 
 import torch
 from torch import Tensor, nn
@@ -12,19 +11,21 @@ from torch.optim.lr_scheduler import LRScheduler
 from noiseplan.arguments import Count, Positive, UserPath, validated
 from noiseplan.fitting.checkpoints import checkpoints, with_repeats
 from noiseplan.fitting.settings import Given, Settings
-from noiseplan.fitting.surprise import STEPS_BETWEEN
 from noiseplan.models.length import Steps
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.progress import Meter, meter
+from noiseplan.tables.records import as_dataset
 from noiseplan.tables.standardising import Missing, check_one_process
 from noiseplan.training.optimizer import PlanOptimizer
-from noiseplan.tuning.folder import Folder
+from noiseplan.training.validation import dataset_length
+from noiseplan.tuning.folder import PLAN, Folder
 from noiseplan.tuning.loop import check_options
 
 
-@validated("dataset", "sampling", "optimizer", "scheduler")
+@validated("dataset")
 def fit(
     model: nn.Module,
     dataset: Any,
@@ -34,7 +35,7 @@ def fit(
     delta: Positive,
     standardise: bool | None = None,
     missing: Missing = "refuse",
-    sampling: Any = None,
+    sampling: Poisson | FixedOrder | None = None,
     batch_size: Count | None = None,
     epochs: Steps | None = None,
     clip: Positive | None = None,
@@ -59,7 +60,7 @@ def fit(
     (True, 60000.0)
 
     Args:
-        dataset: The private records, `Units` of them, or a tuple of arrays with a row for each record.
+        dataset: The private records, `Units` of them, or (inputs, targets) as two arrays or data frames.
         loss: `loss(outputs, targets)`. None means that the model returns its loss.
         epsilon, delta: The whole budget.
         standardise: Whether to standardise a table's columns and a regression's targets, privately. By
@@ -71,7 +72,8 @@ def fit(
         learning_rate: A rate that suits uniform noise, for the default optimizer. Or "advised", to replace
             the rate of your own. If none can be advised, `tune` finds one within the budget.
         plan: To train as it is, with the `optimizer` that it was designed for.
-        folder: Keeps the run. Called again with it, `fit` goes on from where it stopped.
+        folder: Keeps the run. Called again with it, `fit` goes on from where it stopped. Until the run
+            ends, the folder is as secret as the data.
         options: As in `design`.
         progress: Shows the settings and a bar on stderr.
         training: Passed to `make_private`, such as `collate_fn` or `num_workers`.
@@ -94,31 +96,39 @@ def fit(
         ),
         *(clip, optimizer, scheduler, learning_rate, plan, options, training),
     )
-    with Folder.opened(folder) as kept, meter(progress) as bar, torch.enable_grad():
+    dataset_length(dataset := as_dataset(dataset))
+    with Folder.opened(folder, dataset) as kept, meter(progress) as bar, torch.enable_grad():
         bar.stage("planning")
         settings = Settings(given, dataset, kept)
-        bar.say(settings.summary(settings.plan).replace("It trains", "Training", 1))
         private = _trained(settings, kept, bar)
-    return with_repeats(settings.plan, private, settings.chosen.name)
+        trained = with_repeats(settings.plan, private, settings.chosen.name)
+        if kept.path:
+            trained.save(kept.path / PLAN)
+    return trained
 
 
 def _trained(settings: Settings, folder: Folder, bar: Meter) -> PlanOptimizer:
     """However it ends, the model is left plain, and takes raw values."""
-    surprise, loop = settings.surprise(), settings.loop()
+    columns, loop = settings.columns, None
+    restore = columns and columns.ends.snapshot()
     try:
-        with checkpoints(folder.path, settings.recipe, loop.optimizer) as save_if_due, catch_warnings():
-            if surprise:  # Most of a table's gradients are far within the clip, on purpose.
-                filterwarnings("ignore", "This run carries no signal")
-            bar.stage("training", settings.plan.steps)
-            bar.advance(loop.optimizer.steps_taken)
-            loop.loss_factor = surprise.loss_factor() if surprise else 1.0
-            for taken in loop.steps():
-                if surprise and taken % STEPS_BETWEEN == 0:
-                    loop.loss_factor = surprise.loss_factor()
+        settings.spend()
+        surprise, loop = settings.surprise(), settings.loop()
+        with checkpoints(folder, settings.recipe, loop.optimizer) as save_if_due:
+            bar.say(settings.summary(settings.plan).replace("It trains", "Training", 1))
+            if taken := loop.optimizer.steps_taken:
+                bar.say(
+                    f"{folder.path} holds the weights after {taken:,} of these steps, and they are loaded."
+                )
+            bar.stage("training", settings.plan.steps - taken)
+            for _ in surprise.steps(loop) if surprise else loop.steps():
                 save_if_due()
                 bar.advance(1)
+        return loop.optimizer
     finally:
-        loop.model.to_standard_module().eval().zero_grad()
-        if settings.columns and loop.optimizer.steps_taken:
-            settings.columns.fold()
-    return loop.optimizer
+        if loop:
+            loop.model.to_standard_module().eval().zero_grad()
+        if columns and loop and loop.optimizer.steps_taken:
+            columns.fold()
+        elif restore:
+            restore()

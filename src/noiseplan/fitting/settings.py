@@ -7,9 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import TensorDataset
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.fitting import defaults
@@ -28,19 +30,19 @@ from noiseplan.privacy.notes import Record
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.privacy.sampling.base import FromRecords
-from noiseplan.tables.records import as_dataset, check_missing, first_pair
+from noiseplan.tables.checks import check_records
+from noiseplan.tables.records import first_pair, in_type_of
 from noiseplan.tables.standardising import Columns, Missing
 from noiseplan.training.batches.units import unit_of
 from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.state.checkpoint import checksum
 from noiseplan.training.validation import dataset_length
-from noiseplan.tuning.folder import Folder
+from noiseplan.tuning.folder import CHOSEN, DESIGN, TUNING, Folder
 from noiseplan.tuning.loop import Loop
 from noiseplan.tuning.losses import Loss
 from noiseplan.tuning.rehearsal import rehearse
 from noiseplan.tuning.task import task_of
 from noiseplan.tuning.tuner import tune
-
-FILE = "fit.json"
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Given:
     budget: Budget
     standardise: bool | None
     missing: Missing
-    sampling: Any
+    sampling: FromRecords | None
     batch_size: int | None
     epochs: int | None
     clip: float | None
@@ -76,8 +78,6 @@ class Given:
             raise NoiseplanError("optimizer= already has a learning rate. Leave learning_rate= out.")
         if self.optimizer is None and (self.plan or self.scheduler):
             raise NoiseplanError(f"A {'plan' if self.plan else 'scheduler'} needs its optimizer= too.")
-        if self.sampling is not None and not isinstance(self.sampling, FromRecords):
-            raise NoiseplanError("sampling must be Poisson or FixedOrder, which count the records.")
         if self.plan and (spent := compose([self.plan], self.budget.delta).epsilon or 0) > (
             self.budget.epsilon or 0
         ):
@@ -120,32 +120,41 @@ class Chosen(Record):
 
 
 class Settings:
-    """Making them standardises and tunes, and so spends a part of the budget."""
+    """Making them refuses what it can. `spend` must follow, and gives them a `plan` and a `dataset`."""
 
     def __init__(self, given: Given, dataset: Any, folder: Folder) -> None:
         self._given, self._folder = given, folder
-        dataset = as_dataset(dataset, next(given.model.parameters()).dtype)
-        dataset_length(dataset)
         recipe = given.recipe(dataset, is_tuned=False)
-        request = _request(given, recipe)
-        self.chosen = folder.record(FILE, Chosen, lambda: _chosen(recipe, request))
+        request = _request(given, recipe) if folder.path else {}
+        self.chosen = folder.record(CHOSEN, Chosen, lambda: _chosen(recipe, request))
         folder.check_same(self.chosen.request, request)
         self.recipe = recipe if self.chosen.is_shallow else given.recipe(dataset, is_tuned=True)
         self._pair = None if self.recipe.collate_fn else first_pair(dataset)
         self.columns, warning = self._columns(dataset)
+        self.rehearsal = rehearse(self.recipe, self._examples(dataset), self.recipe.collate_fn)
+        if warning:  # Only now, since a model that fails has a clearer message.
+            warnings.warn(warning, stacklevel=4)
+        if not self.recipe.collate_fn:
+            fills_missing = bool(self.columns and self.columns.fills_missing)
+            check_records(dataset, fills_missing=fills_missing, labels=self.rehearsal.labels)
+        self._raw = dataset
+
+    def spend(self) -> None:
+        """Standardises, and designs or tunes the plan."""
+        given, folder, dataset = self._given, self._folder, self._raw
         if self.columns:
             secure, seed = given.training.get("secure", False), given.training.get("insecure_seed")
             dataset = self.columns.standardised(folder, Randomness.create(secure=secure, insecure_seed=seed))
-        elif self._pair and self._pair[0].ndim == 1 and self._pair[0].is_floating_point():
-            check_missing(dataset, self._pair, may_miss_inputs=False)
-        self.dataset, self.rehearsal = dataset, rehearse(self.recipe, dataset, self.recipe.collate_fn)
-        if warning:  # Only now, since a model that fails has a clearer message.
-            warnings.warn(warning, stacklevel=4)
+            if not folder.first_after(DESIGN):
+                self.columns.adopt_start(looks_trained=self.chosen.looks_trained)
+        self.dataset = in_type_of(given.model, dataset)
         self.plan = folder.plan(lambda: given.plan or self._designed())
         if self.columns:
             self.columns.check_carried(self.plan)
             if self._has_table_rate and (rate := self.plan.learning_rate):
-                self.recipe = defaults.for_a_table(self.recipe, rate, decays=not self.columns.ends.writer)
+                self.recipe = defaults.for_a_table(
+                    self.recipe, rate, is_classifier=not self.columns.ends.writer
+                )
 
     def loop(self) -> Loop:
         plan, scale_lr = self.plan, True if self._given.has_a_rate else "advised"
@@ -203,16 +212,26 @@ class Settings:
         columns = Columns(self.recipe, given.budget, dataset, given.missing)
         if given.standardise:
             columns.check_whole()
-        elif columns.ends.readers and self.chosen.looks_trained:
-            return None, (
-                "The first layer looks trained, so the model keeps the units that it knows. To say what you "
-                "want, pass standardise=True or False."
-            )
         warning = columns.obstacle and (
             f"{columns.obstacle} If the columns differ much in size, scale them by public figures. To "
             "silence this, pass standardise=False."
         )
         return columns if any(columns.table.widths) else None, warning
+
+    def _examples(self, dataset: Any) -> Any:
+        """Records of the types that training will get. A pair is all zeros, which any loss takes."""
+        if not self._pair:
+            return in_type_of(self._given.model, dataset)
+        dtype, widths = (
+            trained_by(self.recipe.optimizer)[0].dtype,
+            self.columns.table.widths if self.columns else (0, 0),
+        )
+        parts = [
+            torch.zeros_like(part[None], dtype=dtype if width else None)
+            for part, width in zip(self._pair, widths, strict=True)
+        ]
+        examples = TensorDataset(*parts)
+        return in_type_of(self._given.model, examples) if type(dataset) is TensorDataset else examples
 
     def _designed(self) -> Plan:
         given, recipe = self._given, self.recipe
@@ -227,7 +246,7 @@ class Settings:
 
     def _tuned(self, budget: Budget) -> Plan:
         with TemporaryDirectory() as scratch:
-            folder = Path(self._folder.path or scratch, "tuning")
+            folder = Path(self._folder.path or scratch, TUNING)
             return tune(
                 self.recipe,
                 budget,
@@ -256,7 +275,11 @@ def _request(given: Given, recipe: Recipe) -> dict[str, Any]:
         "budget": budget_json(given.budget),
         "sampling or number of records": [recipe.sampling.as_json(), given.sampling is None],
         "plan": given.plan and [given.plan.fingerprint, len(given.plan.earlier)],
-        "model": [list(each.shape) for each in trained_by(recipe.optimizer)],
+        "model": [
+            [type(layer).__name__ for layer in given.model.modules()],
+            [list(each.shape) for each in trained_by(recipe.optimizer)],
+        ],
+        "set of frozen weights": checksum({"": [p for p in given.model.parameters() if not p.requires_grad]}),
         "loss": task["loss"],
         "optimizer": given.optimizer
         and [type(given.optimizer).__name__, task["optimizer"], task["scheduler"]],

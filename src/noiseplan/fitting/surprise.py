@@ -5,20 +5,25 @@ them depends on the model, whose gradients grow as it trains. So the loss is div
 surprising record's gradient. That is measured on made-up inputs and released weights, and costs no privacy.
 """
 
+import warnings
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.models.recipe import Recipe
 from noiseplan.simulate.network.copying import copy_of
+from noiseplan.tuning.loop import Loop
 from noiseplan.tuning.losses import forgiving, is_regression
 
 PROBES = 16
 STEPS_BETWEEN = 8
 SURPRISING_CLIPS = 1.0
 """The length that a surprising record's gradient is given."""
-SURPRISING_ERROR = 0.5
+SURPRISING_ERROR = 0.35
 """Of a regression, in spreads of its targets."""
 
 
@@ -40,11 +45,20 @@ class Surprise:
         self._is_regression = is_regression(recipe.loss, target.shape)
         if not any(self._length(inputs) for inputs in self._inputs):
             raise NoiseplanError(
-                "The loss has no gradient, so nothing would be learned. Cross-entropy needs an output for "
-                "each class: for one output, use BCEWithLogitsLoss."
+                "The loss has no gradient, as after round or argmax, so nothing would be learned."
             )
 
-    def loss_factor(self) -> float:
+    def steps(self, loop: Loop) -> Iterator[int]:
+        """The loop's, with its loss divided as the weights call for."""
+        loop.loss_factor = self._loss_factor()
+        with warnings.catch_warnings():  # Most gradients are now far within the clip, on purpose.
+            warnings.filterwarnings("ignore", "This run carries no signal")
+            for taken in loop.steps():
+                if taken % STEPS_BETWEEN == 0:
+                    loop.loss_factor = self._loss_factor()
+                yield taken
+
+    def _loss_factor(self) -> float:
         """For a clip of 1, at the model's present weights."""
         with torch.no_grad():
             for own, trained in zip(self._copy.parameters(), self._model.parameters(), strict=True):
@@ -55,7 +69,7 @@ class Surprise:
     def _length(self, inputs: Tensor) -> Tensor:
         outputs = self._copy(inputs)
         loss = torch.stack(
-            [self._loss(outputs, each).sum() for each in self._unlikely(outputs.detach())]
+            [self._loss(outputs, each).sum() for each in self._unlikely(tree_leaves(outputs)[0].detach())]
         ).max()
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         return nn.utils.get_total_norm(gradients)

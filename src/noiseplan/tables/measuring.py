@@ -21,6 +21,8 @@ FILLED, LIKELY = 1.5, 3.3
 """In deviations of the noise."""
 OUTLIER = 3.0
 """In spreads."""
+LONGEST_TAIL = 3.0
+"""A tail is taken to go on as far again as it is seen to go, but no more than this many times."""
 TOLERATED_NOISE = 0.15
 """In a mean square. What the budget can do better than this, it partly spends on seeing longer tails."""
 _ONE = int(np.flatnonzero(BINS == 1)[0])
@@ -54,7 +56,8 @@ class _Column:
         elif self.is_settled:
             # The few values that make up most of a long tail's variance are too few to be seen.
             outlying = math.sqrt(np.average(BINS**2, weights=votes))
-            self.spread, self.has_tail = max(self.spread or 0, outlying / 2.5), True
+            length = min(outlying / self.beyond, LONGEST_TAIL)
+            self.spread, self.has_tail = max(self.spread or 0, length * outlying / OUTLIER), True
         else:
             self._locate(votes, is_one_run=bool(np.ptp(filled) < len(filled)))
         self.looks = []

@@ -1,15 +1,16 @@
 """Reads a dataset of (inputs, target) pairs as columns, and gives it back standardised."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import Dataset, TensorDataset
 
+from noiseplan.arguments import is_a_list
 from noiseplan.errors import NoiseplanError
 from noiseplan.tables.folding import Scales
 from noiseplan.training.batches.units import Units, records_in
@@ -17,25 +18,42 @@ from noiseplan.training.batches.units import Units, records_in
 BLOCK_ENTRIES = 2**20
 
 
-def as_dataset(given: Any, dtype: torch.dtype) -> Any:
-    """A tuple of arrays, tensors or data frames, with a row for each record, becomes a TensorDataset."""
-    if not (isinstance(given, tuple) and given and all(getattr(part, "shape", ()) for part in given)):
+def as_dataset(given: Any) -> Any:
+    """Arrays, tensors or data frames, as in (inputs, targets), become a TensorDataset."""
+    if hasattr(given, "columns") and hasattr(given, "iloc"):
+        raise NoiseplanError("Part the frame into its inputs and its target, and pass (inputs, target).")
+    is_pair = isinstance(given, tuple | list) and len(given) == 2 and not isinstance(given[0], Mapping)
+    if not (is_pair and all(is_a_list(part) and len(part) > 2 for part in given)):
         return given
-    if len({len(part) for part in given}) > 1:
+    if len(given[0]) != len(given[1]):
         raise NoiseplanError("The inputs and the targets differ in length. Give each a row for each record.")
     try:
-        parts = [part if isinstance(part, Tensor) else torch.tensor(_numbers(part)) for part in given]
+        return TensorDataset(*(part if isinstance(part, Tensor) else _numbers(part) for part in given))
     except (TypeError, ValueError):  # Its own message would quote a record.
         raise NoiseplanError(
             "The table has a column that is not numbers. Encode text by a public list of its values, as "
             "one-hot columns for inputs and as 0, 1, 2, ... for classes."
         ) from None
-    return TensorDataset(*(part.to(dtype) if part.is_floating_point() else part for part in parts))
 
 
-def _numbers(part: Any) -> np.ndarray:
-    array = np.asarray(part)  # A frame with columns of several types gives objects.
-    return np.ascontiguousarray(array, float if array.dtype == object else None)
+def _numbers(part: Any) -> Tensor:
+    if (array := np.asarray(part)).dtype == object:  # as for a frame whose columns differ in type
+        array = part.to_numpy(float, na_value=np.nan) if hasattr(part, "to_numpy") else array.astype(float)
+    return torch.tensor(np.ascontiguousarray(array))
+
+
+def in_type_of(model: nn.Module, dataset: Any) -> Any:
+    """NumPy's float64, and a table of counts, become what the model computes in. Tokens stay whole."""
+    if type(dataset) is not TensorDataset:
+        return dataset
+    dtype = next(each.dtype for each in model.parameters() if each.requires_grad)
+    parts = [part.to(dtype) if part.dtype == torch.float64 else part for part in dataset.tensors]
+    first = next(
+        layer for layer in model.modules() if next(layer.parameters(recurse=False), None) is not None
+    )
+    if isinstance(first, nn.Linear) and parts[0].ndim == 2 and parts[0].shape[1] == first.in_features:
+        parts[0] = parts[0].to(dtype)
+    return TensorDataset(*parts)
 
 
 def first_pair(dataset: Any) -> tuple[Tensor, Tensor] | None:
@@ -48,21 +66,9 @@ def first_pair(dataset: Any) -> tuple[Tensor, Tensor] | None:
     return inputs, target
 
 
-def check_missing(dataset: Any, first: tuple[Tensor, Tensor], *, may_miss_inputs: bool) -> None:
-    """Training would pass over such a record without a word. Of inputs, only rows are checked."""
-    table = Table(dataset, (first[0].numel() * (first[0].ndim == 1), first[1].numel()))
-    for block in table.blocks(np.arange(len(records_in(dataset)))):
-        in_inputs, in_targets = (~block.isfinite()).any(0).split(table.widths)
-        if in_targets.any():
-            raise NoiseplanError(
-                "A target is missing (NaN or infinite), so its record could teach nothing. Leave it out."
-            )
-        if in_inputs.any() and not may_miss_inputs:
-            raise NoiseplanError(
-                f"Input column {int(in_inputs.nonzero()[0])} has a missing value (NaN or infinite). With "
-                'missing="mean", a standardised column\'s private mean takes its place, in training and in '
-                "prediction. Or else fill it with a public value."
-            )
+def _exact(values: Any) -> Tensor:
+    """Before records are joined: one record's type must not decide how the others are rounded."""
+    return torch.as_tensor(values, dtype=torch.float64, device="cpu").detach()
 
 
 @dataclass(frozen=True)
@@ -82,12 +88,12 @@ class Table:
         for block in torch.from_numpy(rows).split(max(1, BLOCK_ENTRIES // sum(self.widths))):
             try:
                 if type(records) is TensorDataset:
-                    parts = [[records.tensors[side][block]] for side in self._sides]
+                    parts = [[_exact(records.tensors[side][block])] for side in self._sides]
                 else:
                     pairs = [records[row] for row in block.tolist()]
-                    parts = [[torch.as_tensor(pair[side])[None] for pair in pairs] for side in self._sides]
+                    parts = [[_exact(pair[side])[None] for pair in pairs] for side in self._sides]
                 columns = [
-                    torch.cat(part).detach().cpu().double().reshape(len(block), self.widths[side])
+                    torch.cat(part).reshape(len(block), self.widths[side])
                     for side, part in zip(self._sides, parts, strict=True)
                 ]
             except (TypeError, ValueError, RuntimeError):
@@ -131,12 +137,11 @@ class _Standardised(Dataset[Any]):
     def scaled(self, pair: Any) -> tuple[Any, ...]:
         """Of one record, or of a row for each."""
         return tuple(
-            self._part(torch.as_tensor(part), own) if len(own.means) else part
+            self._part(part, own) if len(own.means) else part
             for part, own in zip(pair, self.scales, strict=True)
         )
 
-    def _part(self, values: Tensor, scales: Scales) -> Tensor:
-        rows = (
-            values.detach().reshape(-1, len(scales.means)).split(max(1, BLOCK_ENTRIES // len(scales.means)))
-        )
-        return torch.cat([scales.standardised(each).to(self.dtype) for each in rows]).view(values.shape)
+    def _part(self, values: Any, scales: Scales) -> Tensor:
+        values, width = values if isinstance(values, Tensor) else _exact(values), len(scales.means)
+        blocks = values.detach().reshape(-1, width).split(max(1, BLOCK_ENTRIES // width))
+        return torch.cat([scales.standardised(each).to(self.dtype) for each in blocks]).view(values.shape)

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -17,13 +18,16 @@ from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget, budget_json, check_budget
 from noiseplan.privacy.calibration import calibrate
 from noiseplan.privacy.certificate import certify_runs
+from noiseplan.privacy.ledger import all_runs
 from noiseplan.privacy.notes import Record
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.runs import Run
 from noiseplan.privacy.sampling.base import FromRecords
-from noiseplan.tables.folding import Ends, Scales, ends_of
+from noiseplan.tables.checks import check_records
+from noiseplan.tables.folding import Ends, Scales
 from noiseplan.tables.measuring import measured
-from noiseplan.tables.records import Table, as_dataset, check_missing, first_pair
+from noiseplan.tables.probing import ends_of
+from noiseplan.tables.records import Table, as_dataset, first_pair
 from noiseplan.tables.releases import HISTOGRAMS, Releases, priced
 from noiseplan.training.arguments import check_unit
 from noiseplan.training.batches.sampler import check_length
@@ -31,7 +35,7 @@ from noiseplan.training.batches.units import unit_of
 from noiseplan.training.noise.draws import drawing_from
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.validation import dataset_length
-from noiseplan.tuning.folder import Folder
+from noiseplan.tuning.folder import COLUMNS, Folder
 from noiseplan.tuning.losses import is_regression
 
 Missing = Literal["refuse", "mean"]
@@ -42,7 +46,8 @@ SHARE_OF_NOISE = 28.0
 """The share is this many times the noise that the whole budget would leave in each column's mean."""
 MOST_NOISE = 0.025
 """With more of that noise, the histograms would show too few columns."""
-FILE = "columns.json"
+UNTRAINED_GAIN = 4.0
+"""No usual initialiser gives a layer more."""
 
 
 class Measured(Record):
@@ -110,13 +115,15 @@ def standardise(
             "The recipe has public records. Standardise by their statistics, which costs nothing, or leave "
             "them out: a design may not depend on what was measured on private ones."
         )
-    columns = Columns(recipe, budget, as_dataset(dataset, trained_by(recipe.optimizer)[0].dtype), missing)
+    columns = Columns(recipe, budget, dataset := as_dataset(dataset), missing)
     columns.check_whole()
-    with Folder.opened(folder) as kept:
+    check_records(dataset, fills_missing=columns.fills_missing)
+    with Folder.opened(folder, dataset) as kept:
         scaled = columns.standardised(kept, Randomness.create(secure=False, insecure_seed=None))
         plan = kept.plan(lambda: columns.carried(design(recipe, columns.rest, options=options)))
     columns.check_carried(plan)
     kept.check_same(_extent(plan), _extent(recipe))
+    columns.adopt_start(looks_trained=False)
     return Standardised(plan, scaled, columns.measured.means, columns.measured.spreads, columns)
 
 
@@ -151,9 +158,8 @@ class Columns:
         self._everyone = replace(recipe.sampling, batch_size=recipe.sampling.records)
         self._weight = trained_by(recipe.optimizer)[0]
         self._noise = _whole_multiplier(self._everyone, budget) / self._everyone.records
-        self._pair = None if recipe.collate_fn else first_pair(dataset)
-        self.ends, self.obstacle = self._ends(self._pair)
-        self._fills_missing = missing == "mean" and bool(self.ends.readers)
+        self.ends, self.obstacle = self._ends(None if recipe.collate_fn else first_pair(dataset))
+        self.fills_missing = missing == "mean" and bool(self.ends.readers)
         self.table = Table(dataset, self.ends.widths)
 
     def _ends(self, pair: tuple[torch.Tensor, torch.Tensor] | None) -> tuple[Ends, str | None]:
@@ -162,6 +168,8 @@ class Columns:
             return Ends(), None
         inputs, target = pair
         is_row, targets = inputs.ndim == 1, target.numel() * is_regression(self._recipe.loss, target.shape)
+        if self._weight.itemsize < 4 and (targets or (is_row and inputs.is_floating_point())):
+            return Ends(), f"Weights in {self._weight.dtype} have too few digits to take up a standardising."
         ends, like = Ends(), inputs.to(self._weight.device)
         if is_row:  # Whole numbers may be counts or tokens, and only the model can tell.
             ends = ends_of(self._recipe.model, like.to(self._weight), inputs=True, targets=targets)
@@ -192,15 +200,14 @@ class Columns:
         """The dataset, by the folder's measurements or else by new ones."""
         request = {
             "budget": budget_json(self._budget),
+            "list of earlier runs": sorted(run.identity for run in all_runs(self._budget.spent)),
             "sampling": self._everyone.as_json(),
             "unit of privacy": self._recipe.privacy_unit,
             "number of columns": list(self.table.widths),
             "insecure_seed": randomness.is_seeded,
         }
         with drawing_from(randomness.seed("reading columns")):  # A dataset may draw at random.
-            assert self._pair
-            check_missing(self.table.dataset, self._pair, may_miss_inputs=self._fills_missing)
-            self.measured = folder.record(FILE, Measured, lambda: self._measure(request, randomness))
+            self.measured = folder.record(COLUMNS, Measured, lambda: self._measure(request, randomness))
         folder.check_same(self.measured.request, request)
         return self.table.standardised(self._scales, self._weight.dtype)
 
@@ -249,15 +256,30 @@ class Columns:
     def check_carried(self, plan: Plan) -> None:
         if (self._run.label, self._run.identity) not in {(run.label, run.identity) for run in plan.earlier}:
             raise NoiseplanError(
-                f"The folder's plan does not cover its {FILE}. Restore what was written there."
+                f"The folder's plan does not cover its {COLUMNS}. Restore what was written there."
             )
+
+    def adopt_start(self, *, looks_trained: bool) -> None:
+        """A model that knows raw values, as after an earlier fit, must go on giving what it gave."""
+        before, restore = self.ends.largest_gain(), self.ends.snapshot()
+        self.ends.unfold(*self._scales)
+        after = self.ends.largest_gain()
+        is_raw = before > max(UNTRAINED_GAIN, 2 * after)
+        if is_raw or (looks_trained and after <= UNTRAINED_GAIN):
+            warnings.warn(
+                "The model looks trained on raw values, and goes on from there. If these records trained it, "
+                "add up the two plans with noiseplan.compose.",
+                stacklevel=4,
+            )
+        else:
+            restore()
 
     def fold(self) -> None:
         if self._is_folded:
             raise NoiseplanError("The model takes raw values already. Call fold once, after training.")
         self._is_folded, (inputs, targets) = True, self._scales
         self.ends.fold(inputs, targets)
-        if self._fills_missing:
+        if self.fills_missing:
             self.ends.fill_missing(inputs.means)
 
 

@@ -71,6 +71,7 @@ class PlanOptimizer(DPOptimizer):
 
     _plan: Plan
     _noise: NoiseStream
+    _is_taken_over = False
 
     noise_multiplier = _set_by_plan(
         "noise multiplier", lambda o: float(o._plan.noise_multipliers[min(o.steps_taken, o._plan.steps - 1)])
@@ -154,6 +155,10 @@ class PlanOptimizer(DPOptimizer):
         """Takes in a physical batch. After a step's last, puts the release in `.grad` and returns True."""
         self._updated = False
         self._recorder.pause()
+        if self._is_taken_over:
+            raise NoiseplanError(
+                "A later make_private took over this run. Step the optimizer that it returned."
+            )
         check_unspent(self._plan, self.steps_taken)
         ticket = self._cursor.check_due(self._recorder.ticket)
         self._recorder.join()

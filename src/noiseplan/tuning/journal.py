@@ -14,12 +14,13 @@ from pydantic import ValidationError
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import blame, make_folder, read_text, write_text
-from noiseplan.privacy import marks, sealed
+from noiseplan.privacy import sealed
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.notes import Record
 from noiseplan.privacy.plan import Plan, plan_at
 from noiseplan.training.state.signature import Signature
+from noiseplan.tuning.folder import signature_file
 from noiseplan.tuning.plans import Plans
 
 _Content = TypeVar("_Content", bound=Record)
@@ -54,9 +55,7 @@ class Result(_FirstResult):
 class Journal:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.folder, self._setup_file = Path(folder), Path(folder, "tuning.json")
-        # The records' signature is secret and the folder is not, so it is kept with the user's marks.
-        name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
-        self._records_file = marks.home() / "tunings" / f"{name}.json"
+        self._records_file = signature_file(folder)
 
     @property
     def setup(self) -> _Setup:

@@ -37,6 +37,18 @@ def is_regression(loss: Loss | None, shape: torch.Size) -> bool:
     return False
 
 
+def labels_of(loss: Loss | None, outputs: Any, targets: Any) -> list[int] | None:
+    """Those that the loss takes, if it is one of torch's on classes, and this batch has one for each row."""
+    if advisable.is_among(loss, *_ON_CLASSES) and _has_one_label(outputs, targets):
+        return [*range(outputs.shape[1]), getattr(loss, "ignore_index", -100)]
+    return None
+
+
+def _has_one_label(outputs: Any, targets: Any) -> bool:
+    are_tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
+    return are_tensors and outputs.ndim == 2 and targets.numel() == len(outputs)
+
+
 def forgiving(loss: Loss | None) -> Loss:
     """torch's own losses get targets of the type and shape that they need. A table's seldom are."""
     if loss is None:
@@ -48,7 +60,7 @@ def forgiving(loss: Loss | None) -> Loss:
         if isinstance(outputs, Tensor) and isinstance(targets, Tensor):
             if is_entrywise and outputs.numel() == targets.numel():
                 targets = targets.to(outputs.dtype).reshape(outputs.shape)
-            elif is_on_classes and outputs.ndim == 2 and targets.numel() == len(outputs) < outputs.numel():
+            elif is_on_classes and _has_one_label(outputs, targets):
                 targets = targets.long().flatten()
         return loss(outputs, targets)
 

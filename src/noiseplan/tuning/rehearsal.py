@@ -17,7 +17,7 @@ from noiseplan.simulate.network.copying import copy_of
 from noiseplan.simulate.network.functional import ModelCall
 from noiseplan.simulate.network.trials import MODEL_FAILURES, saved_bytes
 from noiseplan.training.batches.units import records_in
-from noiseplan.tuning.losses import forgiving
+from noiseplan.tuning.losses import forgiving, labels_of
 
 Score = Callable[[Any, Any], Tensor | float]
 """From one record's outputs and targets, as a batch of one, to a number from 0 to 1. Higher is better."""
@@ -36,6 +36,7 @@ class Rehearsal(NamedTuple):
     """How a batch parts into inputs and targets. It is chosen on zeros, so no private value decides it."""
     fitting_rows: int
     """A guess at the physical batch that fits, of records like the first."""
+    labels: list[int] | None
 
 
 def rehearse(recipe: Recipe, dataset: Any, collate_fn: Any, score: Score | None = None) -> Rehearsal:
@@ -51,6 +52,7 @@ def rehearse(recipe: Recipe, dataset: Any, collate_fn: Any, score: Score | None 
         split = next((way for way in ways if _runs(model.eval(), loss, way, blank)), ways[0])
         point = torch.zeros((), device=device, requires_grad=True)
         sizes = [saved_bytes(partial(_applied, loss, model, split, each), point) for each in (single, pair)]
+        labels = _applied(partial(labels_of, recipe.loss), model, split, single)
         if score:
             _check_own_parameters(recipe, _applied(loss, model, split, pair))
     except MODEL_FAILURES as error:
@@ -69,10 +71,10 @@ def rehearse(recipe: Recipe, dataset: Any, collate_fn: Any, score: Score | None 
             "must give one number for it."
         ) from error
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else HOST_MEMORY
-    return Rehearsal(split, max(1, free // (MEMORY_OF_SAVED * max(1, sizes[1] - sizes[0]))))
+    return Rehearsal(split, max(1, free // (MEMORY_OF_SAVED * max(1, sizes[1] - sizes[0]))), labels)
 
 
-def _applied(measure: Score, model: nn.Module, split: Split, batch: Any) -> Any:
+def _applied(measure: Callable[[Any, Any], Any], model: nn.Module, split: Split, batch: Any) -> Any:
     inputs, targets = split(batch)
     return measure(ModelCall(model)(inputs), targets)
 

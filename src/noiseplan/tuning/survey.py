@@ -145,7 +145,7 @@ class _Estimator:
         noise = uniform
         if proposals:
             noise = choose_by_closed_form(uniform, proposals, lambda n: drift.advice(uniform, n), True).noise
-        factor = drift.tuned_factor(noise, self._problem.input_width())
+        factor = drift.tuned_factor(noise, self._problem.input_width(), self._problem.is_regression)
         rate = rounded(factor * self._problem.starting_rate) if is_advised and factor else None
         return Row(
             batch_size,

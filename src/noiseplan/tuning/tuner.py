@@ -20,10 +20,9 @@ from noiseplan.privacy.ledger import all_runs, compose
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import meter
 from noiseplan.training.batches.sampler import check_length
-from noiseplan.training.state.signature import Signature
 from noiseplan.training.validation import dataset_length
 from noiseplan.tuning import search
-from noiseplan.tuning.folder import locked
+from noiseplan.tuning.folder import locked, signature_of
 from noiseplan.tuning.journal import Journal, Result
 from noiseplan.tuning.loop import check_options
 from noiseplan.tuning.plans import designed
@@ -86,7 +85,7 @@ def tune(
         NoiseplanError: If an argument is wrong, or the folder holds another tuning. Nothing is then spent.
     """
     _check(recipe, budget, dataset, training)
-    journal, task, signature = Journal(folder), task_of(recipe, score), cache(partial(_signature, dataset))
+    journal, task, signature = Journal(folder), task_of(recipe, score), cache(partial(signature_of, dataset))
     with locked(journal.folder, "tuning"), meter(progress) as bar:
         bar.stage("designing")
         plans = journal.plans(
@@ -117,11 +116,6 @@ def tune(
     journal.keep(final)
     tried = [(_rate(plans.final, power), value) for power, value in scores.items()]
     return Tuning(final, compose([*budget.spent, final], budget.delta), tried)
-
-
-def _signature(dataset: Any) -> Signature:
-    with warnings.catch_warnings(action="ignore"):  # Its warning is about checkpoints.
-        return Signature.of(dataset)
 
 
 def _scores(journal: Journal) -> dict[float, float]:
