@@ -22,6 +22,8 @@ from noiseplan.fitting import defaults
 SEEDS = range(5)
 EPSILONS = (1, 3)
 CLIPS = (0.25, 1, 4, 16)
+DECAY = 0.15 / 0.875
+"""With momentum and the cool-down, it shrinks the starting weights by e to the power 1.5."""
 
 
 def stock_recipe(
@@ -65,7 +67,7 @@ def stock(
             return ((values - means) / spreads).nan_to_num(0, 0, 0)
 
         recipe = stock_recipe(table.model(seed), table.loss, *as_fit_samples(len(inputs)), rate, clip)
-        recipe.optimizer.param_groups[0]["weight_decay"] = decays * defaults.weight_decay(rate, recipe.steps)
+        recipe.optimizer.param_groups[0]["weight_decay"] = decays * DECAY / (rate * recipe.steps)
         private = TensorDataset(scaled(inputs), ((targets - centre) / size).to(targets))
         training.train_with_opacus(recipe, epsilon, private, seed)
         return marks(table, lambda values: recipe.model(scaled(values)) * size + centre)
@@ -74,7 +76,7 @@ def stock(
 
 
 def tuned_stock(table: Table, epsilon: float) -> tuple[float, float, bool]:
-    """The best rate for each clip. The best of those then tries `fit`'s weight decay too."""
+    """The best rate for each clip. The best of those then tries weight decay too."""
 
     def score(clip: float, rate: float, decays: bool = False) -> float:
         return stock(table, epsilon, clip, rate, decays, TUNING_SEED)["tuning"]

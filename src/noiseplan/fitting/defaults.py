@@ -20,14 +20,14 @@ TUNED_EPOCHS = 3
 """For a model that gets no advice on its rate: it is usually large, and trials multiply its cost."""
 MOMENTUM, SWINGS, COOL_DOWN = 0.9, 10, 0.25
 FIRST_TRIED_RATE = 1e-3
-TABLE_HARM, USUAL_NOISE, NOISE_POWER = 0.12, 1e-3, 0.3
+TABLE_HARM, USUAL_NOISE, NOISE_POWER = 0.12, 1e-3, 0.35
 """A network on a table does best at this harm if its noise is the usual one, and at less if it is less."""
-LINEAR_HARM = 0.25
+LINEAR_HARM = 0.17
 MOST_STRIDE = 0.3
 """The rate times the clip. With little noise, more would only overshoot."""
-BIAS_PACE = 3.0
+BIAS_PACE = 4.0
 """Times the others' rate. A rare class needs the last bias to go far from where it starts."""
-FORGETTING = 0.7
+FORGETTING = 1.2
 """Over a classifier's run, weight decay shrinks the random start and the early noise by e to this power."""
 
 

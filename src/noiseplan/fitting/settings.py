@@ -184,8 +184,9 @@ class Settings:
 
     @property
     def _options(self) -> Options:
-        """On standardised columns a geometry gains nothing, and it slows the learning of a class's rate."""
-        return self._given.options or Options(geometry=not self._has_standard_inputs)
+        """On a table, a geometry slows the learning of each class's rate, and gains a classifier nothing."""
+        is_regression = bool(self.columns and self.columns.ends.writer)
+        return self._given.options or Options(geometry=is_regression or not self._has_standard_inputs)
 
     @property
     def _training(self) -> dict[str, Any]:

@@ -23,7 +23,7 @@ PROBES = 16
 STEPS_BETWEEN = 8
 SURPRISING_CLIPS = 1.0
 """The length that a surprising record's gradient is given."""
-SURPRISING_ERROR = 0.35
+SURPRISING_ERROR = 0.6
 """Of a regression, in spreads of its targets."""
 
 

@@ -21,8 +21,9 @@ FILLED, LIKELY = 1.5, 3.3
 """In deviations of the noise."""
 OUTLIER = 3.0
 """In spreads."""
-LONGEST_TAIL = 3.0
+LONGEST_TAIL = 2.0
 """A tail is taken to go on as far again as it is seen to go, but no more than this many times."""
+TAIL_CAUTION = 5.0
 TOLERATED_NOISE = 0.15
 """In a mean square. What the budget can do better than this, it partly spends on seeing longer tails."""
 _ONE = int(np.flatnonzero(BINS == 1)[0])
@@ -99,9 +100,10 @@ def measured(releases: Releases, inputs: int, targets: int, records: int) -> tup
     radii = usual * max(1, TOLERATED_NOISE * records / (deviation * usual[1])) ** 0.5
     (means, squares), noise = releases.moments(centres, spreads, radii)
     variances = squares - means**2
-    # The noise is added, so that a column that hardly varies is not magnified by chance.
-    cautious = np.maximum(variances, 0) + noise[1]
+    # The noise is added, so that a column that hardly varies is not magnified by chance. An input's outliers
+    # would magnify the noise in its weights, so a column with a tail gets more.
+    has_tail = np.array([each.has_tail for each in columns]) & (np.arange(len(columns)) < inputs)
+    cautious = np.maximum(variances, 0) + noise[1] * np.where(has_tail, TAIL_CAUTION, 1)
     if inputs:  # The rate is for inputs whose mean square is 1.
         cautious[:inputs] *= np.clip(np.mean(variances[:inputs] / cautious[:inputs]), 0.5, 1)
-    cautious = np.maximum(cautious, [each.has_tail for each in columns])  # Clipping hid their variance.
     return centres + spreads * means / (1 + 4 * noise[0] ** 2), spreads * np.sqrt(cautious)
