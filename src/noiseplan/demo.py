@@ -1,21 +1,22 @@
-"""The whole job on scikit-learn's digits: design with no data, then train with the plan and with Opacus."""
+"""One call of `fit` on scikit-learn's digits, against Opacus with a tuned rate and clip."""
 
 import warnings
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, product, repeat
 
 import numpy as np
 import torch
 from opacus import PrivacyEngine
 from sklearn.datasets import load_digits
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from noiseplan.allocate.response import Array
 from noiseplan.allocate.selection.intervals import Estimate, student
-from noiseplan.integrations.opacus import make_private
+from noiseplan.fitting import defaults
+from noiseplan.fitting.fit import fit
 from noiseplan.models.recipe import Recipe
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
@@ -24,16 +25,17 @@ from noiseplan.privacy.sampling import Poisson
 from noiseplan.progress import meter
 from noiseplan.threads import one_thread
 
-RECORDS = {"public": 0, "private": 1_200, "validation": 200, "test": 397}
-SAMPLING = Poisson(batch_size=200, records=RECORDS["private"])
-BUDGET = Budget(epsilon=2, delta=1e-5)
-STEPS, CLIP = 48, 1.0
-RATES = (1.5, 2.5, 4.0, 6.0, 10.0, 16.0)
-"""Each side tries them all, and keeps the one that is most accurate on the validation records."""
-TUNING_RUNS, TRAINING_RUNS = 3, 16
+FOLDS, TESTED = 4, 400
+RECORDS = {"public": 0, "private": (FOLDS - 1) * TESTED, "validation": 197, "test": FOLDS * TESTED}
+"""Each fold is tested in turn, on models that the other folds trained."""
+EPSILON, DELTA = 3, 1e-5
+SAMPLING, EPOCHS = Poisson(batch_size=150, records=RECORDS["private"]), defaults.MOST_EPOCHS
+"""Opacus's: the batch nearest to fit's that divides the records, as its loader needs."""
+STRIDES, CLIPS = (0.09, 0.13, 0.18, 0.26, 0.37), (1.0, 4.0)
+"""Opacus tries each clip with each rate, which is a stride over the clip."""
+TUNING_RUNS, TRAINING_RUNS = 2, 5
 
-Trainer = Callable[[float], nn.Module]
-"""From a learning rate to a model trained with fresh batches and noise."""
+Trainer = Callable[[TensorDataset], nn.Module]
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class DemoResult:
     uniform_plan: Plan
     accuracy: list[float]
     uniform_accuracy: list[float]
-    learning_rate: float
+    learning_rate: float | None
     uniform_learning_rate: float
     records: dict[str, int]
     gain: Estimate
@@ -53,70 +55,88 @@ class DemoResult:
 
 @one_thread()
 def run(progress: bool) -> DemoResult:
-    data = split_digits()
-    model, optimizer = classifier(RATES[len(RATES) // 2])
-    recipe = Recipe(model, nn.CrossEntropyLoss(), optimizer, steps=STEPS, clip=CLIP, sampling=SAMPLING)
-    plan, uniform = design(recipe, BUDGET), design(recipe, BUDGET, "uniform")
-    trainers = partial(with_plan, plan, data["private"]), partial(with_opacus, uniform, data["private"])
-    with meter(progress) as bar:
-        bar.stage("training", total=len(trainers) * (len(RATES) * TUNING_RUNS + TRAINING_RUNS))
+    folds, validation = split_digits()
+    plans = []
 
-        def marks(train: Trainer, rate: float, runs: int, part: str) -> Array:
+    def with_fit(private: TensorDataset) -> nn.Module:
+        model = classifier()
+        plans.append(fit(model, private, nn.CrossEntropyLoss(), epsilon=EPSILON, delta=DELTA, progress=False))
+        return model
+
+    uniform = design(stock_recipe(STRIDES[0], 1.0), Budget(epsilon=EPSILON, delta=DELTA), "uniform")
+    grid = [(stride / clip, clip) for stride, clip in product(STRIDES, CLIPS)]
+    with meter(progress) as bar:
+        bar.stage("training", total=len(grid) * TUNING_RUNS + 2 * len(folds) * TRAINING_RUNS)
+
+        def marks(train: Trainer, private: TensorDataset, scored: TensorDataset, runs: int) -> Array:
             """1 for each right answer, as (runs, records)."""
-            (pixels, labels), found = data[part].tensors, []
+            (pixels, labels), found = scored.tensors, []
             for _ in range(runs):
-                found.append((train(rate).eval()(pixels).argmax(1) == labels).numpy())
+                found.append((train(private).eval()(pixels).argmax(1) == labels).numpy())
                 bar.advance(1)
             return np.array(found, dtype=float)
 
-        def tuned(train: Trainer) -> tuple[float, Array]:
-            best = max(RATES, key=lambda rate: marks(train, rate, TUNING_RUNS, "validation").mean())
-            return best, marks(train, best, TRAINING_RUNS, "test")
+        def tried(settings: tuple[float, float]) -> float:
+            return marks(
+                partial(with_opacus, uniform, *settings), folds[0][0], validation, TUNING_RUNS
+            ).mean()
 
-        (rate, ours), (uniform_rate, theirs) = map(tuned, trainers)
-    accuracies = ours.mean(1).tolist(), theirs.mean(1).tolist()
-    return DemoResult(plan, uniform, *accuracies, rate, uniform_rate, dict(RECORDS), student(ours - theirs))
+        rate, clip = max(grid, key=tried)
+        ours, theirs = (
+            np.hstack([marks(train, *fold, TRAINING_RUNS) for fold in folds])
+            for train in (with_fit, partial(with_opacus, uniform, rate, clip))
+        )
+    accuracies, rates = (ours.mean(1).tolist(), theirs.mean(1).tolist()), (plans[0].learning_rate, rate)
+    both = plans[0], replace(uniform, clip=clip)
+    return DemoResult(*both, *accuracies, *rates, dict(RECORDS), student(ours - theirs))
 
 
-def split_digits() -> dict[str, TensorDataset]:
+def split_digits() -> tuple[list[tuple[TensorDataset, TensorDataset]], TensorDataset]:
+    """Each fold's private and test records, and the validation records."""
     pixels, labels = (torch.tensor(part) for part in load_digits(return_X_y=True))
     # Each image is centred on its own mean, since a mean over the records would cost privacy.
-    pixels = ((pixels - pixels.mean(1, keepdim=True)) / 16).float()
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0), device="cpu")
-    rows = zip(RECORDS, order.split(list(RECORDS.values())), strict=True)
-    return {name: TensorDataset(pixels[part], labels[part]) for name, part in rows}
+    pixels = ((pixels - pixels.mean(1, keepdim=True)) / 8).float().view(-1, 1, 8, 8)
+    *parts, left = torch.randperm(
+        len(labels), generator=torch.Generator().manual_seed(0), device="cpu"
+    ).split(TESTED)
+
+    def records(rows: torch.Tensor) -> TensorDataset:
+        return TensorDataset(pixels[rows], labels[rows])
+
+    folds = [(records(torch.cat(parts[:k] + parts[k + 1 :])), records(parts[k])) for k in range(FOLDS)]
+    return folds, records(left)
 
 
-def classifier(rate: float) -> tuple[nn.Module, Optimizer]:
-    model = nn.Linear(64, 10)
-    for parameter in model.parameters():
-        nn.init.zeros_(parameter)
-    return model, torch.optim.SGD(model.parameters(), lr=rate)
+def classifier() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1), nn.Tanh(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(256, 10)
+    )
 
 
-def with_plan(plan: Plan, private: TensorDataset, rate: float) -> nn.Module:
-    return _trained(*make_private(plan, *classifier(rate), private))
+def stock_recipe(rate: float, clip: float) -> Recipe:
+    """With fit's momentum and schedule."""
+    optimizer = torch.optim.SGD((model := classifier()).parameters(), rate)
+    return defaults.scheduled(
+        Recipe(model, nn.CrossEntropyLoss(), optimizer, epochs=EPOCHS, clip=clip, sampling=SAMPLING)
+    )
 
 
-def with_opacus(uniform: Plan, private: TensorDataset, rate: float) -> nn.Module:
+def with_opacus(uniform: Plan, rate: float, clip: float, private: TensorDataset) -> nn.Module:
     """Stock Opacus, at the multiplier that our accountant allows: its own would ask for more noise."""
-    model, optimizer = classifier(rate)
+    recipe = stock_recipe(rate, clip)
+    assert recipe.scheduler
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Secure RNG turned off|Full backward hook is firing")
         model, optimizer, loader = PrivacyEngine().make_private(
-            module=model,
-            optimizer=optimizer,
+            module=recipe.model,
+            optimizer=recipe.optimizer,
             data_loader=DataLoader(private, SAMPLING.batch_size),
             noise_multiplier=float(uniform.noise_multipliers[0]),
-            max_grad_norm=CLIP,
-            poisson_sampling=True,
+            max_grad_norm=clip,
         )
-        return _trained(model, optimizer, (batch for _ in range(STEPS // len(loader)) for batch in loader))
-
-
-def _trained(model: nn.Module, optimizer: Optimizer, batches: Iterable[tuple[Tensor, Tensor]]) -> nn.Module:
-    for inputs, targets in batches:
-        optimizer.zero_grad()
-        nn.functional.cross_entropy(model(inputs), targets).backward()
-        optimizer.step()
+        for inputs, targets in chain.from_iterable(repeat(loader, EPOCHS)):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(inputs), targets).backward()
+            optimizer.step()
+            recipe.scheduler.step()
     return model

@@ -231,10 +231,10 @@ def test_demo_prints_both_results(run, monkeypatch):
     )
     monkeypatch.setattr(demo, "run", lambda progress: result)
     out = run("demo")[1]
-    assert all(words in out for words in ("+12.5 points", "-1.0 to +26.0", "not charged on either side"))
+    assert all(words in out for words in ("+12.5 points", "-1.0 to +26.0", "not charged to its"))
     rows = [line.split() for line in out.splitlines()]
-    assert ["stock", "Opacus", "72.5%"] in [row[:3] for row in rows]
-    assert ["designed", "plan", "85.0%"] in [row[:3] for row in rows]
+    assert ["tuned", "Opacus", "72.5%"] in [row[:3] for row in rows]
+    assert ["one", "fit", "call", "85.0%"] in [row[:4] for row in rows]
     assert answer(run("demo", "--json"))["accuracy"] == [0.8, 0.9]
 
 

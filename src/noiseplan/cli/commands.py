@@ -63,7 +63,7 @@ Reports = Annotated[
 
 @app.command()
 def demo(as_json: Json = False) -> None:
-    """Design a plan with no data, and train on handwritten digits with it and with tuned Opacus."""
+    """Train on handwritten digits with one call of fit, and with tuned Opacus."""
     from noiseplan.demo import run
 
     with script.stdout_to_stderr():

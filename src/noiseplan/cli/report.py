@@ -88,19 +88,19 @@ def print_demo(result: Any) -> None:
         "Training", "Test accuracy", "Range", "Runs", "Learning rate", "Epsilon", box=None, pad_edge=False
     )
     for name, plan, accuracy, rate in (
-        ("stock Opacus", result.uniform_plan, result.uniform_accuracy, result.uniform_learning_rate),
-        ("designed plan", result.plan, result.accuracy, result.learning_rate),
+        ("tuned Opacus", result.uniform_plan, result.uniform_accuracy, result.uniform_learning_rate),
+        ("one fit call", result.plan, result.accuracy, result.learning_rate),
     ):
         spread = f"{min(accuracy):.1%} to {max(accuracy):.1%}"
         mean = f"{statistics.fmean(accuracy):.1%}"
         table.add_row(name, mean, spread, str(len(accuracy)), f"{rate:.3g}", round_up(plan.epsilon))
     gain, low, high = (f"{100 * value:+.1f}" for value in result.gain[:3])
     console().print(
-        f"\nLogistic regression on handwritten digits: {sizes} records. The design read none of them. Both "
-        "sides use Poisson sampling, and tried the same learning rates, judged on the validation records. "
-        "Epsilon is for one run: that tuning is not charged on either side.\n",
+        f"\nA small CNN on handwritten digits, tested by cross-validation: {sizes} records. fit got the "
+        "model, the records, the loss and the budget. Opacus also got a search for its rate and clip on the "
+        "validation records, which is not charged to its epsilon.\n",
         table,
-        f"\nThe plan's gain in accuracy: {gain} points. Its 95% interval, over runs and test records, is "
+        f"\nThe gain in accuracy: {gain} points. Its 95% interval, over runs and test records, is "
         f"{low} to {high}.",
         sep="\n",
     )
