@@ -23,12 +23,13 @@ LOOKS_LIKE_PYTHON = re.compile(
 LEARNED = "(model(features).argmax(1) == features[:, :3].argmax(1)).float().mean() > 0.7"
 # What a page's scripts must achieve, in the page's own names. A doctest shows its results itself.
 OUTCOMES = {
-    "README.md": LEARNED,
+    "README.md": "(model(features).argmax(1) == labels).float().mean() > 0.9",
+    "fit.md": "abs(model(torch.tensor([2005.0])) - 350_000) < 10_000",
     "frameworks.md": f"{LEARNED} and trainer.optimizers[0].steps_taken == plan.steps",
     "optax.md": "((inputs @ params).argmax(1) == targets).mean() > 0.7 and not [*batches]",
     "trainer.md": "trainer.state.global_step == plan.steps",
     "training.md": f"{LEARNED} and optimizer.steps_taken == plan.steps",
-    "tutorial.md": "plan.steps == 48 and accuracy > 0.7 and plan.certificate.attack_rate(0.01) < 0.1",
+    "tutorial.md": "auc > 0.75 and plan.steps == 48 and accuracy > 0.7 and plan.certificate.attack_rate(0.01) < 0.1",
     "units.md": "len(inputs) == 2000 and optimizer.steps_taken == plan.steps",
 }
 

@@ -36,8 +36,8 @@ def stock_recipe(
     return defaults.scheduled(npl.Recipe(model, loss, optimizer, epochs=epochs, clip=clip, sampling=sampling))
 
 
-def as_fit_samples(records: int) -> tuple[npl.Poisson, int]:
-    sampling = npl.Poisson(batch_size=defaults.batch_size_for(records), records=records)
+def stock_sampling(records: int) -> tuple[npl.Poisson, int]:
+    sampling = npl.Poisson(batch_size=round(4 * records**0.5), records=records)
     return sampling, defaults.epochs_for(records, is_tuned=False)
 
 
@@ -66,7 +66,7 @@ def stock(
         def scaled(values: Tensor) -> Tensor:
             return ((values - means) / spreads).nan_to_num(0, 0, 0)
 
-        recipe = stock_recipe(table.model(seed), table.loss, *as_fit_samples(len(inputs)), rate, clip)
+        recipe = stock_recipe(table.model(seed), table.loss, *stock_sampling(len(inputs)), rate, clip)
         recipe.optimizer.param_groups[0]["weight_decay"] = decays * DECAY / (rate * recipe.steps)
         private = TensorDataset(scaled(inputs), ((targets - centre) / size).to(targets))
         training.train_with_opacus(recipe, epsilon, private, seed)
@@ -123,7 +123,7 @@ def tables(listed: list[Table]) -> None:
 
 
 def cnn() -> None:
-    """Opacus gets the usual batches and fit's. Its rate is judged on records that neither side trains on."""
+    """Opacus gets two lengths of run. Its rate is judged on records that neither side trains on."""
     data = recipes.fashion(pooled=False)
     records = len(data["private"])
 
@@ -147,7 +147,7 @@ def cnn() -> None:
     tried = []
     for run, start in (
         ((npl.Poisson(batch_size=500, records=records), 6), 0.22),
-        (as_fit_samples(records), 0.3),
+        (stock_sampling(records), 0.3),
     ):
         rate = best_rate(lambda rate, run=run: theirs(*run, rate, TUNING_SEED)["public"], start)
         tried.append((max(theirs(*run, each, TUNING_SEED)["public"] for each in (start, rate)), run, rate))

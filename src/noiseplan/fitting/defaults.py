@@ -8,6 +8,8 @@ from torch import nn, optim
 from torch.optim.lr_scheduler import LambdaLR
 
 from noiseplan.allocate.response import Noise
+from noiseplan.gradients.geometry.blocks import blocks_of
+from noiseplan.gradients.validation import trained_by
 from noiseplan.models.problem import problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.privacy.plan import Plan
@@ -15,24 +17,30 @@ from noiseplan.privacy.plan import Plan
 # Chosen on the fitted tables of benchmarks/accuracy/table_tasks.py.
 BATCH_OF_ROOT = 4.0
 """A batch is this many times the square root of the count of records."""
+LARGE_BATCH = 512
+"""A larger one leaves too few steps in an epoch for correlated noise, unless the records are many."""
 RECORDS_READ, FEWEST_EPOCHS, MOST_EPOCHS = 400_000, 8, 16
 TUNED_EPOCHS = 3
 """For a model that gets no advice on its rate: it is usually large, and trials multiply its cost."""
 MOMENTUM, SWINGS, COOL_DOWN = 0.9, 10, 0.25
 FIRST_TRIED_RATE = 1e-3
-TABLE_HARM, USUAL_NOISE, NOISE_POWER = 0.12, 1e-3, 0.35
+CLASSIFIER_HARM, REGRESSION_HARM, USUAL_NOISE, NOISE_POWER = 0.15, 0.11, 1e-3, 0.35
 """A network on a table does best at this harm if its noise is the usual one, and at less if it is less."""
 LINEAR_HARM = 0.17
 MOST_STRIDE = 0.3
 """The rate times the clip. With little noise, more would only overshoot."""
 BIAS_PACE = 4.0
 """Times the others' rate. A rare class needs the last bias to go far from where it starts."""
+MUCH_NOISE, LEAST_ERROR = 0.007, 0.18
+WIDENING_POWER = 0.3
 FORGETTING = 1.2
-"""Over a classifier's run, weight decay shrinks the random start and the early noise by e to this power."""
+"""Over a run, weight decay shrinks the random start and the early noise by e to this power."""
 
 
 def batch_size_for(records: int) -> int:
-    return max(1, min(round(BATCH_OF_ROOT * math.sqrt(records)), records // 4))
+    return max(
+        1, min(round(BATCH_OF_ROOT * math.sqrt(records)), records // 4, max(LARGE_BATCH, records // 100))
+    )
 
 
 def epochs_for(records: int, *, is_tuned: bool) -> int:
@@ -63,28 +71,39 @@ def _rate_factor(steps: int, step: int) -> float:
     return min(1.0, (steps - step) / (COOL_DOWN * steps))
 
 
-def table_rate(recipe: Recipe, plan: Plan) -> float:
+def table_rate(recipe: Recipe, plan: Plan, *, is_classifier: bool) -> float:
     """For standardised inputs. Their weak directions hold the noise, and outliers magnify it."""
     problem, noise = problem_of(recipe), Noise(plan.noise_multipliers, plan.correlation)
     assert problem.drift
     motion = problem.drift.undecayed.motion(noise)
     is_linear = sum(isinstance(layer, nn.Linear) for layer in recipe.model.modules()) == 1
-    harm = TABLE_HARM * (motion.drift / motion.reach / USUAL_NOISE) ** NOISE_POWER
+    usual = CLASSIFIER_HARM if is_classifier else REGRESSION_HARM
+    harm = usual * (motion.drift / motion.reach / USUAL_NOISE) ** NOISE_POWER
     rate = problem.starting_rate * (LINEAR_HARM if is_linear else harm) / motion.harm
     return float(f"{min(rate, MOST_STRIDE / plan.clip):.3g}")
 
 
-def for_a_table(recipe: Recipe, rate: float, *, is_classifier: bool) -> Recipe:
+def for_a_table(recipe: Recipe, rate: float, noise: float, *, is_classifier: bool) -> Recipe:
+    """`noise` is that of `Columns`. A regression bears decay less well, since it shrinks the predictions."""
     groups = optimizer_for(recipe.model, is_tuned=False).param_groups
     for group in groups:
         group["lr"] = rate
-    if is_classifier:
-        groups[0]["weight_decay"] = weight_decay(rate, recipe.steps)
+    forgetting = FORGETTING * min(1, noise / MUCH_NOISE) ** (0.5 if is_classifier else 1)
+    groups[0]["weight_decay"] = (
+        forgetting * (1 - _momentum(recipe.steps)) / (rate * recipe.steps * (1 - COOL_DOWN / 2))
+    )
     if is_classifier and groups[1:]:
         groups.append({"params": [groups[1]["params"].pop()], "lr": BIAS_PACE * rate})
     optimizer = optim.SGD([group for group in groups if group["params"]])
     return scheduled(replace(recipe, optimizer=optimizer, scheduler=None))
 
 
-def weight_decay(rate: float, steps: int) -> float:
-    return FORGETTING * (1 - _momentum(steps)) / (rate * steps * (1 - COOL_DOWN / 2))
+def surprising_error(noise: float) -> float:
+    """Of a regression, in spreads of its targets. Clipping more adds bias, which only much noise repays."""
+    return min(1.0, LEAST_ERROR * max(1, MUCH_NOISE / noise) ** 0.5)
+
+
+def rate_for_layers(recipe: Recipe, advised: float) -> float:
+    """The advice goes by the first layer. A wider one after it, as in a CNN, bears less noise."""
+    widths = [block.width for block in blocks_of(recipe.model, trained_by(recipe.optimizer))]
+    return float(f"{advised * max(0.5, (widths[0] / max(widths)) ** WIDENING_POWER):.3g}")

@@ -39,7 +39,7 @@ from noiseplan.training.state.checkpoint import checksum
 from noiseplan.training.validation import dataset_length
 from noiseplan.tuning.folder import CHOSEN, DESIGN, TUNING, Folder
 from noiseplan.tuning.loop import Loop
-from noiseplan.tuning.losses import Loss
+from noiseplan.tuning.losses import Loss, is_regression
 from noiseplan.tuning.rehearsal import rehearse
 from noiseplan.tuning.task import task_of
 from noiseplan.tuning.tuner import tune
@@ -153,7 +153,7 @@ class Settings:
             self.columns.check_carried(self.plan)
             if self._has_table_rate and (rate := self.plan.learning_rate):
                 self.recipe = defaults.for_a_table(
-                    self.recipe, rate, is_classifier=not self.columns.ends.writer
+                    self.recipe, rate, self.columns.noise, is_classifier=not self._is_regression
                 )
 
     def loop(self) -> Loop:
@@ -166,8 +166,13 @@ class Settings:
 
     def surprise(self) -> Surprise | None:
         """Trials do without it, so a tuned run must too."""
-        if self._pair and self._has_standard_inputs and not (self._given.clip or self._is_tuned):
-            return Surprise(self.recipe, *self._pair)
+        if (
+            self.columns
+            and self._pair
+            and self._has_standard_inputs
+            and not (self._given.clip or self._is_tuned)
+        ):
+            return Surprise(self.recipe, *self._pair, defaults.surprising_error(self.columns.noise))
         return None
 
     def summary(self, plan: Plan) -> str:
@@ -185,12 +190,15 @@ class Settings:
     @property
     def _options(self) -> Options:
         """On a table, a geometry slows the learning of each class's rate, and gains a classifier nothing."""
-        is_regression = bool(self.columns and self.columns.ends.writer)
-        return self._given.options or Options(geometry=is_regression or not self._has_standard_inputs)
+        return self._given.options or Options(geometry=self._is_regression or not self._has_standard_inputs)
 
     @property
     def _training(self) -> dict[str, Any]:
         return {"max_physical_batch_size": self.rehearsal.fitting_rows} | self._given.training
+
+    @property
+    def _is_regression(self) -> bool:
+        return bool(self._pair and is_regression(self.recipe.loss, self._pair[1].shape))
 
     @property
     def _is_tuned(self) -> bool:
@@ -240,7 +248,11 @@ class Settings:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The recipe's learning rate")
             plan = self._tuned(budget) if self._is_tuned else design(recipe, budget, options=self._options)
-        rate = defaults.table_rate(recipe, plan) if self._has_table_rate else plan.learning_rate
+        rate = plan.learning_rate
+        if self._has_table_rate:
+            rate = defaults.table_rate(recipe, plan, is_classifier=not self._is_regression)
+        elif rate and not self._is_tuned:
+            rate = defaults.rate_for_layers(recipe, rate)
         plan = replace(plan, learning_rate=rate, count_is_public=given.sampling is None)
         plan = self.columns.carried(plan) if self.columns else plan
         return reworded(plan, self.summary(plan), rate_is_set=True)

@@ -21,16 +21,16 @@ from noiseplan.tuning.losses import forgiving, is_regression
 
 PROBES = 16
 STEPS_BETWEEN = 8
-SURPRISING_CLIPS = 1.0
-"""The length that a surprising record's gradient is given."""
-SURPRISING_ERROR = 0.6
-"""Of a regression, in spreads of its targets."""
+AMONG_SEVERAL = 1.5
+"""The clips that a surprise may take among several classes, where few records are as wrong as the worst."""
 
 
 class Surprise:
     """For a model that reads standardised columns. Only the shapes and types of a record are used."""
 
-    def __init__(self, recipe: Recipe, row: Tensor, target: Tensor) -> None:
+    def __init__(self, recipe: Recipe, row: Tensor, target: Tensor, error: float) -> None:
+        """`error` is what surprises a regression."""
+        self._error = error
         self._model, self._copy, self._loss = (
             recipe.model,
             copy_of(recipe.model).eval(),
@@ -43,6 +43,9 @@ class Surprise:
         self._inputs = inputs.to(self._trained[0])
         self._zero = torch.zeros(1, *target.shape, dtype=target.dtype, device=self._inputs.device)
         self._is_regression = is_regression(recipe.loss, target.shape)
+        with torch.no_grad():
+            classes = tree_leaves(self._copy(self._inputs[0]))[0].numel()
+        self._clips = AMONG_SEVERAL if classes > 2 and target.numel() == 1 else 1.0
         if not any(self._length(inputs) for inputs in self._inputs):
             raise NoiseplanError(
                 "The loss has no gradient, as after round or argmax, so nothing would be learned."
@@ -64,7 +67,7 @@ class Surprise:
             for own, trained in zip(self._copy.parameters(), self._model.parameters(), strict=True):
                 own.copy_(trained)
         length = float(torch.stack([self._length(inputs) for inputs in self._inputs]).mean())
-        return SURPRISING_CLIPS / length if 0 < length < torch.inf else 1.0
+        return self._clips / length if 0 < length < torch.inf else 1.0
 
     def _length(self, inputs: Tensor) -> Tensor:
         outputs = self._copy(inputs)
@@ -78,7 +81,7 @@ class Surprise:
         """Targets, of which the one with the largest loss is the surprise."""
         zero, least = self._zero, outputs.argmin()
         if self._is_regression:
-            return [(outputs + SURPRISING_ERROR).view(zero.shape)]
+            return [(outputs + self._error).view(zero.shape)]
         if outputs.numel() == 1:
             return [zero, zero + 1]
         if outputs.numel() == zero.numel():

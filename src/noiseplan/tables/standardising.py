@@ -188,6 +188,11 @@ class Columns:
             )
         return ends, None
 
+    @property
+    def noise(self) -> float:
+        """The norm of what the whole budget would leave in the columns' means. It is public."""
+        return self._noise * math.sqrt(sum(self.ends.widths))
+
     def check_whole(self) -> None:
         if self.obstacle or not any(self.table.widths):
             raise NoiseplanError(
@@ -213,7 +218,7 @@ class Columns:
 
     def _measure(self, request: dict[str, Any], randomness: Randomness) -> Measured:
         records, widths = self._everyone.records, self.table.widths
-        share = min(MOST_SHARE, max(LEAST_SHARE, SHARE_OF_NOISE * self._noise * math.sqrt(sum(widths))))
+        share = min(MOST_SHARE, max(LEAST_SHARE, SHARE_OF_NOISE * self.noise))
         multiplier = self._noise * records * math.sqrt((HISTOGRAMS + 2) / share)
         run = priced(multiplier, self._everyone, self._recipe.privacy_unit)
         means, spreads = measured(Releases(self.table.unit_rows, run, randomness), *widths, records)
