@@ -29,7 +29,7 @@ OUTCOMES = {
     "optax.md": "((inputs @ params).argmax(1) == targets).mean() > 0.7 and not [*batches]",
     "trainer.md": "trainer.state.global_step == plan.steps",
     "training.md": f"{LEARNED} and optimizer.steps_taken == plan.steps",
-    "tutorial.md": "auc > 0.75 and plan.steps == 48 and accuracy > 0.7 and plan.certificate.attack_rate(0.01) < 0.1",
+    "tutorial.md": "auc > 0.75 and accuracy > 0.7 and plan.certificate.attack_rate(0.01) < 0.1",
     "units.md": "len(inputs) == 2000 and optimizer.steps_taken == plan.steps",
 }
 

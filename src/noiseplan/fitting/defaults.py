@@ -22,7 +22,9 @@ LARGE_BATCH = 512
 RECORDS_READ, FEWEST_EPOCHS, MOST_EPOCHS = 400_000, 8, 16
 TUNED_EPOCHS = 3
 """For a model that gets no advice on its rate: it is usually large, and trials multiply its cost."""
-MOMENTUM, SWINGS, COOL_DOWN = 0.9, 10, 0.25
+MOMENTUM, SWINGS = 0.9, 10
+"""Momentum remembers no more than one part in SWINGS of the run."""
+COOL_DOWN = 0.25
 FIRST_TRIED_RATE = 1e-3
 CLASSIFIER_HARM, REGRESSION_HARM, USUAL_NOISE, NOISE_POWER = 0.15, 0.11, 1e-3, 0.35
 """A network on a table does best at this harm if its noise is the usual one, and at less if it is less."""
@@ -32,15 +34,15 @@ MOST_STRIDE = 0.3
 BIAS_PACE = 4.0
 """Times the others' rate. A rare class needs the last bias to go far from where it starts."""
 MUCH_NOISE, LEAST_ERROR = 0.007, 0.18
+"""The noise of `Columns` at which a table gets all the weight decay, and the least `surprising_error`."""
 WIDENING_POWER = 0.3
 FORGETTING = 1.2
 """Over a run, weight decay shrinks the random start and the early noise by e to this power."""
 
 
 def batch_size_for(records: int) -> int:
-    return max(
-        1, min(round(BATCH_OF_ROOT * math.sqrt(records)), records // 4, max(LARGE_BATCH, records // 100))
-    )
+    most = min(records // 4, max(LARGE_BATCH, records // 100))
+    return max(1, min(round(BATCH_OF_ROOT * math.sqrt(records)), most))
 
 
 def epochs_for(records: int, *, is_tuned: bool) -> int:
@@ -89,9 +91,8 @@ def for_a_table(recipe: Recipe, rate: float, noise: float, *, is_classifier: boo
     for group in groups:
         group["lr"] = rate
     forgetting = FORGETTING * min(1, noise / MUCH_NOISE) ** (0.5 if is_classifier else 1)
-    groups[0]["weight_decay"] = (
-        forgetting * (1 - _momentum(recipe.steps)) / (rate * recipe.steps * (1 - COOL_DOWN / 2))
-    )
+    travel = rate * recipe.steps * (1 - COOL_DOWN / 2) / (1 - _momentum(recipe.steps))
+    groups[0]["weight_decay"] = forgetting / travel
     if is_classifier and groups[1:]:
         groups.append({"params": [groups[1]["params"].pop()], "lr": BIAS_PACE * rate})
     optimizer = optim.SGD([group for group in groups if group["params"]])

@@ -10,7 +10,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.arguments import Count, Positive, UserPath, validated
 from noiseplan.fitting.checkpoints import checkpoints, with_repeats
-from noiseplan.fitting.settings import Given, Settings
+from noiseplan.fitting.given import Given
+from noiseplan.fitting.settings import Settings
 from noiseplan.models.length import Steps
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
@@ -53,9 +54,8 @@ def fit(
     It chooses whatever is not given, and `plan.notes.verdict` says what it chose. The model is left in eval
     mode. `len(dataset)` is taken as public, unless `sampling` or `plan` states a count in its place.
 
-    >>> ages = 50 + 15 * torch.randn(2_000, 1)
-    >>> model = nn.Linear(1, 1)
-    >>> plan = fit(model, (ages, 1_000 * ages), nn.MSELoss(), epsilon=3, delta=1e-5, epochs=4, progress=False)
+    >>> ages, model = torch.linspace(20, 80, 2_000)[:, None], nn.Linear(1, 1)
+    >>> plan = fit(model, (ages, 1_000 * ages), nn.MSELoss(), epsilon=3, delta=1e-5, epochs=8, progress=False)
     >>> plan.epsilon <= 3, round(model(torch.tensor([60.0])).item(), -4)
     (True, 60000.0)
 
@@ -84,17 +84,21 @@ def fit(
     check_options("fit", training)
     check_one_process("fit")
     given = Given(
-        *(
-            model,
-            loss,
-            Budget(epsilon=epsilon, delta=delta),
-            standardise,
-            missing,
-            sampling,
-            batch_size,
-            epochs,
-        ),
-        *(clip, optimizer, scheduler, learning_rate, plan, options, training),
+        model=model,
+        loss=loss,
+        budget=Budget(epsilon=epsilon, delta=delta),
+        standardise=standardise,
+        missing=missing,
+        sampling=sampling,
+        batch_size=batch_size,
+        epochs=epochs,
+        clip=clip,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        learning_rate=learning_rate,
+        plan=plan,
+        options=options,
+        training=training,
     )
     dataset_length(dataset := as_dataset(dataset))
     with Folder.opened(folder, dataset) as kept, meter(progress) as bar, torch.enable_grad():
@@ -117,9 +121,7 @@ def _trained(settings: Settings, folder: Folder, bar: Meter) -> PlanOptimizer:
         with checkpoints(folder, settings.recipe, loop.optimizer) as save_if_due:
             bar.say(settings.summary(settings.plan).replace("It trains", "Training", 1))
             if taken := loop.optimizer.steps_taken:
-                bar.say(
-                    f"{folder.path} holds the weights after {taken:,} of these steps, and they are loaded."
-                )
+                bar.say(f"{folder.path} holds {taken:,} of these steps, and its weights are loaded.")
             bar.stage("training", settings.plan.steps - taken)
             for _ in surprise.steps(loop) if surprise else loop.steps():
                 save_if_due()

@@ -2,19 +2,16 @@
 
 import secrets
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import TensorDataset
 
-from noiseplan.errors import NoiseplanError
 from noiseplan.fitting import defaults
+from noiseplan.fitting.given import Given
 from noiseplan.fitting.surprise import Surprise
 from noiseplan.gradients.input_scale import looks_trained
 from noiseplan.gradients.validation import trained_by
@@ -24,87 +21,18 @@ from noiseplan.models.problem import problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
 from noiseplan.planner import design
-from noiseplan.privacy.budget import Budget, budget_json
-from noiseplan.privacy.ledger import compose
+from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.notes import Record
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.sampling import Poisson
-from noiseplan.privacy.sampling.base import FromRecords
 from noiseplan.tables.checks import check_records
 from noiseplan.tables.records import first_pair, in_type_of
-from noiseplan.tables.standardising import Columns, Missing
-from noiseplan.training.batches.units import unit_of
+from noiseplan.tables.standardising import Columns
 from noiseplan.training.noise.randomness import Randomness
-from noiseplan.training.state.checkpoint import checksum
-from noiseplan.training.validation import dataset_length
 from noiseplan.tuning.folder import CHOSEN, DESIGN, TUNING, Folder
 from noiseplan.tuning.loop import Loop
-from noiseplan.tuning.losses import Loss, is_regression
+from noiseplan.tuning.losses import is_regression
 from noiseplan.tuning.rehearsal import rehearse
-from noiseplan.tuning.task import task_of
 from noiseplan.tuning.tuner import tune
-
-
-@dataclass(frozen=True)
-class Given:
-    """`fit`'s arguments."""
-
-    model: nn.Module
-    loss: Loss | None
-    budget: Budget
-    standardise: bool | None
-    missing: Missing
-    sampling: FromRecords | None
-    batch_size: int | None
-    epochs: int | None
-    clip: float | None
-    optimizer: Optimizer | None
-    scheduler: LRScheduler | None
-    learning_rate: float | Literal["advised"] | None
-    plan: Plan | None
-    options: Options | None
-    training: dict[str, Any]
-
-    def __post_init__(self) -> None:
-        if not any(parameter.requires_grad for parameter in self.model.parameters()):
-            raise NoiseplanError("The model has no trainable parameter. Unfreeze some.")
-        for one, others in (
-            ("plan", "sampling batch_size epochs clip standardise"),
-            ("sampling", "batch_size"),
-        ):
-            if getattr(self, one) and (both := [name for name in others.split() if getattr(self, name)]):
-                raise NoiseplanError(f"{one}= already decides {both[0]}=. Give one of the two.")
-        if self.optimizer is not None and isinstance(self.learning_rate, float):
-            raise NoiseplanError("optimizer= already has a learning rate. Leave learning_rate= out.")
-        if self.optimizer is None and (self.plan or self.scheduler):
-            raise NoiseplanError(f"A {'plan' if self.plan else 'scheduler'} needs its optimizer= too.")
-        if self.plan and (spent := compose([self.plan], self.budget.delta).epsilon or 0) > (
-            self.budget.epsilon or 0
-        ):
-            raise NoiseplanError(f"The plan spends epsilon {spent:.4g}, over the budget of {self.budget}.")
-
-    @property
-    def has_a_rate(self) -> bool:
-        return self.learning_rate != "advised" and (self.learning_rate or self.optimizer) is not None
-
-    def recipe(self, dataset: Any, *, is_tuned: bool) -> Recipe:
-        records = self.sampling.records if self.sampling else dataset_length(dataset)
-        batch_size, plan = self.batch_size or defaults.batch_size_for(records), self.plan
-        optimizer = self.optimizer or defaults.optimizer_for(self.model, is_tuned=is_tuned)
-        for group in optimizer.param_groups if isinstance(self.learning_rate, float) else ():
-            group["lr"] = self.learning_rate
-        recipe = Recipe(
-            *(self.model, self.loss, optimizer, self.scheduler),
-            steps=plan and plan.steps,  # type: ignore[arg-type]
-            epochs=None if plan else self.epochs or defaults.epochs_for(records, is_tuned=is_tuned),
-            clip=plan.clip if plan else self.clip or 1.0,
-            sampling=plan.sampling
-            if plan
-            else self.sampling or Poisson(batch_size=batch_size, records=records),
-            collate_fn=self.training.get("collate_fn"),
-            privacy_unit=unit_of(dataset)[0],  # type: ignore[arg-type]
-        )
-        return recipe if self.optimizer else defaults.scheduled(recipe)
 
 
 class Chosen(Record):
@@ -125,7 +53,7 @@ class Settings:
     def __init__(self, given: Given, dataset: Any, folder: Folder) -> None:
         self._given, self._folder = given, folder
         recipe = given.recipe(dataset, is_tuned=False)
-        request = _request(given, recipe) if folder.path else {}
+        request = given.request(recipe) if folder.path else {}
         self.chosen = folder.record(CHOSEN, Chosen, lambda: _chosen(recipe, request))
         folder.check_same(self.chosen.request, request)
         self.recipe = recipe if self.chosen.is_shallow else given.recipe(dataset, is_tuned=True)
@@ -167,13 +95,12 @@ class Settings:
     def surprise(self) -> Surprise | None:
         """Trials do without it, so a tuned run must too."""
         if (
-            self.columns
-            and self._pair
-            and self._has_standard_inputs
-            and not (self._given.clip or self._is_tuned)
+            self._given.clip
+            or self._is_tuned
+            or not (self.columns and self._pair and self.columns.ends.readers)
         ):
-            return Surprise(self.recipe, *self._pair, defaults.surprising_error(self.columns.noise))
-        return None
+            return None
+        return Surprise(self.recipe, *self._pair, defaults.surprising_error(self.columns.noise))
 
     def summary(self, plan: Plan) -> str:
         kind, rate = type(self.recipe.optimizer).__name__, plan.learning_rate
@@ -231,14 +158,10 @@ class Settings:
         """Records of the types that training will get. A pair is all zeros, which any loss takes."""
         if not self._pair:
             return in_type_of(self._given.model, dataset)
-        dtype, widths = (
-            trained_by(self.recipe.optimizer)[0].dtype,
-            self.columns.table.widths if self.columns else (0, 0),
-        )
-        parts = [
-            torch.zeros_like(part[None], dtype=dtype if width else None)
-            for part, width in zip(self._pair, widths, strict=True)
-        ]
+        dtype = trained_by(self.recipe.optimizer)[0].dtype
+        parts = [torch.zeros_like(part[None]) for part in self._pair]
+        for side, width in enumerate(self.columns.table.widths if self.columns else ()):
+            parts[side] = parts[side].to(dtype) if width else parts[side]
         examples = TensorDataset(*parts)
         return in_type_of(self._given.model, examples) if type(dataset) is TensorDataset else examples
 
@@ -260,14 +183,8 @@ class Settings:
     def _tuned(self, budget: Budget) -> Plan:
         with TemporaryDirectory() as scratch:
             folder = Path(self._folder.path or scratch, TUNING)
-            return tune(
-                self.recipe,
-                budget,
-                self.dataset,
-                folder=folder,
-                options=self._options,
-                **self._training,
-            ).plan
+            options: dict[str, Any] = {"folder": folder, "options": self._options} | self._training
+            return tune(self.recipe, budget, self.dataset, **options).plan
 
 
 def _chosen(recipe: Recipe, request: dict[str, Any]) -> Chosen:
@@ -278,22 +195,3 @@ def _chosen(recipe: Recipe, request: dict[str, Any]) -> Chosen:
         is_shallow=not (why_unadvisable(recipe) or problem_of(recipe).why_unmodelled),
         looks_trained=first is not None and looks_trained(first),
     )
-
-
-def _request(given: Given, recipe: Recipe) -> dict[str, Any]:
-    """What a run that resumes must agree on, by the name that an error gives it."""
-    plain = ("standardise", "missing", "epochs", "clip", "learning_rate")
-    task = task_of(recipe, None)
-    return {name: getattr(given, name) for name in plain} | {
-        "budget": budget_json(given.budget),
-        "sampling or number of records": [recipe.sampling.as_json(), given.sampling is None],
-        "plan": given.plan and [given.plan.fingerprint, len(given.plan.earlier)],
-        "model": [
-            [type(layer).__name__ for layer in given.model.modules()],
-            [list(each.shape) for each in trained_by(recipe.optimizer)],
-        ],
-        "set of frozen weights": checksum({"": [p for p in given.model.parameters() if not p.requires_grad]}),
-        "loss": task["loss"],
-        "optimizer": given.optimizer
-        and [type(given.optimizer).__name__, task["optimizer"], task["scheduler"]],
-    }

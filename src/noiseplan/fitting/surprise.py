@@ -30,26 +30,18 @@ class Surprise:
 
     def __init__(self, recipe: Recipe, row: Tensor, target: Tensor, error: float) -> None:
         """`error` is what surprises a regression."""
-        self._error = error
-        self._model, self._copy, self._loss = (
-            recipe.model,
-            copy_of(recipe.model).eval(),
-            forgiving(recipe.loss),
-        )
+        self._model, self._copy = recipe.model, copy_of(recipe.model).eval()
+        self._loss, self._error = forgiving(recipe.loss), error
         self._trained = [parameter for parameter in self._copy.parameters() if parameter.requires_grad]
-        inputs = torch.randn(
-            PROBES, 1, len(row), generator=torch.Generator("cpu").manual_seed(0), device="cpu"
-        )
-        self._inputs = inputs.to(self._trained[0])
+        random = torch.Generator("cpu").manual_seed(0)
+        self._inputs = torch.randn(PROBES, 1, len(row), generator=random, device="cpu").to(self._trained[0])
         self._zero = torch.zeros(1, *target.shape, dtype=target.dtype, device=self._inputs.device)
         self._is_regression = is_regression(recipe.loss, target.shape)
         with torch.no_grad():
             classes = tree_leaves(self._copy(self._inputs[0]))[0].numel()
         self._clips = AMONG_SEVERAL if classes > 2 and target.numel() == 1 else 1.0
         if not any(self._length(inputs) for inputs in self._inputs):
-            raise NoiseplanError(
-                "The loss has no gradient, as after round or argmax, so nothing would be learned."
-            )
+            raise NoiseplanError("The loss has no gradient, as after round, so nothing would be learned.")
 
     def steps(self, loop: Loop) -> Iterator[int]:
         """The loop's, with its loss divided as the weights call for."""
@@ -71,9 +63,8 @@ class Surprise:
 
     def _length(self, inputs: Tensor) -> Tensor:
         outputs = self._copy(inputs)
-        loss = torch.stack(
-            [self._loss(outputs, each).sum() for each in self._unlikely(tree_leaves(outputs)[0].detach())]
-        ).max()
+        unlikely = self._unlikely(tree_leaves(outputs)[0].detach())
+        loss = torch.stack([self._loss(outputs, each).sum() for each in unlikely]).max()
         gradients = torch.autograd.grad(loss, self._trained, materialize_grads=True)
         return nn.utils.get_total_norm(gradients)
 

@@ -37,14 +37,14 @@ class Loop:
         self.model, self.optimizer, self.loader = make_private(
             plan, recipe.model, recipe.optimizer, dataset, **training
         )
-        self.loss_factor = 1.0
-        """It may depend on public facts and on the released weights, and on nothing else."""
+        self._steps, self.loss_factor = plan.steps, 1.0
+        """The factor may depend on public facts and on the released weights, and on nothing else."""
 
     def steps(self) -> Iterator[int]:
         """Takes the steps that remain, and yields the count after each."""
         recipe, optimizer = self._recipe, self.optimizer
         period = scheduler_period(recipe.scheduler_interval, recipe.sampling)
-        while optimizer.steps_taken < recipe.steps:
+        while optimizer.steps_taken < self._steps:
             taken = optimizer.steps_taken
             try:
                 for batch in self.loader:
@@ -52,7 +52,7 @@ class Loop:
                     if not optimizer.updated:
                         continue
                     taken = optimizer.steps_taken
-                    if recipe.scheduler and taken % period == 0 and taken < recipe.steps:
+                    if recipe.scheduler and taken % period == 0 and taken < self._steps:
                         with warnings.catch_warnings(action="ignore"):  # torch cannot see the optimizer step.
                             recipe.scheduler.step()
                     yield taken
