@@ -36,6 +36,7 @@ BIAS_PACE = 4.0
 MUCH_NOISE, LEAST_ERROR = 0.007, 0.18
 """The noise of `Columns` at which a table gets all the weight decay, and the least `surprising_error`."""
 WIDENING_POWER = 0.3
+"""Chosen on the validation records of three CNNs."""
 FORGETTING = 1.2
 """Over a run, weight decay shrinks the random start and the early noise by e to this power."""
 

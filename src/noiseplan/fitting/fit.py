@@ -18,8 +18,9 @@ from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.progress import Meter, meter
+from noiseplan.tables.columns import Missing
 from noiseplan.tables.records import as_dataset
-from noiseplan.tables.standardising import Missing, check_one_process
+from noiseplan.tables.standardising import check_one_process
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.validation import dataset_length
 from noiseplan.tuning.folder import PLAN, Folder

@@ -18,7 +18,7 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.progress import amount
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.privacy.sampling.base import FromRecords
-from noiseplan.tables.standardising import Missing
+from noiseplan.tables.columns import Missing
 from noiseplan.training.batches.units import unit_of
 from noiseplan.training.state.checkpoint import checksum
 from noiseplan.training.validation import dataset_length

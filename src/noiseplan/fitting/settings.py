@@ -25,8 +25,8 @@ from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.notes import Record
 from noiseplan.privacy.plan import Plan
 from noiseplan.tables.checks import check_records
+from noiseplan.tables.columns import Columns
 from noiseplan.tables.records import first_pair, in_type_of
-from noiseplan.tables.standardising import Columns
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.tuning.folder import CHOSEN, DESIGN, TUNING, Folder
 from noiseplan.tuning.loop import Loop

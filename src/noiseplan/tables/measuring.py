@@ -14,7 +14,7 @@ from scipy import ndimage, stats
 from noiseplan.tables.releases import BINS, HISTOGRAMS, Releases
 
 FALSE_ALARM = 1e-3
-"""The chance that noise passes for a value, anywhere in one release."""
+"""About the chance that noise passes for a value, anywhere in one release."""
 ALIKE = 0.75
 """If three bins hold this much of a histogram, the distances may all be the same."""
 FILLED, LIKELY = 1.5, 3.3
@@ -24,6 +24,7 @@ OUTLIER = 3.0
 LONGEST_TAIL = 2.0
 """A tail is taken to go on as far again as it is seen to go, but no more than this many times."""
 TAIL_CAUTION = 5.0
+"""The deviations of the noise that are added to the variance of an input with a tail."""
 TOLERATED_NOISE = 0.15
 """In a mean square. What the budget can do better than this, it partly spends on seeing longer tails."""
 _ONE = int(np.flatnonzero(BINS == 1)[0])

@@ -1,65 +1,22 @@
 """`standardise`: a plan and a table whose columns all have a size of 1, under one certificate."""
 
-import math
-import secrets
-import warnings
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from noiseplan.arguments import UserPath, validated
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.validation import trained_by
-from noiseplan.models.learning_rate import UNIT_TARGETS, reworded
 from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
 from noiseplan.planner import design
-from noiseplan.privacy.budget import Budget, budget_json, check_budget
-from noiseplan.privacy.calibration import calibrate
-from noiseplan.privacy.certificate import certify_runs
-from noiseplan.privacy.ledger import all_runs
-from noiseplan.privacy.notes import Record
+from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.runs import Run
-from noiseplan.privacy.sampling.base import FromRecords
 from noiseplan.tables.checks import check_records
-from noiseplan.tables.folding import Ends, Scales
-from noiseplan.tables.measuring import measured
-from noiseplan.tables.probing import ends_of
-from noiseplan.tables.records import Table, as_dataset, first_pair
-from noiseplan.tables.releases import HISTOGRAMS, Releases, priced
-from noiseplan.training.arguments import check_unit
-from noiseplan.training.batches.sampler import check_length
-from noiseplan.training.batches.units import unit_of
-from noiseplan.training.noise.draws import drawing_from
+from noiseplan.tables.columns import Columns, Missing
+from noiseplan.tables.records import as_dataset
 from noiseplan.training.noise.randomness import Randomness
-from noiseplan.training.validation import dataset_length
-from noiseplan.tuning.folder import COLUMNS, Folder
-from noiseplan.tuning.losses import is_regression
-
-Missing = Literal["refuse", "mean"]
-
-LEAST_SHARE, MOST_SHARE = 0.01, 0.2
-"""Of the budget, in units of rho."""
-SHARE_OF_NOISE = 28.0
-"""The share is this many times the noise that the whole budget would leave in each column's mean."""
-MOST_NOISE = 0.025
-"""With more of that noise, the histograms would show too few columns."""
-UNTRAINED_GAIN = 4.0
-"""No usual initialiser gives a layer more."""
-
-
-class Measured(Record):
-    """What was released, and its price."""
-
-    format: Literal["noiseplan columns"] = "noiseplan columns"
-    version: Literal[1] = 1
-    request: dict[str, Any]
-    label: str
-    multiplier: float
-    means: list[float]
-    spreads: list[float]
+from noiseplan.tuning.folder import Folder
 
 
 @dataclass
@@ -73,7 +30,7 @@ class Standardised:
     means: list[float]
     spreads: list[float]
     """Of the input columns, and then of a regression's targets. The certificate covers them."""
-    _columns: "Columns" = field(repr=False)
+    _columns: Columns = field(repr=False)
 
     def fold(self) -> None:
         """After training, makes the recipe's model take raw inputs, and predict in the targets' own units.
@@ -141,153 +98,3 @@ def check_one_process(caller: str) -> None:
             f"{caller} runs in one process, since each of several would spend the whole budget. For several "
             "devices, use design and make_private."
         )
-
-
-class Columns:
-    """Those of a recipe's records that can be standardised. Nothing is spent until `standardised`."""
-
-    measured: Measured
-
-    def __init__(self, recipe: Recipe, budget: Budget, dataset: Any, missing: Missing) -> None:
-        if not isinstance(recipe.sampling, FromRecords):
-            raise NoiseplanError("Standardising needs a count of the records. Use Poisson or FixedOrder.")
-        check_budget(budget, recipe.sampling)
-        check_unit(recipe.privacy_unit, unit_of(dataset)[0])
-        check_length(recipe.sampling, dataset_length(dataset), unit_of(dataset)[0])
-        self._recipe, self._budget, self._is_folded = recipe, budget, False
-        self._everyone = replace(recipe.sampling, batch_size=recipe.sampling.records)
-        self._weight = trained_by(recipe.optimizer)[0]
-        self._noise = _whole_multiplier(self._everyone, budget) / self._everyone.records
-        self.ends, self.obstacle = self._ends(None if recipe.collate_fn else first_pair(dataset))
-        self.fills_missing = missing == "mean" and bool(self.ends.readers)
-        self.table = Table(dataset, self.ends.widths)
-
-    def _ends(self, pair: tuple[torch.Tensor, torch.Tensor] | None) -> tuple[Ends, str | None]:
-        """What can be standardised, and why the rest of a table cannot."""
-        if pair is None:
-            return Ends(), None
-        inputs, target = pair
-        is_row, targets = inputs.ndim == 1, target.numel() * is_regression(self._recipe.loss, target.shape)
-        if self._weight.itemsize < 4 and (targets or (is_row and inputs.is_floating_point())):
-            return Ends(), f"Weights in {self._weight.dtype} have too few digits to take up a standardising."
-        ends, like = Ends(), inputs.to(self._weight.device)
-        if is_row:  # Whole numbers may be counts or tokens, and only the model can tell.
-            ends = ends_of(self._recipe.model, like.to(self._weight), inputs=True, targets=targets)
-        if targets and not any(ends.widths):
-            like = like.to(self._weight) if like.is_floating_point() else like
-            ends = ends_of(self._recipe.model, like, inputs=False, targets=targets)
-        if self._noise * math.sqrt(sum(ends.widths)) > MOST_NOISE:
-            ends = Ends((), ends.writer if self._noise * math.sqrt(targets) <= MOST_NOISE else None)
-            return ends, "The records are too few to standardise so many columns at this budget."
-        if is_row and inputs.is_floating_point() and not ends.readers:
-            return ends, "The inputs cannot be standardised, since more than trained Linear layers read them."
-        if targets and not ends.writer:
-            return (
-                ends,
-                "The targets cannot be standardised, since no trained Linear layer gives the outputs.",
-            )
-        return ends, None
-
-    @property
-    def noise(self) -> float:
-        """The norm of what the whole budget would leave in the columns' means. It is public."""
-        return self._noise * math.sqrt(sum(self.ends.widths))
-
-    def check_whole(self) -> None:
-        if self.obstacle or not any(self.table.widths):
-            raise NoiseplanError(
-                self.obstacle
-                or "There is nothing to standardise. It takes pairs of a row of numbers and a "
-                "target, with no collate_fn."
-            )
-
-    def standardised(self, folder: Folder, randomness: Randomness) -> Any:
-        """The dataset, by the folder's measurements or else by new ones."""
-        request = {
-            "budget": budget_json(self._budget),
-            "list of earlier runs": sorted(run.identity for run in all_runs(self._budget.spent)),
-            "sampling": self._everyone.as_json(),
-            "unit of privacy": self._recipe.privacy_unit,
-            "number of columns": list(self.table.widths),
-            "insecure_seed": randomness.is_seeded,
-        }
-        with drawing_from(randomness.seed("reading columns")):  # A dataset may draw at random.
-            self.measured = folder.record(COLUMNS, Measured, lambda: self._measure(request, randomness))
-        folder.check_same(self.measured.request, request)
-        return self.table.standardised(self._scales, self._weight.dtype)
-
-    def _measure(self, request: dict[str, Any], randomness: Randomness) -> Measured:
-        records, widths = self._everyone.records, self.table.widths
-        share = min(MOST_SHARE, max(LEAST_SHARE, SHARE_OF_NOISE * self.noise))
-        multiplier = self._noise * records * math.sqrt((HISTOGRAMS + 2) / share)
-        run = priced(multiplier, self._everyone, self._recipe.privacy_unit)
-        means, spreads = measured(Releases(self.table.unit_rows, run, randomness), *widths, records)
-        label = f"standardising {secrets.token_hex(8)}"
-        return Measured(
-            request=request,
-            label=label,
-            multiplier=multiplier,
-            means=means.tolist(),
-            spreads=spreads.tolist(),
-        )
-
-    @property
-    def _run(self) -> Run:
-        run = priced(self.measured.multiplier, self._everyone, self._recipe.privacy_unit)
-        return replace(run, label=self.measured.label)
-
-    @property
-    def _scales(self) -> tuple[Scales, Scales]:
-        both = torch.tensor([self.measured.means, self.measured.spreads], dtype=torch.float64, device="cpu")
-        return self.ends.scales(*both)
-
-    @property
-    def rest(self) -> Budget:
-        """What the measuring leaves."""
-        return replace(
-            self._budget, spent=[*self._budget.spent, certify_runs([self._run], self._budget.delta)]
-        )
-
-    def carried(self, plan: Plan) -> Plan:
-        """A plan that was designed for the `rest`, with the measuring in its certificate."""
-        inputs, targets = self.table.widths
-        parts = [f"{inputs:,} input column{'s' * (inputs > 1)}"] * (inputs > 0) + ["the targets"] * (
-            targets > 0
-        )
-        said = f"The certificate includes the standardising of {' and of '.join(parts)}."
-        plan = replace(plan, earlier=(self._run, *plan.earlier), budget=self._budget)
-        return reworded(plan, said, UNIT_TARGETS)
-
-    def check_carried(self, plan: Plan) -> None:
-        if (self._run.label, self._run.identity) not in {(run.label, run.identity) for run in plan.earlier}:
-            raise NoiseplanError(
-                f"The folder's plan does not cover its {COLUMNS}. Restore what was written there."
-            )
-
-    def adopt_start(self, *, looks_trained: bool) -> None:
-        """A model that knows raw values, as after an earlier fit, must go on giving what it gave."""
-        before, restore = self.ends.largest_gain(), self.ends.snapshot()
-        self.ends.unfold(*self._scales)
-        after = self.ends.largest_gain()
-        is_raw = before > max(UNTRAINED_GAIN, 2 * after)
-        if is_raw or (looks_trained and after <= UNTRAINED_GAIN):
-            warnings.warn(
-                "The model looks trained on raw values, and goes on from there. If these records trained it, "
-                "add up the two plans with noiseplan.compose.",
-                stacklevel=4,
-            )
-        else:
-            restore()
-
-    def fold(self) -> None:
-        if self._is_folded:
-            raise NoiseplanError("The model takes raw values already. Call fold once, after training.")
-        self._is_folded, (inputs, targets) = True, self._scales
-        self.ends.fold(inputs, targets)
-        if self.fills_missing:
-            self.ends.fill_missing(inputs.means)
-
-
-def _whole_multiplier(everyone: FromRecords, budget: Budget) -> float:
-    """Of one release that would spend all that is left."""
-    return float(calibrate([1.0], everyone, budget)[0])
