@@ -31,8 +31,9 @@ def test_rows_against_the_closed_form_of_uniform_noise():
     assert found.recommended.epochs == min(row.epochs for row in near)
 
 
-def test_the_estimates_are_near_the_real_design_s():
-    described = recipe(npl.Poisson(batch_size=8, records=2_100), momentum=0.9)
+@pytest.mark.parametrize("loss", [None, nn.MSELoss()])
+def test_the_estimates_are_near_the_real_design_s(loss):
+    described = recipe(npl.Poisson(batch_size=8, records=2_100), loss=loss, momentum=0.9)
     budget = npl.Budget(epsilon=4, delta=1e-5)
     row = npl.survey(described, budget, max_epochs=1).recommended
     sampling = replace(described.sampling, batch_size=row.batch_size)

@@ -11,7 +11,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import check_covered, check_layers, trained_by
 from noiseplan.models.feeding import batches_of
 from noiseplan.privacy.budget import Budget
-from noiseplan.privacy.notes import DesignNotes
+from noiseplan.privacy.notes import undesigned
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches
 from noiseplan.simulate.network.copying import copy_of, start_training
@@ -51,15 +51,7 @@ def _take_one_step(recipe: "Recipe", read: Callable[[list[int]], Any], loss: Cal
     from noiseplan.training.make_private import make_private  # Opacus is slow to import.
     from noiseplan.training.ranks import Rehearsed
 
-    notes = DesignNotes(
-        method="uniform",
-        requested="uniform",
-        objective="loss",
-        floor=0.0,
-        seed=0,
-        evidence="none",
-        verdict="",
-    )
+    notes = undesigned("")
     plan = Plan(
         [2.0], sampling=AnyBatches(batch_size=TRIAL_RECORDS), budget=Budget(rho=1), clip=1.0, notes=notes
     )

@@ -31,3 +31,16 @@ class DesignNotes(Record):
     evidence: Literal["exact", "public-data", "optimizer-only", "none"]
     verdict: str
     gain: Gain | None = None
+
+
+def undesigned(verdict: str) -> DesignNotes:
+    """For uniform noise that no design chose."""
+    return DesignNotes(
+        method="uniform",
+        requested="uniform",
+        objective="loss",
+        floor=0.0,
+        seed=0,
+        evidence="none",
+        verdict=verdict,
+    )

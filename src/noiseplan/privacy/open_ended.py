@@ -8,7 +8,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import runs_of
-from noiseplan.privacy.notes import DesignNotes
+from noiseplan.privacy.notes import undesigned
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.progress import Progress
 from noiseplan.privacy.sampling import FixedOrder, Poisson
@@ -18,15 +18,7 @@ MOST_STEPS = 1_000_000
 _NO_LIMIT = 1e300
 _MARGIN = 1e-6
 """Lets a plan file load where the accountant rounds differently."""
-_NOTES = DesignNotes(
-    method="uniform",
-    requested="uniform",
-    objective="loss",
-    floor=0.0,
-    seed=0,
-    evidence="none",
-    verdict="The noise multiplier was given, and nothing was designed. These are the steps that were taken.",
-)
+_NOTES = undesigned("The noise multiplier was given, and nothing was designed. These are the steps taken.")
 
 
 def longest_plan(
