@@ -10,7 +10,7 @@ from dp_accounting.pld import PLDAccountant
 
 import noiseplan as npl
 from noiseplan.privacy.certificate import certify_runs
-from noiseplan.tables.measuring import measured
+from noiseplan.tables.measuring import _Column, measured
 from noiseplan.tables.releases import BINS, HISTOGRAMS, Releases, priced
 from noiseplan.training.noise.randomness import Randomness
 
@@ -106,3 +106,13 @@ def test_columns_of_every_kind_come_out_near_mean_0_and_spread_1(seed):
     found = dict(zip(KINDS, np.nanstd(scaled, 0), strict=False))
     assert {name: spread for name, spread in found.items() if not 0.5 < spread < 2} == {}
     assert abs(np.nanmean(scaled, 0)).max() < 0.6
+
+
+@pytest.mark.parametrize("is_settled", [False, True])
+def test_a_fluke_far_out_does_not_resize_a_column_and_a_real_cluster_does(is_settled):
+    """A target that is taken for a million times its size gives wild predictions."""
+    for evidence, is_resized in ((6.5, False), (12, True)):
+        column = _Column(spread=1.0, is_settled=is_settled)
+        histogram = 20.0 * np.isin(abs(BINS), [0.5, 1]) * (not is_settled) + evidence * (BINS == 2**24)
+        column.learn(histogram, 5.0)
+        assert (column.spread > 2) == is_resized

@@ -17,8 +17,10 @@ FALSE_ALARM = 1e-3
 """About the chance that noise passes for a value, anywhere in one release."""
 ALIKE = 0.75
 """If three bins hold this much of a histogram, the distances may all be the same."""
-FILLED, LIKELY = 1.5, 3.3
+FILLED, LIKELY, CERTAIN = 1.5, 3.3, 7.5
 """In deviations of the noise."""
+FAR = 8.0
+"""Times the size that is known."""
 OUTLIER = 3.0
 """In spreads."""
 LONGEST_TAIL = 2.0
@@ -47,11 +49,10 @@ class _Column:
     def learn(self, histogram: np.ndarray, threshold: float) -> None:
         self.looks.append(histogram)
         evidence = np.sum(self.looks, 0) / math.sqrt(len(self.looks))
-        # Less convinces where values are likely: at 1 in a one-hot column, and at the start of a tail.
-        is_near = (abs(BINS) > self.beyond / 2) & (abs(BINS) < 2 * self.beyond)
-        votes = np.where(_convincing(evidence, np.where(is_near, LIKELY, threshold)), evidence, 0)
+        votes = np.where(_convincing(evidence, self._thresholds(evidence, threshold)), evidence, 0)
         filled = np.flatnonzero(votes)
-        if self.spread is None and evidence[_ONE] > LIKELY and abs(filled - _ONE).max(initial=0) <= 1:
+        is_one_hot = evidence[_ONE] > LIKELY and abs(filled - _ONE).max(initial=0) <= 1
+        if self.spread is None and is_one_hot:
             self.centre, self.spread, self.is_settled = 0.5, 0.5, True
         elif not len(filled):
             return
@@ -63,6 +64,13 @@ class _Column:
         else:
             self._locate(votes, is_one_run=bool(np.ptp(filled) < len(filled)))
         self.looks = []
+
+    def _thresholds(self, evidence: np.ndarray, usual: float) -> np.ndarray:
+        """Less convinces at the start of a tail. Far out, noise taken for a value would ruin the column."""
+        sizes = abs(BINS)
+        known = self.beyond or min(sizes[evidence.argmax()], FAR * (self.spread or math.inf))
+        is_near = (sizes > self.beyond / 2) & (sizes < 2 * self.beyond)
+        return np.select([is_near, sizes > FAR * known], [LIKELY, CERTAIN], usual)
 
     def _locate(self, votes: np.ndarray, *, is_one_run: bool) -> None:
         fullest = np.convolve(votes, np.ones(3), "same").argmax()
