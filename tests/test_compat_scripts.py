@@ -158,7 +158,7 @@ def train_gan(fixed_fakes=None, state=None, **options):
 
 
 def test_a_generator_with_a_fake_for_each_record_loses_the_credit_for_secret_batches(tmp_path):
-    with pytest.warns(UserWarning, match="give the generator's step a fixed number"):
+    with pytest.warns(UserWarning, match="Give the generator's step a fixed number"):
         engine, optimizer, epsilons = train_gan()
     assert epsilons == [0, *(seen_batches_epsilon(0.6, 1 / 3, steps, 1e-5) for steps in (1, 2, 3))]
     optimizer.save_statement(tmp_path)

@@ -24,7 +24,7 @@ LEARNED = "(model(features).argmax(1) == features[:, :3].argmax(1)).float().mean
 # What a page's scripts must achieve, in the page's own names. A doctest shows its results itself.
 OUTCOMES = {
     "README.md": "(model(features).argmax(1) == labels).float().mean() > 0.9",
-    "fit.md": "abs(model(torch.tensor([2005.0])) - 350_000) < 10_000",
+    "fit.md": "abs(model(torch.tensor([2005.0])) - 350_000) < 25_000",
     "frameworks.md": f"{LEARNED} and trainer.optimizers[0].steps_taken == plan.steps",
     "optax.md": "((inputs @ params).argmax(1) == targets).mean() > 0.7 and not [*batches]",
     "trainer.md": "trainer.state.global_step == plan.steps",

@@ -25,7 +25,6 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.training.batches.loader import Absent, PlanLoader
 from noiseplan.training.lightning.feeding import feed_fit
-from noiseplan.training.loop.sizes import SizeWatch
 from noiseplan.training.make_private import make_private
 from noiseplan.training.module import PlanModule
 from noiseplan.training.optimizer import PlanOptimizer
@@ -123,8 +122,6 @@ class PrivacyEngine:
             plan, module, optimizer, data_loader, clipping=clipping.replace("_", "-")
         )
         private.progress.is_open_ended = True
-        if plan.sampling.size_is_secret:
-            model.recorder.size_watch = SizeWatch(private.progress, model.recorder.model)
         if earlier:
             _take_over(earlier, private, model)
         else:

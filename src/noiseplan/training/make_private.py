@@ -23,6 +23,7 @@ from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.batches.units import Units, unit_of, units_within
 from noiseplan.training.clipping import Clipper, Clipping
 from noiseplan.training.lightning.joining import Joiner
+from noiseplan.training.loop.sizes import SizeWatch
 from noiseplan.training.masks import Masks
 from noiseplan.training.module import PlanModule
 from noiseplan.training.noise.randomness import Randomness
@@ -144,6 +145,8 @@ def make_private(
     usual_records = min(-(-plan.sampling.batch_size // ranks.count), part_units or sys.maxsize)
     recorder = Recorder(model, clipper, plan, randomness, ranks.rank, int(usual_records))
     recorder.progress = progress = Progress(plan, randomness.attempt, is_seeded=randomness.is_seeded)
+    if plan.sampling.size_is_secret:
+        recorder.size_watch = SizeWatch(progress, model)
     applied = RateFactor(None if scale_lr == "advised" else factor)
     run = RunState(progress, cursor, clipper, noise, applied, signature, input_scale)
     check_starting_weights(model, parameters)

@@ -202,10 +202,11 @@ class Recorder:
 
     def call(self, entry: _Entry, args: Any, kwargs: Any) -> Any:
         module = entry.module
-        is_outermost = module is self.model and not self._is_inside
-        if self.size_watch and is_outermost and not torch.compiler.is_dynamo_compiling():
+        # Asked first, since the compiler must not be shown the model here.
+        watcher = None if torch.compiler.is_dynamo_compiling() else self.size_watch
+        if watcher and module is self.model and not self._is_inside:
             with watch.lifted():
-                self.size_watch.see(tensors_in((args, kwargs)), self._numbers.rows)
+                watcher.see(tensors_in((args, kwargs)), self._numbers.rows)
         if self._is_recording:
             return self.apart(entry, args, kwargs, id(module), module is not self.model)
         if torch.compiler.is_dynamo_compiling():
