@@ -28,12 +28,12 @@ from noiseplan.threads import one_thread
 FOLDS, TESTED = 4, 400
 RECORDS = {"public": 0, "private": (FOLDS - 1) * TESTED, "validation": 197, "test": FOLDS * TESTED}
 """Each fold is tested in turn, on models that the other folds trained."""
-EPSILON, DELTA = 2, 1e-5
+EPSILON, DELTA = 4, 1e-5
 SAMPLING, EPOCHS = Poisson(batch_size=150, records=RECORDS["private"]), defaults.MOST_EPOCHS
 """Opacus's: the batch nearest to fit's that divides the records, as its loader needs."""
-STRIDES, CLIPS = (0.06, 0.09, 0.13, 0.19, 0.28), (1.0, 4.0)
+STRIDES, CLIPS = (0.13, 0.19, 0.28, 0.4, 0.6), (1.0, 4.0)
 """Opacus tries each clip with each rate, which is a stride over the clip."""
-TUNING_RUNS, TRAINING_RUNS = 2, 5
+TUNING_RUNS, TRAINING_RUNS = 4, 8
 
 Trainer = Callable[[TensorDataset], nn.Module]
 
