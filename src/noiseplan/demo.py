@@ -31,9 +31,9 @@ RECORDS = {"public": 0, "private": (FOLDS - 1) * TESTED, "validation": 197, "tes
 EPSILON, DELTA = 4, 1e-5
 SAMPLING, EPOCHS = Poisson(batch_size=150, records=RECORDS["private"]), defaults.MOST_EPOCHS
 """Opacus's: the batch nearest to fit's that divides the records, as its loader needs."""
-STRIDES, CLIPS = (0.13, 0.19, 0.28, 0.4, 0.6), (1.0, 4.0)
+STRIDES, CLIPS = (0.08, 0.12, 0.17, 0.25, 0.36), (1.0, 4.0)
 """Opacus tries each clip with each rate, which is a stride over the clip."""
-TUNING_RUNS, TRAINING_RUNS = 4, 8
+TUNING_RUNS, TRAINING_RUNS = 4, 12
 
 Trainer = Callable[[TensorDataset], nn.Module]
 
@@ -108,9 +108,7 @@ def split_digits() -> tuple[list[tuple[TensorDataset, TensorDataset]], TensorDat
 
 
 def classifier() -> nn.Module:
-    return nn.Sequential(
-        nn.Conv2d(1, 16, 3, padding=1), nn.Tanh(), nn.AvgPool2d(2), nn.Flatten(), nn.Linear(256, 10)
-    )
+    return nn.Sequential(nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
 def stock_recipe(rate: float, clip: float) -> Recipe:

@@ -96,7 +96,7 @@ def print_demo(result: Any) -> None:
         table.add_row(name, mean, spread, str(len(accuracy)), f"{rate:.3g}", round_up(plan.epsilon))
     gain, low, high = (f"{100 * value:+.1f}" for value in result.gain[:3])
     console().print(
-        f"\nA small CNN on handwritten digits, tested by cross-validation: {sizes} records. fit got the "
+        f"\nA small MLP on handwritten digits, tested by cross-validation: {sizes} records. fit got the "
         "model, the records, the loss and the budget. Opacus also got a search for its rate and clip on the "
         "validation records, which is not charged to its epsilon.\n",
         table,
