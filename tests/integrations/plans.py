@@ -6,19 +6,11 @@ import numpy as np
 
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.geometry import Geometry, ShapedLayer
-from noiseplan.privacy.notes import DesignNotes
+from noiseplan.privacy.notes import undesigned
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.strategy import Strategy
 
-NOTES = DesignNotes(
-    method="uniform",
-    requested="uniform",
-    objective="loss",
-    floor=0.0,
-    seed=0,
-    evidence="none",
-    verdict="Test.",
-)
+NOTES = undesigned("Test.")
 GEOMETRY = Geometry(
     layers=[ShapedLayer(place=0, name="layer", width=2, probes=2)],
     shares=[0.5],

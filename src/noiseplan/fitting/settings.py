@@ -3,6 +3,7 @@
 import secrets
 import warnings
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -123,7 +124,7 @@ class Settings:
     def _training(self) -> dict[str, Any]:
         return {"max_physical_batch_size": self.rehearsal.fitting_rows} | self._given.training
 
-    @property
+    @cached_property
     def _is_regression(self) -> bool:
         return bool(self._pair and is_regression(self.recipe.loss, self._pair[1].shape))
 

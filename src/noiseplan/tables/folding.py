@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -45,9 +46,8 @@ class Ends:
     @property
     def widths(self) -> tuple[int, int]:
         """The input columns and the target columns that they can take up."""
-        return self.readers[
-            0
-        ].in_features if self.readers else 0, self.writer.out_features if self.writer else 0
+        inputs = self.readers[0].in_features if self.readers else 0
+        return inputs, self.writer.out_features if self.writer else 0
 
     @property
     def layers(self) -> list[nn.Linear]:
@@ -65,13 +65,13 @@ class Ends:
     @torch.no_grad()
     def fold(self, inputs: Scales, targets: Scales) -> None:
         for layer in self.readers:
-            layer.weight.copy_(_exact(layer.weight) / inputs.divisor)
+            layer.weight.copy_(exact(layer.weight) / inputs.divisor)
             if inputs.is_centred:  # From the rounded weight, or a large offset would magnify its rounding.
-                layer.bias.copy_(_exact(layer.bias) - _exact(layer.weight) @ inputs.shift)
+                layer.bias.copy_(exact(layer.bias) - exact(layer.weight) @ inputs.shift)
         if last := self.writer:
-            last.weight.copy_(_exact(last.weight) * targets.divisor[:, None])
+            last.weight.copy_(exact(last.weight) * targets.divisor[:, None])
             if last.bias is not None:
-                last.bias.copy_(_exact(last.bias) * targets.divisor + targets.shift)
+                last.bias.copy_(exact(last.bias) * targets.divisor + targets.shift)
 
     def unfold(self, inputs: Scales, targets: Scales) -> None:
         """The inverse of `fold`: a model of raw values becomes the same model of standardised ones."""
@@ -79,9 +79,7 @@ class Ends:
 
     def largest_gain(self) -> float:
         """About the size of what one of these layers gives, if what it reads has a size of 1."""
-        squares = (
-            sum(_exact(p).square().sum() for p in x.parameters()) / x.out_features for x in self.layers
-        )
+        squares = (sum(exact(p).square().sum() for p in x.parameters()) / x.out_features for x in self.layers)
         return float(max(squares)) ** 0.5
 
     def snapshot(self) -> Callable[[], None]:
@@ -100,5 +98,5 @@ def filled(means: Tensor, layer: nn.Module, arguments: tuple[Tensor]) -> Tensor:
     return torch.where(values.isfinite(), values, means.to(values))
 
 
-def _exact(parameter: Tensor) -> Tensor:
-    return parameter.detach().cpu().double()
+def exact(values: Any) -> Tensor:
+    return torch.as_tensor(values, dtype=torch.float64, device="cpu").detach()

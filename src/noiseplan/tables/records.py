@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 from noiseplan.arguments import is_a_list
 from noiseplan.errors import NoiseplanError
-from noiseplan.tables.folding import Scales
+from noiseplan.tables.folding import Scales, exact
 from noiseplan.training.batches.units import Units, records_in
 
 BLOCK_ENTRIES = 2**20
@@ -66,11 +66,6 @@ def first_pair(dataset: Any) -> tuple[Tensor, Tensor] | None:
     return inputs, target
 
 
-def _exact(values: Any) -> Tensor:
-    """Before records are joined: one record's type must not decide how the others are rounded."""
-    return torch.as_tensor(values, dtype=torch.float64, device="cpu").detach()
-
-
 @dataclass(frozen=True)
 class Table:
     """The columns of the inputs, and then those of the target. A part of width 0 is left out."""
@@ -88,10 +83,11 @@ class Table:
         for block in torch.from_numpy(rows).split(max(1, BLOCK_ENTRIES // sum(self.widths))):
             try:
                 if type(records) is TensorDataset:
-                    parts = [[_exact(records.tensors[side][block])] for side in self._sides]
+                    parts = [[exact(records.tensors[side][block])] for side in self._sides]
                 else:
                     pairs = [records[row] for row in block.tolist()]
-                    parts = [[_exact(pair[side])[None] for pair in pairs] for side in self._sides]
+                    # Before they are joined: one record's type must not decide how the others are rounded.
+                    parts = [[exact(pair[side])[None] for pair in pairs] for side in self._sides]
                 columns = [
                     torch.cat(part).reshape(len(block), self.widths[side])
                     for side, part in zip(self._sides, parts, strict=True)
@@ -142,6 +138,6 @@ class _Standardised(Dataset[Any]):
         )
 
     def _part(self, values: Any, scales: Scales) -> Tensor:
-        values, width = values if isinstance(values, Tensor) else _exact(values), len(scales.means)
+        values, width = values if isinstance(values, Tensor) else exact(values), len(scales.means)
         blocks = values.detach().reshape(-1, width).split(max(1, BLOCK_ENTRIES // width))
         return torch.cat([scales.standardised(each).to(self.dtype) for each in blocks]).view(values.shape)

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from noiseplan.arguments import UserPath, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.models.recipe import Recipe
@@ -16,6 +14,7 @@ from noiseplan.tables.checks import check_records
 from noiseplan.tables.columns import Columns, Missing
 from noiseplan.tables.records import as_dataset
 from noiseplan.training.noise.randomness import Randomness
+from noiseplan.training.ranks import is_one_of_several
 from noiseplan.tuning.folder import Folder
 
 
@@ -89,11 +88,7 @@ def _extent(run: Plan | Recipe) -> dict[str, Any]:
 
 
 def check_one_process(caller: str) -> None:
-    if (
-        torch.distributed.is_available()
-        and torch.distributed.is_initialized()
-        and torch.distributed.get_world_size() > 1
-    ):
+    if is_one_of_several():
         raise NoiseplanError(
             f"{caller} runs in one process, since each of several would spend the whole budget. For several "
             "devices, use design and make_private."

@@ -117,9 +117,14 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
 
 
 def _check_alone() -> None:
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+    if is_one_of_several():
         raise NoiseplanError(
             "Each process would spend the whole budget on a run of its own. Wrap the model in "
             "DistributedDataParallel before make_private. Under Lightning, train with fit, and call "
             "make_private before the Trainer first runs, or in setup()."
         )
+
+
+def is_one_of_several() -> bool:
+    """Whether this process shares a process group with others."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1

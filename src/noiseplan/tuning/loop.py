@@ -37,8 +37,9 @@ class Loop:
         self.model, self.optimizer, self.loader = make_private(
             plan, recipe.model, recipe.optimizer, dataset, **training
         )
-        self._steps, self.loss_factor = plan.steps, 1.0
-        """The factor may depend on public facts and on the released weights, and on nothing else."""
+        self._steps = plan.steps
+        self.loss_factor = 1.0
+        """It may depend on public facts and on the released weights, and on nothing else."""
 
     def steps(self) -> Iterator[int]:
         """Takes the steps that remain, and yields the count after each."""
