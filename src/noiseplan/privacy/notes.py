@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 
 class Record(BaseModel):
@@ -18,6 +18,15 @@ class Gain(Record):
     estimate: float
     low: float
     high: float
+
+
+class LayerRate(Record):
+    """One trained parameter's advised rate, as a `factor` on the plan's `learning_rate`."""
+
+    name: str
+    """For people. Training goes by the model's order, so that wrapping a model changes nothing."""
+    size: int = Field(ge=0)
+    factor: float = Field(gt=0)
 
 
 class DesignNotes(Record):

@@ -34,7 +34,7 @@ from noiseplan.privacy.certificate import Certificate, attach_runs, certify_runs
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.ledger import all_runs
-from noiseplan.privacy.notes import DesignNotes
+from noiseplan.privacy.notes import DesignNotes, LayerRate
 from noiseplan.privacy.runs import Run, checked_run
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.privacy.strategy import Strategy
@@ -52,6 +52,7 @@ class Plan:
 
     A plan certifies itself when it is made or loaded, and cannot exist over its budget.
     `learning_rate` is the advised rate of the first parameter group, or None if the verdict says why not.
+    For a pretrained model it is the body's, and `layer_rates` has each trained parameter's factor on it.
     `lr_scale` is for those who have a rate that suits uniform noise: the factor to put on it.
 
     >>> import noiseplan as npl
@@ -76,8 +77,9 @@ class Plan:
     earlier: tuple[Run, ...] = ()
     """The runs that read private data to choose its settings. Its budget and certificate include them."""
     count_is_public: bool = False
+    layer_rates: tuple[LayerRate, ...] = ()
 
-    @validated("noise_multipliers", "sampling", "budget", "privacy_unit", "earlier")
+    @validated("noise_multipliers", "sampling", "budget", "privacy_unit", "earlier", "layer_rates")
     def __init__(
         self,
         noise_multipliers: ArrayLike,
@@ -95,6 +97,7 @@ class Plan:
         learning_rate: Positive | None = None,
         earlier: tuple[Run, ...] = (),
         count_is_public: bool = False,
+        layer_rates: tuple[LayerRate, ...] = (),
     ) -> None:
         sigmas = checks.multipliers(noise_multipliers)
         check_budget(budget, sampling)
@@ -106,7 +109,10 @@ class Plan:
             )
         for run in checked("earlier", earlier, tuple):
             checked("Each of earlier", run, Run)
+        for rate in checked("layer_rates", layer_rates, tuple):
+            checked("Each of layer_rates", rate, LayerRate)
         vars(self).update(
+            layer_rates=layer_rates,
             geometry=geometry,
             learning_rate=learning_rate,
             earlier=earlier,
@@ -250,7 +256,7 @@ class Plan:
             "gain": None,
         }
         notes = self.notes.model_copy(update=findings)
-        unadvised: dict[str, Any] = {"notes": notes, "lr_scale": 1.0, "learning_rate": None}
+        unadvised: dict[str, Any] = {"notes": notes, "lr_scale": 1.0, "learning_rate": None, "layer_rates": ()}
         return replace(self, noise_multipliers=sigmas, sampling=sampling, budget=budget, **unadvised)
 
     @validated()
@@ -289,7 +295,7 @@ class Plan:
 
     def _content(self) -> tuple[object, ...]:
         earlier = tuple((run.label, run.identity) for run in self.earlier)
-        advice = self.notes, self.lr_scale, self.learning_rate
+        advice = self.notes, self.lr_scale, self.learning_rate, self.layer_rates
         return self.fingerprint, self.budget, earlier, self.count_is_public, *advice
 
     def __eq__(self, other: object) -> bool:

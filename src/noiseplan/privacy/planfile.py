@@ -14,14 +14,14 @@ from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.budget import Budget, budget_json
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.geometry import Geometry
-from noiseplan.privacy.notes import DesignNotes, Record
+from noiseplan.privacy.notes import DesignNotes, LayerRate, Record
 from noiseplan.privacy.runs import Run, checked_run
 from noiseplan.privacy.sampling import SAMPLINGS, Sampling
 from noiseplan.privacy.sealed import checksum, whole_numbers
 from noiseplan.privacy.strategy import Strategy
 
 FORMAT, VERSION = "noiseplan", 3
-ADDED_IN = {"geometry": 2, "learning_rate": 2, "earlier": 3, "count_is_public": 3}
+ADDED_IN = {"geometry": 2, "learning_rate": 2, "earlier": 3, "count_is_public": 3, "layer_rates": 3}
 """Each is written only if the plan has it. With none, the file is of format 1, which any release opens."""
 _RESTORE = "Restore the original file, or design the plan again."
 
@@ -92,6 +92,7 @@ class Document(Record):
     learning_rate: float | None = None
     earlier: list[_EarlierRun] = []  # noqa: RUF012
     count_is_public: bool = False
+    layer_rates: list[LayerRate] = []  # noqa: RUF012
 
     def arguments(self) -> dict[str, Any]:
         """What Plan() takes."""
@@ -111,6 +112,7 @@ class Document(Record):
         return {name: getattr(self, name) for name in (*plain, *ADDED_IN)} | {
             "sampling": self.sampling.built(),
             "earlier": tuple(run.built(self.privacy_unit) for run in self.earlier),
+            "layer_rates": tuple(self.layer_rates),
             "budget": Budget(**self.budget.model_dump()),
             "correlation": correlation,
             "privacy_unit": self.privacy_unit,

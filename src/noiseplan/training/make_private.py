@@ -30,7 +30,7 @@ from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.ranks import Ranks, unwrap
-from noiseplan.training.rates import RateFactor, ScaleLr, is_advised, rate_factor
+from noiseplan.training.rates import RateFactor, ScaleLr, is_advised, layer_factors, rate_factor
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.several import Optimizers
 from noiseplan.training.shaping import input_scale_for, shaper_for
@@ -79,7 +79,7 @@ def make_private(
         dataset: The private records, with a length and indices, or `Units` of them. Every process passes all.
         scale_lr: Multiplies the learning rate by `plan.lr_scale` inside each update, whatever scheduler sets
             it. Give the optimizer the rate that suits uniform noise. With "advised", the run is at
-            `plan.learning_rate`, whatever rate the optimizer has.
+            `plan.learning_rate` and any `plan.layer_rates`, whatever rate the optimizer has.
         clipping: "flat" and "ghost" are the same, and bound each record's whole gradient. "per-layer" gives
             each of K parameter tensors the bound clip / sqrt(K).
         max_physical_batch_size: Splits each batch into a number of parts that the plan alone decides. The
@@ -139,7 +139,10 @@ def make_private(
     clipper = Clipper(plan, clipping, parameters, Masks(model), shaper_for(plan, model, parameters), shards)
     factor = rate_factor(plan, optimizer, scale_lr)
     input_scale = partial(input_scale_for, plan, model, parameters)
-    if is_advised(plan, optimizer, factor):
+    applied = RateFactor(None if scale_lr == "advised" else factor)
+    if plan.layer_rates and (scale_lr == "advised" or is_advised(plan, optimizer, factor)):
+        applied.planned = layer_factors(plan, model, optimizer)
+    elif is_advised(plan, optimizer, factor):
         clipper.input_scale = input_scale()
     noise = NoiseStream(plan, parameters, randomness, noise_memory, shards.spans if shards else None)
     usual_records = min(-(-plan.sampling.batch_size // ranks.count), part_units or sys.maxsize)
@@ -147,7 +150,6 @@ def make_private(
     recorder.progress = progress = Progress(plan, randomness.attempt, is_seeded=randomness.is_seeded)
     if plan.sampling.size_is_secret:
         recorder.size_watch = SizeWatch(progress, model)
-    applied = RateFactor(None if scale_lr == "advised" else factor)
     run = RunState(progress, cursor, clipper, noise, applied, signature, input_scale)
     check_starting_weights(model, parameters)
     # Only now, when nothing is left to refuse, is the user's model changed.

@@ -4,7 +4,6 @@ import math
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn
 
@@ -27,7 +26,7 @@ from noiseplan.training.lightning import checkpoints as lightning
 from noiseplan.training.loop.watch import lifted
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.ranks import Ranks
-from noiseplan.training.rates import divided_rate, scaled_rates
+from noiseplan.training.rates import own_rates, scaled_rates
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.sharding.shards import local
 from noiseplan.training.signal import SignalWatch
@@ -231,10 +230,8 @@ class PlanOptimizer(DPOptimizer):
         for hook in list(self._optimizer_step_pre_hooks.values()):
             hook(self, (self,), {})
         own, scale = self.original_optimizer, self._clipper.input_scale
-        with ExitStack() as stack:
-            stack.enter_context(scaled_rates(own, self._run.factor.value(self._plan, own)))
-            if scale and scale.size:
-                stack.enter_context(divided_rate(own, scale.weight, scale.size))
+        factors = {scale.weight: 1 / scale.size} if scale and scale.size else self._run.factor.of_layers(own)
+        with scaled_rates(own, self._run.factor.value(self._plan, own)), own_rates(own, factors):
             own.step()
         for hook in list(self._optimizer_step_post_hooks.values()):
             hook(self, (self,), {})

@@ -2,16 +2,17 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.validation import starting_rate
+from noiseplan.gradients.validation import starting_rate, trained_by
 from noiseplan.privacy.plan import Plan
 
 ScaleLr = bool | Literal["advised"]
@@ -39,10 +40,14 @@ def rate_factor(plan: Plan, optimizer: Optimizer, scale_lr: ScaleLr) -> float:
 
 @dataclass
 class RateFactor:
-    """A run's `rate_factor`. The advised one is fixed at the first step, once any scheduler is built."""
+    """A run's `rate_factor`. What is advised is fixed at the first step, once any scheduler is built."""
 
     fixed: float | None
     advised: float | None = None
+    planned: list[float] = field(default_factory=list)
+    """For a run at a plan's `layer_rates`: their factors, in the optimizer's order."""
+    by_layer: list[float] | None = None
+    """The same, on the groups' own rates."""
 
     def value(self, plan: Plan, optimizer: Optimizer) -> float:
         if self.fixed is not None:
@@ -50,14 +55,46 @@ class RateFactor:
         self.advised = self.advised or rate_factor(plan, optimizer, "advised")
         return self.advised
 
+    def of_layers(self, optimizer: Optimizer) -> dict[Tensor, float]:
+        """They undo any ratios between the user's groups, but a group that has no rate stays still."""
+        if self.by_layer is None and self.planned:
+            groups = optimizer.param_groups
+            ratios = {p: starting_rate(g) / starting_rate(groups[0]) for g in groups for p in g["params"]}
+            pairs = zip(trained_by(optimizer), self.planned, strict=True)
+            self.by_layer = [factor / (ratios[parameter] or 1) for parameter, factor in pairs]
+        return dict(zip(trained_by(optimizer), self.by_layer, strict=True)) if self.by_layer else {}
+
+
+def layer_factors(plan: Plan, model: nn.Module, optimizer: Optimizer) -> list[float]:
+    """The plan's, in the optimizer's order."""
+    if not _is_modelled(optimizer):
+        raise NoiseplanError(
+            "The plan's rates by layer are for one SGD, Adam, AdamW or RMSprop of torch's. Train with the "
+            "kind of optimizer that it was designed for, or choose the rates yourself."
+        )
+    trained = trained_by(optimizer)
+    own = set(trained)
+    ordered = [parameter for parameter in model.parameters() if parameter in own]
+    if [parameter.numel() for parameter in ordered] != [rate.size for rate in plan.layer_rates]:
+        raise NoiseplanError(
+            "The plan's rates by layer are for other parameters than this model trains. Design a plan for "
+            "this model, or choose the rates yourself."
+        )
+    factors = {parameter: rate.factor for parameter, rate in zip(ordered, plan.layer_rates, strict=True)}
+    return [factors[parameter] for parameter in trained]
+
+
+def _is_modelled(optimizer: Optimizer) -> bool:
+    inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper hides its kind.
+    return isinstance(inner, SGD | Adam | AdamW | RMSprop)
+
 
 def is_advised(plan: Plan, optimizer: Optimizer, factor: float) -> bool:
     """Whether the run is at `plan.learning_rate`, allowing for a copy in single precision.
 
-    Other optimizers get no advice, and `divided_rate` may not suit them.
+    Other optimizers get no advice, and `own_rates` may not suit them.
     """
-    inner = getattr(optimizer, "optimizer", optimizer)  # Accelerate's wrapper hides its kind.
-    if not isinstance(inner, SGD | Adam | AdamW | RMSprop):
+    if not _is_modelled(optimizer):
         return False
     rate = factor * starting_rate(optimizer.param_groups[0])
     return plan.learning_rate is not None and math.isclose(rate, plan.learning_rate, rel_tol=1e-6)
@@ -77,17 +114,22 @@ def scaled_rates(optimizer: Optimizer, factor: float) -> Iterator[None]:
 
 
 @contextmanager
-def divided_rate(optimizer: Optimizer, weight: Tensor, size: float) -> Iterator[None]:
-    """For one update, `weight` moves as `weight * size` would under its group's settings, over `size`."""
-    group = next(group for group in optimizer.param_groups if any(p is weight for p in group["params"]))
-    members, settings = (
-        group["params"],
-        {"lr": group["lr"] / size, "weight_decay": group["weight_decay"] * size},
-    )
-    group["params"] = [parameter for parameter in members if parameter is not weight]
-    optimizer.param_groups.append(group | settings | {"params": [weight]})
+def own_rates(optimizer: Optimizer, factors: Mapping[Tensor, float]) -> Iterator[None]:
+    """For one update, each of these parameters has a factor on its group's rate, and decays as before."""
+    if not factors:
+        yield
+        return
+    groups, kept, split = optimizer.param_groups, list(optimizer.param_groups), []
+    for group in kept:
+        members = defaultdict(list)
+        for parameter in group["params"]:
+            members[factors.get(parameter, 1.0)].append(parameter)
+        split += [
+            group | {"params": alike, "lr": group["lr"] * factor, "weight_decay": group["weight_decay"] / factor}
+            for factor, alike in members.items()
+        ]
+    groups[:] = split
     try:
         yield
     finally:
-        optimizer.param_groups.pop()
-        group["params"] = members
+        groups[:] = kept

@@ -5,7 +5,7 @@ import json
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import torch
 from pydantic import Field, NonNegativeInt
@@ -36,6 +36,8 @@ class Checkpoint(SavedRun):
     """What each update multiplies the saved rates by, or None at the advised rate."""
     advised_factor: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """What `scale_lr="advised"` multiplies them by."""
+    layer_factors: list[Annotated[float, Field(gt=0, allow_inf_nan=False)]] = Field(default_factory=list)
+    """A further factor for each trained parameter, in a run at a plan's rates by layer."""
     is_seeded: bool = False
     earlier_runs: NonNegativeInt = 0
     """That chose the plan's settings. The fingerprint does not cover them."""

@@ -73,6 +73,7 @@ class RunState:
             input_size=scale.size if scale else None,
             lr_scale=self.factor.fixed,
             advised_factor=self.factor.advised,
+            layer_factors=self.factor.by_layer or [],
             is_seeded=progress.is_seeded,
             earlier_runs=_earlier_runs(progress.plan),
             **rest,
@@ -121,6 +122,8 @@ class RunState:
             self.clipper.shaper.whiteners = whiteners
         if saved.version > 2 or saved.advised_factor:  # The factor belongs with the saved rates.
             self.factor.fixed, self.factor.advised = saved.lr_scale, saved.advised_factor
+        if saved.steps_taken:
+            self.factor.by_layer = saved.layer_factors
         if saved.input_size and not self.clipper.input_scale:
             self.clipper.input_scale = self.input_scale()
         if self.clipper.input_scale:

@@ -1,0 +1,1 @@
+"""Fine-tuning pretrained models: one untuned run, against Opacus at its best."""

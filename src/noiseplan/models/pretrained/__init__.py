@@ -1,0 +1,1 @@
+"""What a design can learn of a pretrained model from its weights alone."""
