@@ -16,6 +16,7 @@ MODULES = [
     ".integrations.opacus",
     ".integrations.optax",
     ".integrations.transformers",
+    ".integrations.trl",
 ]
 
 

@@ -17,7 +17,7 @@ def breaks(released, current):
             yield f"{name} is gone"
             continue
         new_place, new_kind, new_default = now.pop(name)
-        if kind != "KEYWORD_ONLY" and (place, kind) != (new_place, new_kind):
+        if kind not in ("KEYWORD_ONLY", "VAR_KEYWORD") and (place, kind) != (new_place, new_kind):
             yield f"{name} moved"
         if default not in (None, new_default):
             yield f"{name} has another default"

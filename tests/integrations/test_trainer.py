@@ -26,6 +26,7 @@ from .plans import plan_of
 from .support import Composed, flat, named_plan
 from .trainers import (
     WORDS,
+    StopAt,
     language_model,
     padding,
     quick_and_offline,  # noqa: F401
@@ -67,15 +68,6 @@ def plain_loop(plan, model, records, collate, loss=causal_loss, warmup=0, **opti
 def trained(trainer, *args):
     trainer.train(*args)
     return flat(trainer.model)
-
-
-class StopAt(TrainerCallback):
-    def __init__(self, step):
-        self.step = step
-
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == self.step:
-            control.should_training_stop = control.should_save = True
 
 
 @pytest.mark.parametrize(

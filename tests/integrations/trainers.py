@@ -12,6 +12,7 @@ from transformers import (
     GPT2LMHeadModel,
     PreTrainedTokenizerFast,
     Trainer,
+    TrainerCallback,
     TrainingArguments,
 )
 
@@ -25,6 +26,16 @@ def quick_and_offline(monkeypatch):
     """Each train() collects garbage, which takes longer than these runs do."""
     monkeypatch.setattr("accelerate.utils.memory.gc.collect", lambda *_: 0)
     monkeypatch.setattr(Trainer, "init_hf_repo", lambda *_: pytest.fail("It went to the Hub."))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+
+
+class StopAt(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == self.step:
+            control.should_training_stop = control.should_save = True
 
 
 def tokenizer(**options):

@@ -1,14 +1,13 @@
 """Holds TrainingArguments to a plan."""
 
 import math
-import warnings
 from copy import copy
-from typing import Any
+from typing import Any, Protocol
 
 from transformers import TrainingArguments
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.sampling import Sampling
 
 USE_FULLY_SHARD = (
     "Remove it. To shard the model, call torch's fully_shard on its blocks and then on the whole"
@@ -30,13 +29,26 @@ _REFUSED = {
 _OWN_LOOP_OPTIMIZERS = ("lomo", "layerwise", "schedule_free")
 
 
-def held_to(plan: Plan, given: TrainingArguments, epoch_steps: int) -> TrainingArguments:
-    """A copy that takes the plan's steps. It refuses what cannot be certified, and warns of what it drops."""
-    if not isinstance(given, TrainingArguments):
-        raise NoiseplanError(f"args must be TrainingArguments, not {type(given).__name__}.")
+class Outline(Protocol):
+    """A plan, or as much as is known of one before it is designed."""
+
+    @property
+    def steps(self) -> int: ...
+    @property
+    def sampling(self) -> Sampling: ...
+    @property
+    def clip(self) -> float: ...
+
+
+def check_kind(args: object, kind: type = TrainingArguments) -> None:
+    if not isinstance(args, kind):
+        raise NoiseplanError(f"args must be {kind.__name__}, not {type(args).__name__}.")
+
+
+def held_to(plan: Outline, given: TrainingArguments, epoch_steps: int) -> TrainingArguments:
+    """A copy that takes the plan's steps. It refuses what cannot be certified."""
+    check_kind(given)
     _refuse_uncertified(plan, given)
-    for overruled in _overruled(plan, given, epoch_steps):
-        warnings.warn(overruled, stacklevel=4)
     args = copy(given)
     args.max_steps, args.gradient_accumulation_steps = plan.steps, 1
     args.num_train_epochs = math.ceil(plan.steps / epoch_steps)
@@ -56,7 +68,7 @@ def loader_options(args: TrainingArguments) -> dict[str, Any]:
     }
 
 
-def _refuse_uncertified(plan: Plan, args: TrainingArguments) -> None:
+def _refuse_uncertified(plan: Outline, args: TrainingArguments) -> None:
     for name, reason in _REFUSED.items():
         if getattr(args, name, None):
             raise NoiseplanError(f"PlanTrainer cannot take {name}: it {reason}.")
@@ -79,7 +91,7 @@ def _refuse_uncertified(plan: Plan, args: TrainingArguments) -> None:
         raise NoiseplanError("The plan sets the batch size. Remove num_steps from accelerator_config.")
 
 
-def _overruled(plan: Plan, args: TrainingArguments, epoch_steps: int) -> list[str]:
+def overruled(plan: Outline, args: TrainingArguments, epoch_steps: int) -> list[str]:
     """What the user set, and the plan sets otherwise."""
     found, epochs, size = [], plan.steps / epoch_steps, plan.sampling.batch_size
     if (
@@ -98,6 +110,12 @@ def _overruled(plan: Plan, args: TrainingArguments, epoch_steps: int) -> list[st
         )
     if args.max_grad_norm not in (None, 0, TrainingArguments.max_grad_norm, plan.clip):
         found.append(f"max_grad_norm is ignored: each record is clipped to the plan's {plan.clip:g}.")
+    return found + ignored(args)
+
+
+def ignored(args: TrainingArguments) -> list[str]:
+    """Under any plan, even one that was designed from these arguments."""
+    found = []
     if args.train_sampling_strategy != TrainingArguments.train_sampling_strategy:
         found.append("train_sampling_strategy is ignored: the plan's sampling draws the batches.")
     if args.include_num_input_tokens_seen != "no":

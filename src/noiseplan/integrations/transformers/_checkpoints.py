@@ -88,25 +88,27 @@ def check_not_repeated(folder: str | None, step: int, output_dir: str, plan: Pla
             )
 
 
-def resumable(
-    wanted: str | os.PathLike[str] | bool, output_dir: str, plan: Plan, shard: Shard
-) -> tuple[str, int]:
-    """The checkpoint's folder and step. Trainer itself would go on without the optimizer's state.
-
-    Each rank reads only its own optimizer's file, so all must hear of one's refusal.
-    """
+def located(wanted: str | os.PathLike[str] | bool, output_dir: str) -> tuple[Path, int]:
+    """The checkpoint's folder and step."""
     if wanted is True:
         wanted = os.path.isdir(output_dir) and get_last_checkpoint(output_dir)
         if not wanted:
             raise NoiseplanError(f"{output_dir} holds no checkpoint. To start a run, call train() alone.")
     folder = Path(str(wanted))
     try:
-        step = TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step
+        return folder, TrainerState.load_from_json(str(folder / TRAINER_STATE_NAME)).global_step
     except (OSError, TypeError, ValueError) as error:
         raise NoiseplanError(
             f"{folder} is not a whole checkpoint: its {TRAINER_STATE_NAME} is missing or damaged. Resume "
             f"from a {PREFIX_CHECKPOINT_DIR}-N folder that was written to its end."
         ) from error
+
+
+def check_resumable(folder: Path, step: int, plan: Plan, shard: Shard) -> None:
+    """Trainer itself would go on without the optimizer's state.
+
+    Each rank reads only its own optimizer's file, so all must hear of one's refusal.
+    """
     if is_finished(folder):
         if ((folder / FINISHED_NAME).read_text(errors="replace"), step) != (plan.fingerprint, plan.steps):
             raise NoiseplanError(
@@ -118,7 +120,6 @@ def resumable(
     others = set(folder.glob(_SECRETS)) - {folder / optimizer_name(shard)}
     for file in filter(_is_broken, sorted(set(folder.iterdir()) - others)):
         raise damaged(f"{file.name} is truncated or corrupted", f"The checkpoint {folder}")
-    return str(folder), step
 
 
 def _check_has_state(folder: Path, shard: Shard) -> None:

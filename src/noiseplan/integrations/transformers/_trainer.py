@@ -6,6 +6,8 @@ step's physical batches from the loader of `make_private`.
 """
 
 import math
+import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -19,24 +21,33 @@ from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
-from noiseplan.arguments import CountOrZero, checked, validated
+from noiseplan.arguments import CountOrZero, Positive, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import make_folder
 from noiseplan.gradients.validation import has_frozen_statistics
-from noiseplan.integrations.transformers._arguments import USE_FULLY_SHARD, held_to, loader_options
+from noiseplan.integrations.transformers._arguments import (
+    USE_FULLY_SHARD,
+    Outline,
+    held_to,
+    ignored,
+    loader_options,
+    overruled,
+)
 from noiseplan.integrations.transformers._checkpoints import (
     check_not_repeated,
+    check_resumable,
     is_finished,
+    located,
     mark_finished,
     note_progress,
     optimizer_name,
     remove_earlier_state,
-    resumable,
     warn_of_secrets,
 )
 from noiseplan.integrations.transformers._compiling import compiled, unwrapped
+from noiseplan.integrations.transformers._designing import PLAN_NAME, Order, budget_of
 from noiseplan.integrations.transformers._evaluation import SafeEvaluation
-from noiseplan.integrations.transformers._ranks import alone, save_only_between_steps, together
+from noiseplan.integrations.transformers._ranks import alone, from_all, save_only_between_steps, together
 from noiseplan.integrations.transformers._sharding import ShardedModel
 from noiseplan.privacy import statement
 from noiseplan.privacy.attempts import Attempt
@@ -56,6 +67,16 @@ _PREPARES_EACH_RECORD_ALONE = ("trl.trainer.sft_trainer", "trl.trainer.dpo_train
 """Trainers that may replace the dataset: without `packing`, they only tokenise and filter it."""
 
 
+class _LeftOut:
+    """The default of `scale_lr`. It reads as False, which is what it means beside a plan."""
+
+    def __repr__(self) -> str:
+        return "False"
+
+
+_LEFT_OUT: Any = _LeftOut()
+
+
 class PlanTrainer(SafeEvaluation, ShardedModel):
     """A `transformers.Trainer` that takes exactly a plan's steps, with its batches, clipping and noise.
 
@@ -63,22 +84,23 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
     are logged, and each saved model gets a privacy statement. Outside `train()` the model is ordinary.
 
     Args:
-        plan: From `design` or `Plan.load`.
+        epsilon, delta: The budget. The plan is then designed from `args` and the optimizer, and `train()`
+            says on stderr which settings it replaces. `len(train_dataset)` is taken as public.
+        plan: From `design` or `Plan.load`, in place of a budget.
         model, args, train_dataset: As in Trainer, which also gets any other keyword. The model may be under
             `fully_shard` or `torch.compile`.
-        scale_lr, clipping, noise_memory, secure, insecure_seed: As in `make_private`.
+        scale_lr, clipping, noise_memory, secure, insecure_seed: As in `make_private`. But with `epsilon`,
+            `scale_lr` is by default "advised" if the plan advises a rate, and otherwise True.
 
     Raises:
         NoiseplanError: If an argument, or in `train()` the model or its loss, is outside the certificate.
 
-    >>> import noiseplan as npl, tempfile, transformers
+    >>> import tempfile, transformers
     >>> config = transformers.GPT2Config(vocab_size=9, n_embd=4, n_head=1, n_layer=1)
     >>> model, records = transformers.GPT2LMHeadModel(config), [{"input_ids": [1, 2], "labels": [1, 2]}] * 50
-    >>> optimizer, sampling = torch.optim.AdamW(model.parameters()), npl.FixedOrder(batch_size=25, records=50)
-    >>> recipe = npl.Recipe(model, npl.token_loss, optimizer, epochs=1, clip=1.0, sampling=sampling)
-    >>> plan = npl.design(recipe, npl.Budget(rho=100), "uniform")
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     trainer = PlanTrainer(model, TrainingArguments(folder), plan=plan, train_dataset=records)
+    ...     args = TrainingArguments(folder, per_device_train_batch_size=25, num_train_epochs=1)
+    ...     trainer = PlanTrainer(model, args, train_dataset=records, epsilon=8, delta=1e-5)
     ...     trainer.remove_callback(transformers.ProgressCallback)
     ...     trainer.train().global_step
     2
@@ -96,35 +118,45 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
         model: nn.Module | None = None,
         args: TrainingArguments | None = None,
         *,
-        plan: Plan,
+        plan: Plan | None = None,
+        epsilon: Positive | None = None,
+        delta: Positive | None = None,
         train_dataset: Any,
-        scale_lr: ScaleLr = False,
+        scale_lr: ScaleLr = _LEFT_OUT,
         clipping: Clipping = "flat",
         noise_memory: CountOrZero = NOISE_MEMORY,
         secure: bool = False,
         insecure_seed: int | None = None,
         **kwargs: Any,
     ) -> None:
-        check_plan(plan)
+        args = TrainingArguments("tmp_trainer") if args is None else args
+        budget = budget_of(plan, epsilon, delta)
+        self._order = Order.of(budget, args, train_dataset) if budget else None
+        if not self._order:
+            check_plan(plan)
         is_known = any(kind.__module__ in _PREPARES_EACH_RECORD_ALONE for kind in type(self).__mro__)
         if not (kwargs.get("model_init") or (is_known and isinstance(model, str))):
             checked("model", model, nn.Module)
-        self._plan, self._steps_taken = plan, 0
+        self._settled_plan, self._steps_taken = plan, 0
+        self._scale_lr = None if scale_lr is _LEFT_OUT else scale_lr
         self._private_model: PlanModule | None = None
         self._progress: Progress | None = None
         self._finished_statement: statement.Statement | None = None
         self._privacy_options: dict[str, Any] = {
-            "scale_lr": scale_lr,
             "clipping": clipping,
             "noise_memory": noise_memory,
             "secure": secure,
             "insecure_seed": insecure_seed,
         }
         # Under Poisson sampling the dataset's true length is private, and the plan's figure is not.
-        self._records: int = getattr(plan.sampling, "records", dataset_length(train_dataset))
-        self._epoch_steps = max(1, self._records // plan.sampling.batch_size)
+        outline = self._outline
+        self._records: int = getattr(outline.sampling, "records", dataset_length(train_dataset))
+        self._epoch_steps = max(1, self._records // outline.sampling.batch_size)
         self._stand_ins: Any = [{}] * self._epoch_steps
-        args = held_to(plan, TrainingArguments("tmp_trainer") if args is None else args, self._epoch_steps)
+        given, undone = self._undone(args)
+        args = held_to(outline, given, self._epoch_steps)
+        self._to_announce = ignored(given) + undone if self._order else None
+        _warn_of([] if self._order else overruled(outline, given, self._epoch_steps) + undone)
         _check_output(args)
         model, self._compile = unwrapped(model)
         super().__init__(model=model, args=args, train_dataset=train_dataset, **kwargs)
@@ -140,6 +172,14 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
             if isinstance(callback, JITCheckpointCallback):
                 save_only_between_steps(self, callback)
 
+    @property
+    def plan(self) -> Plan:
+        """The given plan, or the one for `epsilon`: that of the run to resume in `output_dir`, if any."""
+        if self._settled_plan:
+            return self._settled_plan
+        assert self._order
+        return self._order.started_in(str(self.args.output_dir)) or self._designed(self._order)
+
     def call_model_init(self, trial: Any = None) -> Any:
         model, self._compile = unwrapped(super().call_model_init(trial))
         return model
@@ -147,18 +187,27 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """As in Trainer, but `training_loss` is NaN, and the metrics hold the `epsilon` spent."""
         folder, step, output_dir = None, 0, str(self.args.output_dir)
-        if resume_from_checkpoint:
-            with together(self.args):
-                folder, step = resumable(resume_from_checkpoint, output_dir, self._plan, self._shard)
+        with together(self.args):
+            if resume_from_checkpoint:
+                found, step = located(resume_from_checkpoint, output_dir)
+                if self._order and not self._steps_taken:
+                    self._settled_plan = self._order.saved_in(found)
+                check_resumable(found, step, self.plan, self._shard)
+                folder = str(found)
+            elif self._order and not self._settled_plan:
+                self._designed(self._order)
+        if self._order and self.args.world_size > 1:  # Two machines may round a design differently.
+            self._settled_plan = from_all(self.args, self.plan)[0]
         if self._steps_taken not in (0, step):
             raise NoiseplanError(
-                f"This trainer has taken {self._steps_taken:,} of the plan's {self._plan.steps:,} steps, and "
+                f"This trainer has taken {self._steps_taken:,} of the plan's {self.plan.steps:,} steps, and "
                 f"going on from step {step:,} would spend more than the certificate says. Resume from the "
                 "checkpoint of its latest step, or design another plan and `compose` the two."
             )
-        self.args = held_to(self._plan, self.args, self._epoch_steps)  # They may have been edited since.
+        _warn_of(overruled(self.plan, self.args, self._epoch_steps))  # They may have been edited since.
+        self.args = held_to(self.plan, self.args, self._epoch_steps)
         with together(self.args):
-            check_not_repeated(folder, step, output_dir, self._plan)
+            check_not_repeated(folder, step, output_dir, self.plan)
             self._check_same_records()
             _check_output(self.args)
         self._check_best_metric()
@@ -201,10 +250,10 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
         return self._records if dataloader.dataset is self._stand_ins else super().num_examples(dataloader)
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
-        return self._plan.sampling.batch_size
+        return self._outline.sampling.batch_size
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        if "train_loss" in logs and self._plan.delta and (spent := self._statement()):
+        if "train_loss" in logs and self.plan.delta and (spent := self._statement()):
             logs["epsilon"] = spent.epsilon
         super().log(logs, *args, **kwargs)
 
@@ -221,6 +270,28 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
             "`noiseplan.compare` does, and run the plan once."
         )
 
+    @property
+    def _outline(self) -> Outline:
+        return self._order or self.plan
+
+    def _undone(self, args: TrainingArguments) -> tuple[TrainingArguments, list[str]]:
+        """For a subclass that turns settings off: the arguments without them, and a sentence on each."""
+        return args, []
+
+    def _designed(self, order: Order) -> Plan:
+        self._settled_plan = order.designed(self, self._scale_lr, self._privacy_options["noise_memory"])
+        return self._settled_plan
+
+    def _chosen_scale_lr(self) -> ScaleLr:
+        if self._scale_lr is None and self._order:
+            return True if self.plan.learning_rate is None else "advised"
+        return self._scale_lr or False
+
+    def _announce(self) -> None:
+        if self._order and self._to_announce is not None and self.is_world_process_zero():
+            print(self._order.notice(self.plan, self._chosen_scale_lr(), self._to_announce), file=sys.stderr)
+        self._to_announce = None
+
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
     ) -> Any:
@@ -236,11 +307,12 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
         self._record_loss = compiled(self._loss, self.args, self._compile)
         trained_parameters(self.model, self.optimizer.optimizer)  # Accelerate's wrapper hides its kind.
         self._private_model, self.optimizer, loader = make_private(
-            self._plan,
+            self.plan,
             model,
             self.optimizer,
             self.train_dataset,
             collate_fn=collate,
+            scale_lr=self._chosen_scale_lr(),
             **loader_options(self.args),
             **self._privacy_options,
         )
@@ -251,8 +323,8 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
         if self.args.should_save or resume_from_checkpoint:
             self.optimizer.progress.travel_with(self.args.output_dir)
         if resume_from_checkpoint and is_finished(resume_from_checkpoint):
-            self._steps_taken = self._plan.steps
-            self.optimizer.progress.attempts["finished"] = Attempt(0, self._plan.steps)
+            self._steps_taken = self.plan.steps
+            self.optimizer.progress.attempts["finished"] = Attempt(0, self.plan.steps)
             saved = Path(resume_from_checkpoint, statement.NAME)
             self._finished_statement = statement.load(saved) if saved.exists() else None
         else:
@@ -265,11 +337,12 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
                 self._load_optimizer_and_scheduler(resume_from_checkpoint)
                 if self.optimizer.steps_taken != self.state.global_step:
                     raise damaged("its optimizer and its trainer_state.json are at different steps")
+        self._announce()
         self._batches = iter(loader)
         return self.model, train_dataloader
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step < self._plan.steps:  # Trainer checks that only after a step.
+        if self.state.global_step < self.plan.steps:  # Trainer checks that only after a step.
             super()._run_epoch(*args, **kwargs)
 
     def _get_grad_norm(self, *_: Any, **__: Any) -> None:
@@ -320,6 +393,8 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
     def _save_statement(self, folder: Any) -> None:
         if self.args.should_save:
             statement.save(self._statement(), Path(folder, statement.NAME))
+            if self._order and self._progress:
+                self.plan.save(Path(folder, PLAN_NAME))
 
     def _restate_the_best(self) -> None:
         if self.args.should_save and (best := self.state.best_model_checkpoint):
@@ -334,16 +409,16 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
 
     def _note_progress(self) -> None:
         if self.args.should_save:
-            note_progress(str(self.args.output_dir), self._plan, self.state.global_step)
+            note_progress(str(self.args.output_dir), self.plan, self.state.global_step)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """Trainer's own state follows, and makes the checkpoint whole, once every rank's file is written."""
-        is_last = self.state.global_step >= self._plan.steps
+        is_last = self.state.global_step >= self.plan.steps
         with together(self.args):
             if self.args.should_save:
                 remove_earlier_state(output_dir)
                 if is_last:
-                    mark_finished(output_dir, self._plan)
+                    mark_finished(output_dir, self.plan)
                 else:
                     save_state(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
         with together(self.args):
@@ -357,6 +432,11 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
             return
         for part, name in (self.optimizer, optimizer_name(self._shard)), (self.lr_scheduler, SCHEDULER_NAME):
             part.load_state_dict(torch.load(Path(checkpoint, name), weights_only=True))
+
+
+def _warn_of(changes: list[str]) -> None:
+    for change in changes:
+        warnings.warn(change, stacklevel=4)
 
 
 def _check_output(args: TrainingArguments) -> None:

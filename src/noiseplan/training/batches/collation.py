@@ -80,7 +80,7 @@ class Collator:
         mask = alone.get("attention_mask") if isinstance(alone, Mapping) else None
         if not isinstance(mask, Tensor) or mask.ndim != 2 or not isinstance(rows[0], Mapping):
             return alone
-        if self._bucket(mask.shape[1]) == mask.shape[1]:
+        if self.bucket(mask.shape[1]) == mask.shape[1]:
             return alone
         with suppress(Exception):  # The collator may not pad every field.
             longest = max(rows, key=lambda row: len(row["input_ids"]))
@@ -91,7 +91,8 @@ class Collator:
                 return type(alone)(cut)
         return alone
 
-    def _bucket(self, length: int) -> int:
+    def bucket(self, length: int) -> int:
+        """The length that a record is padded to. It depends on no other record."""
         if length <= SHORTEST_BUCKET:
             return length
         half = 1 << (length - 1).bit_length() - 2
@@ -100,7 +101,7 @@ class Collator:
     def _stretched(self, field: Any) -> Any:
         if not (isinstance(field, list) or getattr(field, "ndim", 0) == 1):
             return field
-        places = np.minimum(np.arange(self._bucket(len(field))), len(field) - 1).tolist()
+        places = np.minimum(np.arange(self.bucket(len(field))), len(field) - 1).tolist()
         return [field[place] for place in places] if isinstance(field, list) else field[places]
 
 

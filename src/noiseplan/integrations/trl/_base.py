@@ -1,0 +1,89 @@
+"""What the trainers for SFT and for DPO share.
+
+TRL's own losses run a fused head that torch.vmap cannot map, and read metrics into Python, so under a plan
+they take one record at a time. For the usual settings each trainer has the same loss in plain operations,
+and records of one length then share a pass.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+from torch.nn import functional
+
+from noiseplan.arguments import WrongCall, checked
+from noiseplan.gradients.losses import widened
+from noiseplan.integrations.transformers import PlanTrainer
+from noiseplan.integrations.transformers._arguments import check_kind
+from noiseplan.integrations.trl._configs import undone
+from noiseplan.integrations.trl._records import check_records
+
+_OPTIONS = inspect.signature(PlanTrainer).parameters.keys() - {"model", "args", "train_dataset", "kwargs"}
+UNSCORED = -100
+
+
+class TRLTrainer(PlanTrainer):
+    _trl: ClassVar[Any]
+    """The class of TRL's that the trainer stands in for."""
+    _config: ClassVar[Any]
+    _fields: ClassVar[set[str]]
+    """Of a batch from TRL's own collator."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        options = {name: keywords.pop(name) for name in _OPTIONS & keywords.keys()}
+        try:
+            given = dict(inspect.signature(self._trl).bind(*arguments, **keywords).arguments)
+        except TypeError as error:
+            raise WrongCall(f"{type(self).__name__}() {error}.") from None
+        model = checked("model", given["model"], nn.Module | str)
+        self._given_records = given.get("train_dataset")
+        check_records(self._given_records)
+        if given.get("args") is None:
+            name = model if isinstance(model, str) else getattr(model, "name_or_path", "model")
+            given["args"] = self._config(f"{name.split('/')[-1]}-{self._name}")
+        super().__init__(**self._completed(given), **options)
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        self._metrics["eval"].pop("num_tokens", None)  # TRL means the training records' tokens.
+        super().log(logs, *args, **kwargs)
+
+    def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
+        """TRL's arguments by name, as it is to get them."""
+        return given
+
+    def _undone(self, args: Any) -> tuple[Any, list[str]]:
+        check_kind(args)
+        return undone(args)
+
+    def _send_telemetry(self) -> None:
+        """It would tell the Hub of the run, and where its records were loaded from."""
+
+    def _loss(self, batch: Any) -> Any:
+        try:
+            return super()._loss(batch)
+        finally:
+            self._metrics["train"].clear()
+            self._total_train_tokens = 0
+
+    def _is_usual(self, inputs: Mapping[str, Any]) -> bool:
+        """Whether this is a private pass, with no collator, parent class or model that changes the loss."""
+        inherited = super(PlanTrainer, self).compute_loss.__func__
+        adapters = getattr(self.model, "peft_config", {}).values()
+        return (
+            self.model.training
+            and inherited is self._trl.compute_loss
+            and inputs.keys() == self._fields
+            and not self.aux_loss_enabled
+            and not any(adapter.is_prompt_learning for adapter in adapters)
+        )
+
+
+def log_probs(model: nn.Module, inputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:
+    """Of the label that follows each position, and 0 where that is not scored."""
+    outputs = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"], use_cache=False)
+    following = functional.pad(labels[:, 1:], (0, 1), value=UNSCORED)  # Cutting the logits would copy them.
+    losses = functional.cross_entropy(
+        widened(outputs.logits).flatten(0, 1), following.flatten(), reduction="none"
+    )
+    return -losses.view_as(following)

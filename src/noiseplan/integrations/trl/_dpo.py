@@ -1,0 +1,100 @@
+"""TRL's DPOTrainer, held to a plan."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.trainer_utils import _is_peft_model
+from trl import DPOConfig, DPOTrainer
+from trl.trainer.dpo_trainer import DataCollatorForPreference
+from trl.trainer.utils import use_adapter
+
+from noiseplan.gradients.isolation.state import State
+from noiseplan.integrations.transformers._arguments import check_kind
+from noiseplan.integrations.transformers._compiling import unwrapped
+from noiseplan.integrations.trl._base import UNSCORED, TRLTrainer, log_probs
+from noiseplan.integrations.trl._records import preparing
+from noiseplan.training.batches.collation import Collator
+
+
+class PlanDPOTrainer(TRLTrainer, DPOTrainer):
+    """TRL's `DPOTrainer`, which protects each preference pair: its prompt and both answers.
+
+    It takes that trainer's arguments, and as keywords `epsilon` and `delta`, or `plan`, and the other options
+    of `PlanTrainer`. The certificate takes the reference model as public, as it does the starting weights.
+
+    Raises:
+        NoiseplanError: If a setting is not known to keep pairs apart, or as in `PlanTrainer`.
+    """
+
+    _trl, _config = DPOTrainer, DPOConfig
+    _fields: ClassVar = {"input_ids", "attention_mask", "completion_mask"}
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        settings = self.loss_types, self.f_divergence_type, self.ld_alpha, self.use_weighting
+        if (
+            return_outputs
+            or settings != (["sigmoid"], "reverse_kl", None, False)
+            or not self._is_usual(inputs)
+        ):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, UNSCORED)
+        with torch.no_grad(), self._reference() as reference:
+            before = log_probs(reference, inputs, labels).sum(1)
+        chosen, rejected = (log_probs(model, inputs, labels).sum(1) - before).chunk(2)
+        return -self.loss_weights[0] * functional.logsigmoid(self.beta * (chosen - rejected)).mean()
+
+    def _completed(self, given: dict[str, Any]) -> dict[str, Any]:
+        check_kind(given["args"], DPOConfig)
+        model = unwrapped(given["model"])[0]
+        has_reference = given.get("ref_model") or given.get("peft_config") or _is_peft_model(model)
+        if has_reference or isinstance(model, str):
+            return given
+        # TRL loads the reference by the model's name. To precompute, it would have used the model as it is.
+        is_loaded = getattr(model, "name_or_path", None) and not given["args"].precompute_ref_log_probs
+        return given if is_loaded else given | {"ref_model": deepcopy(model)}
+
+    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *others: Any) -> Any:
+        if dataset is not self._given_records:
+            return super()._prepare_dataset(dataset, processing_class, args, *others)
+        with preparing(args, DPOTrainer) as whole:  # The collator truncates.
+            return super()._prepare_dataset(dataset, processing_class, whole, *others)
+
+    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
+        if description == "training" and type(data_collator) is DataCollatorForPreference:
+            data_collator = partial(_in_bucket, data_collator, Collator.of(data_collator, self.model).bucket)
+        return super()._get_collator_with_removed_columns(data_collator, description)
+
+    def _loss(self, batch: Any) -> Any:
+        if self.ref_model is None:
+            return super()._loss(batch)
+        # The engine guards only the trained model. A cache of positions, say, would reach the next pair.
+        state = State(self.ref_model.eval())
+        check = state.guard()
+        try:
+            return super()._loss(batch)
+        finally:
+            state.restore()
+            check()
+
+    @contextmanager
+    def _reference(self) -> Iterator[nn.Module]:
+        if self.ref_model is not None:
+            yield self.ref_model
+        else:
+            with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
+                yield self.model
+
+
+def _in_bucket(collator: Any, bucket: Callable[[int], int], pairs: list[Any]) -> dict[str, Tensor]:
+    """Each pair is collated alone, so its bucket is its own. Pairs of one bucket share a pass."""
+    length = collator(pairs)["input_ids"].shape[1]
+    return dict(replace(collator, pad_to_multiple_of=bucket(length))(pairs))
