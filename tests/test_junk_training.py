@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
+from trl import DPOConfig, SFTConfig
 
 import noiseplan as npl
 from noiseplan.compat import BatchMemoryManager, PrivacyEngine
@@ -17,7 +18,9 @@ from noiseplan.integrations.batches import BatchIndices
 from noiseplan.integrations.flower import PlanStrategy
 from noiseplan.integrations.opacus import make_private
 from noiseplan.integrations.transformers import PlanTrainer
+from noiseplan.integrations.trl import PlanDPOTrainer, PlanSFTTrainer
 
+from .integrations.chats import chat_model, chat_tokenizer, dataset_of
 from .integrations.federation import Federation, client_plan, names, strategy_of, vector_model
 from .integrations.plans import plan_of
 from .test_junk_design import FLAG, JUNK, RECORDS, TEXT
@@ -49,6 +52,18 @@ def tuning():
     }
 
 
+def chatting(config, form):
+    """Junk in place of TRL's own arguments is TRL's to refuse."""
+    data = {"train_dataset": dataset_of(form), "processing_class": chat_tokenizer()}
+    return data | {
+        "model": chat_model(),
+        "args": config("run", use_cpu=True, bf16=False),
+        "epsilon": 1,
+        "delta": 0.01,
+    }
+
+
+BUDGETED = {"plan": "None", "epsilon": REAL}
 # Each gives a call, arguments that work, and for each argument the junk that is in fact a valid value.
 CALLS = {
     "Budget": lambda: (
@@ -177,15 +192,17 @@ CALLS = {
     "PlanTrainer": lambda: (
         PlanTrainer,
         {"model": nn.Linear(2, 2), "plan": PLAN, "train_dataset": RECORDS},
-        RANDOM | {"args": "None"},
+        RANDOM | dict.fromkeys(["args", "epsilon", "delta"], "None"),
     ),
+    "PlanSFTTrainer": lambda: (PlanSFTTrainer, chatting(SFTConfig, "text"), BUDGETED),
+    "PlanDPOTrainer": lambda: (PlanDPOTrainer, chatting(DPOConfig, "pair"), BUDGETED),
 }
 ALSO_NAMED = {"target_": "", "train_": "", "_": " "}
 
 
 def parameters_of(call):
     found = inspect.signature(CALLS[call]()[0]).parameters.values()
-    return [each for each in found if each.kind != each.VAR_KEYWORD]
+    return [each for each in found if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
 
 
 @pytest.mark.parametrize(

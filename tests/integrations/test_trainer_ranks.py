@@ -50,6 +50,15 @@ def test_the_ranks_train_predict_and_save_as_one_process_does(name, runs, ranks,
         assert (stated.steps_taken, stated.epsilon) == (6, plan().epsilon)
 
 
+def test_the_ranks_take_one_plan_from_a_budget_sharded_or_not(ranks):
+    fingerprints, batch_sizes, models = zip(*(run for rank in ranks for run in rank["designed"]), strict=True)
+    assert len(set(fingerprints)) == 1
+    assert set(batch_sizes) == {3 * 2 * 2}
+    assert torch.equal(models[0], models[2])
+    assert torch.equal(models[1], models[3])
+    assert not torch.equal(models[0], weights(language_model()))
+
+
 def test_some_steps_leave_a_rank_with_no_records(ranks):
     assert ranks[0]["adapter"]["busy steps"] != ranks[1]["adapter"]["busy steps"]
 

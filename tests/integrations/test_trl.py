@@ -132,7 +132,8 @@ def check_against_the_loop(trainer, twin, loss, resumed=None):
 
 def twin_of(trainer):
     """With the same weights, and nothing that TRL has done to the model."""
-    twin = get_peft_model(chat_model(), adapter()) if hasattr(trainer.model, "peft_config") else chat_model()
+    config = getattr(trainer.model, "peft_config", {}).get("default")
+    twin = get_peft_model(chat_model(), deepcopy(config)) if config else chat_model()
     assert not twin.load_state_dict(trainer.model.state_dict(), strict=False).missing_keys
     return twin
 
@@ -158,16 +159,16 @@ def test_sft_ends_where_a_loop_over_single_examples_does(form, arguments, lora, 
 @pytest.mark.parametrize(
     ("form", "arguments", "start", "options", "clip"),
     [
-        ("chat pair", {"bf16": True}, "new adapter", {"prompt": as_chat}, 0.5),
+        ("chat pair", {"bf16": True}, "new adapter", {"prompt": as_chat}, 1),
         ("pair", {"max_length": 9}, "trained adapter", {"length": 9}, 0.2),
         ("pair", {"precompute_ref_log_probs": True}, "whole", {}, 2),
-        ("pair", {"loss_type": "hinge"}, "new adapter", {"of_margin": lambda x: (1 - 0.1 * x).relu()}, 1),
+        ("pair", {"loss_type": "hinge"}, "new adapter", {"of_margin": lambda x: (1 - 0.1 * x).relu()}, 2),
         ("pair", {"loss_type": ["sigmoid"] * 2, "loss_weights": [0.25, 0.75]}, "other reference", {}, 2),
     ],
 )
 def test_dpo_ends_where_a_loop_over_single_pairs_does(form, arguments, start, options, clip, tmp_path):
     given = {
-        "new adapter": {"peft_config": adapter()},
+        "new adapter": {"peft_config": adapter(modules_to_save=["input_layernorm"])},
         "trained adapter": {"model": get_peft_model(chat_model(), adapter(init_lora_weights=False))},
         "other reference": {"ref_model": chat_model(seed=1)},
     }.get(start, {})
@@ -209,11 +210,11 @@ def test_trls_default_config_trains_from_a_budget_and_records_share_passes(
 
     def counted(self, function, group, *others):
         outcome = run(self, function, group, *others)
-        sizes.append(len(group.records))
+        sizes.extend([len(group.records)] * torch.is_grad_enabled())
         return outcome
 
     monkeypatch.setattr(Isolator, "_pass", counted)
-    config = {"use_cpu": True, "per_device_train_batch_size": 12, "padding_free": True}
+    config = {"use_cpu": True, "per_device_train_batch_size": 16, "padding_free": True}
     records, options = dataset_of(form), {"peft_config": adapter(), "epsilon": 8, "delta": 1e-3}
     if "pair" in form:
         given = PlanDPOTrainer, None, DPOConfig(tmp_path, **config)
@@ -223,7 +224,7 @@ def test_trls_default_config_trains_from_a_budget_and_records_share_passes(
     assert trainer.train().metrics["epsilon"] == pytest.approx(8, rel=0.01)
     assert capsys.readouterr().err.count("- padding_free is turned off") == 1
     assert sum(sizes) == 3 * 12
-    assert len(sizes) <= 3 * 4
+    assert len(sizes) <= 3 * 6
 
 
 def test_each_setting_of_trl_has_been_judged(tmp_path, monkeypatch):
@@ -293,7 +294,7 @@ def test_an_example_with_no_tokens_keeps_its_place(tmp_path):
 
 
 def test_the_reference_keeps_nothing_of_a_pair(tmp_path):
-    """Dynamic positions are rescaled for the longest record so far, which would change the next one's loss."""
+    """Dynamic positions follow the longest record so far, which would change the next one's loss."""
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0}
     reference = chat_model(max_position_embeddings=4, rope_parameters=rope)
     before = reference.model.rotary_emb.inv_freq.clone()

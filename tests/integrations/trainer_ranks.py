@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import warnings
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -106,6 +107,17 @@ def interrupted(folder, prepare, rank):
     return trainer.train().global_step
 
 
+def from_a_budget(folder, prepare, rank):
+    """The second rank's own design would differ."""
+    arguments = {"max_steps": 2, "gradient_accumulation_steps": 2}
+    trainer = trainer_for(
+        None, folder, model=prepare(language_model()), arguments=arguments, epsilon=3, delta=1e-5
+    )
+    trainer._order = replace(trainer._order, clip=0.1 * (1 + rank))
+    trainer.train()
+    return trainer.plan.fingerprint, trainer.plan.sampling.batch_size, weights(trainer.model)
+
+
 def refusals(folder, rank):
     def resuming(damage, prepare=sharded):
         if not rank:
@@ -145,6 +157,9 @@ def as_rank(folder, rank):
     results["in full"] = outcome(trainer_of("in full", folder / "in full", sharded), True)
     interrupted(folder / "copies", lambda model: model, rank)
     results["copies"] = outcome(trainer_of("in full", folder / "copies"), True)
+    results["designed"] = [
+        from_a_budget(folder / "designed", x, rank) for x in (sharded, lambda model: model)
+    ]
     torch.save(results, folder / f"{rank}.pt")
     dist.barrier()
     dist.destroy_process_group()

@@ -18,6 +18,7 @@ from noiseplan.integrations.transformers import PlanTrainer
 from noiseplan.integrations.transformers._arguments import check_kind
 from noiseplan.integrations.trl._configs import undone
 from noiseplan.integrations.trl._records import check_records
+from noiseplan.privacy.plan import Plan
 
 _OPTIONS = inspect.signature(PlanTrainer).parameters.keys() - {"model", "args", "train_dataset", "kwargs"}
 UNSCORED = -100
@@ -30,7 +31,14 @@ class TRLTrainer(PlanTrainer):
     _fields: ClassVar[set[str]]
     """Of a batch from TRL's own collator."""
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+    def __init__(
+        self,
+        *arguments: Any,
+        plan: Plan | None = None,
+        epsilon: float | None = None,
+        delta: float | None = None,
+        **keywords: Any,
+    ) -> None:
         options = {name: keywords.pop(name) for name in _OPTIONS & keywords.keys()}
         try:
             given = dict(inspect.signature(self._trl).bind(*arguments, **keywords).arguments)
@@ -42,7 +50,7 @@ class TRLTrainer(PlanTrainer):
         if given.get("args") is None:
             name = model if isinstance(model, str) else getattr(model, "name_or_path", "model")
             given["args"] = self._config(f"{name.split('/')[-1]}-{self._name}")
-        super().__init__(**self._completed(given), **options)
+        super().__init__(**self._completed(given), plan=plan, epsilon=epsilon, delta=delta, **options)
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         self._metrics["eval"].pop("num_tokens", None)  # TRL means the training records' tokens.
@@ -75,7 +83,7 @@ class TRLTrainer(PlanTrainer):
             and inherited is self._trl.compute_loss
             and inputs.keys() == self._fields
             and not self.aux_loss_enabled
-            and not any(adapter.is_prompt_learning for adapter in adapters)
+            and all(adapter.peft_type == "LORA" for adapter in adapters)
         )
 
 

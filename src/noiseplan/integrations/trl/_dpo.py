@@ -1,7 +1,7 @@
 """TRL's DPOTrainer, held to a plan."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,6 @@ from torch.nn import functional
 from transformers.trainer_utils import _is_peft_model
 from trl import DPOConfig, DPOTrainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
-from trl.trainer.utils import use_adapter
 
 from noiseplan.gradients.isolation.state import State
 from noiseplan.integrations.transformers._arguments import check_kind
@@ -47,7 +46,8 @@ class PlanDPOTrainer(TRLTrainer, DPOTrainer):
         ):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         labels = inputs["input_ids"].masked_fill(inputs["completion_mask"] == 0, UNSCORED)
-        with torch.no_grad(), self._reference() as reference:
+        scorer = _as_it_started(self.model) if self.ref_model is None else nullcontext(self.ref_model)
+        with torch.no_grad(), scorer as reference:
             before = log_probs(reference, inputs, labels).sum(1)
         chosen, rejected = (log_probs(model, inputs, labels).sum(1) - before).chunk(2)
         return -self.loss_weights[0] * functional.logsigmoid(self.beta * (chosen - rejected)).mean()
@@ -85,13 +85,28 @@ class PlanDPOTrainer(TRLTrainer, DPOTrainer):
             state.restore()
             check()
 
-    @contextmanager
-    def _reference(self) -> Iterator[nn.Module]:
-        if self.ref_model is not None:
-            yield self.ref_model
-        else:
-            with use_adapter(self.model, "ref" if "ref" in self.model.peft_config else None):
-                yield self.model
+
+@contextmanager
+def _as_it_started(model: Any) -> Iterator[nn.Module]:
+    """A PEFT model with TRL's copy of its first adapter, or else with none.
+
+    PEFT's own switches also set `requires_grad`, which cannot be done under the map.
+    """
+    from peft.tuners.tuners_utils import BaseTunerLayer  # TRL does not need PEFT.
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    name, value = ("_active_adapter", ["ref"]) if "ref" in model.peft_config else ("_disable_adapters", True)
+    layers = [
+        layer for layer in model.modules() if isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper)
+    ]
+    before = {layer: getattr(layer, name) for layer in layers}
+    try:
+        for layer in before:
+            setattr(layer, name, value)
+        yield model
+    finally:
+        for layer, own in before.items():
+            setattr(layer, name, own)
 
 
 def _in_bucket(collator: Any, bucket: Callable[[int], int], pairs: list[Any]) -> dict[str, Tensor]:
