@@ -68,7 +68,7 @@ def main(arguments: argparse.Namespace) -> None:
             learning_rate=3e-3,  # It is used only if the plan advises no rate.
             use_cpu=not has_gpu,
             bf16=has_gpu,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             # A loss on the private records would be a release that the plan does not cover.
             eval_strategy="epoch" if public else "no",
             eval_on_start=bool(public),

@@ -128,7 +128,7 @@ class Order:
             (plan.sampling, self.sampling, lambda sampling: sampling.summary(self.privacy_unit)),
             (plan.steps, self.steps, "{:,} steps".format),
         ]
-        found = (f"{words(saved)}, not {words(own)}" for saved, own, words in pairs if saved != own)  # type: ignore[operator]
+        found = (f"{words(saved)}, not {words(own)}" for saved, own, words in pairs if saved != own)
         return next(found, None)
 
     def _larger_batch(self, plan: Plan) -> list[str]:

@@ -14,12 +14,14 @@ from transformers.trainer_utils import _is_peft_model
 from trl import DPOConfig, DPOTrainer
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
+from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.state import State
 from noiseplan.integrations.transformers._arguments import check_kind
 from noiseplan.integrations.transformers._compiling import unwrapped
 from noiseplan.integrations.trl._base import UNSCORED, TRLTrainer, log_probs
 from noiseplan.integrations.trl._records import preparing
 from noiseplan.training.batches.collation import Collator
+from noiseplan.training.sharding.shards import units_of
 
 
 class PlanDPOTrainer(TRLTrainer, DPOTrainer):
@@ -59,8 +61,13 @@ class PlanDPOTrainer(TRLTrainer, DPOTrainer):
         if has_reference or isinstance(model, str):
             return given
         # TRL loads the reference by the model's name. To precompute, it would have used the model as it is.
-        is_loaded = getattr(model, "name_or_path", None) and not given["args"].precompute_ref_log_probs
-        return given if is_loaded else given | {"ref_model": deepcopy(model)}
+        if getattr(model, "name_or_path", None) and not given["args"].precompute_ref_log_probs:
+            return given
+        if units_of(model):
+            raise NoiseplanError(
+                "A sharded model cannot be copied to serve as the reference. Pass ref_model=."
+            )
+        return given | {"ref_model": deepcopy(model)}
 
     def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *others: Any) -> Any:
         if dataset is not self._given_records:
