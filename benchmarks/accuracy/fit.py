@@ -30,7 +30,7 @@ def stock_recipe(
     model: nn.Module, loss: nn.Module, sampling: npl.Poisson, epochs: int, rate: float, clip: float
 ) -> npl.Recipe:
     """`fit`'s optimizer and schedule."""
-    optimizer = defaults.optimizer_for(model, is_tuned=False)
+    optimizer = defaults.optimizer_for(model, is_deep=False)
     for group in optimizer.param_groups:
         group["lr"] = rate
     return defaults.scheduled(npl.Recipe(model, loss, optimizer, epochs=epochs, clip=clip, sampling=sampling))
@@ -38,7 +38,7 @@ def stock_recipe(
 
 def stock_sampling(records: int) -> tuple[npl.Poisson, int]:
     sampling = npl.Poisson(batch_size=round(4 * records**0.5), records=records)
-    return sampling, defaults.epochs_for(records, is_tuned=False)
+    return sampling, defaults.epochs_for(records, is_deep=False)
 
 
 def marks(table: Table, predict: Callable[[Tensor], Tensor]) -> dict[str, float]:

@@ -125,6 +125,7 @@ def design(
         correlation=choice.noise.correlation,
         lr_scale=choice.settings.lr_scale,
         learning_rate=advice.rate,
+        layer_rates=advice.layers,
         geometry=choice.settings.geometry,
         clip=problems[0].clip,
         smooth_clip=problems[0].smooth_clip,

@@ -120,7 +120,7 @@ def test_fresh_weights_never_look_pretrained(start):
     torch.manual_seed(0)
     for shape in [(1, 1), (2, 2), (1, 50), (50, 1), (10, 9), (10, 700), (200, 200)] * 3:
         start((layer := nn.Linear(*shape)).weight)
-        assert recipe(layer)._problem().why_unadvisable() is None
+        assert recipe(layer)._problem().grounds().refusal is None
 
 
 def test_the_rate_is_saved_and_is_dropped_with_the_sampling(tmp_path):

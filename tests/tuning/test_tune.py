@@ -83,7 +83,7 @@ class OwnLoss(nn.Module):
 
 
 def test_it_recovers_from_a_rate_that_is_far_too_low(tmp_path, monkeypatch):
-    monkeypatch.setattr("noiseplan.models.recipe.why_unadvisable", lambda _: "the search is under test")
+    monkeypatch.setattr("noiseplan.models.advisable.why_not_shallow", lambda _: "the search is under test")
     model, records = OwnLoss(), [{"features": row, "labels": 5 * row[0]} for row in INPUTS]
     optimizer = torch.optim.SGD(model.parameters(), 0.02)
     described = npl.Recipe(model, None, optimizer, steps=8, clip=1, sampling=FIXED)

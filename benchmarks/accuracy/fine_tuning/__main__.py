@@ -72,7 +72,9 @@ def main() -> None:
         for arm, own in found.items():
             is_compared = arm != "noiseplan" and "noiseplan" in found
             gain = interval(found["noiseplan"] - own, digits, "+") if is_compared else ""
-            rows.append([name, arm, interval(own, digits), gain, tuned(name, arm) if arm != "noiseplan" else ""])
+            rows.append(
+                [name, arm, interval(own, digits), gain, tuned(name, arm) if arm != "noiseplan" else ""]
+            )
     print_table(["Task", "Arm", "Test score", "noiseplan's gain", "Clip, rate, head's rate"], rows)
 
 

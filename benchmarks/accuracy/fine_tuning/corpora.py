@@ -36,14 +36,18 @@ def _two_files(*names: str) -> Labelled:
 
 def questions() -> Labelled:
     """Li and Roth's TREC questions, of 50 kinds."""
-    kinds, _, texts = zip(*(x.partition(" ") for x in _lines("qc/train.txt") + _lines("qc/test.txt")), strict=True)
+    kinds, _, texts = zip(
+        *(x.partition(" ") for x in _lines("qc/train.txt") + _lines("qc/test.txt")), strict=True
+    )
     return list(texts), _numbered(list(kinds))
 
 
 def headlines() -> Labelled:
     """Of the Reuters-21578 stories that have one topic. A headline that repeats is kept once."""
     stories = [line.split() for line in _lines("reuters/cats.txt")]
-    topics = {_lines(f"reuters/{name}")[0].lower().replace("&lt;", "<"): x[0] for name, *x in stories if not x[1:]}
+    topics = {
+        _lines(f"reuters/{name}")[0].lower().replace("&lt;", "<"): x[0] for name, *x in stories if not x[1:]
+    }
     return list(topics), _numbered(list(topics.values()))
 
 

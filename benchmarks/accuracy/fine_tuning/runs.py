@@ -23,7 +23,10 @@ def with_opacus(task: Task, seed: int, clip: float, rate: float, head_rate: floa
     model = task.build(seed)
     trained = {name: values for name, values in model.named_parameters() if values.requires_grad}
     groups = [
-        {"params": [values for name, values in trained.items() if ("classifier" in name) == is_head], "lr": lr}
+        {
+            "params": [values for name, values in trained.items() if ("classifier" in name) == is_head],
+            "lr": lr,
+        }
         for is_head, lr in [(False, rate), (True, head_rate)]
     ]
     optimizer = torch.optim.AdamW(groups, weight_decay=0)

@@ -93,7 +93,9 @@ class Task:
             labels = batch.pop("labels")
             with mixed_precision():
                 logits = model(**batch).logits
-            found.append(-record_losses(logits, labels) if labels.ndim > 1 else 100.0 * (logits.argmax(1) == labels))
+            found.append(
+                -record_losses(logits, labels) if labels.ndim > 1 else 100.0 * (logits.argmax(1) == labels)
+            )
         return float(torch.cat(found).mean().nan_to_num(-99))
 
 

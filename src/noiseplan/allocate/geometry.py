@@ -26,6 +26,8 @@ class Shapeable:
     width: int
     known: tuple[Direction, ...] = ()
     """From public inputs. The run starts from them, and measures what it would measure without them."""
+    is_pretrained: bool = False
+    """Its strong input directions then carry the signal, and damping them costs accuracy."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class GeometryRule:
         unmeasured = [
             ShapedLayer(place=place, name=each.name, width=each.width, probes=0, known=each.known)
             for place, each in enumerate(layers)
-            if each.width > 1
+            if each.width > 1 and not each.is_pretrained
         ]
         measured = _within_memory(unmeasured)
 

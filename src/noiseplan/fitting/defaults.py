@@ -20,8 +20,8 @@ BATCH_OF_ROOT = 4.0
 LARGE_BATCH = 512
 """A larger one leaves too few steps in an epoch for correlated noise, unless the records are many."""
 RECORDS_READ, FEWEST_EPOCHS, MOST_EPOCHS = 400_000, 8, 16
-TUNED_EPOCHS = 3
-"""For a model that gets no advice on its rate: it is usually large, and trials multiply its cost."""
+DEEP_EPOCHS = 3
+"""For any but a shallow network: it is usually large, and may need trials, which multiply its cost."""
 MOMENTUM, SWINGS = 0.9, 10
 """Momentum remembers no more than one part in SWINGS of the run."""
 COOL_DOWN = 0.25
@@ -46,16 +46,16 @@ def batch_size_for(records: int) -> int:
     return max(1, min(round(BATCH_OF_ROOT * math.sqrt(records)), most))
 
 
-def epochs_for(records: int, *, is_tuned: bool) -> int:
-    return TUNED_EPOCHS if is_tuned else min(MOST_EPOCHS, max(FEWEST_EPOCHS, round(RECORDS_READ / records)))
+def epochs_for(records: int, *, is_deep: bool) -> int:
+    return DEEP_EPOCHS if is_deep else min(MOST_EPOCHS, max(FEWEST_EPOCHS, round(RECORDS_READ / records)))
 
 
-def optimizer_for(model: nn.Module, *, is_tuned: bool) -> optim.Optimizer:
+def optimizer_for(model: nn.Module, *, is_deep: bool) -> optim.Optimizer:
     """The matrices are its first group, and the biases its second."""
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     parts = [each for each in trained if each.ndim > 1], [each for each in trained if each.ndim <= 1]
     groups = [{"params": part} for part in parts if part]
-    return optim.Adam(groups, FIRST_TRIED_RATE) if is_tuned else optim.SGD(groups, 1.0)
+    return optim.Adam(groups, FIRST_TRIED_RATE) if is_deep else optim.SGD(groups, 1.0)
 
 
 def scheduled(recipe: Recipe) -> Recipe:
@@ -88,7 +88,7 @@ def table_rate(recipe: Recipe, plan: Plan, *, is_classifier: bool) -> float:
 
 def for_a_table(recipe: Recipe, rate: float, noise: float, *, is_classifier: bool) -> Recipe:
     """`noise` is that of `Columns`. A regression bears decay less well, since it shrinks the predictions."""
-    groups = optimizer_for(recipe.model, is_tuned=False).param_groups
+    groups = optimizer_for(recipe.model, is_deep=False).param_groups
     for group in groups:
         group["lr"] = rate
     forgetting = FORGETTING * min(1, noise / MUCH_NOISE) ** (0.5 if is_classifier else 1)

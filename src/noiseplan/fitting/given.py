@@ -64,23 +64,23 @@ class Given:
     def has_a_rate(self) -> bool:
         return self.learning_rate != "advised" and (self.learning_rate or self.optimizer) is not None
 
-    def recipe(self, dataset: Any, *, is_tuned: bool) -> Recipe:
+    def recipe(self, dataset: Any, *, is_deep: bool, usual_clip: float = 1.0) -> Recipe:
         """With defaults for whatever is not given."""
-        optimizer = self.optimizer or defaults.optimizer_for(self.model, is_tuned=is_tuned)
+        optimizer = self.optimizer or defaults.optimizer_for(self.model, is_deep=is_deep)
         for group in optimizer.param_groups if isinstance(self.learning_rate, float) else ():
             group["lr"] = self.learning_rate
-        run = self._extent(dataset_length(dataset), is_tuned)
+        run = self._extent(dataset_length(dataset), is_deep, usual_clip)
         run.update(collate_fn=self.training.get("collate_fn"), privacy_unit=unit_of(dataset)[0])
         recipe = Recipe(self.model, self.loss, optimizer, self.scheduler, **run)
         return recipe if self.optimizer else defaults.scheduled(recipe)
 
-    def _extent(self, length: int, is_tuned: bool) -> dict[str, Any]:
+    def _extent(self, length: int, is_deep: bool, usual_clip: float) -> dict[str, Any]:
         if self.plan:
             return {"steps": self.plan.steps, "clip": self.plan.clip, "sampling": self.plan.sampling}
         batch_size = self.batch_size or defaults.batch_size_for(length)
         sampling = self.sampling or Poisson(batch_size=batch_size, records=length)
-        epochs = self.epochs or defaults.epochs_for(sampling.records, is_tuned=is_tuned)
-        return {"epochs": epochs, "clip": self.clip or 1.0, "sampling": sampling}
+        epochs = self.epochs or defaults.epochs_for(sampling.records, is_deep=is_deep)
+        return {"epochs": epochs, "clip": self.clip or usual_clip, "sampling": sampling}
 
     def request(self, recipe: Recipe) -> dict[str, Any]:
         """What a run that resumes must agree on, by the name that an error gives it."""

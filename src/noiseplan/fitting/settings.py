@@ -16,8 +16,8 @@ from noiseplan.fitting.given import Given
 from noiseplan.fitting.surprise import Surprise
 from noiseplan.gradients.input_scale import looks_trained
 from noiseplan.gradients.validation import trained_by
-from noiseplan.models.advisable import why_unadvisable
-from noiseplan.models.learning_rate import reworded
+from noiseplan.models.learning_rate import advised_rates, reworded
+from noiseplan.models.pretrained.tolerances import FINE_TUNING_CLIP
 from noiseplan.models.problem import problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
@@ -44,8 +44,9 @@ class Chosen(Record):
     name: str
     request: dict[str, Any]
     is_shallow: bool
-    """Whether a rate can be advised."""
+    """Whether the rule for shallow networks advises its rate."""
     looks_trained: bool
+    has_layer_rates: bool = False
 
 
 class Settings:
@@ -53,11 +54,14 @@ class Settings:
 
     def __init__(self, given: Given, dataset: Any, folder: Folder) -> None:
         self._given, self._folder = given, folder
-        recipe = given.recipe(dataset, is_tuned=False)
+        recipe = given.recipe(dataset, is_deep=False)
         request = given.request(recipe) if folder.path else {}
         self.chosen = folder.record(CHOSEN, Chosen, lambda: _chosen(recipe, request))
         folder.check_same(self.chosen.request, request)
-        self.recipe = recipe if self.chosen.is_shallow else given.recipe(dataset, is_tuned=True)
+        clip = FINE_TUNING_CLIP if self.chosen.has_layer_rates and not given.has_a_rate else 1.0
+        self.recipe = (
+            recipe if self.chosen.is_shallow else given.recipe(dataset, is_deep=True, usual_clip=clip)
+        )
         self._pair = None if self.recipe.collate_fn else first_pair(dataset)
         self.columns, warning = self._columns(dataset)
         self.rehearsal = rehearse(self.recipe, self._examples(dataset), self.recipe.collate_fn)
@@ -109,7 +113,7 @@ class Settings:
             advice = f", where {rate:g} is advised" if rate and not self._has_standard_inputs else ""
             pace = f"{plan.lr_scale:g} times the given rate{advice}"
         else:
-            pace = f"a rate of {rate:g}" if rate else "the advised rate"
+            pace = advised_rates(plan) if rate else "the advised rate"
         return (
             f"It trains for {plan.steps:,} steps on {plan.sampling.summary(plan.privacy_unit)}, with a clip "
             f"of {plan.clip:g}, and {kind} at {pace}."
@@ -130,7 +134,8 @@ class Settings:
 
     @property
     def _is_tuned(self) -> bool:
-        return not (self._given.has_a_rate or self.chosen.is_shallow or self._given.plan)
+        is_advised = self.chosen.is_shallow or self.chosen.has_layer_rates
+        return not (self._given.has_a_rate or is_advised or self._given.plan)
 
     @property
     def _has_standard_inputs(self) -> bool:
@@ -175,7 +180,7 @@ class Settings:
         rate = plan.learning_rate
         if self._has_table_rate:
             rate = defaults.table_rate(recipe, plan, is_classifier=not self._is_regression)
-        elif rate and not self._is_tuned:
+        elif rate and not (self._is_tuned or plan.layer_rates):
             rate = defaults.rate_for_layers(recipe, rate)
         plan = replace(plan, learning_rate=rate, count_is_public=given.sampling is None)
         plan = self.columns.carried(plan) if self.columns else plan
@@ -190,9 +195,13 @@ class Settings:
 
 def _chosen(recipe: Recipe, request: dict[str, Any]) -> Chosen:
     first = next((each for each in recipe.model.parameters() if each.requires_grad and each.ndim == 2), None)
+    problem = problem_of(recipe)
+    is_advised = not (problem.why_unmodelled or problem.grounds().refusal)
+    has_layer_rates = is_advised and problem.grounds().tolerances is not None
     return Chosen(
         name=secrets.token_hex(8),
         request=request,
-        is_shallow=not (why_unadvisable(recipe) or problem_of(recipe).why_unmodelled),
+        is_shallow=is_advised and not has_layer_rates,
+        has_layer_rates=has_layer_rates,
         looks_trained=first is not None and looks_trained(first),
     )

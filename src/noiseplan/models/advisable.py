@@ -1,4 +1,4 @@
-"""Whether a recipe is of the kind on which the advised learning rate was measured."""
+"""Whether a recipe is of a kind on which the advised learning rate was measured."""
 
 from functools import partial
 from types import UnionType
@@ -10,6 +10,9 @@ from torch.nn import functional
 from noiseplan.gradients.geometry.blocks import blocks_of
 from noiseplan.gradients.input_scale import looks_trained
 from noiseplan.gradients.validation import starting_rate, trained_by
+from noiseplan.models.pretrained.body import is_adapter, transformer_in
+from noiseplan.models.pretrained.tolerances import tolerances_of
+from noiseplan.models.problem import Grounds
 from noiseplan.optimizer.drift import USUAL_WIDTH
 
 if TYPE_CHECKING:
@@ -31,14 +34,23 @@ def is_among(loss: object, modules: type | UnionType, *functions: object) -> boo
     return isinstance(loss, modules) or any(loss is each for each in functions)
 
 
-def why_unadvisable(recipe: "Recipe") -> str | None:
-    """The end of a sentence that starts "No learning rate is advised, since", or None."""
+def grounds_for_advice(recipe: "Recipe") -> Grounds:
+    reason, trained = why_not_shallow(recipe), trained_by(recipe.optimizer)
+    transformer = starting_rate(recipe.optimizer.param_groups[0]) and transformer_in(recipe.model)
+    if not transformer or set(trained).isdisjoint(transformer.base_model.parameters()):
+        return Grounds(reason)
+    found = tolerances_of(recipe.model, transformer, trained)
+    return Grounds(found) if isinstance(found, str) else Grounds(None, found)
+
+
+def why_not_shallow(recipe: "Recipe") -> str | None:
+    """Why the rule for shallow networks does not apply, or None."""
     trained = trained_by(recipe.optimizer)
     blocks, ids = blocks_of(recipe.model, trained), set(map(id, trained))
     if not starting_rate(recipe.optimizer.param_groups[0]):
         return "the first parameter group's rate is zero"
-    if any("lora_" in block.name for block in blocks):
-        return "the best rate for LoRA depends on the pretrained model"
+    if any(is_adapter(block.name) for block in blocks):
+        return "the rule for LoRA was measured on Hugging Face models"
     for name, layer in recipe.model.named_modules():
         is_trained = any(id(parameter) in ids for parameter in layer.parameters(recurse=False))
         if is_trained and not isinstance(layer, _NORMS) and name not in {block.name for block in blocks}:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from noiseplan.allocate.response import Noise
 from noiseplan.models.problem import Problem
+from noiseplan.optimizer.drift import Drift
+from noiseplan.privacy.notes import LayerRate
 from noiseplan.privacy.plan import Plan
 
 FAR_FROM_ADVICE = 8.0
@@ -28,20 +30,27 @@ class RateAdvice(NamedTuple):
     rate: float | None
     remarks: list[str]
     warning: str | None = None
+    layers: tuple[LayerRate, ...] = ()
 
 
-def fitted_rate(problem: Problem, noise: Noise) -> float | None:
-    """The first group's rate by the rule, whether or not there is evidence for it on such a recipe."""
-    factor = problem.drift and problem.drift.tuned_factor(noise, problem.input_width(), problem.is_regression)
-    return factor * problem.starting_rate if factor and problem.starting_rate else None
+def fitted_rate(problem: Problem, noise: Noise, drift: Drift | None = None) -> float | None:
+    """By the rule, whether or not there is evidence for it on such a recipe. `drift` is of another length."""
+    if not ((drift := drift or problem.drift) and problem.starting_rate):
+        return None
+    if tolerances := problem.grounds().tolerances:
+        return drift.rate_for(tolerances.drift, noise)
+    factor = drift.tuned_factor(noise, problem.input_width(), problem.is_regression)
+    return factor and factor * problem.starting_rate
 
 
 def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateAdvice:
     """For several models, the lowest of their rates, since too high a rate costs more than too low."""
     if not any(problem.drift or problem.why_unmodelled for problem in problems):  # A Linear has no optimizer.
         return RateAdvice(None, [])
-    reasons = (UNMODELLED if each.why_unmodelled else each.why_unadvisable() for each in problems)
+    reasons = (UNMODELLED if each.why_unmodelled else each.grounds().refusal for each in problems)
     reason = next(filter(None, reasons), None)
+    if not reason and problems[1:] and any(each.grounds().tolerances for each in problems):
+        reason = "rates by layer suit one pretrained model, and not a list"
     rates = [] if reason else [fitted_rate(problem, noise) or 0 for problem in problems]
     if not min(rates, default=0):
         reason = reason or "the optimizer's steps have no finite size"
@@ -49,6 +58,12 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
         return RateAdvice(None, [f"No learning rate is advised, since {reason}.{remedy}"])
     rate, first = float(f"{min(rates):.3g}"), problems[0]
     remarks = [UNIT_TARGETS] if any(problem.is_regression for problem in problems) else []
+    layers = tolerances.layers if (tolerances := first.grounds().tolerances) else ()
+    if layers:
+        remarks.append(
+            'For this pretrained model, scale_lr="advised" gives each layer its own rate. No rate was tried: '
+            "they come from how far each layer's noise moves the features of made-up inputs."
+        )
     if first.clip > MOST_ADVISED_CLIP:
         remarks.append(
             f"The advised rate assumes that most gradients are clipped, which a clip of {first.clip:g} may "
@@ -56,14 +71,22 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
         )
     ratio = first.starting_rate * lr_scale / rate
     if 1 / FAR_FROM_ADVICE < ratio < FAR_FROM_ADVICE or first.starting_rate == rate:
-        return RateAdvice(rate, remarks)
+        return RateAdvice(rate, remarks, None, layers)
     warning = (
         f"The recipe's learning rate, {first.starting_rate:g}{f' times {lr_scale:g}' * (lr_scale != 1)}, is "
         f"{max(ratio, 1 / ratio):,.0f} times {'higher' if ratio > 1 else 'lower'} than the advised {rate:g}. "
         'Unless you tuned it for this budget, train with make_private(..., scale_lr="advised")'
         f"{' in place of scale_lr=True' * (lr_scale != 1)}."
     )
-    return RateAdvice(rate, remarks, warning)
+    return RateAdvice(rate, remarks, warning, layers)
+
+
+def advised_rates(plan: Plan) -> str:
+    """In a few words, for a plan that has a `learning_rate`."""
+    rate, factors = plan.learning_rate or 0, [layer.factor for layer in plan.layer_rates]
+    if not factors:
+        return f"a rate of {rate:g}"
+    return f"rates by layer, from {rate * min(factors):.2g} to {rate * max(factors):.2g}"
 
 
 def scale_instruction(lr_scale: float, privacy_unit: str) -> str:
@@ -94,4 +117,5 @@ def at_tested_rate(plan: Plan, lr_scale: float, recipe_rate: float) -> Plan:
         return plan
     verdict = " ".join([_SUPERSEDED.sub("", plan.notes.verdict), *remarks]).lstrip()
     notes = plan.notes.model_copy(update={"verdict": verdict})
-    return replace(plan, lr_scale=lr_scale, learning_rate=advised, notes=notes)
+    layers = plan.layer_rates if advised else ()
+    return replace(plan, lr_scale=lr_scale, learning_rate=advised, layer_rates=layers, notes=notes)

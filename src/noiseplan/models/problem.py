@@ -17,6 +17,7 @@ from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.sampling import Sampling
 
 if TYPE_CHECKING:
+    from noiseplan.models.pretrained.tolerances import Tolerances
     from noiseplan.simulate.simulation import Simulation
 
 Simulate = Callable[[str, int, Options, Callable[[float], None]], AbstractContextManager["Simulation"]]
@@ -29,6 +30,15 @@ SIMULATED_FLOOR, EXACT_FLOOR = 1e-3, 1e-12
 class Extent(NamedTuple):
     steps: int
     sampling: Sampling
+
+
+class Grounds(NamedTuple):
+    """For advice on the learning rate."""
+
+    refusal: str | None
+    """The end of a sentence that starts "No learning rate is advised, since"."""
+    tolerances: Tolerances | None = None
+    """For a pretrained model. Without them, the rule for shallow networks applies."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +67,7 @@ class Problem:
     """Of the optimizer's first group."""
     input_width: Callable[[], int] = lambda: USUAL_WIDTH
     is_regression: bool = False
-    why_unadvisable: Callable[[], str | None] = lambda: "the rule was measured on central training alone"
+    grounds: Callable[[], Grounds] = lambda: Grounds("the rule was measured on central training alone")
 
     @property
     def default_floor(self) -> float:

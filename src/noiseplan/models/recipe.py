@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -21,7 +21,7 @@ from noiseplan.gradients.validation import (
     starting_rate,
     trained_by,
 )
-from noiseplan.models.advisable import input_width, is_regression, why_unadvisable
+from noiseplan.models.advisable import grounds_for_advice, input_width, is_regression
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import feed_of, is_plain
 from noiseplan.models.length import Length, Steps, length_of, scheduler_period
@@ -119,7 +119,7 @@ class Recipe:
             starting_rate=starting_rate(self.optimizer.param_groups[0]),
             input_width=partial(input_width, self),
             is_regression=is_regression(self.loss),
-            why_unadvisable=partial(why_unadvisable, self),
+            grounds=cache(partial(grounds_for_advice, self)),
             scheduler_interval=self.scheduler_interval,
         )
 

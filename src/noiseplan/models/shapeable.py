@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,6 +15,7 @@ from noiseplan.gradients.geometry.blocks import Block, blocks_of
 from noiseplan.gradients.validation import trained_by
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import Feed, Reader, feed_of
+from noiseplan.models.pretrained.body import pretrained_layers
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Direction
 from noiseplan.simulate.batches import (
@@ -73,8 +75,10 @@ def check_inputs(recipe: "Recipe") -> None:
 def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shapeable]:
     trained = trained_by(recipe.optimizer)
     blocks = blocks_of(recipe.model, trained)
-    if not blocks or (recipe.public_data is None and recipe.public_inputs is None):
-        return [Shapeable(block.name, block.width) for block in blocks]
+    body = pretrained_layers(recipe.model, [block.name for block in blocks])
+    layers = [Shapeable(block.name, block.width, is_pretrained=block.name in body) for block in blocks]
+    if len(body) == len(blocks) or (recipe.public_data is None and recipe.public_inputs is None):
+        return layers
     is_labelled = recipe.public_inputs is None
     model, loss, records, _ = (
         feed_of(recipe) if is_labelled else Feed(recipe.model, own_loss, _unlabelled(recipe))
@@ -92,7 +96,7 @@ def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shap
                 if not call.inputs.requires_grad:  # What follows a trained layer changes with its weights.
                     samples[watched[call.layer]] += _samples(network, watched[call.layer], call)
         known = {block: _dominant(torch.cat(found)) for block, found in samples.items() if found}
-    return [Shapeable(block.name, block.width, known.get(block, ())) for block in blocks]
+    return [replace(layer, known=known.get(block, ())) for layer, block in zip(layers, blocks, strict=True)]
 
 
 def _calls(network: Network, records: Any, rows: list[int], layers: Any) -> list[Call]:

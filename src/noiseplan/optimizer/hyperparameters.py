@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from noiseplan.allocate.response import Array
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.validation import starting_rate
 
 KINDS: dict[type[Optimizer], str] = {SGD: "sgd", Adam: "adam", AdamW: "adam", RMSprop: "rmsprop"}
 REPEATED_STEPS = 50
@@ -33,6 +34,10 @@ class Group:
     @property
     def size(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters)
+
+    @property
+    def starting_rate(self) -> float:
+        return starting_rate(self.options)
 
     @property
     def decoupled(self) -> bool:

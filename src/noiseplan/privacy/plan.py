@@ -256,7 +256,12 @@ class Plan:
             "gain": None,
         }
         notes = self.notes.model_copy(update=findings)
-        unadvised: dict[str, Any] = {"notes": notes, "lr_scale": 1.0, "learning_rate": None, "layer_rates": ()}
+        unadvised: dict[str, Any] = {
+            "notes": notes,
+            "lr_scale": 1.0,
+            "learning_rate": None,
+            "layer_rates": (),
+        }
         return replace(self, noise_multipliers=sigmas, sampling=sampling, budget=budget, **unadvised)
 
     @validated()

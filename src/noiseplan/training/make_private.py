@@ -128,21 +128,23 @@ def make_private(
     if isinstance(optimizer, Sequence):
         optimizer = Optimizers(optimizer)
     parameters = trained_parameters(model, optimizer)
+    factor = rate_factor(plan, optimizer, scale_lr)
+    applied = RateFactor(None if scale_lr == "advised" else factor)
+    if plan.layer_rates and (scale_lr == "advised" or is_advised(plan, optimizer, factor)):
+        applied.planned = layer_factors(plan, model, optimizer)
     signature = cache(partial(Signature.of, dataset))  # read only for several ranks or a checkpoint
 
     def agree(ranks: Ranks) -> None:
         ranks.agree(randomness, plan, records, parameters, signature)
+        if applied.planned:
+            ranks.check_same_advice(plan)
 
     agree(ranks)
     cursor = Cursor(Sampler(plan, records, randomness))
     shards = Shards(model, parameters) if units_of(model) else None
     clipper = Clipper(plan, clipping, parameters, Masks(model), shaper_for(plan, model, parameters), shards)
-    factor = rate_factor(plan, optimizer, scale_lr)
     input_scale = partial(input_scale_for, plan, model, parameters)
-    applied = RateFactor(None if scale_lr == "advised" else factor)
-    if plan.layer_rates and (scale_lr == "advised" or is_advised(plan, optimizer, factor)):
-        applied.planned = layer_factors(plan, model, optimizer)
-    elif is_advised(plan, optimizer, factor):
+    if is_advised(plan, optimizer, factor) and not plan.layer_rates:
         clipper.input_scale = input_scale()
     noise = NoiseStream(plan, parameters, randomness, noise_memory, shards.spans if shards else None)
     usual_records = min(-(-plan.sampling.batch_size // ranks.count), part_units or sys.maxsize)

@@ -64,6 +64,15 @@ class Ranks:
             )
         vars(randomness).update(vars(offers[0][1]))  # In place, for the parts of the run that hold it.
 
+    def check_same_advice(self, plan: Plan) -> None:
+        """Rates by layer are measured on the weights, and each rank may have drawn its own adapters."""
+        advice = plan.learning_rate, [layer.factor for layer in plan.layer_rates]
+        if self.count > 1 and any(other != advice for other in self.gather(advice)):
+            raise NoiseplanError(
+                "The ranks' plans advise different rates, so their weights would drift apart. Design the "
+                "plan once, save it, and load that file on every rank."
+            )
+
     def share(self, batch: Indices, sampling: Sampling) -> Indices:
         if self.is_alone:  # Lightning and Accelerate may start their processes after make_private.
             _check_alone()

@@ -125,7 +125,8 @@ def own_rates(optimizer: Optimizer, factors: Mapping[Tensor, float]) -> Iterator
         for parameter in group["params"]:
             members[factors.get(parameter, 1.0)].append(parameter)
         split += [
-            group | {"params": alike, "lr": group["lr"] * factor, "weight_decay": group["weight_decay"] / factor}
+            group
+            | {"params": alike, "lr": group["lr"] * factor, "weight_decay": group["weight_decay"] / factor}
             for factor, alike in members.items()
         ]
     groups[:] = split

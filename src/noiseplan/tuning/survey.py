@@ -17,6 +17,7 @@ from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.spending import Spending
 from noiseplan.arguments import Count, Must, validated
 from noiseplan.errors import NoiseplanError
+from noiseplan.models.learning_rate import fitted_rate
 from noiseplan.models.problem import Problem, problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.optimizer.closed_form import OptimizerAlone
@@ -88,7 +89,7 @@ def survey(
     if problem.why_unmodelled:
         raise NoiseplanError(f"A survey needs SGD, Adam, AdamW or RMSprop. {problem.why_unmodelled}")
     largest = min(max(LARGEST_BATCH, sampling.records // 64), max(1, sampling.records // 2))
-    estimator, reason = _Estimator(problem, sampling, budget), problem.why_unadvisable()
+    estimator, reason = _Estimator(problem, sampling, budget), problem.grounds().refusal
     rows = [
         estimator.row(batch_size, epochs, is_advised=not reason)
         for epochs in epoch_counts
@@ -145,8 +146,8 @@ class _Estimator:
         noise = uniform
         if proposals:
             noise = choose_by_closed_form(uniform, proposals, lambda n: drift.advice(uniform, n), True).noise
-        factor = drift.tuned_factor(noise, self._problem.input_width(), self._problem.is_regression)
-        rate = rounded(factor * self._problem.starting_rate) if is_advised and factor else None
+        fitted = is_advised and fitted_rate(self._problem, noise, drift)
+        rate = rounded(fitted) if fitted else None
         return Row(
             batch_size,
             epochs,

@@ -16,7 +16,9 @@ from transformers.trainer_utils import get_last_checkpoint
 from noiseplan.arguments import Positive, checked
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.transformers._arguments import check_kind
-from noiseplan.models.learning_rate import reworded
+from noiseplan.models.learning_rate import advised_rates, reworded
+from noiseplan.models.pretrained.body import transformer_in
+from noiseplan.models.pretrained.tolerances import FINE_TUNING_CLIP
 from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
 from noiseplan.planner import design
@@ -28,8 +30,6 @@ from noiseplan.training.batches.units import unit_of
 from noiseplan.training.rates import ScaleLr
 from noiseplan.training.validation import dataset_length
 
-CLIP = 0.1
-"""The bound on a record's gradient, in every plan that a trainer designs."""
 PLAN_NAME = "plan.json"
 FEWEST_STEPS = 20
 """No batch is advised that would leave fewer."""
@@ -57,6 +57,7 @@ class Order:
     steps: int
     privacy_unit: Any
     clip: float
+    """For a pretrained model."""
     asked: TrainingArguments
 
     @classmethod
@@ -68,12 +69,13 @@ class Order:
         if steps <= 0:
             epochs = checked("num_train_epochs", args.num_train_epochs, Positive)
             steps = max(1, math.ceil(round(epochs * (records // sampling.batch_size), 6)))
-        return cls(budget, sampling, steps, unit_of(dataset)[0], CLIP, args)
+        return cls(budget, sampling, steps, unit_of(dataset)[0], FINE_TUNING_CLIP, args)
 
     def designed(self, trainer: Trainer, scale_lr: ScaleLr | None, noise_memory: int) -> Plan:
         """For the optimizer and the scheduler that the trainer will go on to use."""
         trainer.create_optimizer_and_scheduler(self.steps)
-        run: dict[str, Any] = {"steps": self.steps, "clip": self.clip, "sampling": self.sampling}
+        clip = self.clip if transformer_in(trainer.model) else 1.0
+        run: dict[str, Any] = {"steps": self.steps, "clip": clip, "sampling": self.sampling}
         recipe = Recipe(
             trainer.model,
             None,
@@ -162,7 +164,8 @@ def _batch_size(args: TrainingArguments) -> int:
 
 def _rate_change(plan: Plan, scale_lr: ScaleLr) -> list[str]:
     if scale_lr == "advised":
-        return [f"learning_rate: replaced by the plan's advised rates, from {plan.learning_rate:g}."]
+        return [f"learning_rate: replaced by {advised_rates(plan)}. To keep yours, pass scale_lr=True."]
+    why = " None is advised for this run: trainer.plan.notes.verdict says why." * (not plan.learning_rate)
     if scale_lr and plan.lr_scale != 1:
-        return [f"learning_rate: multiplied by {plan.lr_scale:g}, to suit the plan's noise."]
-    return []
+        return [f"learning_rate: multiplied by {plan.lr_scale:g}, to suit the plan's noise.{why}"]
+    return [f"learning_rate: kept.{why}"] if why else []

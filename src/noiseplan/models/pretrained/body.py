@@ -13,9 +13,17 @@ def is_adapter(name: str) -> bool:
     return "lora_" in name
 
 
-def is_pretrained(name: str, layer: nn.Module) -> bool:
-    """Whether a Linear or convolution layer belongs to a body that has learned already."""
-    return is_adapter(name) or looks_trained(layer.get_parameter("weight"))
+def pretrained_layers(model: nn.Module, names: list[str]) -> set[str]:
+    """Those of these Linear or convolution layers that are adapters, or in a Hugging Face model's body."""
+    transformer = transformer_in(model)
+    body = set(transformer.base_model.modules()) if transformer else set()
+
+    def is_pretrained(name: str) -> bool:
+        layer = model.get_submodule(name)
+        # A language model's own head lies outside its body.
+        return layer in body or bool(transformer and looks_trained(layer.get_parameter("weight")))
+
+    return {name for name in names if is_adapter(name) or is_pretrained(name)}
 
 
 def transformer_in(model: nn.Module) -> Any:

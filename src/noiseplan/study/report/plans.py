@@ -4,6 +4,7 @@ from dataclasses import asdict
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
+from noiseplan.models.learning_rate import advised_rates
 from noiseplan.privacy.budget import budget_json
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.geometry import ShapedLayer
@@ -46,6 +47,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "loss_reduction": plan.loss_reduction,
         "lr_scale": plan.lr_scale,
         "learning_rate": plan.learning_rate,
+        "layer_rates": [layer.model_dump() for layer in plan.layer_rates],
         "geometry": plan.geometry and plan.geometry.model_dump(mode="json", exclude=_LONG_VECTORS),
         "notes": plan.notes.model_dump(),
         **attack_json(plan.certificate),
@@ -146,7 +148,8 @@ def _design_rows(plan: Plan) -> list[tuple[str, str]]:
         usage = (
             'if you have tuned none, give it to the optimizer, or use make_private(..., scale_lr="advised")'
         )
-        rows.append(("Advised rate", f"{plan.learning_rate:g}: {usage}"))
+        spread = f" ({advised_rates(plan)})" if plan.layer_rates else ""
+        rows.append(("Advised rate", f"{plan.learning_rate:g}{spread}: {usage}"))
     return rows
 
 
