@@ -284,6 +284,69 @@ def test_preparing_shows_no_records_text_and_not_their_number(form, tmp_path, ca
         assert "left out of the training sequence" in caplog.text
 
 
+def mixed_in(folder, records, **options):
+    args = SFTConfig(folder, use_cpu=True)
+    return PrivateSFT(chat_model(), args, train_dataset=records, processing_class=chat_tokenizer(), **options)
+
+
+def test_a_mixin_quotes_no_prompt_and_takes_no_budget(tmp_path, caplog, capsys):
+    records = dataset_of("completion").map(lambda record: {"completion": record["completion"].strip()})
+    capsys.readouterr()
+    mixed_in(tmp_path, records.map(lambda x: {"prompt": x["prompt"] + " <pad>a"}), plan=quiet_plan(1))
+    assert "left out of the training sequence" not in caplog.text
+    assert "Tokenizing" not in capsys.readouterr().err
+    with pytest.raises(NoiseplanError, match="Use PlanSFTTrainer"):
+        mixed_in(tmp_path, records, epsilon=3, delta=1e-5)
+
+
+def test_a_long_records_length_is_not_logged(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    (short := chat_tokenizer()).model_max_length = 8
+    trainer_of("text", tmp_path, plan=quiet_plan(1), processing_class=short)
+    assert "sequence length is longer" not in caplog.text
+    short("a " * 9)
+    assert "(9 > 8)" in caplog.text
+
+
+def test_a_subclass_that_maps_the_records_keeps_them_all(tmp_path):
+    class Mapped(PlanSFTTrainer):
+        def _prepare_dataset(self, dataset, *others):
+            return super()._prepare_dataset(dataset.map(dict), *others[:-1], dataset_name=others[-1])
+
+    given = SFTConfig(tmp_path, use_cpu=True, max_length=9), None, dataset_of("completion")
+    trainer = Mapped(chat_model(), *given, processing_class=chat_tokenizer(), plan=quiet_plan(1))
+    assert len(trainer.train_dataset) == 12
+
+
+@pytest.mark.parametrize(
+    ("last", "is_read"),
+    [
+        ({"tools": [{"a": "", "h": ""}]}, True),
+        ({"messages": [{"role": "user", "content": "a", "h": ""}]}, True),
+        ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, False),
+    ],
+)
+def test_one_records_keys_do_not_reach_anothers_text(last, is_read, tmp_path):
+    reader, usual = chat_tokenizer(), {"messages": turn("user", "a"), "tools": [{"a": ""}]}
+    reader.chat_template += "{% for x in messages + (tools or []) if 'h' in x %}h {% endfor %}"
+
+    def first_text(**options):
+        records = datasets.Dataset.from_list([usual, usual | last], **options)
+        given = {"train_dataset": records, "processing_class": reader}
+        trainer = trainer_of("messages", tmp_path, plan=quiet_plan(1), **given)
+        return reader.decode(trainer.train_dataset[0]["input_ids"])
+
+    assert first_text(on_mixed_types="use_json") == "user a <end>"
+    if is_read:
+        with pytest.raises(NoiseplanError, match="one record changes the others' text"):
+            first_text()
+    else:
+        assert first_text() == "user a <end>"
+    if "tools" in last:
+        with pytest.warns(UserWarning, match="the certificate does not hold"):
+            mixed_in(tmp_path, datasets.Dataset.from_list([usual, usual | last]), plan=quiet_plan(1))
+
+
 def test_an_example_with_no_tokens_keeps_its_place(tmp_path):
     trainer = trainer_of(
         "text", tmp_path, plan=quiet_plan(1), **rows(*[{"input_ids": []}] * 11, {"input_ids": [4]})

@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,7 @@ from noiseplan.integrations.transformers._checkpoints import (
 from noiseplan.integrations.transformers._compiling import compiled, unwrapped
 from noiseplan.integrations.transformers._designing import PLAN_NAME, Order, budget_of
 from noiseplan.integrations.transformers._evaluation import SafeEvaluation
+from noiseplan.integrations.transformers._preparing import QuietPreparation
 from noiseplan.integrations.transformers._ranks import alone, from_all, save_only_between_steps, together
 from noiseplan.integrations.transformers._sharding import ShardedModel
 from noiseplan.privacy import statement
@@ -77,7 +78,7 @@ class _LeftOut:
 _LEFT_OUT: Any = _LeftOut()
 
 
-class PlanTrainer(SafeEvaluation, ShardedModel):
+class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
     """A `transformers.Trainer` that takes exactly a plan's steps, with its batches, clipping and noise.
 
     `per_device_train_batch_size` is the most rows that pass through the model at once. Only safe keys
@@ -111,6 +112,8 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
     lr_scheduler: Any
     _batches: Iterator[Any]
     _record_loss: Callable[..., Any]
+    _keeps_every_record: ClassVar[bool] = False
+    """Whether it stops TRL from dropping records, which would change the count that `epsilon` rests on."""
 
     @validated("plan", "args", "model")
     def __init__(
@@ -135,6 +138,11 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
         if not self._order:
             check_plan(plan)
         is_known = any(kind.__module__ in _PREPARES_EACH_RECORD_ALONE for kind in type(self).__mro__)
+        if is_known and self._order and not self._keeps_every_record:
+            raise NoiseplanError(
+                "TRL drops records by their length, and epsilon= takes their number as public. Use "
+                "PlanSFTTrainer or PlanDPOTrainer, from noiseplan.integrations.trl, in place of PlanTrainer."
+            )
         if not (kwargs.get("model_init") or (is_known and isinstance(model, str))):
             checked("model", model, nn.Module)
         self._settled_plan, self._steps_taken = plan, 0
@@ -159,6 +167,7 @@ class PlanTrainer(SafeEvaluation, ShardedModel):
         _warn_of([] if self._order else overruled(outline, given, self._epoch_steps) + undone)
         _check_output(args)
         model, self._compile = unwrapped(model)
+        self._given_records = train_dataset
         super().__init__(model=model, args=args, train_dataset=train_dataset, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
             raise NoiseplanError(

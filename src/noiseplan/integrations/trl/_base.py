@@ -6,13 +6,14 @@ and records of one length then share a pass.
 """
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 from torch.nn import functional
 
 from noiseplan.arguments import WrongCall, checked
+from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.losses import widened
 from noiseplan.integrations.transformers import PlanTrainer
 from noiseplan.integrations.transformers._arguments import check_kind
@@ -30,6 +31,7 @@ class TRLTrainer(PlanTrainer):
     _config: ClassVar[Any]
     _fields: ClassVar[set[str]]
     """Of a batch from TRL's own collator."""
+    _keeps_every_record = True
 
     def __init__(
         self,
@@ -45,8 +47,7 @@ class TRLTrainer(PlanTrainer):
         except TypeError as error:
             raise WrongCall(f"{type(self).__name__}() {error}.") from None
         model = checked("model", given["model"], nn.Module | str)
-        self._given_records = given.get("train_dataset")
-        check_records(self._given_records)
+        check_records(given.get("train_dataset"))
         if given.get("args") is None:
             name = model if isinstance(model, str) else getattr(model, "name_or_path", "model")
             given["args"] = self._config(f"{name.split('/')[-1]}-{self._name}")
@@ -63,6 +64,14 @@ class TRLTrainer(PlanTrainer):
     def _undone(self, args: Any) -> tuple[Any, list[str]]:
         check_kind(args)
         return undone(args)
+
+    def _object_to(self, fault: str) -> None:
+        raise NoiseplanError(fault)
+
+    def _prepared_privately(self, prepare: Callable[[Any], Any], args: Any) -> Any:
+        """TRL drops a record that `max_length` leaves nothing to learn from, so the cut comes later."""
+        args.max_length = None
+        return prepare(args)
 
     def _send_telemetry(self) -> None:
         """It would tell the Hub of the run, and where its records were loaded from."""

@@ -19,7 +19,6 @@ from noiseplan.gradients.isolation.state import State
 from noiseplan.integrations.transformers._arguments import check_kind
 from noiseplan.integrations.transformers._compiling import unwrapped
 from noiseplan.integrations.trl._base import UNSCORED, TRLTrainer, log_probs
-from noiseplan.integrations.trl._records import preparing
 from noiseplan.training.batches.collation import Collator
 from noiseplan.training.sharding.shards import units_of
 
@@ -68,12 +67,6 @@ class PlanDPOTrainer(TRLTrainer, DPOTrainer):
                 "A sharded model cannot be copied to serve as the reference. Pass ref_model=."
             )
         return given | {"ref_model": deepcopy(model)}
-
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *others: Any) -> Any:
-        if dataset is not self._given_records:
-            return super()._prepare_dataset(dataset, processing_class, args, *others)
-        with preparing(args, DPOTrainer) as whole:  # The collator truncates.
-            return super()._prepare_dataset(dataset, processing_class, whole, *others)
 
     def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
         if description == "training" and type(data_collator) is DataCollatorForPreference:

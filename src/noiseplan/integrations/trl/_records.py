@@ -1,13 +1,9 @@
-"""Keeps TRL's preparation of a dataset to one record at a time, and keeps the records out of its logs."""
+"""Refuses datasets that TRL would not prepare one record at a time."""
 
-import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from copy import copy
+from collections.abc import Mapping
 from typing import Any
 
 import datasets
-import multiprocess
 from trl.data_utils import is_conversational, is_conversational_from_value
 
 from noiseplan.errors import NoiseplanError
@@ -45,23 +41,3 @@ def _form(record: Mapping[str, Any]) -> dict[str, tuple[bool, bool]]:
     filled = ({key: value} if isinstance(value, list) and value else {} for key, value in record.items())
     forms = ((is_conversational(field), is_conversational_from_value(field)) for field in filled)
     return dict(zip(record, forms, strict=True))
-
-
-@contextmanager
-def preparing(args: Any, trainer: type) -> Iterator[Any]:
-    """Gives the arguments to tokenise private records with.
-
-    TRL drops a record that `max_length` leaves nothing to learn from, which would change their number. It
-    also logs the text of a prompt that tokenises oddly, and its bars show how many records there are.
-    """
-    whole, logger = copy(args), logging.getLogger(trainer.__module__)
-    whole.max_length = None
-    if multiprocess.get_context().get_start_method() != "fork":  # Other workers would have their own logger.
-        whole.dataset_num_proc = None
-    with ExitStack() as stack:
-        stack.callback(setattr, logger, "disabled", logger.disabled)
-        logger.disabled = True
-        if not datasets.are_progress_bars_disabled():
-            stack.callback(datasets.enable_progress_bars)
-            datasets.disable_progress_bars()
-        yield whole

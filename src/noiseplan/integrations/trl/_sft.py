@@ -1,12 +1,12 @@
 """TRL's SFTTrainer, held to a plan."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 from torch import nn
 from trl import SFTConfig, SFTTrainer
 
 from noiseplan.integrations.trl._base import UNSCORED, TRLTrainer, log_probs
-from noiseplan.integrations.trl._records import preparing
 
 
 class PlanSFTTrainer(TRLTrainer, SFTTrainer):
@@ -33,14 +33,11 @@ class PlanSFTTrainer(TRLTrainer, SFTTrainer):
             scores = scores * scores.exp().detach()
         return -scores.sum() / (inputs["labels"][:, 1:] != UNSCORED).sum().clamp(min=1)
 
-    def _prepare_dataset(self, dataset: Any, processing_class: Any, args: Any, *others: Any) -> Any:
-        if dataset is not self._given_records:
-            return super()._prepare_dataset(dataset, processing_class, args, *others)
-        with preparing(args, SFTTrainer) as whole:
-            dataset = super()._prepare_dataset(dataset, processing_class, whole, *others)
-            most, keeps_end = args.max_length, args.truncation_mode == "keep_end"
-            kept = slice(-most, None) if most and keeps_end else slice(most)
-            return dataset.map(_truncated, fn_kwargs={"kept": kept}, num_proc=whole.dataset_num_proc)
+    def _prepared_privately(self, prepare: Callable[[Any], Any], args: Any) -> Any:
+        most, keeps_end = args.max_length, args.truncation_mode == "keep_end"
+        kept = slice(-most, None) if most and keeps_end else slice(most)
+        dataset = super()._prepared_privately(prepare, args)
+        return dataset.map(_truncated, fn_kwargs={"kept": kept}, num_proc=args.dataset_num_proc)
 
 
 def _truncated(example: dict[str, Any], kept: slice) -> dict[str, Any]:
