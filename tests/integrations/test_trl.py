@@ -9,6 +9,7 @@ import warnings
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
+from types import MethodType
 
 import datasets
 import numpy as np
@@ -363,6 +364,31 @@ def test_the_reference_keeps_nothing_of_a_pair(tmp_path):
     before = reference.model.rotary_emb.inv_freq.clone()
     trainer_of("pair", tmp_path, plan=quiet_plan(1), ref_model=reference).train()
     assert torch.equal(reference.model.rotary_emb.inv_freq, before)
+
+
+@pytest.mark.parametrize("copied", ["model", "ref_model", "by the trainer"])
+def test_a_copy_of_a_model_that_trl_has_patched_runs_its_own_weights(copied, tmp_path):
+    patched = trainer_of("text", tmp_path, plan=quiet_plan(1)).model
+    if copied == "ref_model":  # Its autocast goes around TRL's patch.
+        patched.forward = MethodType(torch.autocast("cpu", enabled=False)(patched.forward.__func__), patched)
+    given = {"model": patched} | ({} if copied == "by the trainer" else {copied: deepcopy(patched)})
+    trainer = trainer_of("pair", tmp_path, plan=quiet_plan(2), **given)
+    check_against_the_loop(trainer, chat_model(), preference(chat_model()))
+
+
+def test_a_reference_that_follows_the_model_resumes_where_it_was(tmp_path):
+    def trainer(folder, **options):
+        arguments = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+        return trainer_of("pair", tmp_path / folder, arguments, plan=quiet_plan(50), **options)
+
+    (whole := trainer("whole")).train()
+    trainer("run", callbacks=[StopAt(1)]).train()
+    (file := tmp_path / "run" / "checkpoint-1" / "reference.pt").rename(aside := tmp_path / "aside")
+    with pytest.raises(NoiseplanError, match=r"lacks reference\.pt"):
+        trainer("run").train(True)
+    aside.rename(file)
+    (resumed := trainer("run")).train(True)
+    assert flat(resumed.model) == pytest.approx(flat(whole.model), abs=1e-5)
 
 
 def test_a_parents_own_loss_is_not_passed_over(tmp_path):

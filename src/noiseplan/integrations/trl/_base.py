@@ -48,6 +48,8 @@ class TRLTrainer(PlanTrainer):
             raise WrongCall(f"{type(self).__name__}() {error}.") from None
         model = checked("model", given["model"], nn.Module | str)
         check_records(given.get("train_dataset"))
+        for each in model, given.get("ref_model"):
+            untie(each)
         if given.get("args") is None:
             name = model if isinstance(model, str) else getattr(model, "name_or_path", "model")
             given["args"] = self._config(f"{name.split('/')[-1]}-{self._name}")
@@ -94,6 +96,25 @@ class TRLTrainer(PlanTrainer):
             and not self.aux_loss_enabled
             and all(adapter.peft_type == "LORA" for adapter in adapters)
         )
+
+
+def untie(model: object) -> None:
+    """TRL's patch of `forward` outlives its trainer, and in a deep copy it still calls the original model."""
+    for layer in model.modules() if isinstance(model, nn.Module) else ():
+        if _calls_another(vars(layer).get("forward"), layer):
+            del layer.forward
+            vars(layer).pop("_original_forward", None)  # Accelerate would put it back.
+
+
+def _calls_another(forward: Any, layer: nn.Module) -> bool:
+    while forward is not None:
+        if inspect.ismethod(forward):
+            if forward.__self__ is not layer:
+                return True
+            forward = forward.__func__
+        cells = inspect.getclosurevars(forward).nonlocals if inspect.isfunction(forward) else {}
+        forward = cells.get("original_forward") or getattr(forward, "__wrapped__", None)
+    return False
 
 
 def log_probs(model: nn.Module, inputs: Mapping[str, Tensor], labels: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -12,15 +13,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.trainer_utils import _is_peft_model
 from trl import DPOConfig, DPOTrainer
+from trl.trainer.callbacks import SyncRefModelCallback
 from trl.trainer.dpo_trainer import DataCollatorForPreference
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.state import State
 from noiseplan.integrations.transformers._arguments import check_kind
 from noiseplan.integrations.transformers._compiling import unwrapped
-from noiseplan.integrations.trl._base import UNSCORED, TRLTrainer, log_probs
+from noiseplan.integrations.transformers._ranks import together
+from noiseplan.integrations.trl._base import UNSCORED, TRLTrainer, log_probs, untie
 from noiseplan.training.batches.collation import Collator
 from noiseplan.training.sharding.shards import units_of
+from noiseplan.training.state.checkpoint import save_state
+
+REFERENCE_NAME = "reference.pt"
+"""Under `sync_ref_model` the reference moves, and TRL would resume with the one that it started with."""
 
 
 class PlanDPOTrainer(TRLTrainer, DPOTrainer):
@@ -66,7 +73,33 @@ class PlanDPOTrainer(TRLTrainer, DPOTrainer):
             raise NoiseplanError(
                 "A sharded model cannot be copied to serve as the reference. Pass ref_model=."
             )
-        return given | {"ref_model": deepcopy(model)}
+        untie(reference := deepcopy(model))
+        return given | {"ref_model": reference}
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        # The reference must move before any callback saves it, as that of enable_jit_checkpoint does.
+        self.callback_handler.callbacks.sort(key=lambda each: not isinstance(each, SyncRefModelCallback))
+        return super()._prepare_for_training(*args, **kwargs)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        with together(self.args):
+            if self._synced is not None and self.args.should_save:
+                save_state(self._synced.state_dict(), Path(output_dir, REFERENCE_NAME))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint and self._synced is not None:
+            if not (file := Path(checkpoint, REFERENCE_NAME)).is_file():
+                raise NoiseplanError(
+                    f"{checkpoint} lacks {REFERENCE_NAME}, which sync_ref_model needs. Restore that file, or "
+                    "resume without sync_ref_model if the run started without it."
+                )
+            self._synced.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
+        super()._load_optimizer_and_scheduler(checkpoint)
+
+    @property
+    def _synced(self) -> nn.Module | None:
+        return self.ref_model if getattr(self.args, "sync_ref_model", False) else None
 
     def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
         if description == "training" and type(data_collator) is DataCollatorForPreference:
