@@ -143,6 +143,13 @@ def test_a_run_resumes_under_its_saved_plan_and_no_other(tmp_path, monkeypatch):
     assert npl.Plan.load(tmp_path / "model" / "plan.json") == resumed.plan == whole.plan
 
 
+def test_a_new_start_with_other_settings_is_told_that_the_budgets_add_up(tmp_path, capsys):
+    budgeted(tmp_path).train()
+    assert capsys.readouterr().err.count("the training loss is left out") == 1
+    with pytest.warns(UserWarning, match="the two budgets add up"):
+        budgeted(tmp_path, epsilon=4).train()
+
+
 def test_designing_leaves_the_run_as_it_is_under_that_plan_given(tmp_path):
     arguments = SHORT | {"warmup_steps": 1}
     designed, made, compiled = (

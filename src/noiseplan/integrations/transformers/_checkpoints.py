@@ -54,9 +54,10 @@ def note_progress(output_dir: str, plan: Plan, step: int) -> None:
     write_text(Path(output_dir, PROGRESS_NAME), f"{text} {zlib.crc32(text.encode()):08x}")
 
 
-def _progress(output_dir: str | Path, plan: Plan) -> int:
+def _progress(output_dir: str | Path) -> tuple[str, int]:
+    """The fingerprint of the folder's latest run, and its step."""
     if not (file := Path(output_dir, PROGRESS_NAME)).is_file():
-        return 0
+        return "", 0
     with blame(file):
         # Release 90e40fb wrote no checksum.
         found = re.fullmatch(r"(([0-9a-f]{64}) (\d+))(?: ([0-9a-f]{8}))?", read_text(file).strip())
@@ -65,21 +66,33 @@ def _progress(output_dir: str | Path, plan: Plan) -> int:
                 "It is damaged, and should say how far this folder's run went. Restore it, or delete it: "
                 "any steps that are then taken again are charged again."
             )
-    return int(found[3]) if found[2] == plan.fingerprint else 0
+    return found[2], int(found[3])
 
 
-def check_not_repeated(folder: str | None, step: int, output_dir: str, plan: Plan) -> None:
-    """A new start only gets a warning: it may be on other records."""
+def check_not_repeated(folder: str | None, step: int, output_dir: str, plan: Plan, is_designed: bool) -> None:
+    """A new start only gets a warning: it may be on other records.
+
+    A plan that `is_designed` by the trainer becomes another with any edit of the script, unknown to its user.
+    """
     if folder is None:
-        if reached := _progress(output_dir, plan):
+        fingerprint, reached = _progress(output_dir)
+        if reached and fingerprint == plan.fingerprint:
             warnings.warn(
                 f"{output_dir} holds a run of this plan that reached step {reached:,}. On the same records, "
                 "a new start spends the budget again. To go on, pass resume_from_checkpoint=True.",
                 stacklevel=3,
             )
+        elif reached and is_designed:
+            warnings.warn(
+                f"{output_dir} holds a run with other settings that reached step {reached:,}. On the same "
+                "records, the two budgets add up, and this run's statement counts only its own. `compose` "
+                "gives the total.",
+                stacklevel=3,
+            )
         return
     for run in (Path(folder).resolve().parent, output_dir):
-        if (reached := _progress(run, plan)) > step:
+        fingerprint, reached = _progress(run)
+        if fingerprint == plan.fingerprint and reached > step:
             raise NoiseplanError(
                 f"{folder} is at step {step:,}, and its run has reached step {reached:,} of {plan.steps:,}. "
                 "Taking those steps again would spend more than the certificate says. Resume from the latest "

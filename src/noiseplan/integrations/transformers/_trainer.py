@@ -66,6 +66,7 @@ from noiseplan.training.validation import dataset_length, trained_parameters
 
 _PREPARES_EACH_RECORD_ALONE = ("trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
 """Trainers that may replace the dataset: without `packing`, they only tokenise and filter it."""
+_NO_LOSS = "logging: the training loss is left out, as it has no noise. Watch a public eval_dataset instead."
 
 
 class _LeftOut:
@@ -163,7 +164,7 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
         self._stand_ins: Any = [{}] * self._epoch_steps
         given, undone = self._undone(args)
         args = held_to(outline, given, self._epoch_steps)
-        self._to_announce = ignored(given) + undone if self._order else None
+        self._to_announce = [_NO_LOSS, *ignored(given), *undone] if self._order else None
         _warn_of([] if self._order else overruled(outline, given, self._epoch_steps) + undone)
         _check_output(args)
         model, self._compile = unwrapped(model)
@@ -216,7 +217,7 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
         _warn_of(overruled(self.plan, self.args, self._epoch_steps))  # They may have been edited since.
         self.args = held_to(self.plan, self.args, self._epoch_steps)
         with together(self.args):
-            check_not_repeated(folder, step, output_dir, self.plan)
+            check_not_repeated(folder, step, output_dir, self.plan, is_designed=bool(self._order))
             self._check_same_records()
             _check_output(self.args)
         self._check_best_metric()
