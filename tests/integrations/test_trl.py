@@ -323,13 +323,14 @@ def test_a_subclass_that_maps_the_records_keeps_them_all(tmp_path):
     ("last", "is_read"),
     [
         ({"tools": [{"a": "", "h": ""}]}, True),
-        ({"messages": [{"role": "user", "content": "a", "h": ""}]}, True),
+        ({"messages": [{"role": "user", "content": "a", "call": {"a": "", "h": ""}}]}, True),
         ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, False),
     ],
 )
 def test_one_records_keys_do_not_reach_anothers_text(last, is_read, tmp_path):
-    reader, usual = chat_tokenizer(), {"messages": turn("user", "a"), "tools": [{"a": ""}]}
-    reader.chat_template += "{% for x in messages + (tools or []) if 'h' in x %}h {% endfor %}"
+    usual = {"messages": [{"role": "user", "content": "a", "call": {"a": ""}}], "tools": [{"a": ""}]}
+    reader = chat_tokenizer()
+    reader.chat_template += "{% for x in [messages[0].call] + (tools or []) if 'h' in x %}h {% endfor %}"
 
     def first_text(**options):
         records = datasets.Dataset.from_list([usual, usual | last], **options)

@@ -20,7 +20,7 @@ class QuietPreparation(Trainer):
         self, dataset: Any, processing_class: Any, args: Any, *others: Any, **named: Any
     ) -> Any:
         """Only TRL calls it. A subclass may pass on a copy of the records, so their name counts too."""
-        inherited = super()._prepare_dataset  # type: ignore[misc]
+        inherited = super()._prepare_dataset
 
         def prepare(settings: Any) -> Any:
             return inherited(dataset, processing_class, settings, *others, **named)

@@ -107,13 +107,16 @@ def untie(model: object) -> None:
 
 
 def _calls_another(forward: Any, layer: nn.Module) -> bool:
+    """Follows the wrappers inwards. Outside TRL's patch, another object's method is the user's own choice."""
+    is_patched = False
     while forward is not None:
         if inspect.ismethod(forward):
             if forward.__self__ is not layer:
-                return True
+                return is_patched
             forward = forward.__func__
         cells = inspect.getclosurevars(forward).nonlocals if inspect.isfunction(forward) else {}
-        forward = cells.get("original_forward") or getattr(forward, "__wrapped__", None)
+        is_patched |= "original_forward" in cells
+        forward = cells.get("original_forward", getattr(forward, "__wrapped__", None))
     return False
 
 
