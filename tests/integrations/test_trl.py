@@ -9,6 +9,7 @@ import warnings
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
+from types import MethodType
 
 import datasets
 import numpy as np
@@ -284,6 +285,70 @@ def test_preparing_shows_no_records_text_and_not_their_number(form, tmp_path, ca
         assert "left out of the training sequence" in caplog.text
 
 
+def mixed_in(folder, records, **options):
+    args = SFTConfig(folder, use_cpu=True)
+    return PrivateSFT(chat_model(), args, train_dataset=records, processing_class=chat_tokenizer(), **options)
+
+
+def test_a_mixin_quotes_no_prompt_and_takes_no_budget(tmp_path, caplog, capsys):
+    records = dataset_of("completion").map(lambda record: {"completion": record["completion"].strip()})
+    capsys.readouterr()
+    mixed_in(tmp_path, records.map(lambda x: {"prompt": x["prompt"] + " <pad>a"}), plan=quiet_plan(1))
+    assert "left out of the training sequence" not in caplog.text
+    assert "Tokenizing" not in capsys.readouterr().err
+    with pytest.raises(NoiseplanError, match="Use PlanSFTTrainer"):
+        mixed_in(tmp_path, records, epsilon=3, delta=1e-5)
+
+
+def test_a_long_records_length_is_not_logged(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    (short := chat_tokenizer()).model_max_length = 8
+    trainer_of("text", tmp_path, plan=quiet_plan(1), processing_class=short)
+    assert "sequence length is longer" not in caplog.text
+    short("a " * 9)
+    assert "(9 > 8)" in caplog.text
+
+
+def test_a_subclass_that_maps_the_records_keeps_them_all(tmp_path):
+    class Mapped(PlanSFTTrainer):
+        def _prepare_dataset(self, dataset, *others):
+            return super()._prepare_dataset(dataset.map(dict), *others[:-1], dataset_name=others[-1])
+
+    given = SFTConfig(tmp_path, use_cpu=True, max_length=9), None, dataset_of("completion")
+    trainer = Mapped(chat_model(), *given, processing_class=chat_tokenizer(), plan=quiet_plan(1))
+    assert len(trainer.train_dataset) == 12
+
+
+@pytest.mark.parametrize(
+    ("last", "is_read"),
+    [
+        ({"tools": [{"a": "", "h": ""}]}, True),
+        ({"messages": [{"role": "user", "content": "a", "call": {"a": "", "h": ""}}]}, True),
+        ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, False),
+    ],
+)
+def test_one_records_keys_do_not_reach_anothers_text(last, is_read, tmp_path):
+    usual = {"messages": [{"role": "user", "content": "a", "call": {"a": ""}}], "tools": [{"a": ""}]}
+    reader = chat_tokenizer()
+    reader.chat_template += "{% for x in [messages[0].call] + (tools or []) if 'h' in x %}h {% endfor %}"
+
+    def first_text(**options):
+        records = datasets.Dataset.from_list([usual, usual | last], **options)
+        given = {"train_dataset": records, "processing_class": reader}
+        trainer = trainer_of("messages", tmp_path, plan=quiet_plan(1), **given)
+        return reader.decode(trainer.train_dataset[0]["input_ids"])
+
+    assert first_text(on_mixed_types="use_json") == "user a <end>"
+    if is_read:
+        with pytest.raises(NoiseplanError, match="one record changes the others' text"):
+            first_text()
+    else:
+        assert first_text() == "user a <end>"
+    if "tools" in last:
+        with pytest.warns(UserWarning, match="the certificate does not hold"):
+            mixed_in(tmp_path, datasets.Dataset.from_list([usual, usual | last]), plan=quiet_plan(1))
+
+
 def test_an_example_with_no_tokens_keeps_its_place(tmp_path):
     trainer = trainer_of(
         "text", tmp_path, plan=quiet_plan(1), **rows(*[{"input_ids": []}] * 11, {"input_ids": [4]})
@@ -300,6 +365,31 @@ def test_the_reference_keeps_nothing_of_a_pair(tmp_path):
     before = reference.model.rotary_emb.inv_freq.clone()
     trainer_of("pair", tmp_path, plan=quiet_plan(1), ref_model=reference).train()
     assert torch.equal(reference.model.rotary_emb.inv_freq, before)
+
+
+@pytest.mark.parametrize("copied", ["model", "ref_model", "by the trainer"])
+def test_a_copy_of_a_model_that_trl_has_patched_runs_its_own_weights(copied, tmp_path):
+    patched = trainer_of("text", tmp_path, plan=quiet_plan(1)).model
+    if copied == "ref_model":  # Its autocast goes around TRL's patch.
+        patched.forward = MethodType(torch.autocast("cpu", enabled=False)(patched.forward.__func__), patched)
+    given = {"model": patched} | ({} if copied == "by the trainer" else {copied: deepcopy(patched)})
+    trainer = trainer_of("pair", tmp_path, plan=quiet_plan(2), **given)
+    check_against_the_loop(trainer, chat_model(), preference(chat_model()))
+
+
+def test_a_reference_that_follows_the_model_resumes_where_it_was(tmp_path):
+    def trainer(folder, **options):
+        arguments = {"sync_ref_model": True, "ref_model_sync_steps": 1}
+        return trainer_of("pair", tmp_path / folder, arguments, plan=quiet_plan(50), **options)
+
+    (whole := trainer("whole")).train()
+    trainer("run", callbacks=[StopAt(1)]).train()
+    (file := tmp_path / "run" / "checkpoint-1" / "reference.pt").rename(aside := tmp_path / "aside")
+    with pytest.raises(NoiseplanError, match=r"lacks reference\.pt"):
+        trainer("run").train(True)
+    aside.rename(file)
+    (resumed := trainer("run")).train(True)
+    assert flat(resumed.model) == pytest.approx(flat(whole.model), abs=1e-5)
 
 
 def test_a_parents_own_loss_is_not_passed_over(tmp_path):
