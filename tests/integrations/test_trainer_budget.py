@@ -17,6 +17,7 @@ import noiseplan as npl
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import Units
 from noiseplan.integrations.transformers import _designing
+from noiseplan.privacy.notes import LayerRate
 
 from .support import flat, named_plan
 from .trainers import StopAt, language_model, quick_and_offline, sentences, trainer_for  # noqa: F401
@@ -48,7 +49,7 @@ def test_the_plan_is_the_one_for_the_scripts_own_settings(tmp_path):
     trained = [p for p in model.parameters() if p.requires_grad]
     optimizer = torch.optim.AdamW(trained, 0.01, betas=(0.5, 0.999), weight_decay=5.0)
     scheduler = get_cosine_schedule_with_warmup(optimizer, 2, 15)
-    run = {"steps": 15, "clip": _designing.CLIP, "sampling": npl.Poisson(batch_size=6, records=40)}
+    run = {"steps": 15, "clip": 0.1, "sampling": npl.Poisson(batch_size=6, records=40)}
     expected = npl.design(
         npl.Recipe(model, None, optimizer, scheduler, **run), npl.Budget(epsilon=3, delta=1e-5)
     )
@@ -72,14 +73,16 @@ def test_the_design_reads_no_record_and_counts_users(tmp_path):
 @pytest.mark.parametrize(
     ("rate", "options", "applied", "said"),
     [
-        (0.03, {}, 0.03, "learning_rate: replaced by the plan's advised rates, from 0.03"),
+        (0.03, {}, 0.06, "learning_rate: replaced by rates by layer, from 0.015 to 0.06"),
         (None, {}, 0.02, "learning_rate: multiplied by 2"),
         (0.03, {"scale_lr": False}, 0.01, None),
     ],
 )
 def test_the_rate_is_the_one_that_it_announces(rate, options, applied, said, advice, tmp_path, capsys):
-    advice(learning_rate=rate, lr_scale=2.0)
     model, rates = language_model(), []
+    sizes = [p.numel() for p in model.parameters() if p.requires_grad]
+    layers = tuple(LayerRate(name="", size=size, factor=x) for size, x in zip(sizes, [2, 0.5], strict=True))
+    advice(learning_rate=rate, lr_scale=2.0, layer_rates=layers if rate else ())
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.01)
     optimizer.register_step_pre_hook(lambda own, *_: rates.append(own.param_groups[0]["lr"]))
     arguments = SHORT | {"max_grad_norm": 0.3, "train_sampling_strategy": "sequential"}
@@ -125,7 +128,7 @@ def test_a_run_resumes_under_its_saved_plan_and_no_other(tmp_path, monkeypatch):
     (bare / "plan.json").unlink()
 
     monkeypatch.setattr(_designing, "design", lambda *_, **__: pytest.fail("It designed again."))
-    monkeypatch.setattr(_designing, "CLIP", 7.0)
+    monkeypatch.setattr(_designing, "FINE_TUNING_CLIP", 7.0)
     for options, message in [
         ({"epsilon": 4}, "epsilon 3 at delta 1e-05, not epsilon 4"),
         ({"arguments": SHORT | {"max_steps": 4}}, "3 steps, not 4 steps"),

@@ -18,12 +18,17 @@ from benchmarks.common.results import interval, print_table, saved
 
 SEEDS = range(5)
 CLIPS = 0.1, 1.0, 10.0
-FIRST_RATES = {"questions": 0.008, "headlines": 0.004, "fashion": 0.001, "language": 0.016}
+FIRST_RATES = {"questions": 0.008, "headlines": 0.016, "fashion": 0.001, "language": 0.016, "e5": 0.004}
+PLATEAU_DOUBLINGS = 5
 ARMS = "one-rate", "two-rates", "noiseplan"
 
 
 def climbed(score: Callable[[float], float], start: float, *factors: float) -> float:
     """By each factor in turn, until neither neighbour is better. A parabola would shy from a collapse."""
+    # Equal scores mean that every record gets the commonest label, so the search looks further up.
+    ladder = [rounded(start * 2**power) for power in range(PLATEAU_DOUBLINGS + 1)]
+    if score(ladder[0]) == score(ladder[1]):
+        start = next((rate for rate in ladder if score(rate) > score(start)), start)
     for factor in factors:
         for step in (factor, 1 / factor):
             while score(rounded(start * step)) > score(start):

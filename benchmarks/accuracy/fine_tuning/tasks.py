@@ -101,9 +101,10 @@ class Task:
 
 HELD_OUT = {
     "questions": Task("questions", MINILM, epsilon=8, batch_size=200, epochs=2),
-    "headlines": Task("headlines", E5),
+    "headlines": Task("headlines", MINILM),
     "fashion": Task("fashion", DINOV2),
     "language": Task("reviews", GPT2, epsilon=8, batch_size=64),
+    "e5": Task("headlines", E5),
 }
 """The rule's constants never saw these corpora, or E5."""
 

@@ -38,7 +38,8 @@ def fitted_rate(problem: Problem, noise: Noise, drift: Drift | None = None) -> f
     if not ((drift := drift or problem.drift) and problem.starting_rate):
         return None
     if tolerances := problem.grounds().tolerances:
-        return drift.rate_for(tolerances.drift, noise)
+        motion = drift.at_unit_rate(noise)
+        return tolerances.rates(motion)[0] if motion else None
     factor = drift.tuned_factor(noise, problem.input_width(), problem.is_regression)
     return factor and factor * problem.starting_rate
 
@@ -58,8 +59,13 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
         return RateAdvice(None, [f"No learning rate is advised, since {reason}.{remedy}"])
     rate, first = float(f"{min(rates):.3g}"), problems[0]
     remarks = [UNIT_TARGETS] if any(problem.is_regression for problem in problems) else []
-    layers = tolerances.layers if (tolerances := first.grounds().tolerances) else ()
-    if layers:
+    layers: tuple[LayerRate, ...] = ()
+    if (
+        (tolerances := first.grounds().tolerances)
+        and first.drift
+        and (motion := first.drift.at_unit_rate(noise))
+    ):
+        layers = tolerances.rates(motion)[1]
         remarks.append(
             'For this pretrained model, scale_lr="advised" gives each layer its own rate. No rate was tried: '
             "they come from how far each layer's noise moves the features of made-up inputs."

@@ -78,13 +78,13 @@ class Drift:
         tuned *= float(np.clip(input_width, *FITTED_WIDTHS) / USUAL_WIDTH) ** WIDTH_POWER
         return tuned / harm if 0 < harm < np.inf else None
 
-    def rate_for(self, harm: float, noise: Noise) -> float | None:
-        """The starting rate at which a parameter comes to this harm, whichever group it is in."""
+    def at_unit_rate(self, noise: Noise) -> Motion | None:
+        """If every group started at a rate of 1, and had no weight decay."""
         moving = [group for group in self.undecayed.groups if group.starting_rate]
         motion = replace(self, groups=[replace(g, rate=g.rate / g.starting_rate) for g in moving]).motion(
             noise
         )
-        return harm / motion.harm if 0 < motion.harm < np.inf else None
+        return motion if 0 < motion.harm < np.inf and motion.reach else None
 
     def surviving_noise(self, noise: Noise) -> float:
         """The drift over the reach, less what momentum has not yet delivered when the run ends."""

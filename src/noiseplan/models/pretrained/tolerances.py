@@ -3,35 +3,54 @@
 import math
 from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from noiseplan.gradients.operations import is_shard
 from noiseplan.models.pretrained.body import pretrained_layers
 from noiseplan.models.pretrained.measuring import Measured, measure
+from noiseplan.optimizer.drift import Motion
 from noiseplan.privacy.notes import LayerRate
 from noiseplan.simulate.network.trials import MODEL_FAILURES
 
 # Chosen on the fitted tasks of benchmarks/accuracy/fine_tuning.
-CHANGE_UNDER_A_HEAD, CHANGE_WITH_NO_HEAD = 0.6, 0.3
+CHANGE_UNDER_A_HEAD, CHANGE_WITH_NO_HEAD = 0.85, 0.2
 """What the body's drift may do to its features, as a part of their spread. A new head can follow them."""
-HEAD_DRIFT = 0.04
+USUAL_SIGNAL, SIGNAL_POWER = 1_500, 0.3
+"""Past this ratio of a run's reach to its drift, the body's change falls with this power of the ratio."""
+HEAD_DRIFT = 0.055
 """On inputs of size 1."""
-LORA_A_DRIFT = 1.0
+LORA_A_DRIFT = 2.0
 """In sizes of its own entries."""
-SENSITIVITY_POWER = 0.5
-MOST_FACTOR = 4.0
-"""Made-up inputs may miss what real ones stir, so no layer gets more than this times the typical drift."""
+OUTLYING = 4.0
+"""No entry of the body may move the features more than this many times as far as a typical one does."""
 FINE_TUNING_CLIP = 0.1
 """Below nearly every record's gradient, as the rule assumes, even where only a few adapters train."""
 
 
+class Tolerance(NamedTuple):
+    name: str
+    size: int
+    drift: float
+    is_body: bool
+
+
 @dataclass(frozen=True)
 class Tolerances:
-    drift: float
-    """Of a typical parameter of the body."""
-    layers: tuple[LayerRate, ...]
+    layers: list[Tolerance]
+    typical: float
+    """The body's median drift."""
+
+    def rates(self, motion: Motion) -> tuple[float, tuple[LayerRate, ...]]:
+        """The body's typical rate, and each layer's factor on it. `motion` is that of a rate of 1."""
+        # With less noise the gradients carry the body further at any drift, so it needs less.
+        caution = min(1.0, (USUAL_SIGNAL * motion.drift / motion.reach) ** SIGNAL_POWER)
+        typical = caution * self.typical
+        return typical / motion.harm, tuple(
+            LayerRate(name=name, size=size, factor=_coarse(drift / (self.typical if is_body else typical)))
+            for name, size, drift, is_body in self.layers
+        )
 
 
 def tolerances_of(model: nn.Module, transformer: Any, trained: list[Tensor]) -> Tolerances | str:
@@ -58,12 +77,12 @@ def tolerances_of(model: nn.Module, transformer: Any, trained: list[Tensor]) -> 
         return "the trained parameters have no finite effect on the pretrained model's features"
     drifts = _body_drifts(body, names, CHANGE_UNDER_A_HEAD if head else CHANGE_WITH_NO_HEAD)
     typical = median(drifts.values())
-    drifts |= head | {each: LORA_A_DRIFT * size for each, size in starts.items()}
-    layers = (
-        LayerRate(name=name, size=each.numel(), factor=_coarse(drifts.get(each, typical) / typical))
-        for each, name in names.items()
-    )
-    return Tolerances(typical, tuple(layers))
+    others = head | {each: LORA_A_DRIFT * size for each, size in starts.items()}
+    drifts |= others
+    layers = [
+        Tolerance(name, x.numel(), drifts.get(x, typical), x not in others) for x, name in names.items()
+    ]
+    return Tolerances(layers, typical)
 
 
 def _head_drifts(measured: Measured) -> dict[Tensor, float]:
@@ -76,10 +95,13 @@ def _head_drifts(measured: Measured) -> dict[Tensor, float]:
 def _body_drifts(
     sensitivities: dict[Tensor, float], names: dict[Tensor, str], change: float
 ) -> dict[Tensor, float]:
-    """The square-root rule, scaled so that all the layers together change the features by `change`."""
+    """Together they change the features by `change`.
+
+    Only outlying layers follow the square-root rule. Among the rest, the more sensitive have more to learn.
+    """
     by_entry = {each: value / each.numel() for each, value in sensitivities.items()}
     typical = median(by_entry.values())
-    shape = {each: min(MOST_FACTOR, (typical / x) ** SENSITIVITY_POWER) for each, x in by_entry.items()}
+    shape = {each: min(1.0, OUTLYING * math.sqrt(typical / x)) for each, x in by_entry.items()}
     # A's drift adds to what each B reads.
     growth = {each: 1 + LORA_A_DRIFT**2 * ("lora_B" in names[each]) for each in shape}
     total = sum(sensitivities[each] * growth[each] * shape[each] ** 2 for each in shape)
