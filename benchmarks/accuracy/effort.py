@@ -1,6 +1,6 @@
 """Whether the default design, which simulates little, trains as good a model as one that simulates more.
 
-    python -m benchmarks.accuracy.effort mlp|cnn|lora [--designs NAME ...] [--seeds N]
+    python -m benchmarks.accuracy.effort mlp|cnn [--designs NAME ...] [--seeds N]
 
 Every plan trains at the recipe's rate times its `lr_scale`, with no tuning.
 """
@@ -10,7 +10,6 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 
 import noiseplan as npl
 from benchmarks.accuracy.plans import kept_plan
@@ -32,7 +31,7 @@ DESIGNS = {
 
 
 def trained_score(network: str, plan: npl.Plan, seed: int) -> float:
-    """Test accuracy in %. LoRA's made-up task has no test set, so it gets its loss on the public records."""
+    """Test accuracy in %."""
     recipe, private = setting(network, plan.steps, seed)
     model, optimizer, loader = make_private(
         plan,
@@ -43,16 +42,12 @@ def trained_score(network: str, plan: npl.Plan, seed: int) -> float:
         insecure_seed=seed,
     )
     train_on(loader, model, optimizer, recipe.loss, recipe.scheduler)
-    if network != "lora":
-        return accuracy(recipe.model, recipes.fashion(pooled=network == "mlp")["test"])
-    inputs, labels = torch.utils.data.default_collate(list(recipe.public_data))
-    with torch.no_grad():
-        return float(recipe.loss(recipe.model.eval()(**inputs), labels))
+    return accuracy(recipe.model, recipes.fashion(pooled=network == "mlp")["test"])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("network", choices=STEPS)
+    parser.add_argument("network", choices=["mlp", "cnn"])
     parser.add_argument("--designs", nargs="+", choices=DESIGNS, default=list(DESIGNS))
     parser.add_argument("--seeds", type=int, default=8)
     arguments = parser.parse_args()

@@ -38,7 +38,6 @@ SETTINGS = {
     ("dinov2", 4): ABLATION,
     ("minilm", 1): BOTH,
     ("minilm", 4): BOTH,
-    ("lora", 4): HEADLINE,
     ("standardised", 2): BOTH,
     ("few-records", 2): BOTH,
     ("few-records", 8): BOTH,

@@ -15,7 +15,7 @@ from scipy.interpolate import CubicSpline
 
 import noiseplan as npl
 from benchmarks.accuracy.rate_tasks import FAINT, FITTED, REGRESSIONS, UNSEEN, Setting
-from benchmarks.common import pretrained, recipes, training
+from benchmarks.common import recipes, training
 from benchmarks.common.rates import TUNING_SEED, best_rate
 from benchmarks.common.results import interval, print_table, saved
 from noiseplan.allocate.response import Noise
@@ -205,20 +205,11 @@ def warm_start(records: int, rate: float, seed: int) -> npl.Recipe:
     return recipe
 
 
-def lora(rate: float, seed: int) -> npl.Recipe:
-    torch.manual_seed(seed)
-    model = pretrained.TopWithLora()
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate)
-    sampling = npl.Poisson(batch_size=250, records=pretrained.SPLITS["private"])
-    return npl.Recipe(model, torch.nn.CrossEntropyLoss(), optimizer, steps=40, clip=1, sampling=sampling)
-
-
 def pretrained_weights() -> None:
-    images, texts = [FITTED[4].split(name) for name in ("private", "validation")], pretrained.minilm_states()
+    images = [FITTED[4].split(name) for name in ("private", "validation")]
     cases = {
         "An MLP that learned from 200 records": (partial(warm_start, 200), *images),
         "An MLP that learned from 30,000 records": (partial(warm_start, 30_000), *images),
-        "LoRA and a new head on MiniLM": (lora, texts["private"], texts["public"]),
     }
     rows = []
     for name, (build, private, validation) in cases.items():

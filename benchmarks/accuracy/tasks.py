@@ -84,7 +84,6 @@ TASKS = {
     "cnn": Task(recipes.cnn, partial(recipes.fashion, False), 600, 500, 0.25, decays=True),
     "scattering": Task(partial(nn.Linear, 3_969, 10), scattered, 293, 8_192, 16.0, clip=0.1),
     "published-cnn": Task(recipes.cnn, whole_images, 1_172, 2_048, 4.0, clip=0.1, seeds=3, is_tuned=True),
-    "lora": Task(pretrained.TopWithLora, pretrained.minilm_states, 40, 250, 0.04, optim.Adam, decays=True),
     "dinov2": Task(partial(nn.Linear, 384, 10), pretrained.dinov2, 200, 500, 0.25, decays=True),
     "minilm": Task(partial(nn.Linear, 384, 26), pretrained.minilm, 200, 500, 1.0, decays=True),
 }

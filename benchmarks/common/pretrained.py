@@ -1,4 +1,4 @@
-"""Features of frozen pretrained models, for a head or for LoRA. Each record is encoded by itself."""
+"""Features of frozen pretrained models, for a head. Each record is encoded by itself."""
 
 import os
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from benchmarks.common.results import FOLDER
 WORDNET = Path(os.environ.get("WORDNET_DIR", "/usr/share/wordnet"))
 SPLITS = {"private": 10_000, "public": 3_000, "test": 5_000}
 RECORDS = sum(SPLITS.values())
-MINILM, FROZEN_LAYERS, TOKENS = "sentence-transformers/all-MiniLM-L6-v2", 5, 16
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def _splits(name: str, encode: Callable[[], tuple[Tensor, Tensor]]) -> dict[str, TensorDataset]:
@@ -74,42 +74,3 @@ def minilm() -> dict[str, TensorDataset]:
         return nn.functional.normalize(features), labels
 
     return _splits("minilm", encode)
-
-
-@cache
-def minilm_states() -> dict[str, TensorDataset]:
-    """What MiniLM's frozen lower layers make of each definition's first tokens. Padding is zero."""
-
-    def encode() -> tuple[Tensor, Tensor]:
-        from transformers import AutoModel, AutoTokenizer
-
-        model = AutoModel.from_pretrained(MINILM, num_hidden_layers=FROZEN_LAYERS).eval()
-        tokenizer, (texts, labels), states = AutoTokenizer.from_pretrained(MINILM), definitions(), []
-        shape = {"padding": "max_length", "max_length": TOKENS, "truncation": True, "return_tensors": "pt"}
-        for start in range(0, len(texts), 200):
-            tokens = tokenizer(texts[start : start + 200], **shape)
-            states.append(model(**tokens).last_hidden_state * tokens.attention_mask[..., None])
-        return torch.cat(states), labels
-
-    return _splits("minilm-states", encode)
-
-
-class TopWithLora(nn.Module):
-    """MiniLM's last layer with LoRA of rank 8 on queries and values, mean pooling, and a new head."""
-
-    def __init__(self) -> None:
-        from peft import LoraConfig, inject_adapter_in_model
-        from transformers import AutoModel
-
-        super().__init__()
-        dropouts = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-        self.layers = AutoModel.from_pretrained(MINILM, **dropouts).encoder.layer[FROZEN_LAYERS:].train()
-        inject_adapter_in_model(LoraConfig(r=8, target_modules=["query", "value"]), self)
-        self.head = nn.Linear(384, 26)
-
-    def forward(self, states: Tensor) -> Tensor:
-        is_token = states.any(2, keepdim=True)
-        mask = torch.where(is_token.mT[:, None], 0.0, -1e9)
-        for layer in self.layers:
-            states = layer(states, mask)
-        return self.head((states * is_token).sum(1) / is_token.sum(1).clamp(min=1))

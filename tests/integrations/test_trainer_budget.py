@@ -19,6 +19,7 @@ from noiseplan.integrations.opacus import Units
 from noiseplan.integrations.transformers import _designing
 from noiseplan.privacy.notes import LayerRate
 
+from .plans import plan_of
 from .support import flat, named_plan
 from .trainers import StopAt, language_model, quick_and_offline, sentences, trainer_for  # noqa: F401
 
@@ -96,10 +97,10 @@ def test_the_rate_is_the_one_that_it_announces(rate, options, applied, said, adv
 
 
 def test_a_much_better_batch_is_named_with_its_setting(tmp_path):
-    def advice_at(batch_size):
+    def advice_at(batch_size, bands=1):
         arguments = {"per_device_train_batch_size": batch_size, "max_steps": 640 // batch_size}
         order = budgeted(tmp_path, arguments, train_dataset=[{}] * 640, epsilon=2)._order
-        notice = order.notice(named_plan("poisson"), False, [])
+        notice = order.notice(plan_of(order.sampling, 9, bands), False, [])
         return re.search(r"need (\S+) times .*gradient_accumulation_steps=(\d+) and max_steps=(\d+)", notice)
 
     def noise(batch_size):
@@ -118,6 +119,7 @@ def test_a_much_better_batch_is_named_with_its_setting(tmp_path):
     assert times * steps == 320
     assert ratio == pytest.approx(noise(2) / noise(2 * int(times)), abs=0.15)
     assert not advice_at(16)
+    assert not advice_at(2, bands=3)
 
 
 def test_a_run_resumes_under_its_saved_plan_and_no_other(tmp_path, monkeypatch):

@@ -1,12 +1,14 @@
 """Rates by layer for a pretrained model: what is measured, and what a design makes of it."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import noiseplan as npl
 from noiseplan.integrations.opacus import make_private
@@ -93,6 +95,19 @@ def test_a_runs_noise_alone_changes_the_features_as_far_as_the_rule_allows(build
     assert feature_change(model, arguments, train_on_no_gradient) == pytest.approx(0.05, rel=0.35)
 
 
+def test_an_outlying_layer_is_slowed_and_the_others_are_alike():
+    model = bert().requires_grad_(False)
+    layers = [each.output.dense for each in model.bert.encoder.layer]
+    layers += [each.attention.output.dense for each in model.bert.encoder.layer]
+    for layer in layers:
+        layer.weight.requires_grad_()
+    assert len(set(rates(model).values())) == 1
+    layers[0].register_forward_pre_hook(lambda _, inputs: 100 * inputs[0])
+    layers[0].weight.data /= 100
+    slowed, *others = sorted(rates(model).values())
+    assert (len(set(others)), 8 < others[0] / slowed < 50) == (1, True)
+
+
 def test_alpha_changes_the_rate_of_b_alone():
     usual, large = (rates(adapted(bert(), "SEQ_CLS", lora_alpha=alpha)) for alpha in (8, 128))
     for name in usual:
@@ -122,7 +137,7 @@ def vision():
 
 
 def translator():
-    config = transformers.T5Config(40, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    config = transformers.T5Config(vocab_size=40, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     return adapted(transformers.T5ForConditionalGeneration(config), "SEQ_2_SEQ_LM")
 
 
@@ -207,10 +222,11 @@ def test_what_cannot_be_measured_gets_no_advice(build, reason):
 def test_a_list_gets_no_rates_by_layer_and_a_survey_agrees_with_a_design():
     recipe = recipe_of(bert())
     assert "not a list" in npl.design([recipe, recipe], BUDGET, "uniform").notes.verdict
-    row = npl.survey(recipe, BUDGET, max_epochs=1).recommended
-    run = {"steps": row.steps, "sampling": npl.FixedOrder(batch_size=row.batch_size, records=4_000)}
-    plan = npl.design(npl.Recipe(recipe.model, None, recipe.optimizer, clip=0.1, **run), BUDGET)
-    assert row.learning_rate == pytest.approx(plan.learning_rate, rel=0.3)
+    sampling, budget = npl.Poisson(batch_size=64, records=640), npl.Budget(epsilon=0.5, delta=1e-5)
+    row = npl.survey(replace(recipe, sampling=sampling), budget, max_epochs=1).rows[-1]
+    plan = npl.design(replace(recipe, sampling=sampling, steps=row.steps), budget, "uniform")
+    assert (row.batch_size, row.bands) == (64, 1)
+    assert row.learning_rate == pytest.approx(plan.learning_rate, rel=0.05)
 
 
 @pytest.mark.parametrize("build", [bert, lambda: adapted(bert(), "SEQ_CLS"), OwnHead, llama])
@@ -222,10 +238,16 @@ def test_only_a_new_head_is_whitened(build):
 
 
 def test_fit_trains_at_these_rates_with_no_trials():
-    model = adapted(bert(), "SEQ_CLS")
-    tokens = torch.arange(60)[:, None].expand(-1, 4) % 3
-    records = [{"input_ids": row + 1, "labels": row[0]} for row in tokens]
-    run = {"sampling": npl.FixedOrder(batch_size=20, records=60), "insecure_seed": 0, "progress": False}
-    plan = npl.fit(model, records, epsilon=300, delta=1e-5, **run)
-    assert (plan.earlier, "Adam at rates by layer" in plan.notes.verdict) == ((), True)
-    assert torch.equal(model(input_ids=tokens + 1).logits.argmax(1), tokens[:, 0])
+    model, applied = adapted(bert(), "SEQ_CLS"), []
+    records = [{"input_ids": torch.tensor([1, 2 + number % 3]), "labels": number % 3} for number in range(20)]
+    run = {"sampling": npl.FixedOrder(batch_size=20, records=20), "epsilon": 8, "delta": 1e-5}
+
+    def note(optimizer, *_):
+        applied.append({x: group["lr"] for group in optimizer.param_groups for x in group["params"]})
+
+    with register_optimizer_step_pre_hook(note):
+        plan = npl.fit(model, records, progress=False, **run)
+    assert (plan.earlier, plan.clip, "Adam at rates by layer" in plan.notes.verdict) == ((), 0.1, True)
+    first = next(each for each in applied if model.get_parameter(plan.layer_rates[0].name) in each)
+    for layer in plan.layer_rates:
+        assert first[model.get_parameter(layer.name)] == pytest.approx(plan.learning_rate * layer.factor)

@@ -79,7 +79,7 @@ CORPORA: dict[str, tuple[Callable[[], Labelled], int, int]] = {
     "digits": (digits, 3_000, 0),
     "questions": (questions, 4_000, 16),
     "headlines": (headlines, 4_000, 16),
-    "reviews": (reviews, 2_048, 16),
+    "reviews": (reviews, 1_024, 16),
     "fashion": (fashion, 4_000, 0),
 }
 """How to read each, how many of its records are private, and the tokens that are kept of a text."""

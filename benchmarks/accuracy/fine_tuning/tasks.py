@@ -103,10 +103,19 @@ HELD_OUT = {
     "questions": Task("questions", MINILM, epsilon=8, batch_size=200, epochs=2),
     "headlines": Task("headlines", MINILM),
     "fashion": Task("fashion", DINOV2),
-    "language": Task("reviews", GPT2, epsilon=8, batch_size=64),
+    "language": Task("reviews", GPT2, epsilon=8, batch_size=32),
     "e5": Task("headlines", E5),
 }
 """The rule's constants never saw these corpora, or E5."""
+FITTED = {
+    "definitions": Task("definitions", MINILM),
+    "definitions-in-full": Task("definitions", MINILM, None, epsilon=8),
+    "definitions-distilbert": Task("definitions", DISTILBERT, ("q_lin", "v_lin")),
+    "opinions": Task("opinions", MINILM),
+    "digits": Task("digits", DINOV2),
+    "opinions-language": Task("opinions", GPT2, batch_size=64),
+}
+TASKS = HELD_OUT | FITTED
 
 
 def mixed_precision() -> torch.autocast:

@@ -134,7 +134,9 @@ class Order:
         return next(found, None)
 
     def _larger_batch(self, plan: Plan) -> list[str]:
-        """Compares independent noise over the same epochs, which takes no design."""
+        """Compares independent noise over the same epochs. Bands make up for most of a small batch."""
+        if plan.bands > 1:
+            return []
         size, args = self.sampling.batch_size, self.asked
         most = min(self.steps // FEWEST_STEPS, self.sampling.records // size)
         noises = {1 << power: self._noise(1 << power) for power in range(most.bit_length())}
@@ -144,8 +146,7 @@ class Order:
         length = f" and max_steps={self.steps // times}" * (args.max_steps > 0)
         return [
             f"Batches of {size:,} need {noises[1] / noises[times]:.1f} times the noise of batches of "
-            f"{times * size:,} over the same epochs"
-            f"{', before correlation makes up for some of it' * (plan.bands > 1)}. For those, set "
+            f"{times * size:,} over the same epochs. For those, set "
             f"gradient_accumulation_steps={times * args.gradient_accumulation_steps}{length}."
         ]
 

@@ -14,7 +14,7 @@ from noiseplan.optimizer.drift import Motion
 from noiseplan.privacy.notes import LayerRate
 from noiseplan.simulate.network.trials import MODEL_FAILURES
 
-# Chosen on the fitted tasks of benchmarks/accuracy/fine_tuning.
+# Chosen on the FITTED tasks of benchmarks/accuracy/fine_tuning/tasks.py.
 CHANGE_UNDER_A_HEAD, CHANGE_WITH_NO_HEAD = 0.85, 0.2
 """What the body's drift may do to its features, as a part of their spread. A new head can follow them."""
 USUAL_SIGNAL, SIGNAL_POWER = 1_500, 0.3
