@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -70,6 +71,21 @@ def test_sensitivities_are_those_of_finite_differences(monkeypatch):
         steps = 1e-6 * torch.eye(len(parameter), dtype=torch.float64)
         slopes = [feature_change(model, arguments, lambda p=parameter, x=x: p.add_(x)) / 1e-6 for x in steps]
         assert found[parameter] == pytest.approx(sum(slope**2 for slope in slopes), rel=0.15)
+
+
+def test_a_language_models_sensitivity_is_the_divergence_that_noise_causes(monkeypatch):
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SIZES, initializer_range=0.3, tie_word_embeddings=True)
+    model = transformers.LlamaForCausalLM(config).double()
+    arguments, table = inputs.made_up(model), model.lm_head.weight
+    monkeypatch.setattr(measuring, "made_up", lambda _: arguments)
+    monkeypatch.setattr(measuring, "PROBES", 30)
+    start, divergences = model(**arguments).logits.detach().log_softmax(2), []
+    for noise in 1e-3 * torch.randn(30, *table.shape):
+        moved = torch.func.functional_call(model, {"lm_head.weight": table.detach() + noise}, (), arguments)
+        divergences.append((start.exp() * (start - moved.logits.detach().log_softmax(2))).sum(2).mean())
+    found = measuring.measure(model, model, [table], []).sensitivities[table]
+    assert found == pytest.approx(float(torch.stack(divergences).mean()) / 1e-6, rel=0.15)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW])
@@ -178,6 +194,14 @@ def test_each_trained_parameter_gets_a_rate_and_the_model_is_left_as_it_was(name
     plan.save(tmp_path / "plan.json")
     assert npl.Plan.load(tmp_path / "plan.json") == plan == npl.design(recipe, BUDGET, "uniform")
     assert not plan.recalibrated(npl.FixedOrder(batch_size=5, records=50)).layer_rates
+
+
+def test_a_stored_plan_keeps_its_rates_by_layer():
+    plan = npl.Plan.load(Path(__file__).parents[1] / "privacy" / "samples" / "format3-layers.json")
+    assert (plan.learning_rate, [(x.size, x.factor) for x in plan.layer_rates]) == (
+        0.02,
+        [(24, 1), (4, 5.66)],
+    )
 
 
 def test_the_commonest_made_up_tokens_lie_least_along_the_mean_and_none_is_padding():

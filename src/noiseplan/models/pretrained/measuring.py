@@ -1,6 +1,6 @@
 """Measures how far noise in each of a pretrained body's parameters moves the features that it gives."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ PROBES = 2
 class Measured(NamedTuple):
     sensitivities: dict[Tensor, float]
     """For each parameter that the features depend on: their squared change under noise of deviation 1 in
-    its entries, over their own variance."""
+    its entries, over their own variance. For a language model, the KL divergence of its predictions."""
     input_sizes: dict[nn.Module, float]
     """For each of the watched layers that ran, in that order: the root mean square of its input."""
 
@@ -41,22 +41,43 @@ def measure(
         if (inputs := made_up(transformer)) is None:
             return None
         # A wrapper that adds nothing to train may have no forward pass, as under Lightning.
-        ModelCall(transformer if set(trained) <= set(transformer.parameters()) else model)(inputs)
-        return Measured(_sensitivities(features[0], trained), sizes) if features else None
+        outputs = ModelCall(transformer if set(trained) <= set(transformer.parameters()) else model)(inputs)
+        logits = getattr(outputs, "logits", None)
+        if not sizes and transformer.get_output_embeddings() is not None and logits is not None:
+            return Measured(_sensitivities(logits, _divergence_probe, trained), sizes)
+        return Measured(_sensitivities(features[0], _spread_probe, trained), sizes) if features else None
 
 
-def _sensitivities(features: Tensor, trained: list[Tensor]) -> dict[Tensor, float]:
-    """The mean squared norm of the features' derivative is that of its product with a random vector."""
-    rows = (features.movedim(1, -1) if features.ndim == 4 else features).flatten(0, -2).float()
-    scaled = rows / (rows.detach() - rows.detach().mean(0)).norm()
+def _sensitivities(
+    outputs: Tensor, probe: Callable[[Tensor], Tensor], trained: list[Tensor]
+) -> dict[Tensor, float]:
+    """The squared norm of a derivative is the mean of that of its products with random vectors."""
+    rows = (outputs.movedim(1, -1) if outputs.ndim == 4 else outputs).flatten(0, -2).float()
     found: dict[Tensor, float] = {}
-    for _ in range(PROBES if scaled.requires_grad else 0):
-        probe = torch.randn(scaled.shape, device="cpu").to(scaled)
-        gradients = torch.autograd.grad(scaled, trained, probe, retain_graph=True, allow_unused=True)
+    for _ in range(PROBES if rows.requires_grad else 0):
+        gradients = torch.autograd.grad(
+            rows, trained, probe(rows.detach()), retain_graph=True, allow_unused=True
+        )
         for parameter, gradient in zip(trained, gradients, strict=True):
             if gradient is not None:
                 found[parameter] = found.get(parameter, 0) + float(gradient.float().norm()) ** 2 / PROBES
     return found
+
+
+def _spread_probe(features: Tensor) -> Tensor:
+    return _normal(features) / (features - features.mean(0)).norm()
+
+
+def _divergence_probe(logits: Tensor) -> Tensor:
+    """Its covariance is half the Hessian of the mean KL divergence from these predictions."""
+    chances = logits.softmax(1)
+    drawn = chances.sqrt() * _normal(logits)
+    return (drawn - chances * drawn.sum(1, keepdim=True)) / (2 * len(logits)) ** 0.5
+
+
+def _normal(like: Tensor) -> Tensor:
+    """Drawn on the CPU, so that every device measures the same."""
+    return torch.randn(like.shape, device="cpu").to(like)
 
 
 @contextmanager
@@ -65,7 +86,8 @@ def _measuring(model: nn.Module, device: torch.device) -> Iterator[None]:
     # Trainer mixes a bfloat16 body with float32 adapters or heads under autocast.
     is_mixed = len({parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}) > 1
     try:
-        model.eval()
+        for layer in modes:  # A layer's own eval() may merge its adapter into its weight.
+            layer.training = False
         with seeded(device, 0), torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, is_mixed):
             yield
     finally:

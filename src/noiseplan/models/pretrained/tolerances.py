@@ -15,8 +15,8 @@ from noiseplan.privacy.notes import LayerRate
 from noiseplan.simulate.network.trials import MODEL_FAILURES
 
 # Chosen on the FITTED tasks of benchmarks/accuracy/fine_tuning/tasks.py.
-CHANGE_UNDER_A_HEAD, CHANGE_WITH_NO_HEAD = 0.85, 0.2
-"""What the body's drift may do to its features, as a part of their spread. A new head can follow them."""
+CHANGE_UNDER_A_HEAD, CHANGE_WITH_NO_HEAD = 0.85, 0.28
+"""How far the body's drift may move its features, in roots of `Measured`'s unit. A new head can follow."""
 USUAL_SIGNAL, SIGNAL_POWER = 1_500, 0.3
 """Past this ratio of a run's reach to its drift, the body's change falls with this power of the ratio."""
 HEAD_DRIFT = 0.055
