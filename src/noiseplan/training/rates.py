@@ -74,7 +74,7 @@ def layer_factors(plan: Plan, model: nn.Module, optimizer: Optimizer) -> list[fl
         )
     trained = trained_by(optimizer)
     own = set(trained)
-    ordered = [parameter for parameter in model.parameters() if parameter in own]
+    ordered: list[Tensor] = [parameter for parameter in model.parameters() if parameter in own]
     if [parameter.numel() for parameter in ordered] != [rate.size for rate in plan.layer_rates]:
         raise NoiseplanError(
             "The plan's rates by layer are for other parameters than this model trains. Design a plan for "

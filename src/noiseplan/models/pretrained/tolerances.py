@@ -58,7 +58,7 @@ def tolerances_of(model: nn.Module, transformer: Any, trained: list[Tensor]) -> 
     if any(is_shard(each) or each.is_meta for each in model.parameters()):
         return "the pretrained weights are sharded or not loaded, and so cannot be measured"
     own = set(trained)
-    names = {parameter: name for name, parameter in model.named_parameters() if parameter in own}
+    names: dict[Tensor, str] = {each: name for name, each in model.named_parameters() if each in own}
     linear = {name: x for name, x in model.named_modules() if isinstance(x, nn.Linear) and x.weight in own}
     pretrained = pretrained_layers(model, list(linear))
     fresh: list[nn.Module] = [layer for name, layer in linear.items() if name not in pretrained]
