@@ -130,7 +130,6 @@ def test_a_run_resumes_under_its_saved_plan_and_no_other(tmp_path, monkeypatch):
     (bare / "plan.json").unlink()
 
     monkeypatch.setattr(_designing, "design", lambda *_, **__: pytest.fail("It designed again."))
-    monkeypatch.setattr(_designing, "FINE_TUNING_CLIP", 7.0)
     for options, message in [
         ({"epsilon": 4}, "epsilon 3 at delta 1e-05, not epsilon 4"),
         ({"arguments": SHORT | {"max_steps": 4}}, "3 steps, not 4 steps"),

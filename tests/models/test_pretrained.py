@@ -124,10 +124,27 @@ def test_an_outlying_layer_is_slowed_and_the_others_are_alike():
     assert (len(set(others)), 8 < others[0] / slowed < 50) == (1, True)
 
 
-def test_alpha_changes_the_rate_of_b_alone():
+def test_alpha_divides_the_rate_of_b_and_leaves_the_heads(monkeypatch):
+    monkeypatch.setattr(tolerances, "CHANGE_UNDER_A_HEAD", 100.0)  # B then never limits A.
     usual, large = (rates(adapted(bert(), "SEQ_CLS", lora_alpha=alpha)) for alpha in (8, 128))
     for name in usual:
         assert usual[name] / large[name] == pytest.approx(16 if "lora_B" in name else 1, rel=0.05)
+
+
+def test_a_moves_at_most_twice_as_fast_as_b():
+    found = rates(adapted(bert(), "SEQ_CLS", lora_alpha=4_000))
+    fastest = [max(rate for name, rate in found.items() if part in name) for part in ("lora_A", "lora_B")]
+    assert fastest[0] == pytest.approx(2 * fastest[1])
+
+
+def test_the_clip_follows_the_length_of_the_heads_input():
+    def verdict(model):
+        return npl.design(recipe_of(model), BUDGET, "uniform").notes.verdict
+
+    model = bert()
+    model.bert.pooler.dense.bias.data += 100  # Each of the 32 features is then 1, and 0.3 √32 is about 2.
+    assert "They suit a clip of 2." in verdict(model)
+    assert "suit a clip" not in verdict(llama())
 
 
 def test_a_head_on_smaller_features_gets_a_higher_rate():
@@ -271,7 +288,9 @@ def test_fit_trains_at_these_rates_with_no_trials():
 
     with register_optimizer_step_pre_hook(note):
         plan = npl.fit(model, records, progress=False, **run)
-    assert (plan.earlier, plan.clip, "Adam at rates by layer" in plan.notes.verdict) == ((), 0.1, True)
+    assert (plan.earlier, "Adam at rates by layer" in plan.notes.verdict) == ((), True)
+    assert plan.clip != 1
+    assert "suit a clip" not in plan.notes.verdict
     first = next(each for each in applied if model.get_parameter(plan.layer_rates[0].name) in each)
     for layer in plan.layer_rates:
         assert first[model.get_parameter(layer.name)] == pytest.approx(plan.learning_rate * layer.factor)

@@ -17,7 +17,6 @@ from noiseplan.fitting.surprise import Surprise
 from noiseplan.gradients.input_scale import looks_trained
 from noiseplan.gradients.validation import trained_by
 from noiseplan.models.learning_rate import advised_rates, reworded
-from noiseplan.models.pretrained.tolerances import FINE_TUNING_CLIP
 from noiseplan.models.problem import problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
@@ -46,7 +45,8 @@ class Chosen(Record):
     is_shallow: bool
     """Whether the rule for shallow networks advises its rate."""
     looks_trained: bool
-    has_layer_rates: bool = False
+    fine_tuning_clip: float | None = None
+    """For a model that gets rates by layer."""
 
 
 class Settings:
@@ -58,7 +58,7 @@ class Settings:
         request = given.request(recipe) if folder.path else {}
         self.chosen = folder.record(CHOSEN, Chosen, lambda: _chosen(recipe, request))
         folder.check_same(self.chosen.request, request)
-        clip = FINE_TUNING_CLIP if self.chosen.has_layer_rates and not given.has_a_rate else 1.0
+        clip = 1.0 if given.has_a_rate else self.chosen.fine_tuning_clip or 1.0
         self.recipe = (
             recipe if self.chosen.is_shallow else given.recipe(dataset, is_deep=True, usual_clip=clip)
         )
@@ -134,7 +134,7 @@ class Settings:
 
     @property
     def _is_tuned(self) -> bool:
-        is_advised = self.chosen.is_shallow or self.chosen.has_layer_rates
+        is_advised = self.chosen.is_shallow or self.chosen.fine_tuning_clip
         return not (self._given.has_a_rate or is_advised or self._given.plan)
 
     @property
@@ -197,11 +197,11 @@ def _chosen(recipe: Recipe, request: dict[str, Any]) -> Chosen:
     first = next((each for each in recipe.model.parameters() if each.requires_grad and each.ndim == 2), None)
     problem = problem_of(recipe)
     is_advised = not (problem.why_unmodelled or problem.grounds().refusal)
-    has_layer_rates = is_advised and problem.grounds().tolerances is not None
+    tolerances = problem.grounds().tolerances if is_advised else None
     return Chosen(
         name=secrets.token_hex(8),
         request=request,
-        is_shallow=is_advised and not has_layer_rates,
-        has_layer_rates=has_layer_rates,
+        is_shallow=is_advised and not tolerances,
+        fine_tuning_clip=tolerances.clip if tolerances else None,
         looks_trained=first is not None and looks_trained(first),
     )

@@ -69,8 +69,10 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
         remarks.append(
             'For this pretrained model, scale_lr="advised" gives each layer its own rate. No rate was tried: '
             "they come from how far each layer's noise moves the features of made-up inputs."
+            + f" They suit a clip of {tolerances.clip:g}."
+            * (first.clip != tolerances.clip)
         )
-    if first.clip > MOST_ADVISED_CLIP:
+    if first.clip > MOST_ADVISED_CLIP and not tolerances:
         remarks.append(
             f"The advised rate assumes that most gradients are clipped, which a clip of {first.clip:g} may "
             "not do. Unless you tuned it, use a clip of 1."

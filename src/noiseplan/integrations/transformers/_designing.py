@@ -17,8 +17,7 @@ from noiseplan.arguments import Positive, checked
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.transformers._arguments import check_kind
 from noiseplan.models.learning_rate import advised_rates, reworded
-from noiseplan.models.pretrained.body import transformer_in
-from noiseplan.models.pretrained.tolerances import FINE_TUNING_CLIP
+from noiseplan.models.problem import problem_of
 from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
 from noiseplan.planner import design
@@ -57,7 +56,7 @@ class Order:
     steps: int
     privacy_unit: Any
     clip: float
-    """For a pretrained model."""
+    """Unless the model gets rates by layer, and a clip with them."""
     asked: TrainingArguments
 
     @classmethod
@@ -69,13 +68,12 @@ class Order:
         if steps <= 0:
             epochs = checked("num_train_epochs", args.num_train_epochs, Positive)
             steps = max(1, math.ceil(round(epochs * (records // sampling.batch_size), 6)))
-        return cls(budget, sampling, steps, unit_of(dataset)[0], FINE_TUNING_CLIP, args)
+        return cls(budget, sampling, steps, unit_of(dataset)[0], 1.0, args)
 
     def designed(self, trainer: Trainer, scale_lr: ScaleLr | None, noise_memory: int) -> Plan:
         """For the optimizer and the scheduler that the trainer will go on to use."""
         trainer.create_optimizer_and_scheduler(self.steps)
-        clip = self.clip if transformer_in(trainer.model) else 1.0
-        run: dict[str, Any] = {"steps": self.steps, "clip": clip, "sampling": self.sampling}
+        run: dict[str, Any] = {"steps": self.steps, "clip": self.clip, "sampling": self.sampling}
         recipe = Recipe(
             trainer.model,
             None,
@@ -84,9 +82,12 @@ class Order:
             privacy_unit=self.privacy_unit,
             **run,
         )
+        is_advised = scale_lr in (None, "advised")
+        if is_advised and (tolerances := problem_of(recipe).grounds().tolerances):
+            recipe = replace(recipe, clip=tolerances.clip)
         options = Options(noise_memory=max(1, noise_memory), distributed=False)
         with warnings.catch_warnings():
-            if scale_lr in (None, "advised"):
+            if is_advised:
                 warnings.filterwarnings("ignore", "The recipe's learning rate")
             plan = replace(design(recipe, self.budget, options=options), count_is_public=True)
         return reworded(plan, "It was designed from a trainer's arguments.", rate_is_set=True)

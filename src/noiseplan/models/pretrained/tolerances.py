@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from noiseplan.gradients.operations import is_shard
 from noiseplan.models.pretrained.body import pretrained_layers
-from noiseplan.models.pretrained.measuring import Measured, measure
+from noiseplan.models.pretrained.measuring import measure
 from noiseplan.optimizer.drift import Motion
 from noiseplan.privacy.notes import LayerRate
 from noiseplan.simulate.network.trials import MODEL_FAILURES
@@ -22,11 +22,14 @@ USUAL_SIGNAL, SIGNAL_POWER = 1_500, 0.3
 HEAD_DRIFT = 0.055
 """On inputs of size 1."""
 LORA_A_DRIFT = 2.0
-"""In sizes of its own entries."""
+"""In sizes of its own entries, or in drifts of B if that is less: A's gradient is as small as B is."""
+SETTLING_ROUNDS = 20
 OUTLYING = 4.0
 """No entry of the body may move the features more than this many times as far as a typical one does."""
-FINE_TUNING_CLIP = 0.1
+LEAST_CLIP = 0.1
 """Below nearly every record's gradient, as the rule assumes, even where only a few adapters train."""
+CUT_ERROR = 0.3
+"""A head's gradient is its error times its input. Smaller errors are not clipped, and so count for less."""
 
 
 class Tolerance(NamedTuple):
@@ -41,6 +44,8 @@ class Tolerances:
     layers: list[Tolerance]
     typical: float
     """The body's median drift."""
+    clip: float
+    """That suits the model, for a caller that chooses the clip too."""
 
     def rates(self, motion: Motion) -> tuple[float, tuple[LayerRate, ...]]:
         """The body's typical rate, and each layer's factor on it. `motion` is that of a rate of 1."""
@@ -68,32 +73,32 @@ def tolerances_of(model: nn.Module, transformer: Any, trained: list[Tensor]) -> 
         return f"the pretrained model fails on made-up inputs ({type(error).__name__})"
     if measured is None:
         return "the rule for pretrained models was measured on texts and images"
-    head = _head_drifts(measured)
+    sizes = {x: size for x, size in measured.input_sizes.items() if x.weight not in measured.sensitivities}
+    # Every layer of the head goes by what the first one reads.
+    first, size = next(iter(sizes.items()), (None, 0.0))
+    head = {each: HEAD_DRIFT / (size or math.nan) for layer in sizes for each in layer.parameters()}
     starts = {
         each: _size(each) for each, name in names.items() if "lora_A" in name or "lora_embedding_B" in name
     }
     body = {each: value for each, value in measured.sensitivities.items() if value and each not in starts}
     if not body or not all(0 < x < math.inf for x in (*body.values(), *head.values(), *starts.values())):
         return "the trained parameters have no finite effect on the pretrained model's features"
-    drifts = _body_drifts(body, names, CHANGE_UNDER_A_HEAD if head else CHANGE_WITH_NO_HEAD)
-    typical = median(drifts.values())
-    others = head | {each: LORA_A_DRIFT * size for each, size in starts.items()}
+    change, start = CHANGE_UNDER_A_HEAD if head else CHANGE_WITH_NO_HEAD, median(starts.values() or [1.0])
+    typical = math.inf
+    for _ in range(SETTLING_ROUNDS):  # A's drift adds to what B reads, and B's drift limits A's.
+        drifts = _body_drifts(body, names, change, LORA_A_DRIFT * min(1, typical / start))
+        typical = median(drifts.values())
+    others = head | {each: LORA_A_DRIFT * min(size, typical) for each, size in starts.items()}
     drifts |= others
     layers = [
         Tolerance(name, x.numel(), drifts.get(x, typical), x not in others) for x, name in names.items()
     ]
-    return Tolerances(layers, typical)
-
-
-def _head_drifts(measured: Measured) -> dict[Tensor, float]:
-    """Every layer of the head goes by what the first one reads."""
-    sizes = {x: size for x, size in measured.input_sizes.items() if x.weight not in measured.sensitivities}
-    drift = HEAD_DRIFT / (next(iter(sizes.values()), 0) or math.nan)
-    return {parameter: drift for layer in sizes for parameter in layer.parameters()}
+    clip = CUT_ERROR * size * math.sqrt(first.get_parameter("weight").shape[1]) if first else 0.0
+    return Tolerances(layers, typical, float(f"{max(LEAST_CLIP, clip):.1g}"))
 
 
 def _body_drifts(
-    sensitivities: dict[Tensor, float], names: dict[Tensor, str], change: float
+    sensitivities: dict[Tensor, float], names: dict[Tensor, str], change: float, growth_of_a: float
 ) -> dict[Tensor, float]:
     """Together they change the features by `change`.
 
@@ -102,8 +107,7 @@ def _body_drifts(
     by_entry = {each: value / each.numel() for each, value in sensitivities.items()}
     typical = median(by_entry.values())
     shape = {each: min(1.0, OUTLYING * math.sqrt(typical / x)) for each, x in by_entry.items()}
-    # A's drift adds to what each B reads.
-    growth = {each: 1 + LORA_A_DRIFT**2 * ("lora_B" in names[each]) for each in shape}
+    growth = {each: 1 + growth_of_a**2 * ("lora_B" in names[each]) for each in shape}
     total = sum(sensitivities[each] * growth[each] * shape[each] ** 2 for each in shape)
     return {each: change * factor / math.sqrt(total) for each, factor in shape.items()}
 
