@@ -17,7 +17,7 @@ import pytest
 import torch
 from peft import get_peft_model
 from torch.nn.functional import logsigmoid
-from trl import DPOConfig, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.isolator import Isolator
@@ -64,6 +64,15 @@ def trainer_for(folder, **arguments):
 def test_packing_is_refused(tmp_path):
     with pytest.raises(NoiseplanError, match="cannot take packing"):
         trainer_for(tmp_path, packing=True)
+
+
+def test_scoring_pairs_beforehand_is_refused(tmp_path):
+    class PrivateDPO(PlanTrainer, DPOTrainer):
+        pass
+
+    args = DPOConfig(tmp_path, use_cpu=True, bf16=False, precompute_ref_log_probs=True)
+    with pytest.raises(NoiseplanError, match="cannot take precompute_ref_log_probs"):
+        PrivateDPO(chat_model(), args, plan=named_plan("poisson", 2), train_dataset=sentences())
 
 
 def test_its_counts_of_private_tokens_are_not_logged_or_returned(tmp_path):

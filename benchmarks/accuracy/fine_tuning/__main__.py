@@ -18,7 +18,13 @@ from benchmarks.common.results import interval, print_table, saved
 
 SEEDS = range(5)
 CLIPS = 0.1, 1.0, 10.0
-FIRST_RATES = {"questions": 0.008, "headlines": 0.016, "fashion": 0.001, "language": 0.016}
+FIRST_RATES = {
+    "questions": 0.008,
+    "headlines": 0.016,
+    "fashion": 0.001,
+    "fashion-vit": 0.008,
+    "language": 0.016,
+}
 PLATEAU_DOUBLINGS = 5
 ARMS = "one-rate", "two-rates", "noiseplan"
 

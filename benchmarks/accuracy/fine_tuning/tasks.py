@@ -15,7 +15,9 @@ from benchmarks.accuracy.fine_tuning.corpora import CORPORA, splits
 
 MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
 DISTILBERT, GPT2 = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
-DINOV2, PIXELS = "facebook/dinov2-small", 56
+DINOV2, VIT = "facebook/dinov2-small", "google/vit-base-patch16-224"
+PICTURES = {DINOV2: (56, 0.45, 0.226), VIT: (64, 0.5, 0.5)}
+"""The side that gives 4 by 4 patches, and the mean and spread of the pixels in pretraining."""
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SCORED, SCORED_TEXTS = 2_000, 400
 Batch = dict[str, Tensor]
@@ -58,14 +60,14 @@ class Task:
             if "classifier" in name:
                 nn.init.normal_(layer.weight, std=model.config.initializer_range)
         if self.adapted:
-            kind = {GPT2: "CAUSAL_LM", DINOV2: None}.get(self.model, "SEQ_CLS")
+            head = ["classifier"] if self.model in PICTURES else None
             config = LoraConfig(
-                task_type=kind,
+                task_type="CAUSAL_LM" if self.is_language_model else None if head else "SEQ_CLS",
                 r=8,
                 lora_alpha=self.alpha,
                 target_modules=self.adapted,
-                exclude_modules=["classifier"] if self.model == DINOV2 else None,
-                modules_to_save=["classifier"] if self.model == DINOV2 else None,
+                exclude_modules=head,
+                modules_to_save=head,
             )
             model = get_peft_model(model, config)
         for parameter in model.parameters():  # Autocast would round these again in every pass.
@@ -75,9 +77,10 @@ class Task:
 
     def batch(self, inputs: Tensor, labels: Tensor) -> Batch:
         """The model's arguments."""
-        if self.model == DINOV2:
-            enlarged = functional.interpolate(inputs / 255, PIXELS, mode="bilinear").expand(-1, 3, -1, -1)
-            return {"pixel_values": (enlarged - 0.45) / 0.226, "labels": labels}
+        if self.model in PICTURES:
+            side, mean, spread = PICTURES[self.model]
+            enlarged = functional.interpolate(inputs / 255, side, mode="bilinear").expand(-1, 3, -1, -1)
+            return {"pixel_values": (enlarged - mean) / spread, "labels": labels}
         if self.is_language_model:
             labels = inputs.where(inputs >= 0, -100)
         return {"input_ids": inputs.clamp(min=0), "attention_mask": (inputs >= 0).long(), "labels": labels}
@@ -102,12 +105,13 @@ class Task:
 HELD_OUT = {
     "questions": Task("questions", MINILM, epsilon=8, batch_size=200, epochs=2),
     "headlines": Task("headlines", MINILM),
-    "fashion": Task("fashion", DINOV2),
+    "fashion-vit": Task("fashion", VIT),
     "language": Task("reviews", GPT2, epsilon=8, batch_size=32),
     "e5": Task("headlines", E5),
 }
-"""The rule's constants never saw these corpora, or E5."""
+"""The rule's constants never saw these models on these corpora, or ViT and E5 at all."""
 FITTED = {
+    "fashion": Task("fashion", DINOV2),
     "definitions": Task("definitions", MINILM),
     "definitions-in-full": Task("definitions", MINILM, None, epsilon=8),
     "definitions-distilbert": Task("definitions", DISTILBERT, ("q_lin", "v_lin")),
@@ -135,6 +139,14 @@ def _pretrained(name: str, classes: int) -> nn.Module:
     """With no dropout and no fused attention, which are slow on a CPU."""
     config = transformers.AutoConfig.from_pretrained(name, num_labels=classes, use_cache=False)
     config.update({key: 0.0 for key in vars(config) if "dropout" in key or key.endswith("pdrop")})
-    kind = {GPT2: "CausalLM", DINOV2: "ImageClassification"}.get(name, "SequenceClassification")
+    kind = "CausalLM" if name == GPT2 else f"{'Image' if name in PICTURES else 'Sequence'}Classification"
     options = {"config": config, "dtype": torch.float32, "attn_implementation": "eager"}
-    return getattr(transformers, f"AutoModelFor{kind}").from_pretrained(name, **options)
+    loader = getattr(transformers, f"AutoModelFor{kind}")
+    model = loader.from_pretrained(name, ignore_mismatched_sizes=name == VIT, **options)
+    if name == VIT:  # DINOv2 fits its positions to each image by itself.
+        side, embeddings = PICTURES[VIT][0], model.vit.embeddings
+        tokens = torch.empty(1, 1 + (side // config.patch_size) ** 2, config.hidden_size)
+        embeddings.position_embeddings.data = embeddings.interpolate_pos_encoding(tokens, side, side).detach()
+        model.config.image_size = side
+        embeddings.image_size = embeddings.patch_embeddings.image_size = (side, side)
+    return model

@@ -25,6 +25,8 @@ _REFUSED = {
     "debug": "prints the private records' activations with no noise. Debug on public records, with Trainer",
     "use_liger_kernel": "fuses layers and losses, which hides each record's gradient. Remove it",
     "packing": "joins records into new rows, so one record would change nearly all of them. Remove it",
+    "precompute_ref_log_probs": "scores pairs in shared batches, where one changes how the others' scores "
+    "are rounded. Remove it",
 }
 _OWN_LOOP_OPTIMIZERS = ("lomo", "layerwise", "schedule_free")
 
