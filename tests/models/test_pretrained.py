@@ -213,6 +213,19 @@ def test_each_trained_parameter_gets_a_rate_and_the_model_is_left_as_it_was(name
     assert not plan.recalibrated(npl.FixedOrder(batch_size=5, records=50)).layer_rates
 
 
+def test_a_quantised_layer_is_never_run_in_eval_mode():
+    class Packed(nn.Parameter):
+        pass
+
+    model, modes = llama().eval(), {}
+    quantised, plain = (block.mlp.up_proj.base_layer for block in model.base_model.model.model.layers)
+    quantised.weight = Packed(quantised.weight.data, requires_grad=False)
+    for layer in quantised, plain:
+        layer.register_forward_pre_hook(lambda layer, _: modes.update({layer: layer.training}))
+    assert rates(model)
+    assert (modes, quantised.training) == ({quantised: True, plain: False}, False)
+
+
 def test_a_stored_plan_keeps_its_rates_by_layer():
     plan = npl.Plan.load(Path(__file__).parents[1] / "privacy" / "samples" / "format3-layers.json")
     assert (plan.learning_rate, [(x.size, x.factor) for x in plan.layer_rates]) == (

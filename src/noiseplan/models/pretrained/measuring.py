@@ -80,6 +80,11 @@ def _normal(like: Tensor) -> Tensor:
     return torch.randn(like.shape, device="cpu").to(like)
 
 
+def _is_quantised(layer: nn.Module) -> bool:
+    """In eval mode on a CPU, bitsandbytes repacks such a layer for good, in a form that has no derivative."""
+    return any(type(parameter) is not nn.Parameter for parameter in layer.parameters(recurse=False))
+
+
 @contextmanager
 def _measuring(model: nn.Module, device: torch.device) -> Iterator[None]:
     modes = {layer: layer.training for layer in model.modules()}
@@ -87,7 +92,7 @@ def _measuring(model: nn.Module, device: torch.device) -> Iterator[None]:
     is_mixed = len({parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}) > 1
     try:
         for layer in modes:  # A layer's own eval() may merge its adapter into its weight.
-            layer.training = False
+            layer.training = _is_quantised(layer)
         with seeded(device, 0), torch.enable_grad(), torch.autocast(device.type, torch.bfloat16, is_mixed):
             yield
     finally:
