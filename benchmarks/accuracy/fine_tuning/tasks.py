@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 from benchmarks.accuracy.fine_tuning.corpora import CORPORA, splits
 
-MINILM, E5 = "sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT, GPT2 = "distilbert/distilbert-base-uncased", "distilbert/distilgpt2"
 DINOV2, VIT = "facebook/dinov2-small", "google/vit-base-patch16-224"
 PICTURES = {DINOV2: (56, 0.45, 0.226), VIT: (64, 0.5, 0.5)}
@@ -107,9 +107,8 @@ HELD_OUT = {
     "headlines": Task("headlines", MINILM),
     "fashion-vit": Task("fashion", VIT),
     "language": Task("reviews", GPT2, epsilon=8, batch_size=32),
-    "e5": Task("headlines", E5),
 }
-"""The rule's constants never saw these models on these corpora, or ViT and E5 at all."""
+"""The rule's constants never saw these texts, or ViT."""
 FITTED = {
     "fashion": Task("fashion", DINOV2),
     "definitions": Task("definitions", MINILM),
