@@ -127,7 +127,7 @@ def test_a_run_resumes_under_its_saved_plan_and_no_other(tmp_path, monkeypatch):
     whole.train()
     budgeted(tmp_path / "run", callbacks=[StopAt(1)]).train()
     shutil.copytree(tmp_path / "run" / "checkpoint-1", bare := tmp_path / "bare" / "checkpoint-1")
-    (bare / "plan.json").unlink()
+    (bare / "trainer_plan.json").unlink()
 
     monkeypatch.setattr(_designing, "design", lambda *_, **__: pytest.fail("It designed again."))
     for options, message in [
@@ -137,14 +137,22 @@ def test_a_run_resumes_under_its_saved_plan_and_no_other(tmp_path, monkeypatch):
     ]:
         with pytest.raises(NoiseplanError, match=message):
             budgeted(tmp_path / "run", **options).train(True)
-    with pytest.raises(NoiseplanError, match=r"holds no plan\.json"):
+    with pytest.raises(NoiseplanError, match=r"holds no trainer_plan\.json"):
         budgeted(bare.parent).train(True)
 
     assert budgeted(tmp_path / "run").plan == whole.plan
     (resumed := budgeted(tmp_path / "elsewhere")).train(tmp_path / "run" / "checkpoint-1")
     assert flat(resumed.model) == pytest.approx(flat(whole.model), abs=1e-6)
     resumed.save_model(tmp_path / "model")
-    assert npl.Plan.load(tmp_path / "model" / "plan.json") == resumed.plan == whole.plan
+    assert npl.Plan.load(tmp_path / "model" / "trainer_plan.json") == resumed.plan == whole.plan
+
+
+def test_a_plan_of_the_users_in_the_folder_is_kept(tmp_path):
+    (own := tmp_path / "plan.json").write_text("an earlier run's plan")
+    (trainer := budgeted(tmp_path)).train()
+    trainer.save_model()
+    assert own.read_text() == "an earlier run's plan"
+    assert npl.Plan.load(tmp_path / "trainer_plan.json") == trainer.plan
 
 
 def test_a_new_start_with_other_settings_is_told_that_the_budgets_add_up(tmp_path, capsys):

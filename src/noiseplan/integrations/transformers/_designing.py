@@ -29,7 +29,8 @@ from noiseplan.training.batches.units import unit_of
 from noiseplan.training.rates import ScaleLr
 from noiseplan.training.validation import dataset_length
 
-PLAN_NAME = "plan.json"
+PLAN_NAME = "trainer_plan.json"
+"""Not plan.json, which `noiseplan design` writes by default: the folder may hold one of the user's."""
 FEWEST_STEPS = 20
 """No batch is advised that would leave fewer."""
 MUCH_MORE_NOISE, NEGLIGIBLE_NOISE = 1.5, 1.15
