@@ -34,7 +34,7 @@ def designed(
 
     def compute() -> float:
         models = [design_model(setting, seed) for setting in settings]
-        options = npl.Options(bands=bands, batch_size=ROBUST_COHORT if models[1:] else None)
+        options = npl.Options(bands=bands, batch_size=ROBUST_COHORT if models[1:] else None, geometry=False)
         start = time.process_time()
         plan = npl.design(models if models[1:] else models[0], BUDGET, method, seed=seed, options=options)
         seconds = time.process_time() - start

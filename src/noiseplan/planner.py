@@ -96,7 +96,7 @@ def design(
 
         asked = request.method, objective, request.seed, request.options, request.most_bands(problems)
         designer = (RobustDesigner if problems[1:] else Designer)(
-            responses, spending, *asked, bar.stage, advise, shapeable
+            responses, spending, *asked, bar.stage, advise, shapeable, problems[0].geometry_rule
         )
         is_small = all(each.resources.is_small for each in simulations.values())
         preparing.close()
@@ -128,6 +128,7 @@ def design(
         layer_rates=advice.layers,
         geometry=choice.settings.geometry,
         clip=problems[0].clip,
+        clip_quantile=problems[0].clip_quantile,
         smooth_clip=problems[0].smooth_clip,
         loss_reduction=reduction,
         privacy_unit=problems[0].privacy_unit,

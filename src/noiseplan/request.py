@@ -107,7 +107,7 @@ def problems_of(described: Any) -> list[Problem]:
     for index, description in enumerate(descriptions):
         with blame(index, descriptions):
             problems.append(problem_of(description))
-    for name in ("steps", "clip", "smooth_clip", "privacy_unit"):
+    for name in ("steps", "clip", "clip_quantile", "smooth_clip", "privacy_unit"):
         agreed(name, [getattr(problem, name) for problem in problems])
     return problems
 

@@ -41,6 +41,7 @@ class BaseDesigner(ABC):
     advise: Adviser
     shapeable: Sequence[Shapeable] = ()
     """Empty where no geometry is wanted."""
+    geometry_rule: GeometryRule = GeometryRule()  # noqa: RUF009
 
     @abstractmethod
     def choose(self) -> Choice: ...
@@ -129,4 +130,4 @@ class BaseDesigner(ABC):
     def _geometry(self, noise: Noise) -> Geometry | None:
         if not self.shapeable:
             return None
-        return GeometryRule().choose(self.shapeable, noise.multipliers, self.spending.sampling.batch_size)
+        return self.geometry_rule.choose(self.shapeable, noise.multipliers, self.spending.sampling.batch_size)

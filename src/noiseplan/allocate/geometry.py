@@ -25,7 +25,7 @@ class Shapeable:
     name: str
     width: int
     known: tuple[Direction, ...] = ()
-    """From public inputs. The run starts from them, and measures what it would measure without them."""
+    """From public inputs. The run starts from them."""
     is_pretrained: bool = False
     """Its strong input directions then carry the signal, and damping them costs accuracy."""
 
@@ -41,6 +41,8 @@ class GeometryRule:
     damping: float = 1.0
     faintest: float = 0.5
     """A layer is measured if a direction with this part of its moment would show, as a mean input's does."""
+    measures_known: bool = True
+    """Whether a layer is still measured when public inputs gave it directions."""
 
     def choose(self, layers: Sequence[Shapeable], multipliers: Array, batch_size: int) -> Geometry | None:
         """`layers` are all the model's shapeable ones, in order. None if nothing could be seen in any."""
@@ -56,7 +58,7 @@ class GeometryRule:
             for place, each in enumerate(layers)
             if each.width > 1 and not each.is_pretrained
         ]
-        measured = _within_memory(unmeasured)
+        measured = _within_memory([each for each in unmeasured if self.measures_known or not each.known])
 
         def edge(layers: list[ShapedLayer]) -> float:
             """The strongest direction that noise alone makes in the last, if they divide the share."""
@@ -76,6 +78,10 @@ class GeometryRule:
             damping=self.damping,
             decay=decay,
         )
+
+
+ROUNDS_RULE = GeometryRule(faintest=0.8, measures_known=False)
+"""Clients are few, so their moments are noisy, and public inputs show far more than those do."""
 
 
 def _within_memory(layers: list[ShapedLayer]) -> list[ShapedLayer]:

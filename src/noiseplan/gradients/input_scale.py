@@ -42,6 +42,23 @@ def energies(rows: Outer) -> Dense:
     return Dense(torch.stack([backprops, backprops * inputs, backprops * inputs * inputs], 3).sum(2))
 
 
+def votes_for(powers: Tensor) -> Tensor:
+    """A row for each size, given as a power of 2. It splits at most one vote between the two nearest."""
+    # Votes fade out below the smallest size, so that round-off votes as zero does: not at all.
+    sizes = torch.arange(-LARGEST, LARGEST + 1, device=powers.device)
+    return (1 - (powers.clamp(max=LARGEST)[:, None] - sizes).abs()).clamp(min=0).nan_to_num(0)
+
+
+def elected(votes: Tensor, deviation: float) -> float | None:
+    """The size that wins, from the votes' release and its noise's standard deviation. None if in doubt."""
+    windows = functional.pad(votes.cpu(), (1, 1)).unfold(0, 3, 1)
+    best = int(windows.sum(1).argmax())
+    if windows[best].sum() <= CONVINCING * deviation * math.sqrt(3):
+        return None
+    below, at, above = windows[best].clamp(min=0).tolist()
+    return float(2 ** (best - LARGEST + (above - below) / (below + at + above)))
+
+
 @dataclass
 class InputScale:
     block: Block
@@ -57,33 +74,25 @@ class InputScale:
         return cls(block, weight, min(MOST_SHARE, (CLARITY * deviation) ** 2))
 
     def votes(self, found: Dense, clip: float) -> Tensor:
-        """From each record's `energies`. It splits at most one vote between the two sizes nearest its own."""
+        """From each record's `energies`."""
         backprops, inputs, squares = found.values[0].unbind(1)
         if self.block.bias is None:  # Zero padding may have backprops, so positions count by their gradients.
             backprops = inputs * (inputs / squares)
-        # Votes fade out below the smallest size, so that inputs of round-off vote as zeros do: not at all.
-        places = ((inputs.log2() - backprops.log2()) / 2).clamp(max=LARGEST)
-        sizes = torch.arange(-LARGEST, LARGEST + 1, device=places.device)
-        nearness = (1 - (places[:, None] - sizes).abs()).clamp(min=0)
+        nearness = votes_for((inputs.log2() - backprops.log2()) / 2)
         # A backprop so faint that it may be round-off counts for next to nothing.
         strengths = ((inputs * self.block.width + backprops) / (FAINTEST_GRADIENT * clip) ** 2).clamp(max=1)
         return (nearness * strengths[:, None]).nan_to_num(0).sum(0)
 
-    def learn(self, votes: Tensor, deviation: float) -> None:
-        """From the votes' release, and the standard deviation of its noise."""
-        windows = functional.pad(votes.cpu(), (1, 1)).unfold(0, 3, 1)
-        best = int(windows.sum(1).argmax())
-        if windows[best].sum() <= CONVINCING * deviation * math.sqrt(3):
-            self.size = 1.0
-            return
-        below, at, above = windows[best].clamp(min=0).tolist()
-        self.size = size = 2 ** (best - LARGEST + (above - below) / (below + at + above))
+    def learn(self, votes: Tensor, deviation: float) -> float:
+        """The size, from the votes' release and the standard deviation of its noise."""
+        self.size = size = elected(votes, deviation) or 1.0
         if size <= OVERSIZED:
-            return
+            return size
         weight: Any = self.weight.detach()
         if not looks_trained(whole := weight.full_tensor() if is_shard(weight) else weight):
             outputs = size * float(whole.float().flatten(1).norm(dim=1).square().mean().sqrt())
             weight.div_(max(1.0, outputs))
+        return size
 
     def rescale(self, gradients: dict[int, Gradients]) -> None:
         """Gives the weight the gradients that it would have on inputs of size 1."""

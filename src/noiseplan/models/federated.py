@@ -4,20 +4,25 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Annotated, Any
 
 from pydantic import Field
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import ConcatDataset
 
+from noiseplan.allocate.geometry import ROUNDS_RULE, Shapeable
 from noiseplan.arguments import Count, Must, NonNegative, Positive, validated
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.geometry.blocks import blocks_of
 from noiseplan.gradients.validation import check_layers, is_scripted, keeps_statistics, trained_by
+from noiseplan.models.advisable import grounds_for_rounds
 from noiseplan.models.length import Steps
 from noiseplan.models.parts import Parts
 from noiseplan.models.problem import Extent, Problem
+from noiseplan.models.shapeable import check_inputs, layers_for_rounds
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import Group, why_unmodelled
 from noiseplan.optimizer.updates import first_moments
@@ -37,6 +42,8 @@ from noiseplan.simulate.simulation import Simulation
 MAX_LOCAL_STEPS = 10_000
 DESIGN_COHORT = 64
 """Public clients in a simulated round, at most. Skewed clients differ much, so few would be a noisy mean."""
+CLIP_QUANTILE = 0.2
+"""The share of updates that a moving clip leaves whole. A short update wastes part of its budget."""
 
 
 @validated("loss", "public_clients", "sampling")
@@ -50,6 +57,9 @@ class Federated:
         server_optimizer: Steps on `-(sum of clipped (local - global weights) + noise) / sampling.batch_size`.
         scheduler: Of the server optimizer, stepped once a round.
         public_clients: A dataset for each client. With None, plans come from the server optimizer alone.
+        public_inputs: Inputs with no targets, which give a geometry its directions. By default, those of
+            `public_clients`.
+        clip: The bound on the norm of each update. By default the run follows a private quantile of them.
         sampling: Counts clients, not records.
         local_optimizer: Each sampled client trains from the global weights with a fresh one like it.
         local_steps, local_epochs: For how long; by default one epoch.
@@ -62,8 +72,8 @@ class Federated:
     >>> import noiseplan as npl, torch
     >>> model, sampling = nn.Linear(5, 2), npl.Poisson(batch_size=50, records=1_000)
     >>> server, local = (torch.optim.SGD(model.parameters(), lr=rate) for rate in (1.0, 0.1))
-    >>> Federated(model, nn.CrossEntropyLoss(), server, local_optimizer=local, public_clients=None,
-    ...           rounds=100, clip=1.0, sampling=sampling).rounds
+    >>> Federated(model, nn.CrossEntropyLoss(), server, local_optimizer=local, rounds=100,
+    ...           sampling=sampling).rounds
     100
     """
 
@@ -72,15 +82,16 @@ class Federated:
     server_optimizer: Optimizer
     scheduler: LRScheduler | None = None
     _: KW_ONLY
-    public_clients: Sequence[Any] | None
+    public_clients: Sequence[Any] | None = None
     rounds: Steps
-    clip: Positive
+    clip: Positive | None = None
     sampling: Sampling
     local_optimizer: Optimizer
     local_steps: Count | None = None
     local_epochs: Count | None = None
     local_batch_size: Count | None = None
     dropout: Annotated[NonNegative, Field(lt=1), Must("a chance of at least 0 and below 1")] = 0.0
+    public_inputs: Any = None
 
     def __post_init__(self) -> None:
         if self.local_steps and self.local_epochs:
@@ -90,19 +101,41 @@ class Federated:
 
     def _problem(self, extent: Extent | None = None) -> Problem:
         run = replace(self, rounds=extent.steps, sampling=extent.sampling) if extent else self
-        return _checked_parts(self).problem(
+        parts = _checked_parts(self)
+        return parts.problem(
             run.rounds,
             partial(_simulated, run),
             partial(_loss_is_mean, self),
             resized=self._problem,
             sampling=run.sampling,
-            clip=self.clip,
             privacy_unit="client",
+            shapeable=partial(_shapeable, self),
+            geometry_rule=ROUNDS_RULE,
+            grounds=cache(partial(grounds_for_rounds, parts, self.clip is not None)),
+            **self._clipping,
         )
+
+    @property
+    def _clipping(self) -> dict[str, Any]:
+        return {"clip": self.clip} if self.clip else {"clip": 1.0, "clip_quantile": CLIP_QUANTILE}
 
     @property
     def _schedule(self) -> LocalSchedule:
         return LocalSchedule(self.local_steps, self.local_epochs, self.local_batch_size)
+
+
+class _Inputs(ConcatDataset[Any]):
+    """Of all the clients' records."""
+
+    def __getitem__(self, row: int) -> Any:
+        return super().__getitem__(row)[0]
+
+
+def _shapeable(federated: Federated, seed: int, options: Options) -> list[Shapeable]:
+    inputs = federated.public_inputs
+    if inputs is None and federated.public_clients is not None:
+        inputs = _Inputs(federated.public_clients)
+    return layers_for_rounds(federated.model, trained_by(federated.server_optimizer), inputs, seed, options)
 
 
 def _loss_is_mean(federated: Federated) -> bool:
@@ -156,7 +189,6 @@ def _simulated(
         rounds = Rounds(
             gradients=gradients,
             groups=groups,
-            clip=federated.clip,
             batch_size=sampling.batch_size,
             clients=clients,
             optimizer=local,
@@ -165,6 +197,8 @@ def _simulated(
             dropout=federated.dropout,
             design_cohort=cohort,
             piece_size=by_client.piece_size,
+            blocks=blocks_of(federated.model, trained),
+            **federated._clipping,
         )
         yield Simulation(rounds, clients.data, objective, OptimizerAlone(groups), by_record, team, on_step)
 
@@ -184,6 +218,8 @@ def _checked_parts(federated: Federated) -> Parts:
         )
     if not any(group["lr"] > 0 for group in federated.local_optimizer.param_groups):
         raise NoiseplanError("The learning rate of local_optimizer is zero, so there is no training to plan.")
+    if federated.public_inputs is not None:
+        check_inputs(federated.public_inputs)
     if clients is None:
         return parts
     check_clients(clients)

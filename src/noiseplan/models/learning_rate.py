@@ -40,7 +40,10 @@ def fitted_rate(problem: Problem, noise: Noise, drift: Drift | None = None) -> f
     if tolerances := problem.grounds().tolerances:
         motion = drift.at_unit_rate(noise)
         return tolerances.rates(motion)[0] if motion else None
-    factor = drift.tuned_factor(noise, problem.input_width(), problem.is_regression)
+    if problem.privacy_unit == "client":
+        factor = drift.round_factor(noise, problem.input_width(), problem.grounds().has_hidden_layers)
+    else:
+        factor = drift.tuned_factor(noise, problem.input_width(), problem.is_regression)
     return factor and factor * problem.starting_rate
 
 
@@ -77,6 +80,9 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
             f"The advised rate assumes that most gradients are clipped, which a clip of {first.clip:g} may "
             "not do. Unless you tuned it, use a clip of 1."
         )
+    if first.clip_quantile:  # Another rate is in the updates' own units, so the two cannot be compared.
+        remarks.append(f'With no tuned server rate, run PlanStrategy(..., scale_lr="advised"), at {rate:g}.')
+        return RateAdvice(rate, remarks)
     ratio = first.starting_rate * lr_scale / rate
     if 1 / FAR_FROM_ADVICE < ratio < FAR_FROM_ADVICE or first.starting_rate == rate:
         return RateAdvice(rate, remarks, None, layers)

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.validation import check_owned, trained_by
+from noiseplan.gradients.validation import check_owned, starting_rate, trained_by
+from noiseplan.models.advisable import input_width, is_regression
 from noiseplan.models.problem import Problem
 from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.optimizer.hyperparameters import check_optimizer, read_groups, why_unmodelled
@@ -67,6 +68,9 @@ class Parts:
             trained_bytes=sum(max(4, tensor.element_size()) * tensor.numel() for tensor in trained),
             is_small=sum(each.numel() for each in self.model.parameters()) <= SMALL_MODEL,
             loss_reduction=lambda: "mean" if (is_mean() if self.is_simulated else declares_mean) else "sum",
+            starting_rate=starting_rate(self.optimizer.param_groups[0]),
+            input_width=partial(input_width, self),
+            is_regression=is_regression(self.loss),
             **settings,
         )
 

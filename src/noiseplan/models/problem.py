@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from noiseplan.allocate.geometry import Shapeable
+from noiseplan.allocate.geometry import GeometryRule, Shapeable
 from noiseplan.errors import NoiseplanError
 from noiseplan.optimizer.drift import USUAL_WIDTH, Drift
 from noiseplan.optimizer.known_gains import KnownGains
@@ -39,6 +39,8 @@ class Grounds(NamedTuple):
     """The end of a sentence that starts "No learning rate is advised, since"."""
     tolerances: Tolerances | None = None
     """For a pretrained model. Without them, the rule for shallow networks applies."""
+    has_hidden_layers: bool = False
+    """For federated rounds."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +54,7 @@ class Problem:
     resized: Callable[[Extent], Problem] | None = None
     """The same training, with its schedule stretched to other steps and batches. None for a Linear."""
     clip: float = 1.0
+    clip_quantile: float | None = None
     smooth_clip: bool = False
     privacy_unit: PrivacyUnit = "record"
     trained_bytes: int = 0
@@ -62,12 +65,13 @@ class Problem:
     training_refusal: Callable[[], str | None] = lambda: None
     shapeable: Callable[[int, Options], list[Shapeable]] = lambda seed, options: []
     """The layers that a geometry can whiten."""
+    geometry_rule: GeometryRule = GeometryRule()  # noqa: RUF009
     scheduler_interval: Literal["step", "epoch"] = "step"
     starting_rate: float = 0.0
     """Of the optimizer's first group."""
     input_width: Callable[[], int] = lambda: USUAL_WIDTH
     is_regression: bool = False
-    grounds: Callable[[], Grounds] = lambda: Grounds("the rule was measured on central training alone")
+    grounds: Callable[[], Grounds] = lambda: Grounds("it has no optimizer")
 
     @property
     def default_floor(self) -> float:

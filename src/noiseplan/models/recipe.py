@@ -18,10 +18,9 @@ from noiseplan.gradients.validation import (
     is_scripted,
     keeps_statistics,
     mixes_records,
-    starting_rate,
     trained_by,
 )
-from noiseplan.models.advisable import grounds_for_advice, input_width, is_regression
+from noiseplan.models.advisable import grounds_for_advice
 from noiseplan.models.batch_forms import own_loss
 from noiseplan.models.feeding import feed_of, is_plain
 from noiseplan.models.length import Length, Steps, length_of, scheduler_period
@@ -105,7 +104,8 @@ class Recipe:
 
     def _problem(self, extent: Extent | None = None) -> Problem:
         run = replace(self, epochs=None, **extent._asdict()) if extent else self
-        return _checked_parts(self).problem(
+        parts = _checked_parts(self)
+        return parts.problem(
             run.steps,
             partial(_simulated, run),
             partial(_loss_is_mean, self),
@@ -116,10 +116,7 @@ class Recipe:
             smooth_clip=bool(self.smooth_clip),
             training_refusal=partial(training_refusal, self),
             shapeable=partial(shapeable_layers, self),
-            starting_rate=starting_rate(self.optimizer.param_groups[0]),
-            input_width=partial(input_width, self),
-            is_regression=is_regression(self.loss),
-            grounds=cache(partial(grounds_for_advice, self)),
+            grounds=cache(partial(grounds_for_advice, parts)),
             scheduler_interval=self.scheduler_interval,
         )
 
@@ -172,7 +169,7 @@ def _simulated(
             recipe.smooth_clip,
             design_batch,
             resources.piece_size,
-            blocks_of(recipe.model, trained),
+            blocks=blocks_of(recipe.model, trained),
             moving=network.moving_entries(),
         )
         is_costly = recipe.steps * design_batch * found.record_work > RUN_WORK
@@ -201,5 +198,5 @@ def _checked_parts(recipe: Recipe) -> Parts:
         if is_plain(recipe):
             collate(recipe.public_data, [0])
     if recipe.public_inputs is not None:
-        check_inputs(recipe)
+        check_inputs(recipe.public_inputs, recipe.collate_fn)
     return parts

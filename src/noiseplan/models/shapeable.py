@@ -1,12 +1,13 @@
-"""A recipe's layers that a geometry can whiten, and any direction that dominates their public inputs."""
+"""The layers that a geometry can whiten, and the strong directions of their public inputs."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from noiseplan.allocate.geometry import Shapeable
 from noiseplan.errors import NoiseplanError
@@ -36,6 +37,9 @@ if TYPE_CHECKING:
 MOST_RECORDS, RECORDS_AT_ONCE = 1_024, 16
 DOMINANT = 0.5
 """Of the moment's trace. Damping weaker directions exactly slows learning along them, and can cost points."""
+MOST_DIRECTIONS, INPUTS_A_DIRECTION = 32, 16
+"""For federated rounds, which gain from the weaker directions too."""
+WEAKEST = 0.1
 MIXES = 4
 """Random sums of a record's positions, which stand in for all of them."""
 DIGITS = 5
@@ -54,35 +58,54 @@ class _Unlabelled:
         return self._inputs[row], 0
 
 
-def _unlabelled(recipe: "Recipe") -> Any:
+def _unlabelled(inputs: Any, collate_fn: Any = None) -> Any:
     """A `collate_fn` for dict records can pad them without their labels too."""
-    inputs = recipe.public_inputs
     if not isinstance(inputs[0], Mapping):
         return _Unlabelled(inputs)
-    read = Reader(inputs.__getitem__, recipe.collate_fn, torch.device("cpu"), lambda batch: (batch, ()))
+    read = Reader(inputs.__getitem__, collate_fn, torch.device("cpu"), lambda batch: (batch, ()))
     return Collated(len(inputs), read, read.record_bytes)
 
 
-def check_inputs(recipe: "Recipe") -> None:
-    inputs = recipe.public_inputs
+def check_inputs(inputs: Any, collate_fn: Any = None) -> None:
     if not is_indexable(inputs) or isinstance(inputs, dict) or len(inputs) < MIN_RECORDS:
         raise NoiseplanError(
             f"public_inputs must be a tensor, list or Dataset of at least {MIN_RECORDS} inputs of the model."
         )
-    collate(_unlabelled(recipe), [0])
+    collate(_unlabelled(inputs, collate_fn), [0])
 
 
 def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shapeable]:
-    trained = trained_by(recipe.optimizer)
-    blocks = blocks_of(recipe.model, trained)
-    body = pretrained_layers(recipe.model, [block.name for block in blocks])
-    layers = [Shapeable(block.name, block.width, is_pretrained=block.name in body) for block in blocks]
-    if len(body) == len(blocks) or (recipe.public_data is None and recipe.public_inputs is None):
-        return layers
-    is_labelled = recipe.public_inputs is None
-    model, loss, records, _ = (
-        feed_of(recipe) if is_labelled else Feed(recipe.model, own_loss, _unlabelled(recipe))
+    feed = None if recipe.public_data is None else partial(feed_of, recipe)
+    if recipe.public_inputs is not None:
+        feed = partial(Feed, recipe.model, own_loss, _unlabelled(recipe.public_inputs, recipe.collate_fn))
+    return _layers(recipe.model, trained_by(recipe.optimizer), feed, _dominant, seed, options)
+
+
+def layers_for_rounds(
+    model: nn.Module, trained: list[Tensor], inputs: Any, seed: int, options: Options
+) -> list[Shapeable]:
+    if inputs is None:
+        return _layers(model, trained, None, _dominant, seed, options)
+    strongest = partial(_strongest, count=min(MOST_DIRECTIONS, len(inputs) // INPUTS_A_DIRECTION))
+    return _layers(
+        model, trained, partial(Feed, model, own_loss, _unlabelled(inputs)), strongest, seed, options
     )
+
+
+def _layers(
+    model: nn.Module,
+    trained: list[Tensor],
+    feed: Callable[[], Feed] | None,
+    directions: Callable[[Tensor], tuple[Direction, ...]],
+    seed: int,
+    options: Options,
+) -> list[Shapeable]:
+    blocks = blocks_of(model, trained)
+    body = pretrained_layers(model, [block.name for block in blocks])
+    layers = [Shapeable(block.name, block.width, is_pretrained=block.name in body) for block in blocks]
+    if len(body) == len(blocks) or feed is None:
+        return layers
+    model, loss, records, _ = feed()
     record_bytes = 4 * MIXES * sum(block.width for block in blocks)
     count = min(MOST_RECORDS, max(MIN_RECORDS, options.memory // 4 // record_bytes))
     rows = random_rows(records, seed, options.memory // 4)[:count]
@@ -95,7 +118,7 @@ def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shap
             for call in _calls(network, records, rows[start : start + RECORDS_AT_ONCE], watched):
                 if not call.inputs.requires_grad:  # What follows a trained layer changes with its weights.
                     samples[watched[call.layer]] += _samples(network, watched[call.layer], call)
-        known = {block: _dominant(torch.cat(found)) for block, found in samples.items() if found}
+        known = {block: directions(torch.cat(found)) for block, found in samples.items() if found}
     return [replace(layer, known=known.get(block, ())) for layer, block in zip(layers, blocks, strict=True)]
 
 
@@ -133,7 +156,17 @@ def _samples(network: Network, block: Block, call: Call) -> list[Tensor]:
 
 def _dominant(samples: Tensor) -> tuple[Direction, ...]:
     """The one direction, if any, that is stronger than all the others together."""
-    _, sizes, vectors = torch.svd_lowrank(samples, min(8, *samples.shape))
-    strength = float((sizes[0].square() / samples.square().sum()).clamp(max=1))
-    vector = tuple(vectors[:, 0].double().round(decimals=DIGITS).tolist())
-    return (Direction(strength=strength, vector=vector),) if strength > DOMINANT else ()
+    return tuple(each for each in _strongest(samples, 1) if each.strength > DOMINANT)
+
+
+def _strongest(samples: Tensor, count: int) -> tuple[Direction, ...]:
+    """Up to so many, leaving out any that is weaker than the mean."""
+    _, sizes, vectors = torch.svd_lowrank(samples, min(max(8, 2 * count), *samples.shape))
+    strengths = (sizes[:count].square() / samples.square().sum()).clamp(max=1).tolist()
+    return tuple(
+        Direction(strength=strength, vector=tuple(vector))
+        for strength, vector in zip(
+            strengths, vectors.T.double().round(decimals=DIGITS).tolist(), strict=False
+        )
+        if strength > WEAKEST / len(vectors)
+    )

@@ -31,6 +31,8 @@ TUNED_HARM, USUAL_WIDTH, WIDTH_POWER = 0.19, 100, -0.2
 REGRESSION_DISTURBANCE = 0.06
 """In place of that harm. Noise and overshooting add to its error, where they seldom change a class."""
 FITTED_WIDTHS = 9, 1_000
+ROUND_STRIDE_HARM = 0.08
+"""In federated rounds on a model with hidden layers. Updates agree more than records' gradients do."""
 
 
 class Motion(NamedTuple):
@@ -75,8 +77,13 @@ class Drift:
         tuned, harm = (
             (REGRESSION_DISTURBANCE, motion.disturbance) if is_regression else (TUNED_HARM, motion.harm)
         )
-        tuned *= float(np.clip(input_width, *FITTED_WIDTHS) / USUAL_WIDTH) ** WIDTH_POWER
-        return tuned / harm if 0 < harm < np.inf else None
+        return _factor_for(tuned, harm, input_width)
+
+    def round_factor(self, noise: Noise, input_width: int, has_hidden_layers: bool) -> float | None:
+        """The same for a server. Rounds are few, so the last counts: a rate that never falls is halved."""
+        motion, rates = self.undecayed.motion(noise), OptimizerAlone(self.groups).rates()
+        harm = np.hypot(motion.drift, ROUND_STRIDE_HARM * motion.stride) if has_hidden_layers else motion.harm
+        return _factor_for(TUNED_HARM, float(harm * (1 + rates[-1] / rates.max())), input_width)
 
     def at_unit_rate(self, noise: Noise) -> Motion | None:
         """If every group started at a rate of 1, and had no weight decay."""
@@ -135,6 +142,11 @@ class Drift:
     def _gradient_square(self, group: Group) -> Array:
         """A guess at one entry of the noiseless gradient: sampling error, or the swing of a tuned run."""
         return self.clip**2 * np.maximum(1 / self.batch_size, (SWING * group.prompt_share) ** 2) / self.size
+
+
+def _factor_for(tuned: float, harm: float, input_width: int) -> float | None:
+    tuned *= float(np.clip(input_width, *FITTED_WIDTHS) / USUAL_WIDTH) ** WIDTH_POWER
+    return tuned / harm if 0 < harm < np.inf else None
 
 
 def _snapped(scale: float) -> float:

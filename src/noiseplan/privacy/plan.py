@@ -10,13 +10,14 @@ from contextlib import suppress
 from dataclasses import KW_ONLY, asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import Field
 from scipy import sparse
 
-from noiseplan.arguments import Positive, UserPath, checked, validated
+from noiseplan.arguments import Must, Positive, UserPath, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import blame
 from noiseplan.privacy import checks, events, marks, planfile, tiling
@@ -41,6 +42,8 @@ from noiseplan.privacy.strategy import Strategy
 
 if TYPE_CHECKING:
     from dp_accounting import DpEvent
+
+Quantile = Annotated[Positive, Field(lt=1), Must("a number between 0 and 1")]
 
 # All that tells of a plan that release 90e40fb tuned.
 _TUNED = re.compile(r"Its learning rate, \S+, was tuned on private data: \d+ of (\d+) trials")
@@ -78,6 +81,8 @@ class Plan:
     """The runs that read private data to choose its settings. Its budget and certificate include them."""
     count_is_public: bool = False
     layer_rates: tuple[LayerRate, ...] = ()
+    clip_quantile: float | None = None
+    """If set, federated rounds clip at this quantile of the updates' norms, and then rescale to `clip`."""
 
     @validated("noise_multipliers", "sampling", "budget", "privacy_unit", "earlier", "layer_rates")
     def __init__(
@@ -98,6 +103,7 @@ class Plan:
         earlier: tuple[Run, ...] = (),
         count_is_public: bool = False,
         layer_rates: tuple[LayerRate, ...] = (),
+        clip_quantile: Quantile | None = None,
     ) -> None:
         sigmas = checks.multipliers(noise_multipliers)
         check_budget(budget, sampling)
@@ -111,7 +117,10 @@ class Plan:
             checked("Each of earlier", run, Run)
         for rate in checked("layer_rates", layer_rates, tuple):
             checked("Each of layer_rates", rate, LayerRate)
+        if clip_quantile and privacy_unit != "client":
+            raise NoiseplanError('Only federated rounds follow a clip_quantile: set privacy_unit="client".')
         vars(self).update(
+            clip_quantile=clip_quantile,
             layer_rates=layer_rates,
             geometry=geometry,
             learning_rate=learning_rate,
@@ -213,6 +222,8 @@ class Plan:
             settings += f"{self.privacy_unit}\n"
         if self.geometry:
             settings += self.geometry.identity()
+        if self.clip_quantile:
+            settings += f"quantile {self.clip_quantile.hex()}\n"
         numbers = np.concatenate([self.noise_multipliers, self.correlation.values.ravel()]) + 0.0  # no -0.0
         return hashlib.sha256(settings.encode() + numbers.astype("<f8").tobytes()).hexdigest()
 

@@ -21,7 +21,14 @@ from noiseplan.privacy.sealed import checksum, whole_numbers
 from noiseplan.privacy.strategy import Strategy
 
 FORMAT, VERSION = "noiseplan", 3
-ADDED_IN = {"geometry": 2, "learning_rate": 2, "earlier": 3, "count_is_public": 3, "layer_rates": 3}
+ADDED_IN = {
+    "geometry": 2,
+    "learning_rate": 2,
+    "earlier": 3,
+    "count_is_public": 3,
+    "layer_rates": 3,
+    "clip_quantile": 3,
+}
 """Each is written only if the plan has it. With none, the file is of format 1, which any release opens."""
 _RESTORE = "Restore the original file, or design the plan again."
 
@@ -93,6 +100,7 @@ class Document(Record):
     earlier: list[_EarlierRun] = []  # noqa: RUF012
     count_is_public: bool = False
     layer_rates: list[LayerRate] = []  # noqa: RUF012
+    clip_quantile: float | None = None
 
     def arguments(self) -> dict[str, Any]:
         """What Plan() takes."""

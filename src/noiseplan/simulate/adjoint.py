@@ -24,7 +24,7 @@ class Dynamics(Protocol):
     def start(self, paths: int) -> State: ...
 
     def query(self, state: State, step: int) -> Tensor:
-        """The clipped sum, in units of the clip."""
+        """The clipped sum, in units of the clip. Any further columns reach `update` without noise."""
 
     def update(self, state: State, release: Tensor, step: int) -> State: ...
 
@@ -74,7 +74,7 @@ class Run:
             )
             adjoint = dict(zip(before, earlier, strict=True))
             self.on_step(SWEEP_EFFORT)
-            yield step, pulled
+            yield step, pulled[:, : final.shape[1]]
 
     def _reverse(self, state: State, steps: range, strides: list[int]) -> Iterator[_Taped]:
         if not strides:
@@ -104,4 +104,10 @@ class Run:
         return state
 
     def _release(self, state: State, step: int) -> Tensor:
-        return self.dynamics.query(state, step) + self.noise(step)
+        return noised(self.dynamics.query(state, step), self.noise(step))
+
+
+def noised(query: Tensor, noise: Tensor | float) -> Tensor:
+    if isinstance(noise, Tensor) and noise.shape[-1] < query.shape[1]:
+        noise = torch.nn.functional.pad(noise, (0, query.shape[1] - noise.shape[-1]))
+    return query + noise

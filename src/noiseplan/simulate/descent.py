@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from noiseplan.gradients.geometry.blocks import Block
+from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.optimizer.hyperparameters import Group
 from noiseplan.optimizer.updates import advance, first_moments
 from noiseplan.simulate.adjoint import State
@@ -40,6 +42,8 @@ class Descent(ABC):
     """A factor on the learning rate, for all paths or for each."""
     moving: Tensor | None = None
     """The entries that a release reaches, if not all."""
+    blocks: Sequence[Block] = ()
+    """The layers that a geometry can whiten."""
 
     @property
     def steps(self) -> int:
@@ -59,6 +63,10 @@ class Descent(ABC):
 
     @abstractmethod
     def query(self, state: State, step: int) -> Tensor: ...
+
+    @abstractmethod
+    def shaped_query(self, shaper: Shaper, state: State, step: int) -> tuple[Tensor, Tensor]:
+        """`query` in a geometry, and the summed moments of a step that measures them."""
 
     def update(self, state: State, release: Tensor, step: int) -> State:
         gradient = release * (self.clip / self.batch_size)
@@ -90,7 +98,7 @@ def summed(pieces: Sequence[Callable[[Tensor], Tensor]], point: Tensor) -> Tenso
     """Of several pieces, only one has its graph in memory at a time."""
     if len(pieces) == 1:
         return pieces[0](point)
-    return sum((_Replayed.apply(piece, point) for piece in pieces), torch.zeros_like(point))
+    return sum((_Replayed.apply(piece, point) for piece in pieces), point.new_zeros(()))
 
 
 class _Replayed(torch.autograd.Function):

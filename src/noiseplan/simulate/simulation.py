@@ -15,14 +15,14 @@ from torch import Tensor
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagation
 from noiseplan.errors import DivergenceError
 from noiseplan.optimizer.closed_form import OptimizerAlone
-from noiseplan.simulate.adjoint import Run
+from noiseplan.simulate.adjoint import Run, noised
 from noiseplan.simulate.batches import Batch, PublicData
 from noiseplan.simulate.descent import Descent
 from noiseplan.simulate.objectives.kinds import HeldOutLoss, Objective, Tracking
 from noiseplan.simulate.randomness import Path, PlannedNoise, Stream, WhiteNoise, derived_seed, normal
 from noiseplan.simulate.resources import Resources
+from noiseplan.simulate.shaped import ShapedRun
 from noiseplan.simulate.team import Team
-from noiseplan.simulate.training.shaped import ShapedRun
 
 MOST_LOSS_GROWTH = 100
 AVERAGED_VALUES = 1024
@@ -81,7 +81,7 @@ class Simulation:
         state, times = self.training.start(paths), []
         for trial in range(3):
             start = time.perf_counter()
-            after = self.training.update(state, self.training.query(state, 0) + noise(trial), 0)
+            after = self.training.update(state, noised(self.training.query(state, 0), noise(trial)), 0)
             self.training.parameters(after).cpu()  # Waits for an accelerator.
             times.append(time.perf_counter() - start)
         return min(times) * self.steps / paths / self.team.size

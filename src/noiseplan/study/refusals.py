@@ -64,7 +64,8 @@ def check_plans(
             f'{len(plans) + len(methods)}. Try methods=["auto"].'
         )
     shared = ("privacy_unit",) if problem.resized else _RUN
-    wanted = {part: getattr(problem, part) for part in (*shared, "clip", "smooth_clip")} | {"budget": budget}
+    parts = *shared, "clip", "clip_quantile", "smooth_clip"
+    wanted = {part: getattr(problem, part) for part in parts} | {"budget": budget}
     for name, plan in plans.items():
         for part, value in wanted.items():
             if getattr(plan, part) != value and not (

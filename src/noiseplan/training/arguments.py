@@ -29,8 +29,8 @@ def warn_of_geometry(plan: Plan) -> None:
     """For training that applies none. Each step then gives its whole clip to the gradient."""
     if plan.geometry:
         warnings.warn(
-            "Only make_private applies a plan's geometry, so this run goes without it. The certificate and "
-            "lr_scale hold. To silence this, design with Options(geometry=False).",
+            "Only make_private and PlanStrategy apply a plan's geometry, so this run goes without it. The "
+            "certificate and lr_scale hold. To silence this, design with Options(geometry=False).",
             stacklevel=4,
         )
 

@@ -16,13 +16,16 @@ from noiseplan.training.sharding.shards import local
 from noiseplan.training.state.saved_run import damaged
 
 
-def shaper_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> Shaper | None:
+def shaper_for(
+    plan: Plan, model: nn.Module, parameters: list[Tensor], like: Tensor | None = None
+) -> Shaper | None:
+    """It keeps its state beside the parameters, or with the type and device of `like`."""
     if plan.geometry is None:
         return None
     if Shaper.fits(plan.geometry, blocks := blocks_of(model, parameters)):
-        return Shaper(
-            plan.geometry, blocks, local(parameters[0]).new_zeros(0, dtype=working_dtype(parameters))
-        )
+        if like is None:
+            like = local(parameters[0]).new_zeros(0, dtype=working_dtype(parameters))
+        return Shaper(plan.geometry, blocks, like)
     warnings.warn(
         "The plan's geometry was designed for other layers than this model trains, so the run goes without "
         "it. The certificate holds. To get the gain, design a plan for this model.",

@@ -61,6 +61,11 @@ class Shaper:
                 gradients[block.weight] = Dense(whitener.whitened(rows).flatten(2))
         return gradients
 
+    def whiten_flat(self, updates: dict[int, Gradients]) -> Tensor:
+        """For clients' updates, which are written out: (paths, clients, entries of all the parameters)."""
+        whitened = self.part({index: part.dense() for index, part in self.whiten(updates).items()})
+        return torch.cat([whitened[index] for index in updates], 2)
+
     def whiten_apart(self, gradients: dict[int, Gradients]) -> None:
         """The same in place, for training, where a bias keeps its own key."""
         for block, whitener in zip(self.blocks, self.whiteners, strict=True):
@@ -71,6 +76,14 @@ class Shaper:
         if getattr(self._applied.get(block), "directions", None) is not whitener.directions:
             self._applied[block] = AppliedWhitening(block, whitener)
         return self._applied[block]
+
+    def follow_input_scale(self, block: Block, size: float) -> None:
+        """For a layer that measures nothing, whose known directions would otherwise miss its bias."""
+        for index, layer in enumerate(self.geometry.layers):
+            if self.blocks[index] == block and block.bias is not None and layer.known and not layer.probes:
+                self.whiteners[index] = self.whiteners[index].for_scaled_inputs(
+                    layer, self.geometry.damping, size
+                )
 
     def part(self, sums: dict[int, Tensor]) -> dict[int, Tensor]:
         """Gives each shaped layer's bias its own key again."""

@@ -41,6 +41,19 @@ class Whitener:
         whitening = _whitening(known.expand(paths, -1, -1), strengths.expand(paths, -1), damping)
         return cls(probes, like.new_zeros(paths, layer.width, layer.probes), 0.0, 0.0, **whitening)
 
+    def for_scaled_inputs(self, layer: ShapedLayer, damping: float, size: float) -> "Whitener":
+        """From the known directions, once all inputs but the bias's are divided by `size`."""
+        scales = self.gain.new_full((layer.width,), 1 / size)
+        scales[-1] = 1
+        known = self.gain.new_tensor([each.vector for each in layer.known]).T
+        strengths = self.gain.new_tensor([each.strength for each in layer.known])
+        vectors, roots, _ = torch.linalg.svd(scales[:, None] * known * strengths.sqrt(), full_matrices=False)
+        # Each unknown direction has the same part of the trace, before the scaling.
+        weak = (1 - strengths.sum()).clamp(min=0) / max(1, layer.width - len(strengths))
+        rest = weak * (scales.square() * (1 - known.square().sum(1)).clamp(min=0)).sum()
+        strengths = roots.square() / (roots.square().sum() + rest)
+        return replace(self, **_whitening(vectors[None], strengths[None], damping))
+
     def whitened(self, rows: Tensor) -> Tensor:
         """rows @ P, for rows of shape (paths, ..., width). Rows that all paths share have one path."""
         if not self.directions.shape[2]:

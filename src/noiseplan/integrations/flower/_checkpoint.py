@@ -31,12 +31,19 @@ class Checkpoint(SavedRun):
     lr_scale: float = Field(default=1.0, gt=0, allow_inf_nan=False)
     """The factor on the saved optimizer's rates. Format 1 has none."""
     gradient: Tensor | None
-    """The last round's noisy gradient, or None before the first round."""
+    """The last round's noisy sum, negated and over the cohort's size, or None before the first round."""
     run: str | None = Field(default=None, pattern="^[0-9a-f]+$")
     """Names the mark of its progress. Formats 1 and 2 have none."""
     assumed: dict[str, list[int]] = Field(default_factory=dict)
     """Rounds that may have been run elsewhere, when a restart found no mark."""
     is_seeded: bool = False
+    is_advised: bool = False
+    aggregator: dict[str, Any] = Field(default_factory=lambda: {"whiteners": []})
+    """The clip and the geometry before the last round's step."""
+    measured: Tensor = Field(default_factory=lambda: torch.zeros(0))
+    """What else the last round released, from which they learn."""
+    base: str | None = None
+    """A digest of the frozen tensors, if they are too large to be in `server`."""
 
     # These are secret, and are left empty after the last round.
     clients: list[str] = Field(default_factory=list)

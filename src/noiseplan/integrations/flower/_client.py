@@ -1,24 +1,33 @@
-"""The client's side: a name that outlasts its connection."""
+"""The client's side: a name that outlasts its connection, and a reply that the server can use."""
 
+import logging
 import random
 import sys
 
 import numpy as np
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import Array, ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp import ClientApp
+from flwr.clientapp.mod import adaptiveclipping_mod, fixedclipping_mod
+from flwr.common.constant import ErrorCode
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.flower._wire import ASK_NAME, NAME, name_in, naming, seed_in
+from noiseplan.integrations.flower import _wire as wire
+from noiseplan.integrations.flower._input_size import input_sizes
+
+PARTITION = "partition-id"
+NO_UPDATE = "This client has no update. Its own log says why."
+_MODS = "Remove Flower's clipping mods from the client: the server clips, and sends them no clipping norm."
+_log = logging.getLogger("noiseplan.client")
 
 
 class NamedClientApp(ClientApp):
-    """A ClientApp that trains only in the place of the name in its node's `client-name` setting.
+    """A ClientApp that trains only in its own place: its node's `client-name`, or else its `partition-id`.
 
-    Its `@app.train()` function replies with one ArrayRecord, the weights after local training. Nothing else
-    of that reply leaves the client.
+    Its `@app.train()` function replies with one ArrayRecord, the weights after local training. Only the
+    trained ones leave the client, and in the first rounds at the advised rate, the size of its inputs.
 
     Raises:
-        NoiseplanError: On a message, if the node has no name or another's, or the reply has other arrays.
+        NoiseplanError: On a message, if the node has no name or another's, or the reply would count as zero.
 
     >>> app = NamedClientApp()
     >>> @app.train()
@@ -28,42 +37,85 @@ class NamedClientApp(ClientApp):
 
     def __call__(self, message: Message, context: Context) -> Message:
         kind = message.metadata.message_type
-        if kind not in (ASK_NAME, MessageType.TRAIN):
+        if kind not in (wire.ASK_NAME, MessageType.TRAIN):
             return super().__call__(message, context)
-        name = context.node_config.get(NAME)
-        if not isinstance(name, str) or not name:
-            raise NoiseplanError(
-                f"This node's {NAME} is {name!r}. Give it the client's name as quoted text: "
-                f"flower-supernode --node-config '{NAME}=\"clinic-7\"'."
-            )
-        if kind == ASK_NAME:
-            return Message(RecordDict({**naming(name)}), reply_to=message)
-        if name_in(message) != name:
+        name = _name_of(context)
+        if fixedclipping_mod in self._mods or adaptiveclipping_mod in self._mods:
+            _log.error(_MODS)
+            raise NoiseplanError(_MODS)  # Already when asked for its name, so before any round is spent.
+        if kind == wire.ASK_NAME:
+            return Message(RecordDict({**wire.naming(name)}), reply_to=message)
+        if wire.name_in(message) != name:
             raise NoiseplanError(
                 f"This node is {name!r}, and the server did not address it so. Run PlanStrategy on the "
-                f"server, and keep a node's {NAME} for the whole run."
+                f"server, and keep a node's {wire.NAME} for the whole run."
             )
-        # The server says nothing of a bad reply, so a mistake has to show here.
+        try:
+            return self._train(message, context, name)
+        except Exception as error:  # Flower sends an error's text to the server, and it may tell of the data.
+            _log.exception("This client's reply counts as zero: %s", error)
+            raise NoiseplanError(NO_UPDATE) from error
+
+    def _train(self, message: Message, context: Context, name: str) -> Message:
         shapes = {key: tuple(array.shape) for key, array in message.content.array_records["arrays"].items()}
-        if (seed := seed_in(message)) is not None:
+        trained = wire.read(message, wire.TRAINED, list) or list(shapes)
+        aliases = dict(zip(trained, wire.read(message, wire.ALIASES, list) or trained, strict=True))
+        if (seed := wire.read(message, wire.SEED, int)) is not None:
             _seed_generators(seed)
-        reply = super().__call__(message, context)
-        if reply.has_error():
-            return reply
-        records = list(reply.content.array_records.values())
-        if len(records) != 1:
-            raise NoiseplanError(
-                f"The train function replied with {len(records)} ArrayRecords. Reply with one, such as "
-                "ArrayRecord(model.state_dict())."
-            )
-        for key, array in records[0].items():
-            if shapes.get(key) != tuple(array.shape):
-                raise NoiseplanError(
-                    f"The server's model has no array {key!r} of shape {tuple(array.shape)}. Reply with the "
-                    "names and shapes that were received."
-                )
-        reply.content = RecordDict({"arrays": records[0], **naming(name)})
+        with input_sizes(wire.read(message, wire.FIRST_LAYER, list)) as sizes:
+            reply = super().__call__(message, context)
+        given = _arrays_of(reply)
+        arrays = ArrayRecord({key: _usable(given, key, aliases[key], shapes[key]) for key in trained})
+        reply.content = RecordDict(
+            {"arrays": arrays, **wire.naming(name, {wire.INPUT_SIZE: sizes[0]} if sizes else None)}
+        )
         return reply
+
+
+def _name_of(context: Context) -> str:
+    name = context.node_config.get(wire.NAME)
+    if name is None and PARTITION in context.node_config:
+        return str(context.node_config[PARTITION])
+    if not isinstance(name, str) or not name:
+        raise NoiseplanError(
+            f"This node's {wire.NAME} is {name!r}. Give it a {PARTITION}, or the client's name as quoted "
+            f"text: flower-supernode --node-config '{wire.NAME}=\"clinic-7\"'."
+        )
+    return name
+
+
+def _arrays_of(reply: Message) -> ArrayRecord:
+    if reply.has_error():
+        remedy = _MODS if reply.error.code == ErrorCode.MOD_FAILED_PRECONDITION else ""
+        raise NoiseplanError(f"The reply is an error ({reply.error.reason}). {remedy}".strip())
+    records = list(reply.content.array_records.values())
+    if len(records) != 1:
+        raise NoiseplanError(
+            f"The train function replied with {len(records)} ArrayRecords. Reply with one, such as "
+            "ArrayRecord(model.state_dict())."
+        )
+    return records[0]
+
+
+def _usable(given: ArrayRecord, key: str, alias: str, shape: tuple[int, ...]) -> Array:
+    """The server checks the same, and must keep silent."""
+    if (array := given.get(key, given.get(alias))) is None:
+        raise NoiseplanError(
+            f"The reply has no array {key!r}, and its names start with {list(given)[:3]}. Reply with the "
+            "names that were received. To exchange PEFT's adapter state, pass it as initial_arrays."
+        )
+    values = array.numpy()
+    if values.shape != shape or values.dtype.kind != "f":
+        raise NoiseplanError(
+            f"The array {key!r} has the shape {values.shape} and the type {values.dtype}. Reply with "
+            f"floating-point values of the shape {shape}."
+        )
+    if not np.isfinite(values).all():
+        raise NoiseplanError(
+            f"The array {key!r} holds NaN or infinity. Lower the local learning rate, and check this "
+            "client's records."
+        )
+    return array
 
 
 def _seed_generators(seed: int) -> None:

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from flwr.app import Message
+from torch import Tensor
 
-from noiseplan.integrations.flower._wire import name_in
+from noiseplan.integrations.flower._wire import INPUT_SIZE, name_in, read
 from noiseplan.privacy.checks import Floats
-from noiseplan.privacy.plan import Plan
+from noiseplan.training.rounds.aggregator import Aggregator
 
 
 @dataclass(frozen=True)
@@ -19,9 +21,10 @@ class Cohort:
     weights: dict[str, Floats]
     """The trained parameters as they were sent."""
 
-    def clipped_sum(self, plan: Plan, replies: Iterable[Message]) -> Floats:
+    def clipped_sum(self, aggregator: Aggregator, step: int, replies: Iterable[Message]) -> Tensor:
         """Whatever is not a client's first reply to this round, or is unusable, counts as zero in silence."""
-        total = np.zeros(sum(weight.size for weight in self.weights.values()))
+        size = sum(weight.size for weight in self.weights.values()) + aggregator.measured_entries(step)
+        total = torch.from_numpy(np.zeros(size))
         awaited = dict(self.clients)
         for reply in replies:
             if reply.metadata.group_id != self.group_id:
@@ -30,11 +33,10 @@ class Cohort:
             if name is None or name_in(reply) != name:
                 continue
             with np.errstate(all="ignore"):  # a warning in the log would tell of one client's update
-                if (delta := self._delta(reply)) is None:
-                    continue
-                excess = np.square(delta / plan.clip).sum()
-                if np.isfinite(excess):
-                    total += delta / np.sqrt(excess + 1 if plan.smooth_clip else max(excess, 1))
+                delta = self._delta(reply)
+            if delta is not None and np.isfinite(delta).all():
+                input_size = total.new_tensor([read(reply, INPUT_SIZE, float) or np.nan])
+                total += aggregator.clipped_sum(step, torch.from_numpy(delta)[None], input_size)
         return total
 
     def _delta(self, reply: Message) -> Floats | None:

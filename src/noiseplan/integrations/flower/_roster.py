@@ -3,8 +3,10 @@
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
+from numbers import Integral
 
 from flwr.app import Message, RecordDict
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from noiseplan.arguments import is_a_list
@@ -13,14 +15,19 @@ from noiseplan.integrations.flower._requests import Request
 from noiseplan.integrations.flower._wire import ASK_NAME, NAME, name_in
 
 POLL_SECONDS = 0.25
+_PLAIN_APP = (
+    "The clients do not know the question for their name. Build them on NamedClientApp, not ClientApp."
+)
+_UNKNOWN_QUESTION = "No query function registered", "Invalid message type"
+"""Flower's words for it, with a train function and with a `client_fn`."""
 
 
 class Roster:
-    def __init__(self, clients: Iterable[str]) -> None:
+    def __init__(self, clients: Iterable[str | int]) -> None:
         names = list(clients) if is_a_list(clients) or isinstance(clients, Set | Mapping) else []
-        if not names or not all(isinstance(name, str) and name for name in names):
+        if not names or not all(isinstance(name, str | Integral) and str(name) for name in names):
             raise NoiseplanError(
-                f"clients must list every client's name as text, the {NAME} in its node's configuration."
+                f"clients must list every client's name: the {NAME} or partition-id of its node."
             )
         self.names = sorted(map(str, names))
         self._enrolled = set(self.names)
@@ -32,6 +39,7 @@ class Roster:
         """A node keeps the first name it gave, so its data cannot move on to a second place."""
         self._questions: dict[int, Request] = {}  # unanswered, by node
         self._seen: set[int] = set()
+        self._unfit: dict[int, str] = {}  # why its last answer gave no name from `clients`, by node
 
     def connected(self, grid: Grid, timeout: float) -> dict[str, int]:
         """The node of each client, once each newcomer has given its name or had `timeout` to do so."""
@@ -42,7 +50,8 @@ class Roster:
 
     def wait_for(self, grid: Grid, count: int, timeout: float) -> None:
         deadline = time.monotonic() + timeout
-        while count and len(self._named(self._ask(grid, timeout))) < count:
+        while count and len(self._named(online := self._ask(grid, timeout))) < count:
+            self._check_hopeful(online, count)
             if time.monotonic() >= deadline:
                 raise NoiseplanError(
                     f"Fewer than {count:,} of the clients connected in {timeout:g} s, and no round was "
@@ -50,6 +59,16 @@ class Roster:
                     "clients, or lower min_clients."
                 )
             time.sleep(POLL_SECONDS)
+
+    def _check_hopeful(self, online: set[int], count: int) -> None:
+        """All nodes of a run have one ClientApp, so a single plain one shows that waiting is in vain."""
+        reasons = [self._unfit[node] for node in sorted(online & self._unfit.keys())]
+        if self.nodes or not reasons:
+            return
+        if _PLAIN_APP in reasons:
+            raise NoiseplanError(f"{_PLAIN_APP} No round was started.")
+        if len(reasons) == len(online) >= count:
+            raise NoiseplanError(f"No connected node can take part, and no round was started. {reasons[0]}")
 
     def _ask(self, grid: Grid, timeout: float) -> set[int]:
         """Asks every nameless node, sampled or not, and returns the nodes that are online.
@@ -72,6 +91,19 @@ class Roster:
             reply = self._questions.pop(node).reply
             if reply is not None and (name := name_in(reply)) and name in self._enrolled:
                 self.nodes[node] = name
+            elif reply is not None and (reason := _why_unfit(reply)):
+                self._unfit[node] = reason
         claims = {node: self.nodes[node] for node in online & self.nodes.keys()}
         claimants = Counter(claims.values())
         return {name: node for node, name in claims.items() if claimants[name] == 1}
+
+
+def _why_unfit(reply: Message) -> str | None:
+    """In fixed words, so that no node's own text reaches the server's log. None if it may be passing."""
+    if not reply.has_error():
+        return f"Their names are not in clients. A name is a node's {NAME}, or else its partition-id."
+    if any(words in str(reply.error.reason) for words in _UNKNOWN_QUESTION):
+        return _PLAIN_APP
+    if reply.error.code in (ErrorCode.CLIENT_APP_RAISED_EXCEPTION, ErrorCode.LOAD_CLIENT_APP_EXCEPTION):
+        return "Their ClientApp fails when it is asked for its name, and their own logs say why."
+    return None

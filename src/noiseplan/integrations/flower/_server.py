@@ -1,10 +1,10 @@
 """The global model and its optimizer. They see only noisy gradients."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
 import torch
-from flwr.app import ArrayRecord
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -12,7 +12,11 @@ from torch.utils._pytree import tree_map_only
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
-from noiseplan.training.rates import scaled_rates
+from noiseplan.integrations.flower._arrays import Arrays
+from noiseplan.training.rates import own_rates, scaled_rates
+
+MOST_SAVED_BASE = 2**26
+"""Bytes of frozen tensors that are worth writing again in each round."""
 
 
 class Server:
@@ -44,23 +48,15 @@ class Server:
                 "The server's trained parameters must be float32 or float64. Call model.float(); clients may "
                 "still train in half precision."
             )
-        try:
-            self.arrays()
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise NoiseplanError(
-                f"Flower cannot send the model's state_dict ({error}). Keep only dense tensors of NumPy's "
-                "types in it."
-            ) from error
+        self.arrays = Arrays(model, self.parameters)
+        self.base = self._base_digest()
 
-    def arrays(self) -> ArrayRecord:
-        return ArrayRecord(self._model.state_dict())
-
-    def step(self, gradient: Tensor, lr_scale: float, *, is_last: bool) -> None:
+    def step(self, gradient: Tensor, lr_scale: float, factors: dict[Tensor, float], *, is_last: bool) -> None:
         parameters = list(self.parameters.values())
         self.optimizer.zero_grad()  # a frozen parameter may still hold a gradient
         for parameter, part in zip(parameters, gradient.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = part.view(parameter.shape).to(parameter, copy=True)
-        with scaled_rates(self.optimizer, lr_scale):
+        with scaled_rates(self.optimizer, lr_scale), own_rates(self.optimizer, factors):
             self.optimizer.step()
         self.optimizer.zero_grad()
         if self._scheduler is not None and not is_last:  # a schedule need not reach past the plan
@@ -78,16 +74,39 @@ class Server:
         ]
 
     def state(self) -> dict[str, Any]:
+        left_out = self._frozen() if self.base else {}
         state = {
-            "model": dict(self._model.state_dict()),
+            "model": {key: value for key, value in self._model.state_dict().items() if key not in left_out},
             "optimizer": self.optimizer.state_dict(),
             "scheduler": self._scheduler.state_dict() if self._scheduler else None,
         }
         # Schedules often compute rates with NumPy, whose numbers torch.load(weights_only=True) refuses.
         return tree_map_only((np.generic, np.ndarray), lambda values: values.tolist(), state)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._model.load_state_dict(state["model"])
+    def restore(self, state: dict[str, Any], base: str | None) -> None:
+        if base and base != self.base:
+            raise NoiseplanError(
+                "The model's frozen weights are not those that the run started with, and the checkpoint "
+                "leaves them out for their size. Load the same base model."
+            )
+        self._model.load_state_dict(state["model"], strict=not base)
+        self.base = base or self._base_digest()
         self.optimizer.load_state_dict(state["optimizer"])
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])
+
+    def _frozen(self) -> dict[str, Tensor]:
+        """The parameters that are plain enough to be hashed. A quantised one is saved like a buffer."""
+        return {
+            key: value.detach()
+            for key, value in self._model.state_dict(keep_vars=True).items()
+            if type(value) is nn.Parameter and not (value.requires_grad or value.is_meta or value.is_sparse)
+        }
+
+    def _base_digest(self) -> str | None:
+        frozen, digest = self._frozen().values(), hashlib.sha256()
+        if sum(tensor.nbytes for tensor in frozen) <= MOST_SAVED_BASE:
+            return None
+        for tensor in frozen:
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()

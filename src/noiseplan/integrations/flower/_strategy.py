@@ -1,6 +1,7 @@
 """A Flower strategy that runs exactly the rounds that a plan certifies."""
 
 import random
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
@@ -18,12 +19,12 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.arguments import CountOrZero, Positive, UserPath, validated
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.flower import _wire as wire
 from noiseplan.integrations.flower._checkpoint import Checkpoint, CheckpointFile
 from noiseplan.integrations.flower._cohort import Cohort
 from noiseplan.integrations.flower._requests import exchange
 from noiseplan.integrations.flower._roster import Roster
 from noiseplan.integrations.flower._server import Server
-from noiseplan.integrations.flower._wire import naming
 from noiseplan.privacy import statement
 from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.plan import Plan
@@ -34,11 +35,12 @@ from noiseplan.training.arguments import (
     check_plan,
     check_unit,
     check_unspent,
-    warn_of_geometry,
 )
 from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.noise.stream import NoiseStream
+from noiseplan.training.rates import ScaleLr, is_advised, rate_factor
+from noiseplan.training.rounds.aggregator import Aggregator
 from noiseplan.training.signal import SignalWatch
 from noiseplan.training.state.saved_run import check_position, damaged
 
@@ -50,18 +52,18 @@ class PlanStrategy(Strategy):
     """Samples clients, clips their updates, adds the plan's noise and steps the server's optimizer.
 
     The gradient of a round is -(sum of clipped updates + noise) / plan.sampling.batch_size, where an update
-    is a client's weights less the global ones.
+    is a client's weights less the global ones. The plan's geometry and moving clip apply, if it has them.
 
     Args:
         plan: Designed from a `Federated`.
         model: The global model, which is trained in place.
         server_optimizer: SGD for FedAvg, SGD with momentum for FedAvgM, Adam for FedAdam.
         scheduler: Stepped once a round.
-        clients: The names of all clients that may ever take part, connected or not.
+        clients: The names of all clients that may ever take part, connected or not, or their partition ids.
         checkpoint: A secret file, written each round and resumed if it exists. None keeps no record, and a
             restart then spends the budget again.
-        scale_lr: Multiplies the server's rate by `plan.lr_scale` inside each update, whatever scheduler sets
-            it. Give the optimizer the rate that suits uniform noise. A resumed run keeps its first choice.
+        scale_lr: "advised" runs at `plan.learning_rate`. True multiplies a rate that suits uniform noise by
+            `plan.lr_scale`. Either holds under any scheduler, and a resumed run keeps its first choice.
         min_clients: How many must be connected before `start` begins. The default is a cohort's size.
         noise_memory: The most bytes that a correlated plan's noise history may take.
         secure: As in `make_private`.
@@ -73,8 +75,8 @@ class PlanStrategy(Strategy):
     >>> import noiseplan as npl
     >>> model = nn.Linear(4, 2)
     >>> sgd = torch.optim.SGD(model.parameters(), lr=1.0)
-    >>> task = npl.Federated(model, nn.CrossEntropyLoss(), sgd, public_clients=None, rounds=5, clip=0.1,
-    ...                      sampling=npl.AnyBatches(batch_size=2), local_optimizer=sgd, local_steps=1)
+    >>> task = npl.Federated(model, nn.CrossEntropyLoss(), sgd, rounds=5, local_optimizer=sgd,
+    ...                      sampling=npl.AnyBatches(batch_size=2))
     >>> plan = npl.design(task, npl.Budget(rho=20), "uniform")
     >>> strategy = PlanStrategy(plan, model, sgd, clients=["north", "south"], checkpoint=None)
     >>> strategy.rounds_done  # a ServerApp now calls strategy.start(grid)
@@ -89,9 +91,9 @@ class PlanStrategy(Strategy):
         server_optimizer: Optimizer,
         scheduler: LRScheduler | None = None,
         *,
-        clients: Iterable[str],
+        clients: Iterable[str | int],
         checkpoint: UserPath | None,
-        scale_lr: bool = False,
+        scale_lr: ScaleLr = False,
         min_clients: CountOrZero | None = None,
         noise_memory: CountOrZero = NOISE_MEMORY,
         secure: bool = False,
@@ -99,10 +101,9 @@ class PlanStrategy(Strategy):
     ) -> None:
         check_plan(plan)
         check_unit(plan.privacy_unit, "client")
-        warn_of_geometry(plan)
         self._plan, self._roster = plan, Roster(clients)
         self._server = Server(model, server_optimizer, scheduler)
-        self._lr_scale = plan.lr_scale if scale_lr else 1.0
+        self._lr_scale = rate_factor(plan, server_optimizer, scale_lr)
         randomness = Randomness.create(secure=secure, insecure_seed=insecure_seed)
         enrolled = len(self._roster.names)
         try:
@@ -125,11 +126,14 @@ class PlanStrategy(Strategy):
         self._file = None if checkpoint is None else CheckpointFile(checkpoint)
         if self._file:
             self._progress.travel_with(self._file.path.parent)
-        if self._file and (saved := self._file.read()):
+        saved = self._file.read() if self._file else None
+        at_advice = saved.is_advised if saved else is_advised(plan, server_optimizer, self._lr_scale)
+        self._aggregator = Aggregator(plan, model, [*self._server.parameters.values()], is_advised=at_advice)
+        if self._file and saved:
             self._resume(saved, self._file)
         else:
             self._check_worthwhile(model, has_scheduler=scheduler is not None)
-            self._save(0, None)
+            self._save(0, None, torch.zeros(0))
         if self._file:
             self._progress.start_marking()
 
@@ -137,6 +141,11 @@ class PlanStrategy(Strategy):
     def rounds_done(self) -> int:
         """The rounds released so far, before a restart too."""
         return self._rounds_done
+
+    @property
+    def clip(self) -> float:
+        """The next round's bound on an update's norm. The certificate covers it."""
+        return self._aggregator.clip
 
     def epsilon_spent(self, delta: float | None = None) -> float:
         """An upper bound on the epsilon of the rounds released so far, at the plan's delta by default."""
@@ -162,7 +171,8 @@ class PlanStrategy(Strategy):
 
         Args:
             grid: The ServerApp's.
-            initial_arrays: Not needed. If given, they must be the model's weights.
+            initial_arrays: The model's current weights, under the names that are to travel, such as PEFT's
+                adapter state. By default, a model with frozen parameters sends only its trained ones.
             num_rounds: Pause once this many of the plan's rounds are done.
             timeout: Seconds to wait for clients to connect, and for each client's reply.
             train_config: Sent to the clients, with "server-round" added.
@@ -187,8 +197,16 @@ class PlanStrategy(Strategy):
                 "and pass an evaluate_fn that reads public data."
             )
         self._timeout = timeout
-        self._check_usable(initial_arrays)
+        self._check_usable()
+        if initial_arrays is not None:
+            self._server.arrays.follow(initial_arrays)
         self.summary()
+        if self._rounds_done == self._plan.steps:
+            warnings.warn(
+                f"All {self._plan.steps:,} rounds of this plan are already done, so nothing is trained, and "
+                "the result is that run's model. A new run, with a new checkpoint, spends the budget again.",
+                stacklevel=3,
+            )
         result = Result()
 
         def publish(arrays: ArrayRecord) -> None:
@@ -197,7 +215,7 @@ class PlanStrategy(Strategy):
                 result.evaluate_metrics_serverapp[self._rounds_done] = metrics
                 log(INFO, "\tServer's evaluation: %s", metrics)
 
-        publish(self._server.arrays())
+        publish(self._server.arrays.record())
         with self._own_loop():
             if self._rounds_done < last:
                 self._roster.wait_for(grid, self._min_clients, self._timeout)
@@ -221,20 +239,25 @@ class PlanStrategy(Strategy):
     ) -> list[Message]:
         """Addresses the round's cohort. Nobody stands in for a client that is away."""
         self._check_due(server_round)
-        self._check_usable(arrays)
+        self._check_usable()
         self._rate_check.check(self._server.optimizer, self._rounds_done)
         nodes = self._roster.connected(grid, self._timeout)
         sampled = (self._roster.names[index] for index in self._sampler.batch(self._rounds_done))
-        arrays = self._server.arrays()
+        arrays, trained = self._server.arrays.record(), self._server.arrays.trained_names()
         self._cohort = cohort = Cohort(
             group_id=str(server_round),
             clients={nodes[name]: name for name in sampled if name in nodes},
-            weights={key: arrays[key].numpy().astype(float) for key in self._server.parameters},
+            weights={key: arrays[key].numpy().astype(float) for key in trained},
         )
+        asked: dict[str, Any] = {wire.TRAINED: trained, wire.ALIASES: self._server.arrays.aliases()}
+        if (weight := self._aggregator.voted_weight(self._rounds_done)) is not None:
+            asked[wire.FIRST_LAYER] = list(weight.shape)
         config = ConfigRecord({**config, "server-round": server_round})
         return [
             Message(
-                RecordDict({"arrays": arrays, "config": config, **naming(name, self._seed_of(name))}),
+                RecordDict(
+                    {"arrays": arrays, "config": config, **wire.naming(name, asked | self._seed_of(name))}
+                ),
                 node,
                 MessageType.TRAIN,
                 group_id=cohort.group_id,
@@ -245,21 +268,25 @@ class PlanStrategy(Strategy):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, None]:
         """Releases the round, once, however many replies there are."""
         self._check_due(server_round)
-        self._check_usable(None)
+        self._check_usable()
         if self._cohort is None:
             raise NoiseplanError(f"Round {server_round} has no cohort yet. Call configure_train first.")
         plan, step = self._plan, self._rounds_done
-        total = torch.from_numpy(self._cohort.clipped_sum(plan, replies))
+        whole = self._cohort.clipped_sum(self._aggregator, step, replies)
+        total, measured = whole.tensor_split([len(whole) - self._aggregator.measured_entries(step)])
         self._check_latest(step)
         self._cohort = None
         self._interrupted = True  # until the end, so that this noise can never meet a second sum
-        self._noise.add(step, total, float(plan.clip * plan.noise_multipliers[step]))
-        gradient = (total / -plan.sampling.batch_size).to(self._noise.dtype)
-        self._save(step + 1, gradient)
-        self._apply(step + 1, gradient)
+        deviation, size = float(plan.clip * plan.noise_multipliers[step]), plan.sampling.batch_size
+        self._noise.add(step, total, deviation)
+        if len(measured):
+            measured.add_(self._noise.independent(step, measured), alpha=deviation)
+        released = (total / -size).to(self._noise.dtype), measured / size
+        self._save(step + 1, *released)
+        self._apply(step + 1, *released)
         self._interrupted = False
         self._signal.observe(step, total)
-        return self._server.arrays(), None
+        return self._server.arrays.record(), None
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -273,9 +300,10 @@ class PlanStrategy(Strategy):
     def summary(self) -> None:
         log(INFO, "%r, with %s rounds done", self._plan, self._rounds_done)
 
-    def _seed_of(self, name: str) -> int:
+    def _seed_of(self, name: str) -> dict[str, int]:
         """From a stream of its own, so it tells the client nothing of the noise or the cohort."""
-        return int(self._noise.randomness.stream(f"client {name!r}", self._rounds_done).integers(2**32))
+        stream = self._noise.randomness.stream(f"client {name!r}", self._rounds_done)
+        return {wire.SEED: int(stream.integers(2**32))}
 
     @contextmanager
     def _own_loop(self) -> Iterator[None]:
@@ -300,28 +328,21 @@ class PlanStrategy(Strategy):
                 "Call this strategy's own start(), which follows the checkpoint."
             )
 
-    def _check_usable(self, arrays: ArrayRecord | None) -> None:
+    def _check_usable(self) -> None:
         if self._interrupted:
             raise NoiseplanError(
                 "This strategy was interrupted while it released a round. Build a new one on the same "
                 "checkpoint."
             )
-        if arrays is not None and not (
-            isinstance(arrays, ArrayRecord)
-            and {key: array.data for key, array in arrays.items()}
-            == {key: array.data for key, array in self._server.arrays().items()}
-        ):
-            raise NoiseplanError(
-                "These arrays are not the model's current weights. The strategy trains the model that it was "
-                "given, and restores it from the checkpoint: call start(grid) without initial_arrays."
-            )
 
-    def _apply(self, rounds_done: int, gradient: Tensor) -> None:
+    def _apply(self, rounds_done: int, release: Tensor, measured: Tensor) -> None:
         self._progress.reach(rounds_done)
         self._rounds_done = rounds_done
-        self._server.step(gradient, self._lr_scale, is_last=rounds_done == self._plan.steps)
+        gradient = self._aggregator.gradient(rounds_done - 1, release, measured)
+        factors = self._aggregator.rate_factors
+        self._server.step(gradient, self._lr_scale, factors, is_last=rounds_done == self._plan.steps)
 
-    def _save(self, rounds_done: int, gradient: Tensor | None) -> None:
+    def _save(self, rounds_done: int, gradient: Tensor | None, measured: Tensor) -> None:
         if self._file is None:
             return
         secrets: dict[str, Any] = {}
@@ -340,6 +361,10 @@ class PlanStrategy(Strategy):
                 server=self._server.state(),
                 lr_scale=self._lr_scale,
                 gradient=gradient,
+                measured=measured,
+                aggregator=self._aggregator.state(),
+                is_advised=self._aggregator.is_advised,
+                base=self._server.base,
                 run=self._progress.run,
                 assumed={
                     name: list(x) for name, x in self._progress.attempts.items() if name != self._progress.run
@@ -363,11 +388,14 @@ class PlanStrategy(Strategy):
                     f"{file.path} has {was} where this server has {now}. Resume with the model, optimizer "
                     "and scheduler that the run started with."
                 )
+        self._aggregator.restore(saved.aggregator, file.name)
         history = self._noise.history_after(0)
+        entries = self._aggregator.measured_entries(saved.rounds_done - 1) if saved.rounds_done else 0
         is_fitting = (saved.noise_history.shape, saved.noise_history.dtype) == (history.shape, history.dtype)
         if (
             (is_unfinished and not is_fitting)
             or getattr(saved.gradient, "shape", None) != (history.shape[1:] if saved.rounds_done else None)
+            or saved.measured.shape != (entries,)
             or saved.server.keys() != self._server.state().keys()
         ):
             raise damaged("its parts do not fit its round", file.name)
@@ -376,10 +404,10 @@ class PlanStrategy(Strategy):
             self._sampler = Sampler(self._plan, len(saved.clients), self._noise.randomness, saved.assignment)
             self._noise.restore(saved.noise_history, saved.rounds_done)
             self._roster.nodes = saved.nodes
-        self._server.restore(saved.server)
+        self._server.restore(saved.server, saved.base)
         self._lr_scale = saved.lr_scale  # it belongs with the saved rates, which may be scaled by hand
         if saved.gradient is not None:
-            self._apply(saved.rounds_done, saved.gradient)
+            self._apply(saved.rounds_done, saved.gradient, saved.measured)
 
     def _follow_run(self, saved: Checkpoint) -> None:
         """The file is written before each release, so a run is one attempt however often it restarts."""

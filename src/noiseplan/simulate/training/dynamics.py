@@ -1,15 +1,16 @@
 """Clipped training on public records, as a dynamics."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from noiseplan.gradients.clipping import clipped_sums
 from noiseplan.gradients.factors import Gradients
-from noiseplan.gradients.geometry.blocks import Block
+from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
 from noiseplan.simulate.descent import Descent, summed
@@ -26,8 +27,6 @@ class Training(Descent):
     """How many public records stand in for a batch."""
     piece_size: int
     """How many records pass through the network at once."""
-    blocks: Sequence[Block] = ()
-    """The layers that a geometry can whiten."""
 
     def batch(self, step: int) -> Batch:
         count = records_in(self.records)
@@ -46,6 +45,21 @@ class Training(Descent):
         batch = self.batch(step)
         sums = [partial(self._clipped_sum, piece, seed) for piece, seed in self.pieces(batch, step)]
         return summed(sums, self.parameters(state)) * (self.batch_size / records_in(batch) / self.clip)
+
+    def shaped_query(self, shaper: Shaper, state: State, step: int) -> tuple[Tensor, Tensor]:
+        point, batch = self.parameters(state), self.batch(step)
+        cohorts = (self.record_gradients(point, *piece) for piece in self.pieces(batch, step))
+        sums, moments = torch.zeros_like(point), point.new_zeros(())
+        for cohort in chain.from_iterable(cohorts):
+            found = dict(enumerate(cohort))
+            whitened = shaper.whiten(found)
+            clipped = clipped_sums(list(whitened.values()), self.clip, self.smooth_clip)
+            parts = shaper.part(dict(zip(whitened, clipped, strict=True)))
+            sums += torch.cat([parts[index] for index in found], 1)
+            if shaper.geometry.share(step):
+                moments = moments + shaper.moments(found, [x.squared_norms() for x in cohort], self.clip)
+        scale = self.batch_size / records_in(batch)
+        return sums * (scale / self.clip), moments * scale
 
     def record_gradients(self, point: Tensor, batch: Batch, seed: int) -> list[list[Gradients]]:
         self._seed_dropout(seed)

@@ -43,6 +43,7 @@ def plan_json(plan: Plan) -> dict[str, Any]:
         "budget": budget_json(plan.budget),
         "privacy_unit": plan.privacy_unit,
         "clip": plan.clip,
+        "clip_quantile": plan.clip_quantile,
         "smooth_clip": plan.smooth_clip,
         "loss_reduction": plan.loss_reduction,
         "lr_scale": plan.lr_scale,
@@ -89,6 +90,8 @@ def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     )
     noise += f", correlated over {plan.bands:,} bands" if plan.bands > 1 else ", independent between steps"
     clip = f"{'smooth ' if plan.smooth_clip else ''}clip {plan.clip:g}"
+    if plan.clip_quantile:
+        clip = f"a clip that follows the {plan.clip_quantile:g} quantile of the updates' norms"
     earlier = f", with the {len(plan.earlier):,} other runs that this plan carries" if plan.earlier else ""
     return [
         ("Noise", noise),
@@ -138,16 +141,14 @@ def _design_rows(plan: Plan) -> list[tuple[str, str]]:
         ("Verdict", notes.verdict.replace(shown, "")),
     ]
     advice = "keep your learning rate"
+    runner = "PlanStrategy" if plan.privacy_unit == "client" else "make_private"
     if plan.lr_scale != 1:
-        runner = "PlanStrategy" if plan.privacy_unit == "client" else "make_private"
         advice = (
             f"multiply your learning rate by {plan.lr_scale:.3g}, or let {runner}(..., scale_lr=True) do so"
         )
     rows.append(("lr_scale", f"{plan.lr_scale:.3g}: {advice}"))
     if plan.learning_rate:
-        usage = (
-            'if you have tuned none, give it to the optimizer, or use make_private(..., scale_lr="advised")'
-        )
+        usage = f'if you have tuned none, give it to the optimizer, or use {runner}(..., scale_lr="advised")'
         spread = f" ({advised_rates(plan)})" if plan.layer_rates else ""
         rows.append(("Advised rate", f"{plan.learning_rate:g}{spread}: {usage}"))
     return rows

@@ -1,0 +1,87 @@
+"""What a geometry gains in federated rounds, and what one untuned run with no clip given loses.
+
+Run `python -m benchmarks.federated.geometry [DATA ...]`. Finished cells are saved, so a stopped run resumes.
+Tuning scores on the public records. The untuned run goes through `PlanStrategy` and `NamedClientApp`.
+"""
+
+import sys
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from benchmarks.common.results import interval, print_table, saved
+from benchmarks.federated.cells import SEEDS, TUNING_SEEDS
+from benchmarks.federated.deployed import deploy
+from benchmarks.federated.tasks import SCHEDULES, Task, train
+
+TASKS = [
+    Task("raw"),
+    Task("standardised"),
+    # No constant of the geometry, the clip or the rate was chosen on these.
+    Task("words", epsilon=8, clients=500, local_batch=10, local_rate=2.4),
+    Task("mnist", "relu-100", "adam", 8, clients=300, cohort=60, rounds=30, local_batch=5),
+]
+GEOMETRIES = {"none": "no geometry", "private": "no public data", "public": "public inputs"}
+FIRST_CLIP = 0.05
+
+
+def score(task: Task, rate: float, split: str, seed: int) -> float:
+    name = f"federated/geometry/{task.name}-{rate:.4g}-{split}-{seed}"
+    return saved(name, lambda: task.accuracy(train(task, rate, seed), split))
+
+
+def tuned(task: Task) -> tuple[Task, float]:
+    """Climbs to a fixed clip, local rate, schedule and server rate that no single change improves."""
+
+    def at_best_rate(task: Task, power: int) -> tuple[float, Task, int]:
+        def mean(power: int) -> float:
+            return np.mean([score(task, rate_at(task, power), "public", seed) for seed in TUNING_SEEDS])
+
+        while (better := max((power, power - 1, power + 1), key=mean)) != power:
+            power = better
+        return mean(power), task, power
+
+    def rate_at(task: Task, power: int) -> float:
+        return 2 ** (power / 2) * (1 / task.clip if task.optimizer == "sgd" else 0.1)
+
+    best = at_best_rate(replace(task, clip=FIRST_CLIP), 2)
+    while True:
+        _, task, power = best
+        near = [
+            *(replace(task, local_rate=task.local_rate * factor) for factor in (0.5, 2)),
+            *(replace(task, clip=task.clip * factor) for factor in (0.25, 4)),
+            *(replace(task, schedule=name) for name in SCHEDULES if name != task.schedule),
+        ]
+        rival = max((at_best_rate(each, power) for each in near), key=lambda found: found[0])
+        if rival[0] <= best[0] + 0.01:
+            return task, rate_at(task, power)
+        best = rival
+
+
+def untuned(task: Task, seed: int) -> float:
+    return saved(f"federated/deployed/{task.name}-{seed}", lambda: task.accuracy(deploy(task, seed), "test"))
+
+
+def main() -> None:
+    torch.set_flush_denormal(True)
+    rows = []
+    for start in (task for task in TASKS if task.data in sys.argv[1:] or not sys.argv[1:]):
+        found = {}
+        for geometry, label in GEOMETRIES.items():
+            task, rate = tuned(replace(start, geometry=geometry))
+            found[geometry] = scores = np.array([*map(partial(score, task, rate, "test"), SEEDS)])
+            row = [task.data, label, interval(scores), interval(scores - found["none"], sign="+"), "", ""]
+            if geometry != "none":
+                advised = [untuned(replace(task, clip=None), seed) for seed in SEEDS]
+                row[-2:] = interval(advised), f"{np.mean(advised) - scores.mean():+.2f}"
+            rows.append(row)
+            print(
+                *row, f"local rate {task.local_rate:g}, clip {task.clip:g}, {task.schedule}, rate {rate:.3g}"
+            )
+    print_table(["inputs", "plan", "tuned", "above no geometry", "untuned", "against tuned"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Federated rounds on a trusted server, apart from how updates reach it."""

@@ -1,0 +1,131 @@
+"""From the clients' updates to the server's gradient, on either side of the noise.
+
+Whatever a client sends, it adds at most `plan.clip` in norm to what `clipped_sum` returns. The clip, the
+whitening and the input scale change only in `gradient`, which reads releases alone. docs/certificate.md has
+the proof.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from noiseplan.gradients.bounds import row_bounds
+from noiseplan.gradients.clipping import Clipped
+from noiseplan.gradients.factors import Dense, Gradients
+from noiseplan.privacy.plan import Plan
+from noiseplan.training.rounds.moving_clip import MovingClip
+from noiseplan.training.shaping import input_scale_for, read_whiteners, saved_whiteners, shaper_for
+from noiseplan.training.state.saved_run import damaged
+
+
+class Aggregator:
+    """It works on the host, in double precision.
+
+    At the advised rate the gradient keeps the length `plan.clip`, so the rate suits any local training.
+    At another rate it has the updates' own units, as in FedAvg.
+    """
+
+    def __init__(self, plan: Plan, model: nn.Module, parameters: list[Tensor], *, is_advised: bool) -> None:
+        self._plan, self._sizes, self.is_advised = plan, [p.numel() for p in parameters], is_advised
+        self._shaper = shaper_for(plan, model, parameters, torch.zeros(0, dtype=torch.float64, device="cpu"))
+        quantile = plan.clip_quantile
+        self._input_scale = input_scale_for(plan, model, parameters) if quantile and is_advised else None
+        self._moving = MovingClip(plan, quantile, 2 if self._input_scale else 1) if quantile else None
+
+    @property
+    def clip(self) -> float:
+        """For the next round's updates."""
+        return self._moving.value if self._moving else self._plan.clip
+
+    @property
+    def rate_factors(self) -> dict[Tensor, float]:
+        scale = self._input_scale
+        return {scale.weight: 1 / scale.size} if scale and scale.size else {}
+
+    def voted_weight(self, step: int) -> Tensor | None:
+        """Of the layer whose inputs' size this round measures, if it does."""
+        scale, moving = self._input_scale, self._moving
+        return scale.weight if scale and moving and step < moving.voting_rounds else None
+
+    def measured_entries(self, step: int) -> int:
+        """In a round's sum, after the parameters': any moments, then any answers about the clip."""
+        return self._moment_entries(step) + (self._moving.entries(step) if self._moving else 0)
+
+    @torch.no_grad()
+    def clipped_sum(self, step: int, updates: Tensor, input_sizes: Tensor) -> Tensor:
+        """`updates` has a row for each client. An input size of NaN is no vote."""
+        plan, shaper, moving = self._plan, self._shaper, self._moving
+        in_clips = (updates.double() / self.clip)[None]
+        parts: dict[int, Gradients] = dict(enumerate(map(Dense, in_clips.split(self._sizes, 2))))
+        if self._input_scale:
+            self._input_scale.rescale(parts)
+        moments = in_clips.new_zeros(0)
+        if shaper and self._moment_entries(step):
+            squares = [row_bounds(part.dense()) for part in parts.values()]
+            moments = shaper.moments(parts, squares, 1.0)[0] * shaper.geometry.moment_scale(step)
+        rows = shaper.whiten_flat(parts) if shaper else torch.cat([x.dense() for x in parts.values()], 2)
+        total = Clipped({0: Dense(rows)}, 1.0, plan.smooth_clip).take_sum(0, may_be_broken=True)
+        if shaper:
+            total = torch.cat([total * shaper.geometry.gradient_scale(step), moments])
+        if moving:
+            answers = moving.answers(step, row_bounds(rows[0]).sqrt() * self.clip, input_sizes.double())
+            share = moving.share(step)
+            total = torch.cat([total * math.sqrt(1 - share), answers * math.sqrt(share)])
+        return total * plan.clip
+
+    @torch.no_grad()
+    def gradient(self, step: int, release: Tensor, measured: Tensor) -> Tensor:
+        """From the two parts of a round's noisy sum, each over the cohort's planned size."""
+        plan, shaper, moving = self._plan, self._shaper, self._moving
+        release, measured = release.to(torch.float64, copy=True), measured.double() / plan.clip
+        moments, answers = measured.tensor_split([self._moment_entries(step)])
+        if shaper:
+            shaper.restore(release[None].split(self._sizes, 1), step, plan.bands > 1)
+            left = math.sqrt(1 - moving.share(step)) if moving else 1.0
+            deviation = float(plan.noise_multipliers[step]) / plan.sampling.batch_size
+            shaper.learn(step, moments[None] / left, deviation / left)
+        if moving is None:
+            return release
+        length = moving.value
+        moving.learn(step, answers)
+        if step + 1 == moving.voting_rounds:
+            length = moving.value
+            if scale := self._input_scale:
+                size = scale.learn(moving.votes[1], moving.vote_noise)
+                moving.value /= max(1.0, size)  # The votes were for updates that were not yet rescaled.
+                if shaper:
+                    shaper.follow_input_scale(scale.block, size)
+        return release if self.is_advised else release * (length / plan.clip)
+
+    def state(self) -> dict[str, Any]:
+        """All of it comes from releases, so none is secret."""
+        state: dict[str, Any] = {"whiteners": saved_whiteners(self._shaper)}
+        if self._moving:
+            state |= {"clip": self._moving.value, "votes": self._moving.votes.clone()}
+        if self._input_scale:
+            state["input_size"] = self._input_scale.size
+        return state
+
+    def restore(self, state: dict[str, Any], name: str) -> None:
+        if state.keys() != self.state().keys():
+            raise damaged("its clip does not fit the plan", name)
+        if not state["whiteners"]:  # A run that began without the geometry goes on without it.
+            self._shaper = None
+        whiteners = read_whiteners(self._shaper, state["whiteners"])
+        sizes = [state[key] for key in ("clip", "input_size") if state.get(key) is not None]
+        if not all(isinstance(size, float) and 0 < size < math.inf for size in sizes) or (
+            self._moving and getattr(state["votes"], "shape", None) != self._moving.votes.shape
+        ):
+            raise damaged("its clip is out of range", name)
+        if self._shaper:
+            self._shaper.whiteners = whiteners
+        if self._moving:
+            self._moving.value, self._moving.votes = state["clip"], state["votes"].double()
+        if self._input_scale:
+            self._input_scale.size = state["input_size"]
+
+    def _moment_entries(self, step: int) -> int:
+        geometry = self._shaper and self._shaper.geometry
+        return geometry.entries if geometry and geometry.share(step) else 0
