@@ -33,11 +33,15 @@ class LocalGrid:
         return [self._replies.pop(key) for key in keys]
 
 
-def deploy(task: Task, seed: int) -> nn.Module:
-    """At the advised rate."""
+def deploy(task: Task, rate: float | None, seed: int) -> nn.Module:
+    """With no rate, at the advised one. Runs of one seed share their cohorts, batches and white noise."""
     TaskIdentity._task_id = TaskIdentity._run_id = TaskIdentity._node_id = 1  # as Flower's runtime does
     logging.getLogger("flwr").setLevel(logging.WARNING)
-    run, members, app = task.federated(1.0, seed), torch.from_numpy(task.members(seed)), NamedClientApp()
+    run, members, app = (
+        task.federated(rate or 1.0, seed),
+        torch.from_numpy(task.members(seed)),
+        NamedClientApp(),
+    )
     local = copy.deepcopy(run.model)
 
     @app.train()
@@ -52,7 +56,7 @@ def deploy(task: Task, seed: int) -> nn.Module:
             optimizer.step()
         return Message(RecordDict({"arrays": ArrayRecord(local.state_dict())}), reply_to=message)
 
-    settings = {"checkpoint": None, "scale_lr": "advised", "insecure_seed": seed}
+    settings = {"checkpoint": None, "scale_lr": False if rate else "advised", "insecure_seed": seed}
     strategy = PlanStrategy(
         task.plan, run.model, run.server_optimizer, run.scheduler, clients=range(task.clients), **settings
     )

@@ -1,7 +1,7 @@
 """What a geometry gains in federated rounds, and what one untuned run with no clip given loses.
 
 Run `python -m benchmarks.federated.geometry [DATA ...]`. Finished cells are saved, so a stopped run resumes.
-Tuning scores on the public records. The untuned run goes through `PlanStrategy` and `NamedClientApp`.
+Tuning scores on the public records. Each tested run goes through `PlanStrategy` and `NamedClientApp`.
 """
 
 import sys
@@ -19,6 +19,8 @@ from benchmarks.federated.tasks import SCHEDULES, Task, train
 TASKS = [
     Task("raw"),
     Task("standardised"),
+    Task("raw", optimizer="momentum", local_rate=0.6),
+    Task("standardised", optimizer="momentum"),
     # No constant of the geometry, the clip or the rate was chosen on these.
     Task("words", epsilon=8, clients=500, local_batch=10, local_rate=2.4),
     Task("mnist", "relu-100", "adam", 8, clients=300, cohort=60, rounds=30, local_batch=5),
@@ -27,9 +29,9 @@ GEOMETRIES = {"none": "no geometry", "private": "no public data", "public": "pub
 FIRST_CLIP = 0.05
 
 
-def score(task: Task, rate: float, split: str, seed: int) -> float:
-    name = f"federated/geometry/{task.name}-{rate:.4g}-{split}-{seed}"
-    return saved(name, lambda: task.accuracy(train(task, rate, seed), split))
+def score(task: Task, rate: float, seed: int) -> float:
+    name = f"federated/geometry/{task.name}-{rate:.4g}-public-{seed}"
+    return saved(name, lambda: task.accuracy(train(task, rate, seed), "public"))
 
 
 def tuned(task: Task) -> tuple[Task, float]:
@@ -37,14 +39,17 @@ def tuned(task: Task) -> tuple[Task, float]:
 
     def at_best_rate(task: Task, power: int) -> tuple[float, Task, int]:
         def mean(power: int) -> float:
-            return np.mean([score(task, rate_at(task, power), "public", seed) for seed in TUNING_SEEDS])
+            return np.mean([score(task, rate_at(task, power), seed) for seed in TUNING_SEEDS])
 
         while (better := max((power, power - 1, power + 1), key=mean)) != power:
             power = better
         return mean(power), task, power
 
     def rate_at(task: Task, power: int) -> float:
-        return 2 ** (power / 2) * (1 / task.clip if task.optimizer == "sgd" else 0.1)
+        return (
+            2 ** (power / 2)
+            * {"sgd": 1 / task.clip, "momentum": 0.25 / task.clip, "adam": 0.1}[task.optimizer]
+        )
 
     best = at_best_rate(replace(task, clip=FIRST_CLIP), 2)
     while True:
@@ -60,8 +65,13 @@ def tuned(task: Task) -> tuple[Task, float]:
         best = rival
 
 
-def untuned(task: Task, seed: int) -> float:
-    return saved(f"federated/deployed/{task.name}-{seed}", lambda: task.accuracy(deploy(task, seed), "test"))
+def tested(task: Task, rate: float | None) -> np.ndarray:
+    def accuracy(seed: int) -> float:
+        return task.accuracy(deploy(task, rate, seed), "test")
+
+    return np.array(
+        [saved(f"federated/deployed/{task.name}-{rate}-{x}", partial(accuracy, x)) for x in SEEDS]
+    )
 
 
 def main() -> None:
@@ -71,16 +81,17 @@ def main() -> None:
         found = {}
         for geometry, label in GEOMETRIES.items():
             task, rate = tuned(replace(start, geometry=geometry))
-            found[geometry] = scores = np.array([*map(partial(score, task, rate, "test"), SEEDS)])
-            row = [task.data, label, interval(scores), interval(scores - found["none"], sign="+"), "", ""]
+            found[geometry] = scores = tested(task, rate)
+            gain = interval(scores - found["none"], sign="+")
+            row = [task.data, task.optimizer, label, interval(scores), gain, "", ""]
             if geometry != "none":
-                advised = [untuned(replace(task, clip=None), seed) for seed in SEEDS]
-                row[-2:] = interval(advised), f"{np.mean(advised) - scores.mean():+.2f}"
+                advised = tested(replace(task, clip=None), None)
+                row[-2:] = interval(advised), interval(advised - scores, sign="+")
             rows.append(row)
             print(
                 *row, f"local rate {task.local_rate:g}, clip {task.clip:g}, {task.schedule}, rate {rate:.3g}"
             )
-    print_table(["inputs", "plan", "tuned", "above no geometry", "untuned", "against tuned"], rows)
+    print_table(["inputs", "server", "plan", "tuned", "above no geometry", "untuned", "against tuned"], rows)
 
 
 if __name__ == "__main__":

@@ -136,9 +136,9 @@ class Federation(Grid):
 
         try:
             return app(message, Context(1, node, {"client-name": self.nodes[node]}, RecordDict(), {}))
-        except TimeoutError:
-            return None
         except Exception as error:  # as a SuperNode does
+            if isinstance(error.__cause__, TimeoutError):
+                return None
             return Message(Error(2, repr(error)), reply_to=message)
 
     def set_run(self, run):
@@ -146,6 +146,41 @@ class Federation(Grid):
 
     run = property(set_run)
     create_message = set_run
+
+
+class AppGrid(Federation):
+    """Runs any ClientApp, on nodes with these configurations. `errors` is what reaches the server."""
+
+    def __init__(self, app, configs):
+        super().__init__([])
+        self.app, self.errors, self.replies = app, [], []
+        self.configs = {self.join(str(config)): config for config in configs}
+
+    def _answer(self, message):
+        node = message.metadata.dst_node_id
+        try:
+            self.replies.append(self.app(message, Context(1, node, self.configs[node], RecordDict(), {})))
+        except Exception as error:
+            self.errors.append(str(error))
+            return Message(Error(2, str(error)), reply_to=message)
+        return self.replies[-1]
+
+
+def partitions(count):
+    """As Flower's simulation configures its nodes."""
+    return [{"partition-id": index, "num-partitions": count} for index in range(count)]
+
+
+def app_of(train, kind=NamedClientApp, train_mods=None, **options):
+    """`train(state, partition)` returns the state to reply with."""
+    app = kind(**options)
+
+    @app.train(mods=train_mods)
+    def _(message, context):
+        state = train(message.content["arrays"].to_torch_state_dict(), context.node_config["partition-id"])
+        return Message(RecordDict({"arrays": ArrayRecord(state)}), reply_to=message)
+
+    return app
 
 
 def is_training(message):

@@ -228,7 +228,11 @@ def test_buffers_integers_and_frozen_parameters_never_come_from_clients():
     model[0].bias.requires_grad_(False).grad = torch.ones(2)
     before = copy.deepcopy(model.state_dict())
     grid = Federation(names(3), lambda name, weights, number: {key: w + 5 for key, w in weights.items()})
-    after = strategy_of(client_plan(EVERYONE, 2), model).start(grid).arrays.to_torch_state_dict()
+    after = (
+        strategy_of(client_plan(EVERYONE, 2), model)
+        .start(grid, ArrayRecord(before))
+        .arrays.to_torch_state_dict()
+    )
     kept = {key for key in before if torch.equal(before[key], after[key])}
     assert kept == {"0.bias", "1.running_mean", "1.running_var", "1.num_batches_tracked"}
     assert after["1.num_batches_tracked"].dtype == torch.int64
@@ -327,7 +331,8 @@ def test_logs_and_results_tell_nothing_of_the_clients(caplog):
         with caplog.at_level(logging.DEBUG, "flwr"), np.errstate(over="ignore"):
             strategy = strategy_of(plan, vector_model(6), insecure_seed=0)
             result = strategy.start(grid, evaluate_fn=lambda done, _: MetricRecord({"done": done}))
-        seen.append((caplog.messages, repr(result)))
+        servers = [each.getMessage() for each in caplog.records if each.name != "noiseplan.client"]
+        seen.append((servers, repr(result)))
         assert result.train_metrics_clientapp == result.evaluate_metrics_clientapp == {}
         assert list(result.evaluate_metrics_serverapp) == [0, 1, 2, 3, 4, 5]
     assert "[ROUND 5/5]" in seen[0][0]
@@ -363,7 +368,7 @@ def test_a_client_gets_the_config_and_sends_only_its_weights_and_name():
     assert [set(reply.content) for reply in replies] == [{"arrays", "noiseplan"}] * 3
 
 
-def test_a_plan_with_a_geometry_runs_without_it_and_warns():
+def test_a_geometry_for_other_layers_is_left_out_with_a_warning():
     plan = client_plan(IN_TURN, 3, 3, geometry=GEOMETRY)
     with pytest.warns(UserWarning, match="goes without it"):
         strategy = strategy_of(plan, vector_model(20_000))

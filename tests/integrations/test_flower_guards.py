@@ -6,11 +6,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.app import ConfigRecord
 from torch.optim import SGD, lr_scheduler
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.flower import NamedClientApp
 from noiseplan.privacy.sampling import FixedOrder
 
 from .federation import (
@@ -47,9 +46,11 @@ def on_plateau(model):
         (lambda _: {"plan": plan_of(IN_TURN, 3)}, "protects each record"),
         (lambda _: {"clients": 6}, "every client's name"),
         (lambda _: {"clients": "abcdef"}, "every client's name"),
-        (lambda _: {"clients": range(6)}, "every client's name"),
+        (lambda _: {"clients": [0.5] * 6}, "every client's name"),
         (lambda _: {"clients": [*names(5), "client-000"]}, "appears twice"),
         (lambda _: {"clients": names(7)}, "7 names"),
+        (lambda _: {"clients": [*range(5), "0"]}, "appears twice"),
+        (lambda _: {"scale_lr": "advised"}, "needs a plan that advises"),
         (lambda _: {"min_clients": 7}, "more than there are"),
         (lambda _: {"min_clients": 1.5}, "min_clients must be"),
         (lambda _: {"noise_memory": 47}, "48 bytes"),
@@ -59,7 +60,7 @@ def on_plateau(model):
         (lambda _: {"checkpoint": "no/such/folder/run.pt"}, "folder that exists"),
         (lambda _: {"model": record({"w": [0.0]}), "optimizer": other_optimizer()}, "torch.nn.Module"),
         (lambda _: {"model": vector_model(6, torch.bfloat16)}, "float32 or float64"),
-        (lambda model: model.register_buffer("b", torch.ones(1).bfloat16()) or {}, "cannot send"),
+        (lambda model: model.register_buffer("b", torch.ones(1).to_sparse()) or {}, "cannot send"),
         (lambda _: {"optimizer": other_optimizer()}, "exactly the model's"),
         (lambda model: {"optimizer": torch.optim.LBFGS(model.parameters())}, "one dense gradient"),
         (lambda _: {"scheduler": lr_scheduler.StepLR(other_optimizer(), 1)}, "built on server_optimizer"),
@@ -80,6 +81,9 @@ def test_bad_arguments(change, message, plan):
         ({"timeout": float("nan")}, "timeout must be"),
         ({"evaluate_config": ConfigRecord()}, "without noise"),
         ({"initial_arrays": record({"w": np.ones(6)})}, "not the model's"),
+        ({"initial_arrays": record({"v": np.zeros(6)})}, "every trained parameter"),
+        ({"initial_arrays": record({})}, "every trained parameter"),
+        ({"initial_arrays": {"w": np.zeros(6)}}, "must be an ArrayRecord"),
     ],
 )
 def test_a_bad_start_sends_nothing(arguments, message, plan):
@@ -116,26 +120,9 @@ def test_rounds_run_once_in_order_and_stop_at_the_plans_end(plan):
         strategy.start(grid, record({"w": np.ones(6)}))
     final = strategy.start(grid, evaluate_fn=lambda done, arrays: meddle(done, arrays) if done > 1 else None)
     final = final.arrays["w"].data
-    assert strategy.start(grid).arrays["w"].data == final
+    with pytest.warns(UserWarning, match="All 3 rounds of this plan are already done"):
+        assert strategy.start(grid).arrays["w"].data == final
     assert len(grid.trained) == 6
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        (7, {}, "quoted text"),
-        ("b", {}, "did not address it so"),
-        ("a", {}, "0 ArrayRecords"),
-        ("a", {"arrays": record({"w": np.ones(3)})}, r"no array 'w' of shape \(3,\)"),
-        ("a", {"arrays": record({"module.w": np.ones(2)})}, "no array 'module.w'"),
-    ],
-)
-def test_a_client_reports_its_own_mistakes(name, content, message):
-    app = NamedClientApp()
-    app.train()(lambda request, context: Message(RecordDict(content), reply_to=request))
-    sent = {"arrays": record({"w": np.ones(2)}), "noiseplan": ConfigRecord({"client-name": "a"})}
-    with pytest.raises(NoiseplanError, match=message):
-        app(Message(RecordDict(sent), 5, "train"), Context(1, 5, {"client-name": name}, RecordDict(), {}))
 
 
 def test_a_client_needs_no_torch():

@@ -111,9 +111,9 @@ def test_the_bound_breaks_when_replies_are_pulled_together(case, monkeypatch):
 
 
 def test_the_bound_breaks_without_clipping(monkeypatch):
-    def raw_sum(cohort, plan, replies):
+    def raw_sum(cohort, aggregator, step, replies):
         updates = [cohort._delta(reply) for reply in replies if reply.has_content()]
-        return sum(map(np.nan_to_num, updates), np.zeros(SIZE))
+        return torch.from_numpy(sum(map(np.nan_to_num, updates), np.zeros(SIZE)))
 
     monkeypatch.setattr(Cohort, "clipped_sum", raw_sum)
     found, certified = distances("fixed order", "punctual")

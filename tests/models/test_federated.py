@@ -14,11 +14,15 @@ from typer.testing import CliRunner
 
 import noiseplan as npl
 from noiseplan.allocate.methods import METHODS
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths, Settings
 from noiseplan.cli.commands import app
-from noiseplan.simulate.adjoint import Run
+from noiseplan.privacy.geometry import Geometry, ShapedLayer
+from noiseplan.privacy.notes import undesigned
+from noiseplan.simulate.adjoint import Run, noised
 from noiseplan.simulate.batches import take
+from noiseplan.simulate.randomness import Path
 from noiseplan.simulate.rounds.local_training import LocalSchedule
+from noiseplan.training.rounds.aggregator import Aggregator
 
 ROUNDS = 4
 MULTIPLIERS = np.linspace(0.3, 0.6, ROUNDS)
@@ -405,3 +409,123 @@ def test_bad_input_is_refused(settings, message):
         settings = settings | {"public_clients": clients([1, 2] * 10), "sampling": PARTICIPATIONS["everyone"]}
     with pytest.raises(npl.NoiseplanError, match=message):
         npl.design(federated(**settings), BUDGET, "linearized")
+
+
+def many(**settings):
+    """Enough clients that moments stand out from the noise."""
+    sampling = npl.FixedOrder(batch_size=50, records=200)
+    return federated(**{"sampling": sampling, "rounds": 12, "public_clients": None} | settings)
+
+
+def off_centre(count=200):
+    noise = torch.randn(count, 5, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    return 2 + noise * torch.tensor([1.5, 1, 1, 1, 1])
+
+
+@pytest.mark.parametrize("source", ["public_inputs", "public_clients"])
+def test_public_inputs_give_the_first_layer_its_directions_and_later_layers_are_measured(source):
+    inputs = off_centre()
+    labelled = [TensorDataset(part, part[:, :3].argmax(1)) for part in inputs.split(10)]
+    task = many(**{source: inputs if source == "public_inputs" else labelled})
+    first, second = task._problem().shapeable(0, npl.Options())
+    rows = nn.functional.normalize(nn.functional.pad(inputs, (0, 1), value=1))
+    values, vectors = torch.linalg.eigh(rows.T @ rows / len(rows))
+    assert len(first.known) > 2
+    assert not second.known
+    for direction, value, vector in zip(first.known, values.flip(0), vectors.T.flip(0), strict=False):
+        assert direction.strength == pytest.approx(float(value), rel=1e-3)
+        assert abs(np.dot(direction.vector, vector.numpy())) == pytest.approx(1, abs=1e-3)
+
+
+def test_auto_measures_the_layers_that_public_inputs_do_not_cover():
+    blind, informed = (npl.design(many(public_inputs=x), BUDGET).geometry for x in (None, off_centre()))
+    assert [layer.probes for layer in blind.layers] == [6, 5]
+    assert [layer.probes for layer in informed.layers] == [0, 5]
+    assert npl.design(many(), BUDGET, options=npl.Options(geometry=False)).geometry is None
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        (off_centre(5), "at least 20"),
+        (off_centre()[:, :3], "fails on a batch"),
+        (off_centre() / 0, "infinity"),
+    ],
+)
+def test_bad_public_inputs_are_refused(inputs, words):
+    with pytest.raises(npl.NoiseplanError, match=words):
+        npl.design(many(public_inputs=inputs), BUDGET)
+
+
+def test_with_no_clip_the_plan_follows_a_quantile_and_advises_a_rate_whatever_rate_it_is_given(tmp_path):
+    plan, other = (npl.design(many(clip=None, server=sgd(rate)), BUDGET) for rate in (1.0, 1e3))
+    assert plan.clip_quantile == 0.2
+    assert plan.learning_rate == other.learning_rate > 0
+    assert 'PlanStrategy(..., scale_lr="advised")' in plan.notes.verdict
+    assert plan.epsilon == npl.design(many(), BUDGET).epsilon
+    plan.save(tmp_path / "plan.json")
+    assert npl.Plan.load(tmp_path / "plan.json") == plan
+    assert plan.recalibrated(npl.FixedOrder(batch_size=25, records=200)).clip_quantile == 0.2
+    assert "0.2 quantile" in " ".join(
+        CliRunner().invoke(app, ["show", str(tmp_path / "plan.json")]).output.split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({}, "Leave the clip out"),
+        ({"clip": None, "loss": nn.MSELoss()}, "measured on classifiers"),
+        ({"clip": None, "model": Recurrent().double()}, "not on LSTM"),
+    ],
+)
+def test_no_rate_is_advised_beyond_the_evidence(settings, words):
+    plan = npl.design(many(**settings), BUDGET)
+    assert plan.learning_rate is None
+    assert words in plan.notes.verdict
+
+
+def test_a_simulated_round_clips_at_its_cohorts_quantile():
+    task = federated(clip=None, local_steps=2, sampling=PARTICIPATIONS["everyone"])
+    with task._problem().simulate("loss", 0, npl.Options(), lambda effort: None) as simulation:
+        rounds, state = simulation.training, simulation.training.start(1)
+        rows, point = rounds.local_rows(rounds.cohort(0)[0], 0), rounds.parameters(state)
+        deltas = rounds.optimizer.deltas(rounds.gradients, point, rounds.clients.data.training, rows)[
+            0
+        ].numpy()
+        noise = torch.ones_like(point)
+        moved = rounds.parameters(rounds.update(state, noised(rounds.query(state, 0), noise), 0)) - point
+    norms = np.linalg.norm(deltas, axis=1, keepdims=True)
+    clip = np.quantile(norms, 0.2)
+    np.testing.assert_allclose(moved[0], ((deltas * np.minimum(1, clip / norms)).sum(0) - clip) / 6)
+
+
+@pytest.mark.parametrize("clip", [0.25, None])
+def test_a_simulated_geometry_does_what_the_server_does(clip):
+    layers = [ShapedLayer(place=0, name="0", width=6, probes=6)]
+    geometry = Geometry(layers=layers, shares=[0.3] * 2, refreshes=[1, 2], damping=1, decay=1)
+    if clip is None:  # A geometry that never learns leaves the moving clip's run as it is.
+        geometry = geometry.model_copy(update={"shares": (), "refreshes": ()})
+    task, silence = federated(clip=clip, sampling=PARTICIPATIONS["everyone"]), Noise(np.zeros(ROUNDS))
+    with task._problem().simulate("loss", 0, npl.Options(), lambda effort: None) as simulation:
+        run = simulation._run([Candidate(silence, settings=Settings(1.0, geometry))], [(0, Path(0, 0))])
+        found, rounds = run.final(), run.dynamics
+        if clip is None:
+            torch.testing.assert_close(found, Run(rounds, 1, lambda step: 0).final())
+            return
+        settings = {"sampling": task.sampling, "clip": clip, "geometry": geometry, "notes": undesigned("")}
+        plan = npl.Plan([1e-4] * ROUNDS, budget=npl.Budget(rho=1e9), **settings)
+        aggregator = Aggregator(plan, task.model, list(task.model.parameters()), is_advised=False)
+        point = rounds.parameters(rounds.start(1))
+        for step in range(ROUNDS):
+            rows = rounds.local_rows(rounds.cohort(step)[0], step)
+            deltas = rounds.optimizer.deltas(rounds.gradients, point, rounds.clients.data.training, rows)[0]
+            total = aggregator.clipped_sum(step, deltas, deltas[:, 0]) / 6
+            point = point + 0.9**step * aggregator.gradient(step, *total.tensor_split([point.shape[1]]))
+    torch.testing.assert_close(found, point, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("method", ["auto", "linearized", "pb-amd"])
+def test_a_design_with_public_clients_needs_no_clip(method):
+    plan = npl.design(federated(clip=None, dropout=0.5), BUDGET, method, options=npl.Options(paths=2))
+    assert (plan.clip_quantile, plan.notes.evidence) == (0.2, "public-data")

@@ -17,6 +17,10 @@ from noiseplan.integrations.flower._input_size import input_sizes
 PARTITION = "partition-id"
 NO_UPDATE = "This client has no update. Its own log says why."
 _MODS = "Remove Flower's clipping mods from the client: the server clips, and sends them no clipping norm."
+_ONLY_TRAINED = (
+    " Frozen weights do not travel. Build the server's base model here and load with strict=False, or give "
+    "the server's start() the whole state_dict as initial_arrays."
+)
 _log = logging.getLogger("noiseplan.client")
 
 
@@ -53,7 +57,8 @@ class NamedClientApp(ClientApp):
         try:
             return self._train(message, context, name)
         except Exception as error:  # Flower sends an error's text to the server, and it may tell of the data.
-            _log.exception("This client's reply counts as zero: %s", error)
+            remedy = _ONLY_TRAINED if "Missing key(s) in state_dict" in str(error) else ""
+            _log.exception("This client's reply counts as zero: %s%s", error, remedy)
             raise NoiseplanError(NO_UPDATE) from error
 
     def _train(self, message: Message, context: Context, name: str) -> Message:

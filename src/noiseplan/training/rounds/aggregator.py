@@ -6,6 +6,7 @@ the proof.
 """
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -14,10 +15,14 @@ from torch import Tensor, nn
 from noiseplan.gradients.bounds import row_bounds
 from noiseplan.gradients.clipping import Clipped
 from noiseplan.gradients.factors import Dense, Gradients
+from noiseplan.gradients.input_scale import InputScale, elected
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.rounds.moving_clip import MovingClip
 from noiseplan.training.shaping import input_scale_for, read_whiteners, saved_whiteners, shaper_for
 from noiseplan.training.state.saved_run import damaged
+
+HEAD_START = 4.0
+"""Early updates are the longest. At the advised rate too low a clip costs nothing, so it starts lower."""
 
 
 class Aggregator:
@@ -92,39 +97,43 @@ class Aggregator:
         moving.learn(step, answers)
         if step + 1 == moving.voting_rounds:
             length = moving.value
-            if scale := self._input_scale:
-                size = scale.learn(moving.votes[1], moving.vote_noise)
-                moving.value /= max(1.0, size)  # The votes were for updates that were not yet rescaled.
-                if shaper:
-                    shaper.follow_input_scale(scale.block, size)
+            if self.is_advised:
+                moving.value /= HEAD_START
+            if self._input_scale:
+                self._follow_inputs(self._input_scale, moving)
         return release if self.is_advised else release * (length / plan.clip)
 
     def state(self) -> dict[str, Any]:
         """All of it comes from releases, so none is secret."""
-        state: dict[str, Any] = {"whiteners": saved_whiteners(self._shaper)}
-        if self._moving:
-            state |= {"clip": self._moving.value, "votes": self._moving.votes.clone()}
-        if self._input_scale:
-            state["input_size"] = self._input_scale.size
-        return state
+        state = {"whiteners": saved_whiteners(self._shaper), **(self._moving.state() if self._moving else {})}
+        return state | {"input_size": self._input_scale.size} if self._input_scale else state
 
     def restore(self, state: dict[str, Any], name: str) -> None:
-        if state.keys() != self.state().keys():
-            raise damaged("its clip does not fit the plan", name)
-        if not state["whiteners"]:  # A run that began without the geometry goes on without it.
-            self._shaper = None
-        whiteners = read_whiteners(self._shaper, state["whiteners"])
-        sizes = [state[key] for key in ("clip", "input_size") if state.get(key) is not None]
-        if not all(isinstance(size, float) and 0 < size < math.inf for size in sizes) or (
-            self._moving and getattr(state["votes"], "shape", None) != self._moving.votes.shape
-        ):
-            raise damaged("its clip is out of range", name)
+        try:
+            if not state["whiteners"]:  # A run that began without the geometry goes on without it.
+                self._shaper = None
+            elif self._shaper:
+                self._shaper.whiteners = read_whiteners(self._shaper, state["whiteners"])
+            if self._moving:
+                self._moving.restore(state)
+            if self._input_scale:
+                self._input_scale.size = size = state["input_size"]
+                if size is not None and not 0 < size < math.inf:
+                    raise ValueError("out of range")
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise damaged("its clip or its geometry does not fit the plan", name) from error
+
+    def _follow_inputs(self, scale: InputScale, moving: MovingClip) -> None:
+        if elected(moving.votes[1], moving.vote_noise) is None:
+            warnings.warn(
+                "The clients' votes show no size of their inputs, which only torch clients can report. The "
+                "advised rate takes it to be 1, as for standardised inputs.",
+                stacklevel=2,
+            )
+        size = scale.learn(moving.votes[1], moving.vote_noise)
+        moving.value /= max(1.0, size)  # The votes were for updates that were not yet rescaled.
         if self._shaper:
-            self._shaper.whiteners = whiteners
-        if self._moving:
-            self._moving.value, self._moving.votes = state["clip"], state["votes"].double()
-        if self._input_scale:
-            self._input_scale.size = state["input_size"]
+            self._shaper.follow_input_scale(scale.block, size)
 
     def _moment_entries(self, step: int) -> int:
         geometry = self._shaper and self._shaper.geometry

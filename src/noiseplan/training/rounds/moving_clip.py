@@ -7,6 +7,7 @@ says whether its update is longer than the clip, and the clip moves by a factor,
 
 import math
 import warnings
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +16,10 @@ from torch import Tensor
 from noiseplan.gradients.input_scale import CLARITY, LARGEST, MOST_SHARE, VOTES, elected, votes_for
 from noiseplan.privacy.plan import Plan
 
-MOST_VOTING = 0.1
+MOST_VOTING = 0.2
 """Of the rounds."""
+MARGIN = 1.5
+"""On the noise, for ending the vote before that limit: the vote on the inputs must be clear too."""
 UNELECTED = 0.1
 """The start when the votes drown in noise. It is Andrew et al.'s."""
 COUNT_NOISE, MOST_COUNT_SHARE = 0.3, 0.03
@@ -35,7 +38,9 @@ class MovingClip:
         # As many rounds vote as it takes for a whole cohort's votes to stand clear of the noise.
         clarity = np.cumsum((CLARITY * self._deviations) ** -2) / ballots
         needed = int(np.searchsorted(clarity, 1 / MOST_SHARE)) + 1
-        self.voting_rounds = min(needed, math.ceil(MOST_VOTING * plan.steps))
+        self._most_voting = math.ceil(MOST_VOTING * plan.steps)
+        self.voting_rounds = min(needed, self._most_voting)
+        """It doubles while the votes are unclear, as when many clients are away."""
         self._voting_share = min(MOST_SHARE, 1 / float(clarity[self.voting_rounds - 1]))
         self.value = SMALLEST
         """Until the votes are in, it cuts every update."""
@@ -67,7 +72,7 @@ class MovingClip:
         if step < self.voting_rounds:
             self.votes += answers.view_as(self.votes) / deviation**2
             if step + 1 == self.voting_rounds:
-                self.value = self._first_value()
+                self._count_votes()
             return
         scale = math.sqrt(self.share(step))
         # A noisier count is trusted less, so that the clip wanders no further.
@@ -79,12 +84,25 @@ class MovingClip:
         """The standard deviation of each of `votes`, once all are in."""
         return float(np.linalg.norm(1 / self._deviations[: self.voting_rounds]))
 
-    def _first_value(self) -> float:
-        if size := elected(self.votes[0], self.vote_noise):
-            return size
-        warnings.warn(
-            f"The noise hides the size of the clients' updates, so the clip starts from {UNELECTED:g} and "
-            "moves slowly. Check that clients reply, or use larger cohorts, or give Federated a clip.",
-            stacklevel=2,
-        )
-        return UNELECTED
+    def state(self) -> dict[str, Any]:
+        return {"clip": self.value, "votes": self.votes.clone(), "voting_rounds": self.voting_rounds}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        clip, votes, rounds = float(state["clip"]), state["votes"].double(), int(state["voting_rounds"])
+        if not (0 < clip < math.inf and 0 < rounds <= self._most_voting and votes.shape == self.votes.shape):
+            raise ValueError("out of range")
+        self.value, self.votes, self.voting_rounds = clip, votes, rounds
+
+    def _count_votes(self) -> None:
+        may_go_on = self.voting_rounds < self._most_voting
+        if size := elected(self.votes[0], self.vote_noise * (MARGIN if may_go_on else 1)):
+            self.value = size
+        elif may_go_on:
+            self.voting_rounds = min(2 * self.voting_rounds, self._most_voting)
+        else:
+            self.value = UNELECTED
+            warnings.warn(
+                f"The noise hides the size of the clients' updates, so the clip starts from {UNELECTED:g} "
+                "and moves slowly. Check that clients reply, use larger cohorts, or give Federated a clip.",
+                stacklevel=2,
+            )
