@@ -136,6 +136,26 @@ def test_the_flower_apps_train_the_federated_plan(tmp_path, monkeypatch):
     assert accuracy > 0.7  # Guessing gives a third.
 
 
+def test_the_flower_page_protects_records_over_several_rounds(tmp_path, monkeypatch):
+    import torch
+
+    import noiseplan as npl
+
+    monkeypatch.chdir(tmp_path)
+    private_round, model = run(ROOT / "docs" / "flower.md")["private_round"], torch.nn.Linear(20, 3)
+    features, sampling = torch.randn(2, 1000, 20), npl.Poisson(batch_size=250, records=1000)
+    sites = [torch.utils.data.TensorDataset(own, own[:, :3].argmax(1)) for own in features]
+    optimizer, loss = torch.optim.SGD(model.parameters(), lr=0.5), torch.nn.CrossEntropyLoss()
+    recipe = npl.Recipe(model, loss, optimizer, steps=15, clip=1.0, sampling=sampling)
+    plan = npl.design(recipe, npl.Budget(epsilon=4, delta=1e-5))
+    for _ in range(3):
+        one, other = (private_round(model.state_dict(), plan, x, f"{n}.pt") for n, x in enumerate(sites))
+        model.load_state_dict({key: (one[key] + other[key]) / 2 for key in one})
+    assert (model(features[0]).argmax(1) == sites[0][:][1]).float().mean() > 0.7
+    spent = private_round(model.state_dict(), plan, sites[0], "0.pt")
+    assert torch.equal(spent["weight"], model.weight)
+
+
 @each_page
 def test_no_python_is_left_out(page):
     assert not lines_of_python_that_is_not_run(page), f"Label blocks python, or one of {OTHER_LANGUAGES}."
