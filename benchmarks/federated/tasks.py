@@ -35,8 +35,25 @@ def splits(data: str) -> dict[str, TensorDataset]:
         return {name: TensorDataset(float(scale) * x[:][0], x[:][1]) for name, x in splits(data).items()}
     if data in ("raw", "standardised"):
         return recipes.unscaled() if data == "raw" else recipes.fashion(pooled=True)
+    if data == "pixels":  # all 784, standardised as one
+        return {
+            name: TensorDataset(x[:][0].flatten(1), x[:][1]) for name, x in recipes.fashion(False).items()
+        }
+    if data == "wide":
+        return _parted(_faint_classes(), 5_000, 5_000)
     read, scoring, testing = rate_tasks.DATA[data]
-    inputs, labels = read()
+    return _parted(read(), scoring, testing)
+
+
+def _faint_classes() -> tuple[Tensor, Tensor]:
+    """Independent inputs, of which the class shifts each a little."""
+    generator = torch.Generator().manual_seed(0)
+    labels, centres = torch.arange(40_000) % 10, 0.12 * torch.randn(10, 400, generator=generator)
+    return centres[labels] + torch.randn(len(labels), 400, generator=generator), labels
+
+
+def _parted(records: tuple[Tensor, Tensor], scoring: int, testing: int) -> dict[str, TensorDataset]:
+    inputs, labels = records
     parts = slice(-scoring - testing), slice(-scoring - testing, -testing), slice(-testing, None)
     return {
         name: TensorDataset(inputs[rows], labels[rows])

@@ -122,7 +122,7 @@ class Federation(Grid):
     send_and_receive = HttpGrid.send_and_receive
 
     def _answer(self, message):
-        node, app = message.metadata.dst_node_id, NamedClientApp()
+        node, app, hung = message.metadata.dst_node_id, NamedClientApp(), []
 
         @app.train()
         def train(message, context):
@@ -130,6 +130,7 @@ class Federation(Grid):
             self.trained.append((number, name))
             received = {key: array.numpy() for key, array in message.content["arrays"].items()}
             if (weights := self._train(name, received, number)) is None:
+                hung.append(name)
                 raise TimeoutError
             metrics = MetricRecord({"num-examples": 10 ** (index_of(name) % 7), "loss": 0.31415})
             return Message(RecordDict({"local": record(weights), "metrics": metrics}), reply_to=message)
@@ -137,9 +138,7 @@ class Federation(Grid):
         try:
             return app(message, Context(1, node, {"client-name": self.nodes[node]}, RecordDict(), {}))
         except Exception as error:  # as a SuperNode does
-            if isinstance(error.__cause__, TimeoutError):
-                return None
-            return Message(Error(2, repr(error)), reply_to=message)
+            return None if hung else Message(Error(2, repr(error)), reply_to=message)
 
     def set_run(self, run):
         raise NotImplementedError
@@ -161,7 +160,8 @@ class AppGrid(Federation):
         try:
             self.replies.append(self.app(message, Context(1, node, self.configs[node], RecordDict(), {})))
         except Exception as error:
-            self.errors.append(str(error))
+            # A simulation may send the whole traceback.
+            self.errors.append(f"{error}{error.__context__ or ''}")
             return Message(Error(2, str(error)), reply_to=message)
         return self.replies[-1]
 

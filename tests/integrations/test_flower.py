@@ -189,6 +189,23 @@ def test_an_unusable_reply_counts_as_zero_in_silence(case):
         np.testing.assert_allclose(sums(client_plan(EVERYONE, 2), grid), [[1, 0, 1]] * 2, atol=1e-9)
 
 
+def test_bytes_that_numpy_warns_of_leave_no_trace():
+    grid = Federation(names(3))
+
+    def rewrite(replies):
+        for reply in replies:
+            data = reply.content["arrays"]["w"].data.replace(b"(3,), } ", b"(3L,), }")
+            reply.content["arrays"] = raw(data)["arrays"]
+            with pytest.warns(UserWarning, match="npy"):
+                reply.content["arrays"]["w"].numpy()
+        return replies
+
+    grid.tamper = rewrite
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        assert sums(client_plan(FixedOrder(batch_size=1, records=3), 1), grid).any()
+    assert not [each for each in seen if "npy" in str(each.message)]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_no_update_of_any_size_or_precision_moves_the_sum_by_more_than_the_clip(dtype):
     stream = np.random.default_rng(0)

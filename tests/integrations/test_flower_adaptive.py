@@ -320,6 +320,14 @@ def test_at_another_rate_no_client_is_asked_about_its_inputs():
     assert not any("input-size" in reply.content["noiseplan"] for reply in grid.replies)
 
 
+def test_the_advised_rate_is_never_missed_in_silence():
+    plan = quiet_plan(clip_quantile=0.2, learning_rate=1.01 * RATE)
+    with pytest.warns(UserWarning, match="near the advised"):
+        server(plan)
+    with pytest.raises(npl.NoiseplanError, match="kind of server optimizer"):
+        server(plan, kind=torch.optim.Adagrad, scale_lr="advised")
+
+
 def test_a_client_never_reads_the_inputs_of_another_thread():
     layer = nn.Linear(4, 3)
     with input_sizes([3, 4]) as found:

@@ -125,11 +125,35 @@ def test_a_large_base_stays_out_of_the_checkpoint_and_must_be_the_same_on_restar
     monkeypatch.setattr("noiseplan.integrations.flower._server.MOST_SAVED_BASE", 1_000)
     path, grid = tmp_path / "run.pt", AppGrid(app_of(lambda state, _: state), partitions(3))
     server(lora(torch.bfloat16), checkpoint=path).start(grid, num_rounds=1)
-    assert all("lora_" in key for key in torch.load(path)["server"]["model"])
+    assert "base_model.model.0.base_layer.weight" not in torch.load(path)["server"]["model"]
     with pytest.raises(NoiseplanError, match="Load the same base model"):
         server(lora(torch.bfloat16, seed=1), checkpoint=path)
     resumed, unbroken = (server(lora(torch.bfloat16), checkpoint=x).start(grid).arrays for x in (path, None))
     assert [x.data for x in resumed.values()] == [x.data for x in unbroken.values()]
+
+
+def test_a_restart_needs_no_seed_for_a_new_head(tmp_path, monkeypatch):
+    monkeypatch.setattr("noiseplan.integrations.flower._server.MOST_SAVED_BASE", 600)
+    first, second = lora(modules_to_save=["2"]), lora(modules_to_save=["2"])
+    second.base_model.model[2].original_module.reset_parameters()
+    for model in (first, second):
+        server(model, checkpoint=tmp_path / "run.pt")
+    assert all(map(torch.equal, first.parameters(), second.parameters()))
+
+
+def test_a_model_that_is_mostly_trained_travels_whole():
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 3))
+    assert list(server(model).start(AppGrid(None, [])).arrays) == list(model.state_dict())
+
+
+def test_a_resumed_run_sends_what_it_sent_before(tmp_path):
+    path, grid, model = tmp_path / "run.pt", AppGrid(None, []), lora()
+    server(model, checkpoint=path).start(grid, adapter_state(model), num_rounds=1)
+    assert list(server(lora(), checkpoint=path).start(grid, num_rounds=1).arrays) == list(
+        adapter_state(model)
+    )
+    torch.save({key: value for key, value in torch.load(path).items() if key != "sent"}, path)
+    assert list(server(lora(), checkpoint=path).start(grid).arrays) == list(model.state_dict())
 
 
 def test_a_small_base_comes_back_from_the_checkpoint(tmp_path):
@@ -205,23 +229,24 @@ def test_a_client_refuses_a_wrong_name_or_an_empty_reply(name, message):
     ],
 )
 def test_clients_that_can_never_take_part_are_refused_without_waiting(app, configs, words, monkeypatch):
-    monkeypatch.setattr("noiseplan.integrations.flower._roster.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("noiseplan.integrations.flower._roster.PATIENCE_SECONDS", 0.01)
     strategy = server(vector_model(3), min_clients=None)
     with pytest.raises(NoiseplanError, match=words):
         strategy.start(AppGrid(app(), configs), timeout=60)
     assert strategy.rounds_done == 0
 
 
-def test_a_stray_node_that_connects_first_does_not_stop_the_server():
+@pytest.mark.parametrize("least", [1, 3])
+def test_a_stray_node_that_connects_first_does_not_stop_the_server(least):
     grid = AppGrid(app_of(own_axis), [{}])
     listed, looks = grid.get_node_ids, []
 
     def get_node_ids():
         looks.append(None)
-        if len(looks) == 4:
+        if len(looks) == 3:
             grid.configs |= {grid.join(str(config)): config for config in partitions(3)}
         return listed()
 
     grid.get_node_ids = get_node_ids
-    (strategy := server(vector_model(3), min_clients=None)).start(grid, timeout=60)
+    (strategy := server(vector_model(3), min_clients=least)).start(grid, timeout=60)
     assert strategy.rounds_done == 2

@@ -131,7 +131,7 @@ def test_a_client_needs_no_torch():
 
 
 def test_rounds_are_not_wasted():
-    plan, grid = client_plan(FixedOrder(batch_size=20, records=20), 12, sigma=1.0), Federation([])
+    plan, grid = client_plan(FixedOrder(batch_size=20, records=20), 12, sigma=0.5), Federation([])
     with pytest.warns(UserWarning, match="no signal.*count as zero"):
         strategy_of(plan, vector_model(6), insecure_seed=0).start(grid)
     for rate, words in [(0.0, "learning rate is 0"), (1e300, "overflow")]:

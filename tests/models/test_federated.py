@@ -485,10 +485,11 @@ def test_no_rate_is_advised_beyond_the_evidence(settings, words):
     assert words in plan.notes.verdict
 
 
-def test_a_simulated_round_clips_at_its_cohorts_quantile():
+@pytest.mark.parametrize("piece_size", [1, 4, 6])
+def test_a_simulated_round_clips_at_its_cohorts_quantile(piece_size):
     task = federated(clip=None, local_steps=2, sampling=PARTICIPATIONS["everyone"])
     with task._problem().simulate("loss", 0, npl.Options(), lambda effort: None) as simulation:
-        rounds, state = simulation.training, simulation.training.start(1)
+        rounds, state = replace(simulation.training, piece_size=piece_size), simulation.training.start(1)
         rows, point = rounds.local_rows(rounds.cohort(0)[0], 0), rounds.parameters(state)
         deltas = rounds.optimizer.deltas(rounds.gradients, point, rounds.clients.data.training, rows)[
             0

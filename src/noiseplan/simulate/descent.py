@@ -98,7 +98,7 @@ def summed(pieces: Sequence[Callable[[Tensor], Tensor]], point: Tensor) -> Tenso
     """Of several pieces, only one has its graph in memory at a time."""
     if len(pieces) == 1:
         return pieces[0](point)
-    return sum((_Replayed.apply(piece, point) for piece in pieces), point.new_zeros(()))
+    return sum((_Replayed.apply(piece, point) for piece in pieces), torch.zeros_like(point))
 
 
 class _Replayed(torch.autograd.Function):

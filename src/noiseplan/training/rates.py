@@ -16,6 +16,7 @@ from noiseplan.gradients.validation import starting_rate, trained_by
 from noiseplan.privacy.plan import Plan
 
 ScaleLr = bool | Literal["advised"]
+NEAR_ADVICE = 0.1
 
 
 def rate_factor(plan: Plan, optimizer: Optimizer, scale_lr: ScaleLr) -> float:
@@ -98,6 +99,25 @@ def is_advised(plan: Plan, optimizer: Optimizer, factor: float) -> bool:
         return False
     rate = factor * starting_rate(optimizer.param_groups[0])
     return plan.learning_rate is not None and math.isclose(rate, plan.learning_rate, rel_tol=1e-6)
+
+
+def is_at_server_rate(plan: Plan, optimizer: Optimizer, scale_lr: ScaleLr) -> bool:
+    """`is_advised` for federated rounds, where it also decides the gradient's units."""
+    if scale_lr == "advised" and not _is_modelled(optimizer):
+        raise NoiseplanError(
+            "The advised rate is for the kind of server optimizer that the plan was designed for: SGD, Adam, "
+            "AdamW or RMSprop. Use that, or choose the rate yourself."
+        )
+    if scale_lr == "advised" or is_advised(plan, optimizer, factor := plan.lr_scale if scale_lr else 1.0):
+        return True
+    rate = factor * starting_rate(optimizer.param_groups[0])
+    if plan.clip_quantile and math.isclose(rate, plan.learning_rate or math.inf, rel_tol=NEAR_ADVICE):
+        warnings.warn(
+            f"The server rate, {rate:g}, is near the advised {plan.learning_rate:g}, but any other rate acts "
+            'on updates in their own units. If you meant the advised one, pass scale_lr="advised".',
+            stacklevel=4,
+        )
+    return False
 
 
 @contextmanager

@@ -18,6 +18,8 @@ CHANCE = 5e-4
 """That pure noise passes for a signal, at each look."""
 FAINT, PLAIN = 0.02, 0.25
 """Mean gradients, in clips. It warns once it would have seen the first, or at its last look the second."""
+PLAIN_UPDATE = 0.05
+"""In place of the second, for federated rounds: the updates of unlike clients mostly cancel."""
 LEAST_STEPS, MOST_STEPS = 8, 4096
 MOST_ENTRIES = 2**24
 
@@ -56,7 +58,8 @@ class SignalWatch:
             return
         reach = plan.sampling.batch_size * (1 / plan.noise_multipliers[:steps]).sum()
         least_seen = np.sqrt((threshold - entries) * variance * size / entries) / reach
-        is_missing = least_seen <= PLAIN if is_last else least_seen <= FAINT and steps >= LEAST_STEPS
+        plain = PLAIN_UPDATE if plan.privacy_unit == "client" else PLAIN
+        is_missing = least_seen <= plain if is_last else least_seen <= FAINT and steps >= LEAST_STEPS
         if is_missing or is_last:
             self._sum = None
         if is_missing:

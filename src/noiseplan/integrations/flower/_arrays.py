@@ -10,21 +10,21 @@ from noiseplan.errors import NoiseplanError
 
 
 class Arrays:
-    """By default a model with frozen parameters sends its trained ones, and any other its `state_dict`."""
+    """By default a model that is mostly frozen sends its trained parameters, and any other its state."""
 
     def __init__(self, model: nn.Module, trained: dict[str, nn.Parameter]) -> None:
         self._model, self._trained = model, trained
         self._peft_keys = _peft_keys(model, trained)
         state, ids = model.state_dict(keep_vars=True), set(map(id, trained.values()))
-        has_base = any(not parameter.requires_grad for parameter in model.parameters())
-        self._keys = {key: key for key, value in state.items() if id(value) in ids or not has_base}
+        has_base = sum(p.numel() for p in model.parameters()) > 2 * sum(p.numel() for p in trained.values())
+        self.keys = {key: key for key, value in state.items() if id(value) in ids or not has_base}
         """The `state_dict`'s key for each name that travels."""
         self.record()
 
     def record(self, keys: dict[str, str] | None = None) -> ArrayRecord:
         state = self._model.state_dict()
         try:
-            return ArrayRecord({name: _sendable(state[key]) for name, key in (keys or self._keys).items()})
+            return ArrayRecord({name: _sendable(state[key]) for name, key in (keys or self.keys).items()})
         except (TypeError, ValueError, RuntimeError, AttributeError) as error:
             raise NoiseplanError(
                 f"Flower cannot send the model's state_dict ({error}). Keep only dense tensors in it."
@@ -45,11 +45,21 @@ class Arrays:
                 "These arrays are not the model's current weights. The strategy trains the model that it was "
                 "given, and restores it from the checkpoint: read initial_arrays after building the strategy."
             )
-        self._keys = keys
+        self.keys = keys
+
+    def resume(self, keys: dict[str, str] | None) -> bool:
+        """Goes on sending what a run did, which before format 3 was everything. False if that cannot be."""
+        whole = {key: key for key in self._model.state_dict()}
+        self.keys = whole if keys is None else keys
+        return self._trained.keys() <= set(self.keys.values()) <= whole.keys()
+
+    @property
+    def leaves_some_out(self) -> bool:
+        return len(self.keys) < len(self._model.state_dict())
 
     def trained_names(self) -> list[str]:
         """As they travel, in the parameters' order."""
-        names = {key: name for name, key in self._keys.items()}
+        names = {key: name for name, key in self.keys.items()}
         return [names[key] for key in self._trained]
 
     def aliases(self) -> list[str]:

@@ -42,8 +42,10 @@ class Checkpoint(SavedRun):
     """The clip and the geometry before the last round's step."""
     measured: Tensor = Field(default_factory=lambda: torch.zeros(0))
     """What else the last round released, from which they learn."""
+    sent: dict[str, str] | None = None
+    """The model's key for each name that travels."""
     base: str | None = None
-    """A digest of the frozen tensors, if they are too large to be in `server`."""
+    """A digest of the frozen tensors that are too large to be in `server`."""
 
     # These are secret, and are left empty after the last round.
     clients: list[str] = Field(default_factory=list)

@@ -59,7 +59,7 @@ class NamedClientApp(ClientApp):
         except Exception as error:  # Flower sends an error's text to the server, and it may tell of the data.
             remedy = _ONLY_TRAINED if "Missing key(s) in state_dict" in str(error) else ""
             _log.exception("This client's reply counts as zero: %s%s", error, remedy)
-            raise NoiseplanError(NO_UPDATE) from error
+        raise NoiseplanError(NO_UPDATE)
 
     def _train(self, message: Message, context: Context, name: str) -> Message:
         shapes = {key: tuple(array.shape) for key, array in message.content.array_records["arrays"].items()}

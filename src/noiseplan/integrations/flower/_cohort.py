@@ -1,6 +1,7 @@
 """One round's replies, reduced to a sum that any client can move by at most the clip."""
 
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,19 +26,21 @@ class Cohort:
         """Whatever is not a client's first reply to this round, or is unusable, counts as zero in silence."""
         size = sum(weight.size for weight in self.weights.values()) + aggregator.measured_entries(step)
         total = torch.from_numpy(np.zeros(size))
+        # A warning in the log would tell of one client's update, or of its bytes.
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            for reply in self._first(replies):
+                if (delta := self._delta(reply)) is not None and np.isfinite(delta).all():
+                    input_size = total.new_tensor([read(reply, INPUT_SIZE, float) or np.nan])
+                    total += aggregator.clipped_sum(step, torch.from_numpy(delta)[None], input_size)
+        return total
+
+    def _first(self, replies: Iterable[Message]) -> Iterator[Message]:
         awaited = dict(self.clients)
         for reply in replies:
-            if reply.metadata.group_id != self.group_id:
-                continue
-            name = awaited.pop(reply.metadata.src_node_id, None)
-            if name is None or name_in(reply) != name:
-                continue
-            with np.errstate(all="ignore"):  # a warning in the log would tell of one client's update
-                delta = self._delta(reply)
-            if delta is not None and np.isfinite(delta).all():
-                input_size = total.new_tensor([read(reply, INPUT_SIZE, float) or np.nan])
-                total += aggregator.clipped_sum(step, torch.from_numpy(delta)[None], input_size)
-        return total
+            if reply.metadata.group_id == self.group_id:
+                name = awaited.pop(reply.metadata.src_node_id, None)
+                if name is not None and name_in(reply) == name:
+                    yield reply
 
     def _delta(self, reply: Message) -> Floats | None:
         parts = []

@@ -15,6 +15,8 @@ from noiseplan.integrations.flower._requests import Request
 from noiseplan.integrations.flower._wire import ASK_NAME, NAME, name_in
 
 POLL_SECONDS = 0.25
+PATIENCE_SECONDS = 2.0
+"""For other nodes to connect, while none that has can take part."""
 _PLAIN_APP = (
     "The clients do not know the question for their name. Build them on NamedClientApp, not ClientApp."
 )
@@ -49,9 +51,12 @@ class Roster:
         return self._named(online)
 
     def wait_for(self, grid: Grid, count: int, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+        deadline = (last_hope := time.monotonic()) + timeout
         while count and len(self._named(online := self._ask(grid, timeout))) < count:
-            self._check_hopeful(online, count)
+            if not (reason := self._why_hopeless(online, count)):
+                last_hope = time.monotonic()
+            elif time.monotonic() >= min(last_hope + PATIENCE_SECONDS, deadline):
+                raise NoiseplanError(f"No connected node can take part, and no round was started. {reason}")
             if time.monotonic() >= deadline:
                 raise NoiseplanError(
                     f"Fewer than {count:,} of the clients connected in {timeout:g} s, and no round was "
@@ -60,15 +65,12 @@ class Roster:
                 )
             time.sleep(POLL_SECONDS)
 
-    def _check_hopeful(self, online: set[int], count: int) -> None:
-        """All nodes of a run have one ClientApp, so a single plain one shows that waiting is in vain."""
-        reasons = [self._unfit[node] for node in sorted(online & self._unfit.keys())]
-        if self.nodes or not reasons:
-            return
-        if _PLAIN_APP in reasons:
-            raise NoiseplanError(f"{_PLAIN_APP} No round was started.")
-        if len(reasons) == len(online) >= count:
-            raise NoiseplanError(f"No connected node can take part, and no round was started. {reasons[0]}")
+    def _why_hopeless(self, online: set[int], count: int) -> str | None:
+        """If no node can take part. All run one ClientApp, so plain ones need not number `count`."""
+        if self.nodes or not online or not online <= self._unfit.keys():
+            return None
+        reasons = [self._unfit[node] for node in sorted(online)]
+        return reasons[0] if len(online) >= count or set(reasons) == {_PLAIN_APP} else None
 
     def _ask(self, grid: Grid, timeout: float) -> set[int]:
         """Asks every nameless node, sampled or not, and returns the nodes that are online.

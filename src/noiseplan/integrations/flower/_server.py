@@ -1,6 +1,7 @@
 """The global model and its optimizer. They see only noisy gradients."""
 
 import hashlib
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -74,7 +75,7 @@ class Server:
         ]
 
     def state(self) -> dict[str, Any]:
-        left_out = self._frozen() if self.base else {}
+        left_out = self._unsaved()
         state = {
             "model": {key: value for key, value in self._model.state_dict().items() if key not in left_out},
             "optimizer": self.optimizer.state_dict(),
@@ -95,17 +96,20 @@ class Server:
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])
 
-    def _frozen(self) -> dict[str, Tensor]:
-        """The parameters that are plain enough to be hashed. A quantised one is saved like a buffer."""
-        return {
+    def _unsaved(self) -> dict[str, Tensor]:
+        """The plain frozen parameters that do not fit. PEFT's copy of a new head is random, so is kept."""
+        frozen = {
             key: value.detach()
             for key, value in self._model.state_dict(keep_vars=True).items()
             if type(value) is nn.Parameter and not (value.requires_grad or value.is_meta or value.is_sparse)
         }
+        keys = sorted(frozen, key=lambda key: ("original_module." not in key, frozen[key].nbytes))
+        totals = accumulate(frozen[key].nbytes for key in keys)
+        return {key: frozen[key] for key, total in zip(keys, totals, strict=True) if total > MOST_SAVED_BASE}
 
     def _base_digest(self) -> str | None:
-        frozen, digest = self._frozen().values(), hashlib.sha256()
-        if sum(tensor.nbytes for tensor in frozen) <= MOST_SAVED_BASE:
+        frozen, digest = self._unsaved().values(), hashlib.sha256()
+        if not frozen:
             return None
         for tensor in frozen:
             digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

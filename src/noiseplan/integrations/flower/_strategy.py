@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import zip_longest
-from logging import INFO
+from logging import INFO, WARNING
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ from noiseplan.training.arguments import (
 from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.noise.stream import NoiseStream
-from noiseplan.training.rates import ScaleLr, is_advised, rate_factor
+from noiseplan.training.rates import ScaleLr, is_at_server_rate, rate_factor
 from noiseplan.training.rounds.aggregator import Aggregator
 from noiseplan.training.signal import SignalWatch
 from noiseplan.training.state.saved_run import check_position, damaged
@@ -127,7 +127,7 @@ class PlanStrategy(Strategy):
         if self._file:
             self._progress.travel_with(self._file.path.parent)
         saved = self._file.read() if self._file else None
-        at_advice = saved.is_advised if saved else is_advised(plan, server_optimizer, self._lr_scale)
+        at_advice = saved.is_advised if saved else is_at_server_rate(plan, server_optimizer, scale_lr)
         self._aggregator = Aggregator(plan, model, [*self._server.parameters.values()], is_advised=at_advice)
         if self._file and saved:
             self._resume(saved, self._file)
@@ -172,7 +172,7 @@ class PlanStrategy(Strategy):
         Args:
             grid: The ServerApp's.
             initial_arrays: The model's current weights, under the names that are to travel, such as PEFT's
-                adapter state. By default, a model with frozen parameters sends only its trained ones.
+                adapter state. By default, a model that is mostly frozen sends only its trained ones.
             num_rounds: Pause once this many of the plan's rounds are done.
             timeout: Seconds to wait for clients to connect, and for each client's reply.
             train_config: Sent to the clients, with "server-round" added.
@@ -299,6 +299,8 @@ class PlanStrategy(Strategy):
 
     def summary(self) -> None:
         log(INFO, "%r, with %s rounds done", self._plan, self._rounds_done)
+        if self._server.arrays.leaves_some_out:
+            log(WARNING, "Frozen weights do not travel: clients must have their own, and not load strictly.")
 
     def _seed_of(self, name: str) -> dict[str, int]:
         """From a stream of its own, so it tells the client nothing of the noise or the cohort."""
@@ -365,6 +367,7 @@ class PlanStrategy(Strategy):
                 aggregator=self._aggregator.state(),
                 is_advised=self._aggregator.is_advised,
                 base=self._server.base,
+                sent=self._server.arrays.keys,
                 run=self._progress.run,
                 assumed={
                     name: list(x) for name, x in self._progress.attempts.items() if name != self._progress.run
@@ -396,6 +399,7 @@ class PlanStrategy(Strategy):
             (is_unfinished and not is_fitting)
             or getattr(saved.gradient, "shape", None) != (history.shape[1:] if saved.rounds_done else None)
             or saved.measured.shape != (entries,)
+            or not self._server.arrays.resume(saved.sent)
             or saved.server.keys() != self._server.state().keys()
         ):
             raise damaged("its parts do not fit its round", file.name)

@@ -1,6 +1,6 @@
 """Federated rounds on public clients, as a dynamics."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -57,59 +57,61 @@ class Rounds(Descent):
 
     def query(self, state: State, step: int) -> Tensor:
         """With a `clip_quantile`, a last column holds the round's clip."""
-        point = self.parameters(state)
-        pieces, weights = self._pieces(step, point)
-        sums = [partial(self._clipped_sum, *piece) for piece in pieces]
-        return summed(sums, point) * weights if sums else point.new_zeros(len(point), len(weights))
+        return self._query(None, self.parameters(state), step)[0]
 
     def shaped_query(self, shaper: Shaper, state: State, step: int) -> tuple[Tensor, Tensor]:
-        point = self.parameters(state)
-        pieces, weights = self._pieces(step, point)
-        sums, moments = point.new_zeros(len(point), len(weights)), point.new_zeros(())
-        for piece in pieces:
-            deltas = self._deltas(*piece, point).split(self.gradients.network.sizes, 2)
-            parts: dict[int, Gradients] = dict(enumerate(map(Dense, deltas)))
-            sums += self._clipped(shaper.whiten_flat(parts))
-            if shaper.geometry.share(step):
-                squares = [part.squared_norms() for part in parts.values()]
-                moments = moments + shaper.moments(
-                    parts, squares, SMALLEST if self.clip_quantile else self.clip
-                )
-        return sums * weights, moments * -weights[0]
+        return self._query(shaper, self.parameters(state), step)
 
     def update(self, state: State, release: Tensor, step: int) -> State:
-        return super().update(
-            state, release[:, :-1] * release[:, -1:] if self.clip_quantile else release, step
-        )
-
-    def _pieces(self, step: int, point: Tensor) -> tuple[list[tuple[list[Indices], int]], Tensor]:
-        """The clients that train at once, with their seeds, and a factor on each column of their sum."""
-        present, replies = self.cohort(step)
-        rows, size = self.local_rows(present, step), self.piece_size
-        firsts, count = range(0, len(rows), size), max(1, len(rows))
-        # Negated, as the server descends. The clip is a mean.
-        weights = point.new_full(point.shape[1:], -replies / count)
         if self.clip_quantile:
-            weights = torch.cat([weights, point.new_tensor([1 / count])])
-        pieces = [(rows[first : first + size], self._seed + step + first * self.steps) for first in firsts]
-        return pieces, weights
+            release = release[:, :-1] * release[:, -1:]
+        return super().update(state, release, step)
 
-    def _clipped_sum(self, rows: Sequence[Indices], seed: int, point: Tensor) -> Tensor:
-        return self._clipped(self._deltas(rows, seed, point))
+    def _query(self, shaper: Shaper | None, point: Tensor, step: int) -> tuple[Tensor, Tensor]:
+        (present, replies), moments = self.cohort(step), point.new_zeros(())
+        if not replies:
+            return point.new_zeros(len(point), point.shape[1] + bool(self.clip_quantile)), moments
+        rows, size = self.local_rows(present, step), self.piece_size
+        pieces = [
+            partial(self._deltas, rows[first : first + size], self._seed + step + first * self.steps)
+            for first in range(0, len(rows), size)
+        ]
+        # A quantile needs the whole cohort's norms, so several pieces train twice.
+        clips = self._clips(self._whitened(shaper, each(point)) for each in pieces) if pieces[1:] else None
+
+        def clipped(piece: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
+            nonlocal clips, moments
+            deltas = piece(point)
+            if shaper and shaper.geometry.share(step):
+                parts, least = self._parts(deltas), SMALLEST if self.clip_quantile else self.clip
+                moments = moments + shaper.moments(parts, [x.squared_norms() for x in parts.values()], least)
+            deltas = self._whitened(shaper, deltas)
+            clips = self._clips([deltas]) if clips is None else clips
+            return clipped_sum([Dense(deltas / clips[..., None])], 1.0, smooth=False)
+
+        scale = replies / len(rows)
+        total = summed([partial(clipped, each) for each in pieces], point) * -scale  # The server descends.
+        assert clips is not None
+        return torch.cat([total, clips], 1) if self.clip_quantile else total, moments * scale
 
     def _deltas(self, rows: Sequence[Indices], seed: int, point: Tensor) -> Tensor:
         if self.gradients.has_dropout:
             seed_globally(self._device, seed)
         return self.optimizer.deltas(self.gradients, point, self.clients.data.training, rows)
 
-    def _clipped(self, deltas: Tensor) -> Tensor:
-        """Their sum in clips. A moving clip is the exact quantile here, which the real one only follows."""
+    def _parts(self, deltas: Tensor) -> dict[int, Gradients]:
+        return dict(enumerate(map(Dense, deltas.split(self.gradients.network.sizes, 2))))
+
+    def _whitened(self, shaper: Shaper | None, deltas: Tensor) -> Tensor:
+        return shaper.whiten_flat(self._parts(deltas)) if shaper else deltas
+
+    @torch.no_grad()
+    def _clips(self, pieces: Iterable[Tensor]) -> Tensor:
+        """For each path. A moving clip is the cohort's exact quantile here, which the real one follows."""
         if not self.clip_quantile:
-            return clipped_sum([Dense(deltas)], self.clip, smooth=False) / self.clip
-        norms = Dense(deltas).squared_norms().clamp(min=SMALLEST**2).sqrt()
-        clips = norms.quantile(self.clip_quantile, 1, keepdim=True)
-        total = clipped_sum([Dense(deltas / clips[..., None])], 1.0, smooth=False)
-        return torch.cat([total, clips * deltas.shape[1]], 1)
+            return self.groups[0].parameters[0].new_full((1, 1), self.clip)
+        norms = torch.cat([torch.linalg.vector_norm(deltas, dim=2) for deltas in pieces], 1)
+        return norms.quantile(self.clip_quantile, 1, keepdim=True).clamp(min=SMALLEST)
 
     def _generator(self, use: int, index: int) -> np.random.Generator:
         return np.random.default_rng((self._seed, use, index))

@@ -148,7 +148,8 @@ def _design_rows(plan: Plan) -> list[tuple[str, str]]:
         )
     rows.append(("lr_scale", f"{plan.lr_scale:.3g}: {advice}"))
     if plan.learning_rate:
-        usage = f'if you have tuned none, give it to the optimizer, or use {runner}(..., scale_lr="advised")'
+        by_hand = "give it to the optimizer, or " * (not plan.clip_quantile)
+        usage = f'if you have tuned none, {by_hand}use {runner}(..., scale_lr="advised")'
         spread = f" ({advised_rates(plan)})" if plan.layer_rates else ""
         rows.append(("Advised rate", f"{plan.learning_rate:g}{spread}: {usage}"))
     return rows
