@@ -22,7 +22,7 @@ TASKS = [
     Task("raw", optimizer="momentum", local_rate=0.6),
     Task("standardised", optimizer="momentum"),
     # No constant of the geometry, the clip or the rate was chosen on these.
-    Task("words", epsilon=8, clients=500, local_batch=10, local_rate=2.4),
+    Task("minilm", epsilon=8, rounds=40, local_batch=10, local_rate=4.8),
     Task("mnist", "relu-100", "adam", 8, clients=300, cohort=60, rounds=30, local_batch=5),
 ]
 GEOMETRIES = {"none": "no geometry", "private": "no public data", "public": "public inputs"}

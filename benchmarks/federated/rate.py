@@ -20,7 +20,7 @@ def curve(task: Task) -> tuple[np.ndarray, np.ndarray]:
     def score(rate: float) -> float:
         return np.mean([task.accuracy(train(task, rate, seed, is_advised=True), "public") for seed in SEEDS])
 
-    rates = 2 ** ((round(2 * np.log2(task.plan.learning_rate)) + np.arange(-4, 4)) / 2)
+    rates = 2 ** ((round(2 * np.log2(task.plan.learning_rate)) + np.arange(-5, 4)) / 2)
     return rates, np.array([saved(f"federated/rate/{task.name}-{x:.3g}", partial(score, x)) for x in rates])
 
 
