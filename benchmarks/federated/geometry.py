@@ -27,6 +27,7 @@ TASKS = [
 ]
 GEOMETRIES = {"none": "no geometry", "private": "no public data", "public": "public inputs"}
 FIRST_CLIP = 0.05
+FINALISTS, FINAL_SEEDS = 8, range(103, 111)
 
 
 def score(task: Task, rate: float, seed: int) -> float:
@@ -35,11 +36,16 @@ def score(task: Task, rate: float, seed: int) -> float:
 
 
 def tuned(task: Task) -> tuple[Task, float]:
-    """Climbs to a fixed clip, local rate, schedule and server rate that no single change improves."""
+    """Climbs to a fixed clip, local rate, schedule and server rate that no single change improves.
+
+    The best of many close trials is mostly the luckiest, so the leaders then meet on fresh seeds.
+    """
+    tried: dict[tuple[Task, float], float] = {}
 
     def at_best_rate(task: Task, power: int) -> tuple[float, Task, int]:
         def mean(power: int) -> float:
-            return np.mean([score(task, rate_at(task, power), seed) for seed in TUNING_SEEDS])
+            trial = task, rate_at(task, power)
+            return tried.setdefault(trial, np.mean([score(*trial, seed) for seed in TUNING_SEEDS]))
 
         while (better := max((power, power - 1, power + 1), key=mean)) != power:
             power = better
@@ -61,8 +67,12 @@ def tuned(task: Task) -> tuple[Task, float]:
         ]
         rival = max((at_best_rate(each, power) for each in near), key=lambda found: found[0])
         if rival[0] <= best[0] + 0.01:
-            return task, rate_at(task, power)
+            break
         best = rival
+    # Clips that cut every update give equal runs, of which one will do.
+    distinct = {round(mean, 2): trial for trial, mean in reversed(tried.items())}
+    leaders = [distinct[mean] for mean in sorted(distinct)[-FINALISTS:]]
+    return max(leaders, key=lambda trial: np.mean([score(*trial, seed) for seed in FINAL_SEEDS]))
 
 
 def tested(task: Task, rate: float | None) -> np.ndarray:

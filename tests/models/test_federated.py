@@ -441,6 +441,7 @@ def test_auto_measures_the_layers_that_public_inputs_do_not_cover():
     blind, informed = (npl.design(many(public_inputs=x), BUDGET).geometry for x in (None, off_centre()))
     assert [layer.probes for layer in blind.layers] == [6, 5]
     assert [layer.probes for layer in informed.layers] == [0, 5]
+    assert (blind.damping, informed.damping) == (1, 0.5)  # One direction holds three quarters of the moment.
     assert npl.design(many(), BUDGET, options=npl.Options(geometry=False)).geometry is None
 
 

@@ -42,7 +42,7 @@ class GeometryRule:
     faintest: float = 0.5
     """A layer is measured if a direction with this part of its moment would show, as a mean input's does."""
     measures_known: bool = True
-    """Whether a layer is still measured when public inputs gave it directions."""
+    """Whether a layer is still measured if public inputs gave it directions. If not, they set the damping."""
 
     def choose(self, layers: Sequence[Shapeable], multipliers: Array, batch_size: int) -> Geometry | None:
         """`layers` are all the model's shapeable ones, in order. None if nothing could be seen in any."""
@@ -75,9 +75,16 @@ class GeometryRule:
             layers=tuple(chosen[place] for place in sorted(chosen)),
             shares=(share,) * steps if measured else (),
             refreshes=tuple(refreshes) if measured else (),
-            damping=self.damping,
+            damping=self._damping(unmeasured),
             decay=decay,
         )
+
+    def _damping(self, layers: list[ShapedLayer]) -> float:
+        """A dominant direction raises the mean eigenvalue, which is the damping's unit, so it is left out."""
+        strongest = max((each.known[0].strength for each in layers if each.known), default=0)
+        if self.measures_known or not strongest:
+            return self.damping
+        return self.damping * max(0.5, 2 * (1 - strongest))
 
 
 ROUNDS_RULE = GeometryRule(faintest=0.8, measures_known=False)
