@@ -40,6 +40,7 @@ DOMINANT = 0.5
 MOST_DIRECTIONS, INPUTS_A_DIRECTION = 32, 16
 """For federated rounds, which gain from the weaker directions too."""
 WEAKEST = 0.1
+"""Of the mean eigenvalue. A fainter direction is as good as absent, and is not worth storing."""
 MIXES = 4
 """Random sums of a record's positions, which stand in for all of them."""
 DIGITS = 5
@@ -160,13 +161,12 @@ def _dominant(samples: Tensor) -> tuple[Direction, ...]:
 
 
 def _strongest(samples: Tensor, count: int) -> tuple[Direction, ...]:
-    """Up to so many, leaving out any that is weaker than the mean."""
+    """Up to so many, strongest first."""
     _, sizes, vectors = torch.svd_lowrank(samples, min(max(8, 2 * count), *samples.shape))
     strengths = (sizes[:count].square() / samples.square().sum()).clamp(max=1).tolist()
+    rows = vectors.T[:count].double().round(decimals=DIGITS).tolist()
     return tuple(
         Direction(strength=strength, vector=tuple(vector))
-        for strength, vector in zip(
-            strengths, vectors.T.double().round(decimals=DIGITS).tolist(), strict=False
-        )
+        for strength, vector in zip(strengths, rows, strict=True)
         if strength > WEAKEST / len(vectors)
     )
