@@ -240,8 +240,8 @@ def test_known_directions_follow_the_inputs_once_these_are_rescaled():
     first = aggregated(plan, updates[:1], is_advised=True, size=size)[1]
     (_, found), _ = aggregated(plan, updates, is_advised=True, size=size)
     scales = np.array([1 / size] * 3 + [1])
-    scaled = scales[:, None] * moment * scales
-    wanted = direction_of_mean(updates[1] * scales / first.clip, whitening(scaled / np.trace(scaled)), 1)
+    scaled = scales[:, None] * moment * scales  # The bias no longer dominates, so the damping grows.
+    wanted = direction_of_mean(updates[1] * scales / first.clip, whitening(scaled / np.trace(scaled), 4), 1)
     np.testing.assert_allclose(found, CLIP * wanted, atol=1e-5)
     assert list(first.rate_factors.values()) == [pytest.approx(1 / size)]
 

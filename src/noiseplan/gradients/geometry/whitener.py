@@ -10,6 +10,8 @@ from noiseplan.privacy.geometry import ShapedLayer
 
 LEAST_DEVIATION = 1e-9
 """Keeps a release's weight finite where there is next to no noise."""
+MOST_GROWTH = 4.0
+"""Of the damping, when inputs are rescaled."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +53,10 @@ class Whitener:
         # Each unknown direction has the same part of the trace, before the scaling.
         weak = (1 - strengths.sum()).clamp(min=0) / max(1, layer.width - len(strengths))
         rest = weak * (scales.square() * (1 - known.square().sum(1)).clamp(min=0)).sum()
-        strengths = roots.square() / (roots.square().sum() + rest)
-        return replace(self, **_whitening(vectors[None], strengths[None], damping))
+        scaled = roots.square() / (roots.square().sum() + rest)
+        # The damping was set by what the strongest direction leaves, which among small inputs is the bias.
+        growth = float(((1 - scaled.max()) / (1 - strengths.max())).nan_to_num(1).clamp(1, MOST_GROWTH))
+        return replace(self, **_whitening(vectors[None], scaled[None], damping * growth))
 
     def whitened(self, rows: Tensor) -> Tensor:
         """rows @ P, for rows of shape (paths, ..., width). Rows that all paths share have one path."""
