@@ -21,9 +21,11 @@ TASKS = [
     Task("standardised"),
     Task("raw", optimizer="momentum", local_rate=0.6),
     Task("standardised", optimizer="momentum"),
-    # No constant of the geometry, the clip or the rate was chosen on these.
+    # Not among the rate's fitted tasks, though each of these two showed a fault that was then mended.
     Task("minilm", epsilon=8, rounds=40, local_batch=10, local_rate=4.8),
     Task("mnist", "relu-100", "adam", 8, clients=300, cohort=60, rounds=30, local_batch=5),
+    # Nothing was chosen on this one.
+    Task("digits", "gelu-80-40", "momentum", 8, clients=220, cohort=55, rounds=32, local_batch=5),
 ]
 GEOMETRIES = {"none": "no geometry", "private": "no public data", "public": "public inputs"}
 FIRST_CLIP = 0.05

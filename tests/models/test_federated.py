@@ -486,6 +486,12 @@ def test_no_rate_is_advised_beyond_the_evidence(settings, words):
     assert words in plan.notes.verdict
 
 
+def test_the_advised_rate_is_lower_for_wide_inputs_and_is_called_a_guess():
+    narrow, wide = (npl.design(many(model=nn.Linear(width, 3), clip=None), BUDGET) for width in (200, 800))
+    assert wide.learning_rate / narrow.learning_rate == pytest.approx(4 ** -(0.2 + 0.75), rel=0.01)
+    assert ["rough guess" in plan.notes.verdict for plan in (narrow, wide)] == [False, True]
+
+
 @pytest.mark.parametrize("piece_size", [1, 4, 6])
 def test_a_simulated_round_clips_at_its_cohorts_quantile(piece_size):
     task = federated(clip=None, local_steps=2, sampling=PARTICIPATIONS["everyone"])

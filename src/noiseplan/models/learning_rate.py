@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from noiseplan.allocate.response import Noise
 from noiseplan.models.problem import Problem
-from noiseplan.optimizer.drift import Drift
+from noiseplan.optimizer.drift import ROUND_WIDTH, Drift
 from noiseplan.privacy.notes import LayerRate
 from noiseplan.privacy.plan import Plan
 
@@ -17,6 +17,10 @@ UNMODELLED = "the rule was not measured on this optimizer"
 UNIT_TARGETS = (
     "The advised rate is for targets with a mean near 0 and a size of about 1. If yours are not, "
     "noiseplan.standardise or noiseplan.fit makes them so, privately."
+)
+WIDE_ROUNDS = (
+    "With so many inputs that rate is only a rough guess, which cost up to 3 points in tests. Rehearse on "
+    "public data if you can."
 )
 _SUPERSEDED = re.compile(
     r" ?(Train at \S+ times the learning rate: \S+ scale_lr=True\) does that\."
@@ -82,7 +86,7 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
         )
     if first.clip_quantile:  # Another rate is in the updates' own units, so the two cannot be compared.
         remarks.append(f'With no tuned server rate, run PlanStrategy(..., scale_lr="advised"), at {rate:g}.')
-        return RateAdvice(rate, remarks)
+        return RateAdvice(rate, remarks + [WIDE_ROUNDS] * (first.input_width() > ROUND_WIDTH))
     ratio = first.starting_rate * lr_scale / rate
     if 1 / FAR_FROM_ADVICE < ratio < FAR_FROM_ADVICE or first.starting_rate == rate:
         return RateAdvice(rate, remarks, None, layers)

@@ -34,7 +34,7 @@ FITTED_WIDTHS = 9, 1_000
 ROUND_STRIDE_HARM = 0.08
 """In federated rounds on a model with hidden layers. Updates agree more than records' gradients do."""
 ROUND_WIDTH, ROUND_WIDTH_POWER = 200, -0.75
-"""Past this width a server's rate falls faster: a few hundred clients teach little about so many inputs."""
+"""Past this width a linear model's server rate falls faster, as few clients teach little of each input."""
 
 
 class Motion(NamedTuple):
@@ -84,9 +84,12 @@ class Drift:
     def round_factor(self, noise: Noise, input_width: int, has_hidden_layers: bool) -> float | None:
         """The same for a server. Rounds are few, so the last counts: a rate that never falls is halved."""
         motion, rates = self.undecayed.motion(noise), OptimizerAlone(self.groups).rates()
-        harm = np.hypot(motion.drift, ROUND_STRIDE_HARM * motion.stride) if has_hidden_layers else motion.harm
-        tuned = TUNED_HARM * max(1, min(input_width, FITTED_WIDTHS[1]) / ROUND_WIDTH) ** ROUND_WIDTH_POWER
-        return _factor_for(tuned, float(harm * (1 + rates[-1] / rates.max())), input_width)
+        if has_hidden_layers:
+            harm = float(np.hypot(motion.drift, ROUND_STRIDE_HARM * motion.stride))
+        else:
+            excess = float(np.clip(input_width, ROUND_WIDTH, FITTED_WIDTHS[1])) / ROUND_WIDTH
+            harm = motion.harm / excess**ROUND_WIDTH_POWER
+        return _factor_for(TUNED_HARM, float(harm * (1 + rates[-1] / rates.max())), input_width)
 
     def at_unit_rate(self, noise: Noise) -> Motion | None:
         """If every group started at a rate of 1, and had no weight decay."""
