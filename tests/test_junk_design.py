@@ -66,7 +66,8 @@ CALLS = {
         RUN
         | {"server_optimizer": OPTIMIZER, "local_optimizer": OPTIMIZER, "public_clients": None, "rounds": 4},
         dict.fromkeys(["local_steps", "local_epochs", "local_batch_size"], "None 1")
-        | {"scheduler": "None", "public_clients": "None", "rounds": COUNT, "clip": POSITIVE, "dropout": "0"},
+        | dict.fromkeys(["scheduler", "public_clients", "public_inputs"], "None")
+        | {"rounds": COUNT, "clip": f"None {POSITIVE}", "dropout": "0"},
     ),
     "Linear": (
         npl.Linear,

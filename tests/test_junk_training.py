@@ -87,6 +87,7 @@ CALLS = {
             "clip": REAL,
             "lr_scale": REAL,
             "learning_rate": f"None {REAL}",
+            "clip_quantile": "None",
             "correlation": "None",
             "geometry": "None",
             "smooth_clip": FLAG,

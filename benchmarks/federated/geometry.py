@@ -92,6 +92,8 @@ def main() -> None:
     for start in (task for task in TASKS if task.data in sys.argv[1:] or not sys.argv[1:]):
         found = {}
         for geometry, label in GEOMETRIES.items():
+            if geometry == "public" and replace(start, geometry=geometry).plan == start.plan:
+                continue  # Its inputs are too wide for public directions.
             task, rate = tuned(replace(start, geometry=geometry))
             found[geometry] = scores = tested(task, rate)
             gain = interval(scores - found["none"], sign="+")

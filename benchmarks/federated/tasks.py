@@ -143,11 +143,11 @@ FITTED = [
     Task("fashion", "tanh-cnn-12-24", "momentum", rounds=40, local_steps=2, local_batch=10),
     Task("standardised", epsilon=1, rounds=40),
     Task("pixels", rounds=40, local_rate=0.05),
-    Task("pixels", "relu-32", "adam", 8, rounds=30, local_rate=0.1, geometry="public"),
+    Task("pixels", "relu-32", "adam", 8, rounds=30, local_rate=0.1),
     Task("wide", rounds=40, local_rate=0.1),
     Task("wide", optimizer="momentum", epsilon=10, rounds=40, local_rate=0.1),
     Task("words", epsilon=3, rounds=40, local_batch=10, local_rate=4.8),
-    Task("words", epsilon=8, rounds=40, local_batch=10, local_rate=4.8, geometry="public"),
+    Task("words", epsilon=8, rounds=40, local_batch=10, local_rate=4.8),
     Task("words", "relu-32", epsilon=8, rounds=40, local_batch=10, local_rate=1.0),
 ]
 

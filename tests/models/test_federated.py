@@ -437,6 +437,13 @@ def test_public_inputs_give_the_first_layer_its_directions_and_later_layers_are_
         assert abs(np.dot(direction.vector, vector.numpy())) == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.parametrize("width", [256, 257])
+def test_public_inputs_leave_a_wide_layer_to_be_measured(width):
+    task = many(model=nn.Linear(width, 3), public_inputs=torch.rand(64, width))
+    (layer,) = task._problem().shapeable(0, npl.Options())
+    assert len(layer.known) == (4 if width == 256 else 0)
+
+
 def test_auto_measures_the_layers_that_public_inputs_do_not_cover():
     blind, informed = (npl.design(many(public_inputs=x), BUDGET).geometry for x in (None, off_centre()))
     assert [layer.probes for layer in blind.layers] == [6, 5]

@@ -39,6 +39,8 @@ DOMINANT = 0.5
 """Of the moment's trace. Damping weaker directions exactly slows learning along them, and can cost points."""
 MOST_DIRECTIONS, INPUTS_A_DIRECTION = 32, 16
 """For federated rounds, which gain from the weaker directions too."""
+WIDEST_KNOWN = 256
+"""Among more inputs, those directions hold nearly all the signal: damping them cost 8 points on MNIST."""
 WEAKEST = 0.1
 """Of the mean eigenvalue. A fainter direction is as good as absent, and is not worth storing."""
 MIXES = 4
@@ -85,12 +87,12 @@ def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shap
 def layers_for_rounds(
     model: nn.Module, trained: list[Tensor], inputs: Any, seed: int, options: Options
 ) -> list[Shapeable]:
-    if inputs is None:
-        return _layers(model, trained, None, _dominant, seed, options)
-    strongest = partial(_strongest, count=min(MOST_DIRECTIONS, len(inputs) // INPUTS_A_DIRECTION))
-    return _layers(
-        model, trained, partial(Feed, model, own_loss, _unlabelled(inputs)), strongest, seed, options
-    )
+    def strongest(samples: Tensor) -> tuple[Direction, ...]:
+        count = min(MOST_DIRECTIONS, len(inputs) // INPUTS_A_DIRECTION)
+        return _strongest(samples, count) if samples.shape[1] <= WIDEST_KNOWN + 1 else ()
+
+    feed = None if inputs is None else partial(Feed, model, own_loss, _unlabelled(inputs))
+    return _layers(model, trained, feed, strongest, seed, options)
 
 
 def _layers(
