@@ -14,7 +14,8 @@ import torch
 from benchmarks.common.results import interval, print_table, saved
 from benchmarks.federated.cells import SEEDS, TUNING_SEEDS
 from benchmarks.federated.deployed import deploy
-from benchmarks.federated.tasks import SCHEDULES, Task, train
+from benchmarks.federated.loop import SCHEDULES
+from benchmarks.federated.tasks import Task, train
 
 TASKS = [
     Task("raw"),

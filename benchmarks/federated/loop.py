@@ -3,7 +3,7 @@
 The loop shares no code with the design's simulator. The model is logistic, so its gradient is written out.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -17,11 +17,17 @@ from benchmarks.common.recipes import DELTA, fashion, flat_then_linear
 
 CLIENTS, PUBLIC_CLIENTS, RECORDS, LOCAL_BATCH, ROUNDS = 500, 100, 100, 25, 60
 BUDGET = npl.Budget(epsilon=4, delta=DELTA)
-SCHEDULES = {
-    "constant": lambda step: 1.0,
-    "flat, then linear": flat_then_linear(ROUNDS),
-    "linear": lambda step: 1 - step / ROUNDS,
-}
+
+
+def schedules(rounds: int) -> dict[str, Callable[[int], float]]:
+    return {
+        "constant": lambda step: 1.0,
+        "flat, then linear": flat_then_linear(rounds),
+        "linear": lambda step: 1 - step / rounds,
+    }
+
+
+SCHEDULES = schedules(ROUNDS)
 
 
 @dataclass(frozen=True)

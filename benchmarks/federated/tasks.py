@@ -16,15 +16,11 @@ from torch.utils.data import TensorDataset
 import noiseplan as npl
 from benchmarks.accuracy import rate_tasks
 from benchmarks.common import recipes
+from benchmarks.federated.loop import schedules
 from noiseplan.training.rates import own_rates
 from noiseplan.training.rounds.aggregator import Aggregator
 
 PUBLIC_INPUTS = 1_000
-SCHEDULES = {
-    "constant": lambda done: 1.0,
-    "flat, then linear": lambda done: min(1.0, 4 * (1 - done)),
-    "linear": lambda done: 1 - done,
-}
 
 
 @cache
@@ -90,12 +86,11 @@ class Task:
         model = rate_tasks.NETWORKS[self.network](int(labels.max()) + 1)
         model(inputs[:1])  # gives the lazy layers their shapes
         server = rate_tasks.OPTIMIZERS[self.optimizer](model.parameters(), lr=rate)
-        schedule = SCHEDULES[self.schedule]
         return npl.Federated(
             model,
             nn.CrossEntropyLoss(),
             server,
-            torch.optim.lr_scheduler.LambdaLR(server, lambda step: schedule(step / self.rounds)),
+            torch.optim.lr_scheduler.LambdaLR(server, schedules(self.rounds)[self.schedule]),
             public_inputs=inputs[:PUBLIC_INPUTS] if self.geometry == "public" else None,
             rounds=self.rounds,
             clip=self.clip,

@@ -210,12 +210,13 @@ def test_a_reply_that_counts_as_zero_is_explained_to_its_client_alone(words, cap
 @pytest.mark.parametrize(
     ("name", "message"), [(7, "quoted text"), ("b", "did not address it so"), ("a", NO_UPDATE)]
 )
-def test_a_client_refuses_a_wrong_name_or_an_empty_reply(name, message):
+def test_a_client_refuses_a_wrong_name_or_an_empty_reply(name, message, caplog):
     app = NamedClientApp()
     app.train()(lambda request, context: Message(RecordDict(), reply_to=request))
     sent = {"arrays": record({"w": np.ones(2)}), "noiseplan": ConfigRecord({"client-name": "a"})}
     with pytest.raises(NoiseplanError, match=message):
         app(Message(RecordDict(sent), 5, "train"), Context(1, 5, {"client-name": name}, RecordDict(), {}))
+    assert ("0 ArrayRecords" in caplog.text) == (name == "a")
 
 
 @pytest.mark.parametrize(

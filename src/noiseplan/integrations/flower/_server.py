@@ -1,6 +1,7 @@
 """The global model and its optimizer. They see only noisy gradients."""
 
 import hashlib
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -50,7 +51,6 @@ class Server:
                 "still train in half precision."
             )
         self.arrays = Arrays(model, self.parameters)
-        self.base = self._base_digest()
 
     def step(self, gradient: Tensor, lr_scale: float, factors: dict[Tensor, float], *, is_last: bool) -> None:
         parameters = list(self.parameters.values())
@@ -91,7 +91,6 @@ class Server:
                 "leaves them out for their size. Load the same base model."
             )
         self._model.load_state_dict(state["model"], strict=not base)
-        self.base = base or self._base_digest()
         self.optimizer.load_state_dict(state["optimizer"])
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])
@@ -107,7 +106,9 @@ class Server:
         totals = accumulate(frozen[key].nbytes for key in keys)
         return {key: frozen[key] for key, total in zip(keys, totals, strict=True) if total > MOST_SAVED_BASE}
 
-    def _base_digest(self) -> str | None:
+    @cached_property
+    def base(self) -> str | None:
+        """A digest of what a checkpoint leaves out. It reads the whole base, so only a checkpoint asks."""
         frozen, digest = self._unsaved().values(), hashlib.sha256()
         if not frozen:
             return None
