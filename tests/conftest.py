@@ -53,7 +53,7 @@ def make_recipe():
 def simulate():
     """Opens a recipe as a simulation."""
     import noiseplan as npl
-    from noiseplan.models.problem import problem_of
+    from noiseplan.descriptions.problem import problem_of
 
     def open_simulation(recipe, objective="loss", **options):
         return problem_of(recipe).simulate(objective, 0, npl.Options(**options), lambda runs: None)

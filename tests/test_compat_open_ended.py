@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import noiseplan as npl
 from noiseplan.compat import PrivacyEngine
-from noiseplan.privacy import open_ended, statement
 from noiseplan.privacy.accounting.bounds import seen_batches_epsilon
+from noiseplan.privacy.spent import open_ended, statement
 
 pytestmark = pytest.mark.filterwarnings("ignore:make_private.noise_multiplier")
 RECORDS = TensorDataset(torch.linspace(-1, 1, 100).view(50, 2))

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import noiseplan as npl
 from noiseplan import compat
 from noiseplan.compat import PrivacyEngine
-from noiseplan.privacy import open_ended, statement
 from noiseplan.privacy.accounting.bounds import seen_batches_epsilon
+from noiseplan.privacy.spent import open_ended, statement
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 LABELS = torch.arange(36) % 2

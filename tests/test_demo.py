@@ -4,7 +4,7 @@ import torch
 from opacus import PrivacyEngine
 
 from noiseplan import demo
-from noiseplan.fitting import defaults
+from noiseplan.advice.fitting import defaults
 
 
 def test_fit_and_real_opacus_spend_the_same_and_opacus_is_tuned(monkeypatch):

@@ -17,7 +17,7 @@ from benchmarks.accuracy.table_tasks import FITTED, UNSEEN, Table
 from benchmarks.common import recipes, training
 from benchmarks.common.rates import TUNING_SEED, best_rate, rounded
 from benchmarks.common.results import interval, print_table, saved
-from noiseplan.fitting import defaults
+from noiseplan.advice.fitting import defaults
 
 SEEDS = range(5)
 EPSILONS = (1, 3)

@@ -18,10 +18,10 @@ from benchmarks.accuracy.rate_tasks import FAINT, FITTED, REGRESSIONS, UNSEEN, S
 from benchmarks.common import recipes, training
 from benchmarks.common.rates import TUNING_SEED, best_rate
 from benchmarks.common.results import interval, print_table, saved
+from noiseplan.advice.learning_rate import fitted_rate
+from noiseplan.advice.optimizer.drift import STRIDE_HARM, USUAL_WIDTH, Motion
 from noiseplan.allocate.response import Noise
-from noiseplan.models.learning_rate import fitted_rate
-from noiseplan.models.problem import problem_of
-from noiseplan.optimizer.drift import STRIDE_HARM, USUAL_WIDTH, Motion
+from noiseplan.descriptions.problem import problem_of
 
 SEEDS = range(8)
 warnings.filterwarnings("ignore", "The recipe's learning rate|The noise is so large")

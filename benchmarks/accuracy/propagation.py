@@ -12,7 +12,7 @@ from benchmarks.common import recipes
 from benchmarks.common.results import print_table
 from noiseplan.allocate.linearity import check_propagation
 from noiseplan.allocate.response import Noise, Paths
-from noiseplan.models.problem import problem_of
+from noiseplan.descriptions.problem import problem_of
 
 BUDGET = npl.Budget(epsilon=2, delta=recipes.DELTA)
 

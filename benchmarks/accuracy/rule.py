@@ -14,9 +14,9 @@ from benchmarks.accuracy.tasks import TASKS
 from benchmarks.common.rates import TUNING_SEED
 from benchmarks.common.results import print_table, saved
 from benchmarks.common.training import accuracy, train_with_plan
-from noiseplan.allocate.geometry import GeometryRule, Shapeable
-from noiseplan.gradients.geometry import whitener
-from noiseplan.gradients.geometry.blocks import blocks_of
+from noiseplan.geometry import whitener
+from noiseplan.geometry.blocks import blocks_of
+from noiseplan.geometry.rule import GeometryRule, Shapeable
 
 SETTINGS, SEEDS = (("relu-sgd", 2), ("standardised", 2), ("dinov2", 1), ("minilm", 1)), 2
 CHANGES = {"spent": (0.03, 0.15), "window": (0.1, 0.6), "damping": (0.3, 3.0), "balance": (0.0, 2.0)}

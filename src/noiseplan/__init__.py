@@ -12,18 +12,18 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 
 if TYPE_CHECKING:
-    from noiseplan.fitting.fit import fit
+    from noiseplan.advice.fitting.fit import fit
+    from noiseplan.advice.survey import survey
+    from noiseplan.advice.tuning.tuner import tune
+    from noiseplan.descriptions.federated import Federated
+    from noiseplan.descriptions.linear import Linear
+    from noiseplan.descriptions.recipe import Recipe
+    from noiseplan.descriptions.skew import split_by_label
     from noiseplan.gradients.losses import token_loss
-    from noiseplan.models.federated import Federated
-    from noiseplan.models.linear import Linear
-    from noiseplan.models.recipe import Recipe
-    from noiseplan.models.skew import split_by_label
     from noiseplan.planner import design
     from noiseplan.study.comparison import compare
     from noiseplan.study.result import Study
     from noiseplan.tables.standardising import standardise
-    from noiseplan.tuning.survey import survey
-    from noiseplan.tuning.tuner import tune
 
 __all__ = [
     "AnyBatches",
@@ -51,18 +51,18 @@ __all__ = [
 
 # Imported on first use, so that reading and running a plan loads neither torch nor the designers.
 _LAZY = {
-    "Federated": "models.federated",
-    "Linear": "models.linear",
-    "Recipe": "models.recipe",
+    "Federated": "descriptions.federated",
+    "Linear": "descriptions.linear",
+    "Recipe": "descriptions.recipe",
     "Study": "study.result",
     "compare": "study.comparison",
     "design": "planner",
-    "fit": "fitting.fit",
-    "split_by_label": "models.skew",
+    "fit": "advice.fitting.fit",
+    "split_by_label": "descriptions.skew",
     "standardise": "tables.standardising",
-    "survey": "tuning.survey",
+    "survey": "advice.survey",
     "token_loss": "gradients.losses",
-    "tune": "tuning.tuner",
+    "tune": "advice.tuning.tuner",
 }
 
 

@@ -13,16 +13,16 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from noiseplan.arguments import Count, Must, Positive, checked, validated
+from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import _arguments
-from noiseplan.models.recipe import Recipe
 from noiseplan.planner import design
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import runs_of
-from noiseplan.privacy.open_ended import longest_plan, plan_so_far
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Poisson
+from noiseplan.privacy.spent.open_ended import longest_plan, plan_so_far
 from noiseplan.training.batches.loader import Absent, PlanLoader
 from noiseplan.training.lightning.feeding import feed_fit
 from noiseplan.training.make_private import make_private

@@ -13,11 +13,11 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from noiseplan.advice.fitting import defaults
+from noiseplan.advice.fitting.fit import fit
 from noiseplan.allocate.response import Array
 from noiseplan.allocate.selection.intervals import Estimate, student
-from noiseplan.fitting import defaults
-from noiseplan.fitting.fit import fit
-from noiseplan.models.recipe import Recipe
+from noiseplan.descriptions.recipe import Recipe
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan

@@ -8,6 +8,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from noiseplan.advice import cautions
+from noiseplan.advice.learning_rate import advise_rate, scale_instruction
 from noiseplan.allocate.base import BaseDesigner
 from noiseplan.allocate.methods import FORWARD_ONLY, SIMULATING, Designer
 from noiseplan.allocate.response import Noise, Response
@@ -15,10 +17,8 @@ from noiseplan.allocate.robust.designer import RobustDesigner, blame
 from noiseplan.allocate.selection.advice import Advice, shared_advice
 from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.arguments import NonNegative, validated
+from noiseplan.descriptions.problem import Problem
 from noiseplan.errors import NoDerivativeError, TooLargeError
-from noiseplan.models import cautions
-from noiseplan.models.learning_rate import advise_rate, scale_instruction
-from noiseplan.models.problem import Problem
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.notes import DesignNotes
@@ -28,9 +28,9 @@ from noiseplan.request import Method, Objective, Request, Seed, agreed, problems
 from noiseplan.threads import one_thread
 
 if TYPE_CHECKING:
-    from noiseplan.models.federated import Federated
-    from noiseplan.models.linear import Linear
-    from noiseplan.models.recipe import Recipe
+    from noiseplan.descriptions.federated import Federated
+    from noiseplan.descriptions.linear import Linear
+    from noiseplan.descriptions.recipe import Recipe
     from noiseplan.simulate.simulation import Simulation
 
     Description = Recipe | Linear | Federated

@@ -7,13 +7,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from noiseplan.allocate.base import SELECTING
-from noiseplan.allocate.geometry import Shapeable
 from noiseplan.allocate.methods import METHODS
 from noiseplan.allocate.robust.designer import ROBUST_METHODS, blame
 from noiseplan.allocate.spending import Spending
 from noiseplan.arguments import Must
+from noiseplan.descriptions.problem import EXACT_FLOOR, Problem, problem_of
 from noiseplan.errors import NoiseplanError
-from noiseplan.models.problem import EXACT_FLOOR, Problem, problem_of
+from noiseplan.geometry.rule import Shapeable
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget, check_unit
 

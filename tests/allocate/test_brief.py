@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import noiseplan as npl
-from noiseplan.allocate.geometry import GeometryRule, Shapeable
 from noiseplan.allocate.response import Noise, Paths
 from noiseplan.allocate.selection.advice import Advice
 from noiseplan.allocate.selection.brief import choose_briefly
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.errors import DivergenceError
+from noiseplan.geometry.rule import GeometryRule, Shapeable
 from noiseplan.privacy.strategy import Strategy
 from noiseplan.progress import Meter
 from noiseplan.simulate.simulation import Simulation
@@ -115,7 +115,7 @@ class TestACostlyRecipe:
             work["sweeps"] += 1
             return propagation(*arguments)
 
-        monkeypatch.setattr("noiseplan.models.recipe.RUN_WORK", 0)
+        monkeypatch.setattr("noiseplan.descriptions.recipe.RUN_WORK", 0)
         monkeypatch.setattr(Simulation, "propagation", sweep)
         monkeypatch.setattr(Meter, "advance", lambda _, runs: work.update(runs=work["runs"] + runs))
         monkeypatch.setattr(Meter, "expect", lambda _, listed: work.update(announced=listed[0][0]))

@@ -7,8 +7,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.allocate.geometry import MOST_ENTRIES, PROBES, GeometryRule, Shapeable
-from noiseplan.gradients.geometry.whitener import Whitener
+from noiseplan.geometry.rule import MOST_ENTRIES, PROBES, GeometryRule, Shapeable
+from noiseplan.geometry.whitener import Whitener
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.geometry import Direction
 

@@ -7,7 +7,7 @@ from torch.utils.data import TensorDataset
 import noiseplan as npl
 from noiseplan.allocate.linearity import check_propagation
 from noiseplan.allocate.response import Candidate, Noise, Paths
-from noiseplan.models.problem import problem_of
+from noiseplan.descriptions.problem import problem_of
 
 STEPS, SIZE, BATCH, CLIP = 40, 30, 50, 100.0
 UNIT = Noise(np.full(STEPS, 0.05))

@@ -17,8 +17,8 @@ from noiseplan.allocate.robust.designer import ROBUST_METHODS
 from noiseplan.allocate.robust.minimax import robust_schedule
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.spending import Spending
+from noiseplan.descriptions.problem import problem_of
 from noiseplan.errors import DivergenceError
-from noiseplan.models.problem import problem_of
 from noiseplan.simulate.simulation import Simulation
 
 ONE, EPSILON = npl.Budget(rho=1), npl.Budget(epsilon=3, delta=1e-5)

@@ -9,7 +9,7 @@ from noiseplan.allocate.response import Paths
 from noiseplan.allocate.schedules.mirror_descent import descend, gap
 from noiseplan.allocate.schedules.square_root import square_root_charges, square_root_noise
 from noiseplan.allocate.spending import Spending
-from noiseplan.models.problem import problem_of
+from noiseplan.descriptions.problem import problem_of
 
 EPSILON = npl.Budget(epsilon=2, delta=1e-5)
 GAINS = np.array([0, 0.2, 1, 3, 0.5, 9, 2, 6])

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.functional import pad
 
+from noiseplan.geometry.moments import FAINTEST_GRADIENT, least_norms, summed_moments
 from noiseplan.gradients.factors import Dense, Outer
-from noiseplan.gradients.geometry.moments import FAINTEST_GRADIENT, least_norms, summed_moments
 
 OUTPUTS, WIDTH = 5, 7
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from noiseplan.gradients.geometry.shaper import Shaper
+from noiseplan.geometry.shaper import Shaper
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.geometry import Direction, Geometry, ShapedLayer
 from noiseplan.privacy.plan import Plan

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from noiseplan import Budget, FixedOrder, NoiseplanError
-from noiseplan.gradients import input_scale
-from noiseplan.gradients.input_scale import VOTES, InputScale
+from noiseplan.geometry import input_scale
+from noiseplan.geometry.input_scale import VOTES, InputScale
 from noiseplan.integrations.opacus import make_private
 from noiseplan.training import make_private as _make_private
 from noiseplan.training.clipping import Clipper

@@ -14,8 +14,8 @@ from torch.optim import lr_scheduler
 from noiseplan import certify
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.progress import Progress
 from noiseplan.privacy.sampling import FixedOrder, Poisson
+from noiseplan.privacy.spent.progress import Progress
 from noiseplan.training.noise.randomness import Randomness
 
 from .federation import (

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
-from noiseplan.gradients.geometry.moments import FAINTEST_GRADIENT
-from noiseplan.gradients.geometry.whitener import Whitener
+from noiseplan.geometry.moments import FAINTEST_GRADIENT
+from noiseplan.geometry.whitener import Whitener
 from noiseplan.integrations.batches import BatchIndices
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson

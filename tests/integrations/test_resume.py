@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import statement
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder
+from noiseplan.privacy.spent import statement
 
 from .geometries import learning_plan
 from .plans import TOLERATED, covariance_error

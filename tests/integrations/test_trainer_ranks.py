@@ -6,7 +6,7 @@ from peft import PeftModel
 from transformers import GPT2LMHeadModel
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import statement
+from noiseplan.privacy.spent import statement
 
 from .processes import run_script
 from .trainer_ranks import outcome, plan, trainer_of, weights

@@ -13,10 +13,10 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 import noiseplan as npl
+from noiseplan.advice.tuning.trials import Trial
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import Units, make_private
 from noiseplan.training.batches.cursor import Ticket
-from noiseplan.tuning.trials import Trial
 
 from . import neighbours
 from .geometries import whole_releases

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import noiseplan as npl
+from noiseplan.advice.optimizer.drift import TUNED_HARM
 from noiseplan.integrations.opacus import make_private
-from noiseplan.optimizer.drift import TUNED_HARM
 
 BUDGET, SAMPLING = npl.Budget(rho=0.05), npl.FixedOrder(batch_size=50, records=500)
 pytestmark = pytest.mark.filterwarnings("ignore:The recipe's learning rate", "ignore:The noise is so large")

@@ -5,7 +5,7 @@ import pytest
 from torch.optim import lr_scheduler as schedulers
 
 import noiseplan as npl
-from noiseplan.models.problem import problem_of
+from noiseplan.descriptions.problem import problem_of
 
 SAMPLING = npl.FixedOrder(batch_size=100, records=1_050)
 IN_EPOCHS = {"public_data": None, "steps": None, "epochs": 3, "sampling": SAMPLING}

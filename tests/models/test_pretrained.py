@@ -12,9 +12,9 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import noiseplan as npl
+from noiseplan.advice.pretrained import inputs, measuring, tolerances
+from noiseplan.advice.pretrained.body import transformer_in
 from noiseplan.integrations.opacus import make_private
-from noiseplan.models.pretrained import inputs, measuring, tolerances
-from noiseplan.models.pretrained.body import transformer_in
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SIZES = {"vocab_size": 40, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 import noiseplan as npl
-from noiseplan.models.shapeable import shapeable_layers
+from noiseplan.descriptions.shapeable import shapeable_layers
 
 
 def found(make_recipe, model, inputs):

@@ -3,8 +3,8 @@ import pytest
 import torch
 from torch import optim
 
-from noiseplan.optimizer.closed_form import RELAXATIONS, OptimizerAlone
-from noiseplan.optimizer.hyperparameters import read_groups
+from noiseplan.advice.optimizer.closed_form import RELAXATIONS, OptimizerAlone
+from noiseplan.advice.optimizer.hyperparameters import read_groups
 
 STEPS = 9
 # With a huge eps the adaptive optimizers have the fixed preconditioner that the closed form assumes.

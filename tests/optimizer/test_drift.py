@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 import noiseplan as npl
 from noiseplan.allocate.correlated.fitting import step_variances
 from noiseplan.allocate.response import Noise
-from noiseplan.models.problem import problem_of
+from noiseplan.descriptions.problem import problem_of
 from noiseplan.privacy.strategy import Strategy
 
 STEPS, SIZE, BATCH, CLIP = 60, 2_000, 10, 0.5

@@ -7,7 +7,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.models.problem import problem_of
+from noiseplan.descriptions.problem import problem_of
 from noiseplan.simulate.network import screening
 from noiseplan.simulate.network.isolated import Isolated
 from noiseplan.simulate.training.record_gradients import Alone, Together

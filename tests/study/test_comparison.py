@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.models.learning_rate import at_tested_rate
+from noiseplan.advice.learning_rate import at_tested_rate
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.team import Team
 from noiseplan.study import comparison

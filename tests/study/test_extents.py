@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 
 import noiseplan as npl
 from noiseplan.cli.study import print_study
-from noiseplan.models.problem import Extent, problem_of
+from noiseplan.descriptions.problem import Extent, problem_of
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.study.extents import attribution
 from noiseplan.study.verdict import finding

@@ -20,7 +20,7 @@ from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 from noiseplan import token_loss
-from noiseplan.gradients.input_scale import InputScale
+from noiseplan.geometry.input_scale import InputScale
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.training import make_private as _make_private

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from noiseplan.tuning.search import best_power, next_power
+from noiseplan.advice.tuning.search import best_power, next_power
 
 
 @pytest.mark.parametrize("top", np.linspace(-2.4, 1.4, 9))

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import noiseplan as npl
+from noiseplan.advice.survey import COARSENESS
 from noiseplan.allocate.response import Noise
-from noiseplan.tuning.survey import COARSENESS
 
 BUDGET = npl.Budget(rho=0.5)
 pytestmark = pytest.mark.filterwarnings("ignore:The recipe's learning rate")

@@ -12,11 +12,11 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
+from noiseplan.advice.tuning import plans as tuning_plans
+from noiseplan.advice.tuning.folder import locked
+from noiseplan.advice.tuning.trials import Trial, default_score
 from noiseplan.integrations.opacus import make_private
 from noiseplan.training.noise.randomness import Randomness
-from noiseplan.tuning import plans as tuning_plans
-from noiseplan.tuning.folder import locked
-from noiseplan.tuning.trials import Trial, default_score
 
 RECORDS, BUDGET = 400, npl.Budget(rho=20)
 FIXED = npl.FixedOrder(batch_size=100, records=RECORDS)
@@ -83,7 +83,9 @@ class OwnLoss(nn.Module):
 
 
 def test_it_recovers_from_a_rate_that_is_far_too_low(tmp_path, monkeypatch):
-    monkeypatch.setattr("noiseplan.models.advisable.why_not_shallow", lambda _: "the search is under test")
+    monkeypatch.setattr(
+        "noiseplan.descriptions.advisable.why_not_shallow", lambda _: "the search is under test"
+    )
     model, records = OwnLoss(), [{"features": row, "labels": 5 * row[0]} for row in INPUTS]
     optimizer = torch.optim.SGD(model.parameters(), 0.02)
     described = npl.Recipe(model, None, optimizer, steps=8, clip=1, sampling=FIXED)

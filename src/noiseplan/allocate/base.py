@@ -8,7 +8,6 @@ from functools import cached_property
 import numpy as np
 
 from noiseplan.allocate.correlated.fitting import Correlator, band_choices, factor_width
-from noiseplan.allocate.geometry import GeometryRule, Shapeable
 from noiseplan.allocate.linearity import PropagationCheck, check_propagation, measured_gains
 from noiseplan.allocate.response import Array, Noise, Paths, Propagation, Response, Scorer, Use
 from noiseplan.allocate.selection.advice import Adviser
@@ -18,6 +17,7 @@ from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.allocate.spending import Spending
 from noiseplan.errors import DivergenceError, NoDerivativeError, TooLargeError
+from noiseplan.geometry.rule import GeometryRule, Shapeable
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Geometry
 

@@ -237,7 +237,7 @@ def survey(
         raise NoiseplanError("Give either a recipe, as FILE.py:NAME, or --records.")
     with script.stdout_to_stderr():
         model: Any = script.load_all({target: script.split_target(target)})[target] if target else records
-        from noiseplan.tuning import survey as surveying
+        from noiseplan.advice import survey as surveying
 
         found = surveying.survey(model, budget, max_epochs=max_epochs)
     if as_json:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from noiseplan.cli import report
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import statement
-from noiseplan.privacy.statement import Statement
+from noiseplan.privacy.spent import statement
+from noiseplan.privacy.spent.statement import Statement
 from noiseplan.study.report.plans import guarantee, meaning, plan_json
 
 
@@ -51,7 +51,7 @@ def _rows(one: Statement) -> list[tuple[str, str]]:
 
 
 def _show_tuning(folder: Path, as_json: bool) -> None:
-    from noiseplan.tuning.journal import Journal  # It imports torch.
+    from noiseplan.advice.tuning.journal import Journal  # It imports torch.
 
     journal = Journal(folder)
     plan, trials = journal.whole_plan(), journal.setup.request["number of trials"]

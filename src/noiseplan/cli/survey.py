@@ -7,7 +7,7 @@ from rich.table import Table
 from noiseplan.cli.report import console
 
 if TYPE_CHECKING:
-    from noiseplan.tuning.survey import Survey
+    from noiseplan.advice.survey import Survey
 
 _BAR = 24
 _LONGEST = 3.0

@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 from noiseplan.arguments import CountOrZero, UserPath, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations._jax_runs import VERSION, Place, progress_at, step_from
-from noiseplan.privacy import statement
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.spent import statement
 from noiseplan.privacy.strategy import next_noise
 from noiseplan.training.arguments import (
     NOISE_MEMORY,

@@ -17,7 +17,7 @@ from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.notes import DesignNotes, LayerRate, Record
 from noiseplan.privacy.runs import Run, checked_run
 from noiseplan.privacy.sampling import SAMPLINGS, Sampling
-from noiseplan.privacy.sealed import checksum, whole_numbers
+from noiseplan.privacy.spent.sealed import checksum, whole_numbers
 from noiseplan.privacy.strategy import Strategy
 
 FORMAT, VERSION = "noiseplan", 3

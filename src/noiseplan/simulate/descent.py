@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noiseplan.gradients.geometry.blocks import Block
-from noiseplan.gradients.geometry.shaper import Shaper
-from noiseplan.optimizer.hyperparameters import Group
-from noiseplan.optimizer.updates import advance, first_moments
+from noiseplan.advice.optimizer.hyperparameters import Group
+from noiseplan.advice.optimizer.updates import advance, first_moments
+from noiseplan.geometry.blocks import Block
+from noiseplan.geometry.shaper import Shaper
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.randomness import Stream, derived_seed

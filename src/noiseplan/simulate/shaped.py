@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.gradients.geometry.shaper import Shaper
+from noiseplan.geometry.shaper import Shaper
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.simulate.adjoint import Run, noised
 from noiseplan.simulate.descent import Descent

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from noiseplan.advice.optimizer.closed_form import OptimizerAlone
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagation
 from noiseplan.errors import DivergenceError
-from noiseplan.optimizer.closed_form import OptimizerAlone
 from noiseplan.simulate.adjoint import Run, noised
 from noiseplan.simulate.batches import Batch, PublicData
 from noiseplan.simulate.descent import Descent

@@ -9,11 +9,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, InstanceOf
 
+from noiseplan.advice.learning_rate import at_tested_rate
 from noiseplan.allocate.base import SELECTING
 from noiseplan.arguments import Must, NonNegative, UserPath, validated
+from noiseplan.descriptions.problem import Extent, Problem, problem_of
 from noiseplan.errors import DivergenceError, NoDerivativeError, NoiseplanError, TooLargeError
-from noiseplan.models.learning_rate import at_tested_rate
-from noiseplan.models.problem import Extent, Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget

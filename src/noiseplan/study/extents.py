@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from noiseplan.models.problem import Extent
+from noiseplan.descriptions.problem import Extent
 from noiseplan.privacy.plan import Plan
 from noiseplan.study import verdict
 from noiseplan.study.rows import AS_DESIGNED, UNIFORM, Row

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from noiseplan.arguments import checked, shown
+from noiseplan.descriptions.problem import Problem, problem_of
 from noiseplan.errors import NoiseplanError
-from noiseplan.models.problem import Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.calibration import spends_the_rest

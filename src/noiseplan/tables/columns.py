@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 import torch
 
+from noiseplan.advice.learning_rate import UNIT_TARGETS, reworded
+from noiseplan.advice.tuning.folder import COLUMNS, Folder
+from noiseplan.advice.tuning.losses import is_regression
+from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
-from noiseplan.models.learning_rate import UNIT_TARGETS, reworded
-from noiseplan.models.recipe import Recipe
 from noiseplan.privacy.budget import Budget, budget_json, check_budget
 from noiseplan.privacy.calibration import calibrate
 from noiseplan.privacy.certificate import certify_runs
@@ -31,8 +33,6 @@ from noiseplan.training.batches.units import unit_of
 from noiseplan.training.noise.draws import drawing_from
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.validation import dataset_length
-from noiseplan.tuning.folder import COLUMNS, Folder
-from noiseplan.tuning.losses import is_regression
 
 Missing = Literal["refuse", "mean"]
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from noiseplan.advice.tuning.folder import Folder
 from noiseplan.arguments import UserPath, validated
+from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
-from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
@@ -15,7 +16,6 @@ from noiseplan.tables.columns import Columns, Missing
 from noiseplan.tables.records import as_dataset
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.ranks import is_one_of_several
-from noiseplan.tuning.folder import Folder
 
 
 @dataclass

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from noiseplan.arguments import Must
+from noiseplan.geometry.input_scale import VOTES, InputScale, energies
+from noiseplan.geometry.shaper import Shaper
 from noiseplan.gradients import rules
 from noiseplan.gradients.bounds import bounds_of
 from noiseplan.gradients.clipping import Clipped
 from noiseplan.gradients.factors import Dense, Gradients, Outer, cast, written_out
 from noiseplan.gradients.forms import SMALL, cheapest, is_cheaper_written, written
-from noiseplan.gradients.geometry.shaper import Shaper
-from noiseplan.gradients.input_scale import VOTES, InputScale, energies
 from noiseplan.gradients.isolation.taps import Records, Use, cohorts
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.masks import Masks

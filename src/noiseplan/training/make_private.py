@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from noiseplan.arguments import Count, CountOrZero, Must, NonNegative, validated
 from noiseplan.gradients.validation import check_layers
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.progress import Progress
+from noiseplan.privacy.spent.progress import Progress
 from noiseplan.training.arguments import NOISE_MEMORY, check_plan, check_unit
 from noiseplan.training.batches.cursor import Cursor
 from noiseplan.training.batches.loader import PlanLoader

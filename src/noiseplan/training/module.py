@@ -10,8 +10,8 @@ from opacus import GradSampleModule
 from torch import nn
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import statement
-from noiseplan.privacy.progress import Progress
+from noiseplan.privacy.spent import statement
+from noiseplan.privacy.spent.progress import Progress
 from noiseplan.training.recorder import Recorder
 
 PREFIX = "_module."

@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 
 from noiseplan.arguments import UserPath, validated
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.input_scale import VOTES
+from noiseplan.geometry.input_scale import VOTES
 from noiseplan.gradients.precision import exact_products
 from noiseplan.gradients.validation import trained_by
-from noiseplan.privacy import statement
 from noiseplan.privacy.plan import Plan
+from noiseplan.privacy.spent import statement
 from noiseplan.training import soundness
 from noiseplan.training.arguments import check_unspent
 from noiseplan.training.batches.cursor import Ticket

@@ -29,7 +29,7 @@ from noiseplan.gradients.masks import BypassHook
 from noiseplan.gradients.trees import flattened, tensors_in
 from noiseplan.gradients.validation import describe, has_frozen_statistics, keeps_statistics, mixes_records
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.progress import Progress
+from noiseplan.privacy.spent.progress import Progress
 from noiseplan.training.batches.collation import Layout, marked
 from noiseplan.training.batches.cursor import Ticket
 from noiseplan.training.batches.empty import StandIn

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from noiseplan.gradients.geometry.blocks import blocks_of
-from noiseplan.gradients.geometry.shaper import Shaper
-from noiseplan.gradients.geometry.whitener import Whitener
-from noiseplan.gradients.input_scale import InputScale
+from noiseplan.geometry.blocks import blocks_of
+from noiseplan.geometry.input_scale import InputScale
+from noiseplan.geometry.shaper import Shaper
+from noiseplan.geometry.whitener import Whitener
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.noise.stream import working_dtype
 from noiseplan.training.sharding.shards import local

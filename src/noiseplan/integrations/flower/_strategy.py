@@ -25,10 +25,10 @@ from noiseplan.integrations.flower._cohort import Cohort
 from noiseplan.integrations.flower._requests import exchange
 from noiseplan.integrations.flower._roster import Roster
 from noiseplan.integrations.flower._server import Server
-from noiseplan.privacy import statement
-from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.progress import Progress
+from noiseplan.privacy.spent import statement
+from noiseplan.privacy.spent.attempts import Attempt
+from noiseplan.privacy.spent.progress import Progress
 from noiseplan.training import soundness
 from noiseplan.training.arguments import (
     NOISE_MEMORY,

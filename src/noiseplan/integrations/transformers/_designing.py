@@ -13,12 +13,12 @@ import numpy as np
 from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
+from noiseplan.advice.learning_rate import advised_rates, reworded
 from noiseplan.arguments import Positive, checked
+from noiseplan.descriptions.problem import problem_of
+from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.transformers._arguments import check_kind
-from noiseplan.models.learning_rate import advised_rates, reworded
-from noiseplan.models.problem import problem_of
-from noiseplan.models.recipe import Recipe
 from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget

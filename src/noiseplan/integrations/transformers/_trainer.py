@@ -50,10 +50,10 @@ from noiseplan.integrations.transformers._evaluation import SafeEvaluation
 from noiseplan.integrations.transformers._preparing import QuietPreparation
 from noiseplan.integrations.transformers._ranks import alone, from_all, save_only_between_steps, together
 from noiseplan.integrations.transformers._sharding import ShardedModel
-from noiseplan.privacy import statement
-from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.progress import TRAVELLING_MARKS, Progress
+from noiseplan.privacy.spent import statement
+from noiseplan.privacy.spent.attempts import Attempt
+from noiseplan.privacy.spent.progress import TRAVELLING_MARKS, Progress
 from noiseplan.training.arguments import NOISE_MEMORY, check_plan
 from noiseplan.training.clipping import Clipping
 from noiseplan.training.make_private import make_private

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from noiseplan.geometry.shaper import Shaper
 from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Dense, Gradients
-from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.privacy.sampling import Sampling
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.descent import Descent, summed

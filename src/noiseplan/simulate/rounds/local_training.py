@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from noiseplan.optimizer.hyperparameters import Group, read_groups
-from noiseplan.optimizer.updates import advance, first_moments
+from noiseplan.advice.optimizer.hyperparameters import Group, read_groups
+from noiseplan.advice.optimizer.updates import advance, first_moments
 from noiseplan.simulate.batches import Batch
 from noiseplan.simulate.rounds.client_gradients import ClientGradients, LocalBatches
 from noiseplan.simulate.rounds.clients import Indices

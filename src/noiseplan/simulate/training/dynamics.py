@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from noiseplan.geometry.shaper import Shaper
 from noiseplan.gradients.clipping import clipped_sums
 from noiseplan.gradients.factors import Gradients
-from noiseplan.gradients.geometry.shaper import Shaper
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
 from noiseplan.simulate.descent import Descent, summed

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from noiseplan.advice.optimizer.known_gains import KnownGains
 from noiseplan.allocate.base import SWEEP_RUNS
 from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, check_propagation
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use
 from noiseplan.allocate.selection.rates import best_rate
-from noiseplan.gradients.geometry.shaper import Shaper
-from noiseplan.models.problem import Extent, problem_of
-from noiseplan.optimizer.known_gains import KnownGains
+from noiseplan.descriptions.problem import Extent, problem_of
+from noiseplan.geometry.shaper import Shaper
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter
 from noiseplan.request import Request

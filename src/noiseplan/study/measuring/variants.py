@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from noiseplan.models.problem import Extent, Problem, problem_of
-from noiseplan.optimizer.closed_form import OptimizerAlone, speeds
-from noiseplan.optimizer.hyperparameters import Group
+from noiseplan.advice.optimizer.closed_form import OptimizerAlone, speeds
+from noiseplan.advice.optimizer.hyperparameters import Group
+from noiseplan.descriptions.problem import Extent, Problem, problem_of
 from noiseplan.options import Options
 from noiseplan.simulate.batches import PublicData, records_in, take
 from noiseplan.simulate.randomness import normal

@@ -4,13 +4,13 @@ from dataclasses import asdict
 from decimal import ROUND_CEILING, Context
 from typing import Any
 
-from noiseplan.models.learning_rate import advised_rates
+from noiseplan.advice.learning_rate import advised_rates
 from noiseplan.privacy.budget import budget_json
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.geometry import ShapedLayer
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Sampling
-from noiseplan.privacy.statement import Statement
+from noiseplan.privacy.spent.statement import Statement
 from noiseplan.study.report.attacks import attack_json
 
 _CHANGES = {

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy.progress import Progress
+from noiseplan.privacy.spent.progress import Progress
 from noiseplan.training.batches.cursor import Cursor, Ticket
 from noiseplan.training.batches.parts import Cut
 from noiseplan.training.batches.reading import Reader, Request

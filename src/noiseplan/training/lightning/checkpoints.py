@@ -9,8 +9,8 @@ from typing import Any
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import make_folder
-from noiseplan.privacy import statement
-from noiseplan.privacy.progress import Progress
+from noiseplan.privacy.spent import statement
+from noiseplan.privacy.spent.progress import Progress
 from noiseplan.training.lightning.callers import caller_in, patch, patcher_of
 from noiseplan.training.state.checkpoint import KEY, save_state
 

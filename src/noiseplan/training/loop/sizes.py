@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy.progress import Progress
+from noiseplan.privacy.spent.progress import Progress
 
 _SHOWN = (
     "Another network, such as a GAN's generator, learns through the private model from as many rows as the "

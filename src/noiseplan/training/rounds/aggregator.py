@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from noiseplan.geometry.input_scale import InputScale, elected
 from noiseplan.gradients.bounds import row_bounds
 from noiseplan.gradients.clipping import Clipped
 from noiseplan.gradients.factors import Dense, Gradients
-from noiseplan.gradients.input_scale import InputScale, elected
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.rounds.moving_clip import MovingClip
 from noiseplan.training.shaping import input_scale_for, read_whiteners, saved_whiteners, shaper_for

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.gradients.input_scale import CLARITY, LARGEST, MOST_SHARE, VOTES, elected, votes_for
+from noiseplan.geometry.input_scale import CLARITY, LARGEST, MOST_SHARE, VOTES, elected, votes_for
 from noiseplan.privacy.plan import Plan
 
 MOST_VOTING = 0.2

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.input_scale import InputScale
-from noiseplan.privacy.attempts import Attempt
+from noiseplan.geometry.input_scale import InputScale
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.progress import BEFORE_MARKS, SIZES_SHOWN, Progress
+from noiseplan.privacy.spent.attempts import Attempt
+from noiseplan.privacy.spent.progress import BEFORE_MARKS, SIZES_SHOWN, Progress
 from noiseplan.training.batches.cursor import Cursor
 from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.clipping import Clipper

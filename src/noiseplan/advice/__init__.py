@@ -1,0 +1,1 @@
+"""What a user would otherwise guess: the rate, the clip, the batch size and the epochs."""

@@ -1,0 +1,1 @@
+"""Where to spend: measuring inputs, whitening layers and scaling their rates."""
