@@ -16,7 +16,7 @@ from benchmarks.common.results import print_table, saved
 from benchmarks.common.training import accuracy, train_with_plan
 from noiseplan.geometry import whitener
 from noiseplan.geometry.blocks import blocks_of
-from noiseplan.geometry.rule import GeometryRule, Shapeable
+from noiseplan.geometry.rule import GeometryRule, Whitenable
 
 SETTINGS, SEEDS = (("relu-sgd", 2), ("standardised", 2), ("dinov2", 1), ("minilm", 1)), 2
 CHANGES = {"spent": (0.03, 0.15), "window": (0.1, 0.6), "damping": (0.3, 3.0), "balance": (0.0, 2.0)}
@@ -27,7 +27,7 @@ def validation_accuracy(arm: Arm, seed: int, balance: float = 1.0, **changes: fl
     task, plan, whitening = TASKS[arm.task], arm.plan(), whitener._whitening
     recipe = task.recipe(arm.scaled_rate(task.first_rate), seed)
     blocks = blocks_of(recipe.model, list(recipe.model.parameters()))
-    layers = [Shapeable(block.name, block.width) for block in blocks]
+    layers = [Whitenable(block.name, block.width) for block in blocks]
     geometry = GeometryRule(**changes).choose(layers, plan.noise_multipliers, task.batch_size)
 
     def rebalanced(*arguments: object) -> dict[str, object]:

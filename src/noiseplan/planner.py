@@ -83,7 +83,7 @@ def design(
         warned = _warned([cautions.collapsed_rate(problem) for problem in problems])
         warned = _warned([problem.training_refusal() for problem in problems]) + warned
         spending = request.spending(problems)
-        shapeable = request.shapeable(problems)
+        whitenable = request.whitenable(problems)
         simulations, unsimulated = _simulations(problems, request, bar, stack)
         warned += _warned(unsimulated)
         sources = [simulations.get(index, problem) for index, problem in enumerate(problems)]
@@ -96,7 +96,7 @@ def design(
 
         asked = request.method, objective, request.seed, request.options, request.most_bands(problems)
         designer = (RobustDesigner if problems[1:] else Designer)(
-            responses, spending, *asked, bar.stage, advise, shapeable, problems[0].geometry_rule
+            responses, spending, *asked, bar.stage, advise, whitenable, problems[0].geometry_rule
         )
         is_small = all(each.resources.is_small for each in simulations.values())
         preparing.close()

@@ -13,7 +13,7 @@ from noiseplan.allocate.spending import Spending
 from noiseplan.arguments import Must
 from noiseplan.descriptions.problem import EXACT_FLOOR, Problem, problem_of
 from noiseplan.errors import NoiseplanError
-from noiseplan.geometry.rule import Shapeable
+from noiseplan.geometry.rule import Whitenable
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget, check_unit
 
@@ -85,10 +85,10 @@ class Request:
             _ = replace(spending, bands=bands).uniform
         return spending
 
-    def shapeable(self, problems: list[Problem]) -> list[Shapeable]:
+    def whitenable(self, problems: list[Problem]) -> list[Whitenable]:
         """A geometry leaves the recipe's own path, so it cannot serve tracking, and it fits one model."""
         is_wanted = self.options.geometry and (self.method, self.objective) == ("auto", "loss")
-        return problems[0].shapeable(self.seed, self.options) if is_wanted and not problems[1:] else []
+        return problems[0].whitenable(self.seed, self.options) if is_wanted and not problems[1:] else []
 
     def most_bands(self, problems: list[Problem]) -> int:
         return min(

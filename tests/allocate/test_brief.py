@@ -12,7 +12,7 @@ from noiseplan.allocate.selection.advice import Advice
 from noiseplan.allocate.selection.brief import choose_briefly
 from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.errors import DivergenceError
-from noiseplan.geometry.rule import GeometryRule, Shapeable
+from noiseplan.geometry.rule import GeometryRule, Whitenable
 from noiseplan.privacy.strategy import Strategy
 from noiseplan.progress import Meter
 from noiseplan.simulate.simulation import Simulation
@@ -23,7 +23,7 @@ DOUBTFUL = replace(PROMISING, predicted=0.97)
 
 
 def geometry(noise):
-    return GeometryRule().choose([Shapeable("layer", 4)], noise.multipliers, 10_000)
+    return GeometryRule().choose([Whitenable("layer", 4)], noise.multipliers, 10_000)
 
 
 def choose(error, proposal=PROMISING, headroom=1.5, shape=lambda *_: None, scatter=1e-4, **more):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from noiseplan.geometry.rule import MOST_ENTRIES, PROBES, GeometryRule, Shapeable
+from noiseplan.geometry.rule import MOST_ENTRIES, PROBES, GeometryRule, Whitenable
 from noiseplan.geometry.whitener import Whitener
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.geometry import Direction
@@ -16,7 +16,7 @@ RULE, BUDGET = GeometryRule(), npl.Budget(rho=0.5)
 
 
 def layers(*widths):
-    return [Shapeable(str(place), width) for place, width in enumerate(widths)]
+    return [Whitenable(str(place), width) for place, width in enumerate(widths)]
 
 
 def shaped_widths(widths, multiplier=1.0, batch_size=500, steps=200):
@@ -70,7 +70,7 @@ def test_any_choice_fits_in_memory_and_is_refreshed_when_its_moments_end(seed):
 
 def test_a_public_direction_changes_no_measurement_and_serves_where_none_is_possible():
     known = (Direction(strength=0.9, vector=(1.0, 0.0, 0.0)),)
-    loud, quiet = (RULE.choose([Shapeable("0", 3, known)], np.full(50, each), 10) for each in (99.0, 0.01))
+    loud, quiet = (RULE.choose([Whitenable("0", 3, known)], np.full(50, each), 10) for each in (99.0, 0.01))
     assert (loud.shares, loud.layers[0].probes, loud.layers[0].known) == ((), 0, known)
     assert (quiet.layers[0].probes, quiet.layers[0].known) == (3, known)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from noiseplan.geometry.shaper import Shaper
+from noiseplan.geometry.whitening import Whitening
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.geometry import Direction, Geometry, ShapedLayer
 from noiseplan.privacy.plan import Plan
@@ -17,7 +17,7 @@ from .plans import plan_of
 from .support import SAMPLINGS
 
 
-def shapeable(model):
+def whitenable(model):
     """Each such layer's trained parameters: its weight, and then any bias."""
     holders = [p for layer in model.modules() for p in layer.parameters(recurse=False)]
     found = []
@@ -31,7 +31,7 @@ def shapeable(model):
 def geometry_for(model, probes=(None,), shares=(0.5, 0.0, 0.3), refreshes=(1, 3)):
     """Every layer starts with one known direction. They take turns at `probes`, where None is all of them."""
     layers = []
-    for place, parameters in enumerate(shapeable(model)):
+    for place, parameters in enumerate(whitenable(model)):
         width, count = sum(p[0].numel() for p in parameters), probes[place % len(probes)]
         known = Direction(strength=0.6, vector=np.resize([width**-0.5, -(width**-0.5)], width).tolist())
         count = width if count is None else min(count, width)
@@ -63,15 +63,15 @@ def learning_plan(name):
 @contextmanager
 def whole_releases(plan):
     """Fills a list with each step's noisy sums before any post-processing: its gradient and its moments."""
-    seen, restore, learn = [], Shaper.restore, Shaper.learn
+    seen, restore, learn = [], Whitening.restore, Whitening.learn
 
-    def restoring(shaper, release, *args):
+    def restoring(whitening, release, *args):
         seen.append([torch.cat(list(release), 1)[0].double().numpy() * plan.sampling.batch_size])
-        restore(shaper, release, *args)
+        restore(whitening, release, *args)
 
-    def learning(shaper, step, moments, *args):
+    def learning(whitening, step, moments, *args):
         seen[-1].append(moments[0].double().numpy() * plan.sampling.batch_size * plan.clip)
-        learn(shaper, step, moments, *args)
+        learn(whitening, step, moments, *args)
 
-    with patch.object(Shaper, "restore", restoring), patch.object(Shaper, "learn", learning):
+    with patch.object(Whitening, "restore", restoring), patch.object(Whitening, "learn", learning):
         yield seen

@@ -21,7 +21,7 @@ from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.noise.randomness import Randomness
 
 from . import test_clipping as plain
-from .geometries import geometry_for, quiet_plan, shapeable, whole_releases
+from .geometries import geometry_for, quiet_plan, whitenable, whole_releases
 from .plans import TOLERATED, covariance_error, plan_of
 from .support import Composed, classifier, flat, named_plan, train_step
 from .test_clipping import RECORDS, padding_entries
@@ -100,7 +100,7 @@ def one_by_one(plan, model, inputs, targets, optimizer, mode):
         plan.sampling.batch_size,
         Randomness.create(secure=False, insecure_seed=0),
     )
-    trained, layers = [p for p in model.parameters() if p.requires_grad], shapeable(model)
+    trained, layers = [p for p in model.parameters() if p.requires_grad], whitenable(model)
     groups = layers + [[p] for p in trained if not any(p is own for layer in layers for own in layer)]
     matrices, history = [Matrices(layer, geometry) for layer in geometry.layers], []
     measured, sampler = sum(layer.probes > 0 for layer in geometry.layers), Sampler(plan, RECORDS, randomness)
@@ -257,7 +257,7 @@ def test_a_run_finds_a_planted_direction_and_damps_it(probes):
     )
     for batch in loader:
         train_step(model, optimizer, batch)
-    whitening = optimizer._clipper.shaper.whiteners[0].whitened(torch.eye(40)[None])[0]
+    whitening = optimizer._clipper.whitening.whiteners[0].whitened(torch.eye(40)[None])[0]
     assert (whitening @ direction).norm() < 0.4 * torch.linalg.svdvals(whitening).median()
 
 

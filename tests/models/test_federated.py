@@ -427,7 +427,7 @@ def test_public_inputs_give_the_first_layer_its_directions_and_later_layers_are_
     inputs = off_centre()
     labelled = [TensorDataset(part, part[:, :3].argmax(1)) for part in inputs.split(10)]
     task = many(**{source: inputs if source == "public_inputs" else labelled})
-    first, second = task._problem().shapeable(0, npl.Options())
+    first, second = task._problem().whitenable(0, npl.Options())
     rows = nn.functional.normalize(nn.functional.pad(inputs, (0, 1), value=1))
     values, vectors = torch.linalg.eigh(rows.T @ rows / len(rows))
     assert len(first.known) > 2
@@ -440,7 +440,7 @@ def test_public_inputs_give_the_first_layer_its_directions_and_later_layers_are_
 @pytest.mark.parametrize("width", [256, 257])
 def test_public_inputs_leave_a_wide_layer_to_be_measured(width):
     task = many(model=nn.Linear(width, 3), public_inputs=torch.rand(64, width))
-    (layer,) = task._problem().shapeable(0, npl.Options())
+    (layer,) = task._problem().whitenable(0, npl.Options())
     assert len(layer.known) == (4 if width == 256 else 0)
 
 

@@ -6,12 +6,11 @@ from torch import nn
 from torch.nn import functional
 
 import noiseplan as npl
-from noiseplan.descriptions.shapeable import shapeable_layers
 
 
 def found(make_recipe, model, inputs):
     recipe = make_recipe(model, public_data=None, public_inputs=inputs)
-    return shapeable_layers(recipe, 0, npl.Options())
+    return recipe._problem().whitenable(0, npl.Options())
 
 
 def assert_strongest(direction, patches, tolerance):

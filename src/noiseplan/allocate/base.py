@@ -17,7 +17,7 @@ from noiseplan.allocate.selection.proposals import Proposal
 from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.allocate.spending import Spending
 from noiseplan.errors import DivergenceError, NoDerivativeError, TooLargeError
-from noiseplan.geometry.rule import GeometryRule, Shapeable
+from noiseplan.geometry.rule import GeometryRule, Whitenable
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Geometry
 
@@ -39,7 +39,7 @@ class BaseDesigner(ABC):
     most_bands: int
     on_stage: Callable[[str], None]
     advise: Adviser
-    shapeable: Sequence[Shapeable] = ()
+    whitenable: Sequence[Whitenable] = ()
     """Empty where no geometry is wanted."""
     geometry_rule: GeometryRule = GeometryRule()  # noqa: RUF009
 
@@ -128,6 +128,8 @@ class BaseDesigner(ABC):
         )
 
     def _geometry(self, noise: Noise) -> Geometry | None:
-        if not self.shapeable:
+        if not self.whitenable:
             return None
-        return self.geometry_rule.choose(self.shapeable, noise.multipliers, self.spending.sampling.batch_size)
+        return self.geometry_rule.choose(
+            self.whitenable, noise.multipliers, self.spending.sampling.batch_size
+        )

@@ -53,7 +53,7 @@ class Designer(BaseDesigner):
             probes = 0 if self._correlator else self._probing(response).count
             return probes * (SWEEP_RUNS + WINDOWS + 1) + SCREENING_RUNS + 3 * CONFIRMING_DRAWS
         if self.method in SELECTING:
-            shaping = 3 if self.shapeable else 0
+            shaping = 3 if self.whitenable else 0
             return sweep + pair * (WINDOWS + 1 + RATE_TRIALS + 7 + shaping + 3 * CONFIRMING_DRAWS)
         descent = SWEEP_RUNS * self._descending.count
         return {

@@ -21,10 +21,11 @@ from noiseplan.descriptions.advisable import grounds_for_rounds
 from noiseplan.descriptions.length import Steps
 from noiseplan.descriptions.parts import Parts
 from noiseplan.descriptions.problem import Extent, Problem
-from noiseplan.descriptions.shapeable import check_inputs, layers_for_rounds
+from noiseplan.descriptions.unlabelled import check_inputs, unlabelled
+from noiseplan.descriptions.whitenable import layers_for_rounds
 from noiseplan.errors import NoiseplanError
 from noiseplan.geometry.blocks import blocks_of
-from noiseplan.geometry.rule import ROUNDS_RULE, Shapeable
+from noiseplan.geometry.rule import ROUNDS_RULE, Whitenable
 from noiseplan.gradients.validation import check_layers, is_scripted, keeps_statistics, trained_by
 from noiseplan.options import Options
 from noiseplan.privacy.sampling import Sampling, check_sampling
@@ -109,7 +110,7 @@ class Federated:
             resized=self._problem,
             sampling=run.sampling,
             privacy_unit="client",
-            shapeable=partial(_shapeable, self),
+            whitenable=partial(_whitenable, self),
             geometry_rule=ROUNDS_RULE,
             grounds=cache(partial(grounds_for_rounds, parts, self.clip is not None)),
             **self._clipping,
@@ -131,11 +132,12 @@ class _Inputs(ConcatDataset[Any]):
         return super().__getitem__(row)[0]
 
 
-def _shapeable(federated: Federated, seed: int, options: Options) -> list[Shapeable]:
+def _whitenable(federated: Federated, seed: int, options: Options) -> list[Whitenable]:
     inputs = federated.public_inputs
     if inputs is None and federated.public_clients is not None:
         inputs = _Inputs(federated.public_clients)
-    return layers_for_rounds(federated.model, trained_by(federated.server_optimizer), inputs, seed, options)
+    records = None if inputs is None else unlabelled(inputs)
+    return layers_for_rounds(federated.model, trained_by(federated.server_optimizer), records, seed, options)
 
 
 def _loss_is_mean(federated: Federated) -> bool:

@@ -11,7 +11,7 @@ from noiseplan.advice.optimizer.drift import USUAL_WIDTH, Drift
 from noiseplan.advice.optimizer.known_gains import KnownGains
 from noiseplan.advice.optimizer.unmodelled import Unmodelled
 from noiseplan.errors import NoiseplanError
-from noiseplan.geometry.rule import GeometryRule, Shapeable
+from noiseplan.geometry.rule import GeometryRule, Whitenable
 from noiseplan.options import Options
 from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.sampling import Sampling
@@ -63,7 +63,7 @@ class Problem:
     """Whether a few records pass through the model too quickly for threads to help."""
     loss_reduction: Callable[[], Literal["mean", "sum"]] = lambda: "mean"
     training_refusal: Callable[[], str | None] = lambda: None
-    shapeable: Callable[[int, Options], list[Shapeable]] = lambda seed, options: []
+    whitenable: Callable[[int, Options], list[Whitenable]] = lambda seed, options: []
     """The layers that a geometry can whiten."""
     geometry_rule: GeometryRule = GeometryRule()  # noqa: RUF009
     scheduler_interval: Literal["step", "epoch"] = "step"

@@ -21,9 +21,11 @@ from noiseplan.descriptions.length import Length, Steps, length_of, scheduler_pe
 from noiseplan.descriptions.parts import Parts
 from noiseplan.descriptions.problem import Extent, Problem
 from noiseplan.descriptions.rehearsal import training_refusal
-from noiseplan.descriptions.shapeable import check_inputs, shapeable_layers
+from noiseplan.descriptions.unlabelled import check_inputs, unlabelled
+from noiseplan.descriptions.whitenable import layers_for_training
 from noiseplan.errors import NoiseplanError
 from noiseplan.geometry.blocks import blocks_of
+from noiseplan.geometry.rule import Whitenable
 from noiseplan.gradients.validation import (
     check_layers,
     is_scripted,
@@ -115,10 +117,21 @@ class Recipe:
             privacy_unit=self.privacy_unit,
             smooth_clip=bool(self.smooth_clip),
             training_refusal=partial(training_refusal, self),
-            shapeable=partial(shapeable_layers, self),
+            whitenable=partial(_whitenable, self),
             grounds=cache(partial(grounds_for_advice, parts)),
             scheduler_interval=self.scheduler_interval,
         )
+
+
+def _whitenable(recipe: Recipe, seed: int, options: Options) -> list[Whitenable]:
+    def source() -> tuple[nn.Module, Callable[..., Tensor], Any]:
+        if recipe.public_inputs is None:
+            return feed_of(recipe)[:3]
+        return recipe.model, own_loss, unlabelled(recipe.public_inputs, recipe.collate_fn)
+
+    has_source = recipe.public_data is not None or recipe.public_inputs is not None
+    trained = trained_by(recipe.optimizer)
+    return layers_for_training(recipe.model, trained, source if has_source else None, seed, options)
 
 
 def _loss_is_mean(recipe: Recipe) -> bool:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from noiseplan.gradients.factors import Dense, Gradients, Outer
 
-_SHAPEABLE = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+_WHITENABLE = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def blocks_of(model: nn.Module, trained: Sequence[Tensor]) -> list[Block]:
     for name, layer in model.named_modules():
         own = {key: p for key, p in layer._parameters.items() if p is not None and id(p) in position}
         if (
-            isinstance(layer, _SHAPEABLE)
+            isinstance(layer, _WHITENABLE)
             and "weight" in own
             and all(holders[id(p)] == 1 for p in own.values())
         ):

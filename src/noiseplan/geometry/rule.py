@@ -19,7 +19,7 @@ REFRESH_GROWTH = 1.5
 
 
 @dataclass(frozen=True)
-class Shapeable:
+class Whitenable:
     """A trained Linear or convolution layer, as a design sees it."""
 
     name: str
@@ -45,9 +45,9 @@ class GeometryRule:
     """Whether a layer is still measured if public inputs gave it directions. If not, they set the damping."""
 
     def choose(
-        self, layers: Sequence[Shapeable], multipliers: NDArray[np.float64], batch_size: int
+        self, layers: Sequence[Whitenable], multipliers: NDArray[np.float64], batch_size: int
     ) -> Geometry | None:
-        """`layers` are all the model's shapeable ones, in order. None if nothing could be seen in any."""
+        """`layers` are all the model's whitenable ones, in order. None if nothing could be seen in any."""
         steps = math.ceil(self.window * len(multipliers))
         share, decay = self.spent / self.window, math.exp(-1.5 / steps)
         count = math.ceil(math.log(steps, REFRESH_GROWTH))

@@ -12,7 +12,7 @@ from torch import Tensor
 from noiseplan.advice.optimizer.hyperparameters import Group
 from noiseplan.advice.optimizer.updates import advance, first_moments
 from noiseplan.geometry.blocks import Block
-from noiseplan.geometry.shaper import Shaper
+from noiseplan.geometry.whitening import Whitening
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.randomness import Stream, derived_seed
@@ -65,7 +65,7 @@ class Descent(ABC):
     def query(self, state: State, step: int) -> Tensor: ...
 
     @abstractmethod
-    def shaped_query(self, shaper: Shaper, state: State, step: int) -> tuple[Tensor, Tensor]:
+    def whitened_query(self, whitening: Whitening, state: State, step: int) -> tuple[Tensor, Tensor]:
         """`query` in a geometry, and the summed moments of a step that measures them."""
 
     def update(self, state: State, release: Tensor, step: int) -> State:

@@ -21,8 +21,8 @@ from noiseplan.simulate.descent import Descent
 from noiseplan.simulate.objectives.kinds import HeldOutLoss, Objective, Tracking
 from noiseplan.simulate.randomness import Path, PlannedNoise, Stream, WhiteNoise, derived_seed, normal
 from noiseplan.simulate.resources import Resources
-from noiseplan.simulate.shaped import ShapedRun
 from noiseplan.simulate.team import Team
+from noiseplan.simulate.whitened import WhitenedRun
 
 MOST_LOSS_GROWTH = 100
 AVERAGED_VALUES = 1024
@@ -231,7 +231,7 @@ class Simulation:
         first = candidates[jobs[0][0]]
         if first.settings.geometry is None:
             return run
-        return ShapedRun(
+        return WhitenedRun(
             **vars(run),
             geometry=first.settings.geometry,
             members=[path for _, path in jobs],

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from noiseplan.arguments import Must
 from noiseplan.geometry.input_scale import VOTES, InputScale, energies
-from noiseplan.geometry.shaper import Shaper
+from noiseplan.geometry.whitening import Whitening
 from noiseplan.gradients import rules
 from noiseplan.gradients.bounds import bounds_of
 from noiseplan.gradients.clipping import Clipped
@@ -36,7 +36,7 @@ class Clipper:
         mode: Clipping,
         parameters: list[Tensor],
         masks: Masks,
-        shaper: Shaper | None,
+        whitening: Whitening | None,
         shards: Shards | None,
     ) -> None:
         self._plan, self.masks, self.shards = plan, masks, shards
@@ -45,8 +45,8 @@ class Clipper:
         """Of the parts that this rank holds."""
         self._dtype = working_dtype(parameters)
         self.input_scale: InputScale | None = None
-        self.shaper = shaper
-        self._blocks = shaper.blocks if shaper else []
+        self.whitening = whitening
+        self._blocks = whitening.blocks if whitening else []
         self._shaped = {index for block in self._blocks for index in (block.weight, block.bias)}
         owners = {block.bias: block.weight for block in self._blocks}
         self._shares = [owners.get(i, i) for i in range(len(parameters))] if mode == "per-layer" else None
@@ -74,8 +74,8 @@ class Clipper:
 
         Under `fully_shard` the sums are this rank's part of those of all ranks.
         """
-        plan, shaper, size, voting = self._plan, self.shaper, sum(self.own_sizes), self.voting(step)
-        extra = shaper.geometry.entries if shaper and shaper.geometry.share(step) else 0
+        plan, whitening, size, voting = self._plan, self.whitening, sum(self.own_sizes), self.voting(step)
+        extra = whitening.geometry.entries if whitening and whitening.geometry.share(step) else 0
         whole = local(self.parameters[0]).new_empty(
             size + extra + (VOTES if voting else 0), dtype=self._dtype
         )
@@ -93,9 +93,9 @@ class Clipper:
         if voting:
             votes *= scale * plan.clip * voting.share**0.5
             scale *= (1 - voting.share) ** 0.5
-        if shaper and extra:
-            moments *= scale * plan.clip * shaper.geometry.moment_scale(step)
-            scale *= shaper.geometry.gradient_scale(step)
+        if whitening and extra:
+            moments *= scale * plan.clip * whitening.geometry.moment_scale(step)
+            scale *= whitening.geometry.gradient_scale(step)
         places, small = sums.split(self.own_sizes), []
         for index, part in self._sums(groups):
             if self.shards:
@@ -135,11 +135,11 @@ class Clipper:
             votes += voting.votes(written_out(measured), plan.clip)
         if self.input_scale and not voting:
             self.input_scale.rescale(gradients)
-        if self.shaper and len(moments):
+        if self.whitening and len(moments):
             squares = [bound.square[None] for bound in bounds_of(list(gradients.values()))]
-            moments += self.shaper.moments(gradients, squares, plan.clip)[0]
-        if self.shaper:
-            self.shaper.whiten_apart(gradients)
+            moments += self.whitening.moments(gradients, squares, plan.clip)[0]
+        if self.whitening:
+            self.whitening.whiten_apart(gradients)
         return Clipped(gradients, plan.clip, plan.smooth_clip, self._shares)
 
     def _gradients(

@@ -33,7 +33,7 @@ from noiseplan.training.ranks import Ranks, unwrap
 from noiseplan.training.rates import RateFactor, ScaleLr, is_advised, layer_factors, rate_factor
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.several import Optimizers
-from noiseplan.training.shaping import input_scale_for, shaper_for
+from noiseplan.training.shaping import input_scale_for, whitening_for
 from noiseplan.training.sharding.shards import Shards, units_of
 from noiseplan.training.soundness import check_starting_weights
 from noiseplan.training.state.saving import RunState
@@ -142,7 +142,9 @@ def make_private(
     agree(ranks)
     cursor = Cursor(Sampler(plan, records, randomness))
     shards = Shards(model, parameters) if units_of(model) else None
-    clipper = Clipper(plan, clipping, parameters, Masks(model), shaper_for(plan, model, parameters), shards)
+    clipper = Clipper(
+        plan, clipping, parameters, Masks(model), whitening_for(plan, model, parameters), shards
+    )
     input_scale = partial(input_scale_for, plan, model, parameters)
     if is_advised(plan, optimizer, factor) and not plan.layer_rates:
         clipper.input_scale = input_scale()

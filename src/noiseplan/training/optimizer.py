@@ -204,18 +204,20 @@ class PlanOptimizer(DPOptimizer):
         self._cursor.advance(ticket)
         self._sums_before.clear()
         self._recorder.is_finished = self.steps_taken == self._plan.steps
-        shaper, deviation = self._clipper.shaper, multiplier / self.expected_batch_size
+        whitening, deviation = self._clipper.whitening, multiplier / self.expected_batch_size
         self._noise.add(ticket.step, release, self.max_grad_norm * deviation)
         if len(moments):
             moments.add_(self._noise.independent(ticket.step, moments), alpha=self.max_grad_norm * deviation)
         self._look = self._signal.add(ticket.step, release, self.expected_batch_size)
-        if shaper:
-            shaper.restore(release[None].split(self._clipper.own_sizes, 1), ticket.step, self._plan.bands > 1)
+        if whitening:
+            whitening.restore(
+                release[None].split(self._clipper.own_sizes, 1), ticket.step, self._plan.bands > 1
+            )
         if voting := self._clipper.voting(ticket.step):
             # This step's moments are of inputs that were not yet rescaled, so they go unused.
             voting.learn(moments[-VOTES:] / self.max_grad_norm, deviation)
-        elif shaper:
-            shaper.learn(ticket.step, moments[None] / self.max_grad_norm, deviation)
+        elif whitening:
+            whitening.learn(ticket.step, moments[None] / self.max_grad_norm, deviation)
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None  # a frozen one may hold an old, unclipped gradient

@@ -8,24 +8,24 @@ from torch import Tensor, nn
 
 from noiseplan.geometry.blocks import blocks_of
 from noiseplan.geometry.input_scale import InputScale
-from noiseplan.geometry.shaper import Shaper
 from noiseplan.geometry.whitener import Whitener
+from noiseplan.geometry.whitening import Whitening
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.noise.stream import working_dtype
 from noiseplan.training.sharding.shards import local
 from noiseplan.training.state.saved_run import damaged
 
 
-def shaper_for(
+def whitening_for(
     plan: Plan, model: nn.Module, parameters: list[Tensor], like: Tensor | None = None
-) -> Shaper | None:
+) -> Whitening | None:
     """It keeps its state beside the parameters, or with the type and device of `like`."""
     if plan.geometry is None:
         return None
-    if Shaper.fits(plan.geometry, blocks := blocks_of(model, parameters)):
+    if Whitening.fits(plan.geometry, blocks := blocks_of(model, parameters)):
         if like is None:
             like = local(parameters[0]).new_zeros(0, dtype=working_dtype(parameters))
-        return Shaper(plan.geometry, blocks, like)
+        return Whitening(plan.geometry, blocks, like)
     warnings.warn(
         "The plan's geometry was designed for other layers than this model trains, so the run goes without "
         "it. The certificate holds. To get the gain, design a plan for this model.",
@@ -42,18 +42,18 @@ def input_scale_for(plan: Plan, model: nn.Module, parameters: list[Tensor]) -> I
     return InputScale.planned(blocks[0], parameters[blocks[0].weight], deviation)
 
 
-def saved_whiteners(shaper: Shaper | None) -> list[dict[str, Any]]:
+def saved_whiteners(whitening: Whitening | None) -> list[dict[str, Any]]:
     return [
         {
             name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
             for name, value in vars(each).items()
         }
-        for each in (shaper.whiteners if shaper else [])
+        for each in (whitening.whiteners if whitening else [])
     ]
 
 
-def read_whiteners(shaper: Shaper | None, saved: list[dict[str, Any]]) -> list[Whitener]:
-    fresh = shaper.whiteners if shaper else []
+def read_whiteners(whitening: Whitening | None, saved: list[dict[str, Any]]) -> list[Whitener]:
+    fresh = whitening.whiteners if whitening else []
     try:
         return [_read(own, entry) for own, entry in zip(fresh, saved, strict=True)]
     except (LookupError, TypeError, ValueError, RuntimeError, AttributeError) as error:

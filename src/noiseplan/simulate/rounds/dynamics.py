@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.geometry.shaper import Shaper
+from noiseplan.geometry.whitening import Whitening
 from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Dense, Gradients
 from noiseplan.privacy.sampling import Sampling
@@ -59,15 +59,15 @@ class Rounds(Descent):
         """With a `clip_quantile`, a last column holds the round's clip."""
         return self._query(None, self.parameters(state), step)[0]
 
-    def shaped_query(self, shaper: Shaper, state: State, step: int) -> tuple[Tensor, Tensor]:
-        return self._query(shaper, self.parameters(state), step)
+    def whitened_query(self, whitening: Whitening, state: State, step: int) -> tuple[Tensor, Tensor]:
+        return self._query(whitening, self.parameters(state), step)
 
     def update(self, state: State, release: Tensor, step: int) -> State:
         if self.clip_quantile:
             release = release[:, :-1] * release[:, -1:]
         return super().update(state, release, step)
 
-    def _query(self, shaper: Shaper | None, point: Tensor, step: int) -> tuple[Tensor, Tensor]:
+    def _query(self, whitening: Whitening | None, point: Tensor, step: int) -> tuple[Tensor, Tensor]:
         (present, replies), moments = self.cohort(step), point.new_zeros(())
         if not replies:
             return point.new_zeros(len(point), point.shape[1] + bool(self.clip_quantile)), moments
@@ -77,15 +77,17 @@ class Rounds(Descent):
             for first in range(0, len(rows), size)
         ]
         # A quantile needs the whole cohort's norms, so several pieces train twice.
-        clips = self._clips(self._whitened(shaper, each(point)) for each in pieces) if pieces[1:] else None
+        clips = self._clips(self._whitened(whitening, each(point)) for each in pieces) if pieces[1:] else None
 
         def clipped(piece: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
             nonlocal clips, moments
             deltas = piece(point)
-            if shaper and shaper.geometry.share(step):
+            if whitening and whitening.geometry.share(step):
                 parts, least = self._parts(deltas), SMALLEST if self.clip_quantile else self.clip
-                moments = moments + shaper.moments(parts, [x.squared_norms() for x in parts.values()], least)
-            deltas = self._whitened(shaper, deltas)
+                moments = moments + whitening.moments(
+                    parts, [x.squared_norms() for x in parts.values()], least
+                )
+            deltas = self._whitened(whitening, deltas)
             clips = self._clips([deltas]) if clips is None else clips
             return clipped_sum([Dense(deltas / clips[..., None])], 1.0, smooth=False)
 
@@ -102,8 +104,8 @@ class Rounds(Descent):
     def _parts(self, deltas: Tensor) -> dict[int, Gradients]:
         return dict(enumerate(map(Dense, deltas.split(self.gradients.network.sizes, 2))))
 
-    def _whitened(self, shaper: Shaper | None, deltas: Tensor) -> Tensor:
-        return shaper.whiten_flat(self._parts(deltas)) if shaper else deltas
+    def _whitened(self, whitening: Whitening | None, deltas: Tensor) -> Tensor:
+        return whitening.whiten_flat(self._parts(deltas)) if whitening else deltas
 
     @torch.no_grad()
     def _clips(self, pieces: Iterable[Tensor]) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.geometry.shaper import Shaper
+from noiseplan.geometry.whitening import Whitening
 from noiseplan.gradients.clipping import clipped_sums
 from noiseplan.gradients.factors import Gradients
 from noiseplan.simulate.adjoint import State
@@ -46,18 +46,18 @@ class Training(Descent):
         sums = [partial(self._clipped_sum, piece, seed) for piece, seed in self.pieces(batch, step)]
         return summed(sums, self.parameters(state)) * (self.batch_size / records_in(batch) / self.clip)
 
-    def shaped_query(self, shaper: Shaper, state: State, step: int) -> tuple[Tensor, Tensor]:
+    def whitened_query(self, whitening: Whitening, state: State, step: int) -> tuple[Tensor, Tensor]:
         point, batch = self.parameters(state), self.batch(step)
         cohorts = (self.record_gradients(point, *piece) for piece in self.pieces(batch, step))
         sums, moments = torch.zeros_like(point), point.new_zeros(())
         for cohort in chain.from_iterable(cohorts):
             found = dict(enumerate(cohort))
-            whitened = shaper.whiten(found)
+            whitened = whitening.whiten(found)
             clipped = clipped_sums(list(whitened.values()), self.clip, self.smooth_clip)
-            parts = shaper.part(dict(zip(whitened, clipped, strict=True)))
+            parts = whitening.part(dict(zip(whitened, clipped, strict=True)))
             sums += torch.cat([parts[index] for index in found], 1)
-            if shaper.geometry.share(step):
-                moments = moments + shaper.moments(found, [x.squared_norms() for x in cohort], self.clip)
+            if whitening.geometry.share(step):
+                moments = moments + whitening.moments(found, [x.squared_norms() for x in cohort], self.clip)
         scale = self.batch_size / records_in(batch)
         return sums * (scale / self.clip), moments * scale
 

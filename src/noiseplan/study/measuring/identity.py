@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from noiseplan.descriptions.shapeable import MOST_RECORDS
+from noiseplan.descriptions.whitenable import MOST_RECORDS
 from noiseplan.privacy.certificate import Certificate, runs_of
 from noiseplan.simulate.network.collating import Collating
 from noiseplan.simulate.randomness import normal

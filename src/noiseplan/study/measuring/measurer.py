@@ -13,7 +13,7 @@ from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, chec
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use
 from noiseplan.allocate.selection.rates import best_rate
 from noiseplan.descriptions.problem import Extent, problem_of
-from noiseplan.geometry.shaper import Shaper
+from noiseplan.geometry.whitening import Whitening
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter
 from noiseplan.request import Request
@@ -156,7 +156,7 @@ class Measurer:
     def drops_geometry(self, plan: Plan) -> bool:
         """As in training, a geometry for other layers is left out, and the noise stays as it is."""
         blocks = getattr(self.simulation and self.simulation.training, "blocks", ())
-        return plan.geometry is not None and not Shaper.fits(plan.geometry, blocks)
+        return plan.geometry is not None and not Whitening.fits(plan.geometry, blocks)
 
     def _candidate(self, plan: Plan) -> Candidate:
         noise = Noise(plan.noise_multipliers, plan.correlation if plan.bands > 1 else None)

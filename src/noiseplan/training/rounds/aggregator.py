@@ -18,7 +18,7 @@ from noiseplan.gradients.clipping import Clipped
 from noiseplan.gradients.factors import Dense, Gradients
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.rounds.moving_clip import MovingClip
-from noiseplan.training.shaping import input_scale_for, read_whiteners, saved_whiteners, shaper_for
+from noiseplan.training.shaping import input_scale_for, read_whiteners, saved_whiteners, whitening_for
 from noiseplan.training.state.saved_run import damaged
 
 HEAD_START = 4.0
@@ -34,7 +34,9 @@ class Aggregator:
 
     def __init__(self, plan: Plan, model: nn.Module, parameters: list[Tensor], *, is_advised: bool) -> None:
         self._plan, self._sizes, self.is_advised = plan, [p.numel() for p in parameters], is_advised
-        self._shaper = shaper_for(plan, model, parameters, torch.zeros(0, dtype=torch.float64, device="cpu"))
+        self._whitening = whitening_for(
+            plan, model, parameters, torch.zeros(0, dtype=torch.float64, device="cpu")
+        )
         quantile = plan.clip_quantile
         self._input_scale = input_scale_for(plan, model, parameters) if quantile and is_advised else None
         self._moving = MovingClip(plan, quantile, 2 if self._input_scale else 1) if quantile else None
@@ -61,19 +63,21 @@ class Aggregator:
     @torch.no_grad()
     def clipped_sum(self, step: int, updates: Tensor, input_sizes: Tensor) -> Tensor:
         """`updates` has a row for each client. An input size of NaN is no vote."""
-        plan, shaper, moving = self._plan, self._shaper, self._moving
+        plan, whitening, moving = self._plan, self._whitening, self._moving
         in_clips = (updates.double() / self.clip)[None]
         parts: dict[int, Gradients] = dict(enumerate(map(Dense, in_clips.split(self._sizes, 2))))
         if self._input_scale:
             self._input_scale.rescale(parts)
         moments = in_clips.new_zeros(0)
-        if shaper and self._moment_entries(step):
+        if whitening and self._moment_entries(step):
             squares = [row_bounds(part.dense()) for part in parts.values()]
-            moments = shaper.moments(parts, squares, 1.0)[0] * shaper.geometry.moment_scale(step)
-        rows = shaper.whiten_flat(parts) if shaper else torch.cat([x.dense() for x in parts.values()], 2)
+            moments = whitening.moments(parts, squares, 1.0)[0] * whitening.geometry.moment_scale(step)
+        rows = (
+            whitening.whiten_flat(parts) if whitening else torch.cat([x.dense() for x in parts.values()], 2)
+        )
         total = Clipped({0: Dense(rows)}, 1.0, plan.smooth_clip).take_sum(0, may_be_broken=True)
-        if shaper:
-            total = torch.cat([total * shaper.geometry.gradient_scale(step), moments])
+        if whitening:
+            total = torch.cat([total * whitening.geometry.gradient_scale(step), moments])
         if moving:
             answers = moving.answers(step, row_bounds(rows[0]).sqrt() * self.clip, input_sizes.double())
             share = moving.share(step)
@@ -83,14 +87,14 @@ class Aggregator:
     @torch.no_grad()
     def gradient(self, step: int, release: Tensor, measured: Tensor) -> Tensor:
         """From the two parts of a round's noisy sum, each over the cohort's planned size."""
-        plan, shaper, moving = self._plan, self._shaper, self._moving
+        plan, whitening, moving = self._plan, self._whitening, self._moving
         release, measured = release.to(torch.float64, copy=True), measured.double() / plan.clip
         moments, answers = measured.tensor_split([self._moment_entries(step)])
-        if shaper:
-            shaper.restore(release[None].split(self._sizes, 1), step, plan.bands > 1)
+        if whitening:
+            whitening.restore(release[None].split(self._sizes, 1), step, plan.bands > 1)
             left = math.sqrt(1 - moving.share(step)) if moving else 1.0
             deviation = float(plan.noise_multipliers[step]) / plan.sampling.batch_size
-            shaper.learn(step, moments[None] / left, deviation / left)
+            whitening.learn(step, moments[None] / left, deviation / left)
         if moving is None:
             return release
         length = moving.value
@@ -105,15 +109,18 @@ class Aggregator:
 
     def state(self) -> dict[str, Any]:
         """All of it comes from releases, so none is secret."""
-        state = {"whiteners": saved_whiteners(self._shaper), **(self._moving.state() if self._moving else {})}
+        state = {
+            "whiteners": saved_whiteners(self._whitening),
+            **(self._moving.state() if self._moving else {}),
+        }
         return state | {"input_size": self._input_scale.size} if self._input_scale else state
 
     def restore(self, state: dict[str, Any], name: str) -> None:
         try:
             if not state["whiteners"]:  # A run that began without the geometry goes on without it.
-                self._shaper = None
-            elif self._shaper:
-                self._shaper.whiteners = read_whiteners(self._shaper, state["whiteners"])
+                self._whitening = None
+            elif self._whitening:
+                self._whitening.whiteners = read_whiteners(self._whitening, state["whiteners"])
             if self._moving:
                 self._moving.restore(state)
             if self._input_scale:
@@ -132,9 +139,9 @@ class Aggregator:
             )
         size = scale.learn(moving.votes[1], moving.vote_noise)
         moving.value /= max(1.0, size)  # The votes were for updates that were not yet rescaled.
-        if self._shaper:
-            self._shaper.follow_input_scale(scale.block, size)
+        if self._whitening:
+            self._whitening.follow_input_scale(scale.block, size)
 
     def _moment_entries(self, step: int) -> int:
-        geometry = self._shaper and self._shaper.geometry
+        geometry = self._whitening and self._whitening.geometry
         return geometry.entries if geometry and geometry.share(step) else 0

@@ -69,7 +69,7 @@ class RunState:
             steps_taken=self.cursor.step,
             sizes=self.clipper.sizes,
             shard=self._shard,
-            geometry=saved_whiteners(self.clipper.shaper),
+            geometry=saved_whiteners(self.clipper.whitening),
             input_size=scale.size if scale else None,
             lr_scale=self.factor.fixed,
             advised_factor=self.factor.advised,
@@ -105,7 +105,7 @@ class RunState:
             )
         if is_unfinished := saved.steps_taken < plan.steps:
             sampler, history = self._secrets_of(saved)
-        whiteners = read_whiteners(self.clipper.shaper, saved.geometry)
+        whiteners = read_whiteners(self.clipper.whitening, saved.geometry)
         found = self.progress.found(saved.run or self.progress.run, saved.attempts, saved.saver)
         load_optimizer()
         if not self.cursor.step:
@@ -118,8 +118,8 @@ class RunState:
             origin = str(saved.saver).encode() if saved.shard else history[:1].cpu().numpy().tobytes()
             self.resumed_from = zlib.crc32(origin + sampler.assignment.tobytes())
         self.cursor.restore(sampler, saved.steps_taken)
-        if self.clipper.shaper:
-            self.clipper.shaper.whiteners = whiteners
+        if self.clipper.whitening:
+            self.clipper.whitening.whiteners = whiteners
         if saved.version > 2 or saved.advised_factor:  # The factor belongs with the saved rates.
             self.factor.fixed, self.factor.advised = saved.lr_scale, saved.advised_factor
         if saved.steps_taken:

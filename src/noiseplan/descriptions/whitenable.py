@@ -1,38 +1,30 @@
 """The layers that a geometry can whiten, and the strong directions of their public inputs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from noiseplan.advice.pretrained.body import pretrained_layers
 from noiseplan.descriptions.batch_forms import own_loss
-from noiseplan.descriptions.feeding import Feed, Reader, feed_of
 from noiseplan.errors import NoiseplanError
 from noiseplan.geometry.blocks import Block, blocks_of
-from noiseplan.geometry.rule import Shapeable
+from noiseplan.geometry.rule import Whitenable
 from noiseplan.gradients.factors import Dense, Outer
-from noiseplan.gradients.validation import trained_by
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Direction
 from noiseplan.simulate.batches import (
     MIN_RECORDS,
-    Collated,
     collate,
     first_non_finite,
-    is_indexable,
     random_rows,
 )
 from noiseplan.simulate.network.functional import Call, Network
 from noiseplan.simulate.network.opening import shared_network
 from noiseplan.simulate.network.trials import MODEL_FAILURES
-
-if TYPE_CHECKING:
-    from noiseplan.descriptions.recipe import Recipe
 
 MOST_RECORDS, RECORDS_AT_ONCE = 1_024, 16
 DOMINANT = 0.5
@@ -47,68 +39,43 @@ MIXES = 4
 """Random sums of a record's positions, which stand in for all of them."""
 DIGITS = 5
 
-
-class _Unlabelled:
-    """Inputs as records, with a target that nothing reads."""
-
-    def __init__(self, inputs: Any) -> None:
-        self._inputs = inputs
-
-    def __len__(self) -> int:
-        return len(self._inputs)
-
-    def __getitem__(self, row: int) -> tuple[Any, int]:
-        return self._inputs[row], 0
+Source = Callable[[], tuple[nn.Module, Callable[..., Tensor], Any]]
+"""Gives a model, its loss and public records, as a simulation takes them. It is called only if needed."""
 
 
-def _unlabelled(inputs: Any, collate_fn: Any = None) -> Any:
-    """A `collate_fn` for dict records can pad them without their labels too."""
-    if not isinstance(inputs[0], Mapping):
-        return _Unlabelled(inputs)
-    read = Reader(inputs.__getitem__, collate_fn, torch.device("cpu"), lambda batch: (batch, ()))
-    return Collated(len(inputs), read, read.record_bytes)
-
-
-def check_inputs(inputs: Any, collate_fn: Any = None) -> None:
-    if not is_indexable(inputs) or isinstance(inputs, dict) or len(inputs) < MIN_RECORDS:
-        raise NoiseplanError(
-            f"public_inputs must be a tensor, list or Dataset of at least {MIN_RECORDS} inputs of the model."
-        )
-    collate(_unlabelled(inputs, collate_fn), [0])
-
-
-def shapeable_layers(recipe: "Recipe", seed: int, options: Options) -> list[Shapeable]:
-    feed = None if recipe.public_data is None else partial(feed_of, recipe)
-    if recipe.public_inputs is not None:
-        feed = partial(Feed, recipe.model, own_loss, _unlabelled(recipe.public_inputs, recipe.collate_fn))
-    return _layers(recipe.model, trained_by(recipe.optimizer), feed, _dominant, seed, options)
+def layers_for_training(
+    model: nn.Module, trained: list[Tensor], source: Source | None, seed: int, options: Options
+) -> list[Whitenable]:
+    return _layers(model, trained, source, _dominant, seed, options)
 
 
 def layers_for_rounds(
     model: nn.Module, trained: list[Tensor], inputs: Any, seed: int, options: Options
-) -> list[Shapeable]:
+) -> list[Whitenable]:
+    """`inputs` are records whose targets nothing reads, or None."""
+
     def strongest(samples: Tensor) -> tuple[Direction, ...]:
         count = min(MOST_DIRECTIONS, len(inputs) // INPUTS_A_DIRECTION)
         return _strongest(samples, count) if samples.shape[1] <= WIDEST_KNOWN + 1 else ()
 
-    feed = None if inputs is None else partial(Feed, model, own_loss, _unlabelled(inputs))
-    return _layers(model, trained, feed, strongest, seed, options)
+    source = None if inputs is None else lambda: (model, own_loss, inputs)
+    return _layers(model, trained, source, strongest, seed, options)
 
 
 def _layers(
     model: nn.Module,
     trained: list[Tensor],
-    feed: Callable[[], Feed] | None,
+    source: Source | None,
     directions: Callable[[Tensor], tuple[Direction, ...]],
     seed: int,
     options: Options,
-) -> list[Shapeable]:
+) -> list[Whitenable]:
     blocks = blocks_of(model, trained)
     body = pretrained_layers(model, [block.name for block in blocks])
-    layers = [Shapeable(block.name, block.width, is_pretrained=block.name in body) for block in blocks]
-    if len(body) == len(blocks) or feed is None:
+    layers = [Whitenable(block.name, block.width, is_pretrained=block.name in body) for block in blocks]
+    if len(body) == len(blocks) or source is None:
         return layers
-    model, loss, records, _ = feed()
+    model, loss, records = source()
     record_bytes = 4 * MIXES * sum(block.width for block in blocks)
     count = min(MOST_RECORDS, max(MIN_RECORDS, options.memory // 4 // record_bytes))
     rows = random_rows(records, seed, options.memory // 4)[:count]

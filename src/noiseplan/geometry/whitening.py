@@ -15,7 +15,7 @@ from noiseplan.gradients.factors import Dense, Gradients, Outer
 from noiseplan.privacy.geometry import Geometry
 
 
-class Shaper:
+class Whitening:
     """Each step: take any `moments`, `whiten` the gradients, clip and sum, add noise, `restore`, `learn`.
 
     Gradients and sums are keyed by their parameter's position. The whitening changes only in `learn`, so it
