@@ -3,8 +3,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from noiseplan.advice.tuning.losses import forgiving, is_regression
-from noiseplan.tables.probing import ends_of
+from noiseplan.advice.running.losses import forgiving, is_regression
+from noiseplan.tables.ends import ends_of
 
 
 class Wired(nn.Module):

@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
+from noiseplan.advice.running.folder import locked
 from noiseplan.advice.tuning import plans as tuning_plans
-from noiseplan.advice.tuning.folder import locked
 from noiseplan.advice.tuning.trials import Trial, default_score
 from noiseplan.integrations.opacus import make_private
 from noiseplan.training.noise.randomness import Randomness

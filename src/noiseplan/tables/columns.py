@@ -9,8 +9,8 @@ from typing import Any, Literal
 import torch
 
 from noiseplan.advice.learning_rate import UNIT_TARGETS, reworded
-from noiseplan.advice.tuning.folder import COLUMNS, Folder
-from noiseplan.advice.tuning.losses import is_regression
+from noiseplan.advice.running.folder import COLUMNS, Folder
+from noiseplan.advice.running.losses import is_regression
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
@@ -22,9 +22,9 @@ from noiseplan.privacy.notes import Record
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.runs import Run
 from noiseplan.privacy.sampling.base import FromRecords
+from noiseplan.tables.ends import ends_of
 from noiseplan.tables.folding import Ends, Scales
 from noiseplan.tables.measuring import measured
-from noiseplan.tables.probing import ends_of
 from noiseplan.tables.records import Table, first_pair
 from noiseplan.tables.releases import HISTOGRAMS, Releases, priced
 from noiseplan.training.arguments import check_unit

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from noiseplan.advice.tuning.folder import Folder
+from noiseplan.advice.running.folder import Folder
 from noiseplan.arguments import UserPath, validated
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from noiseplan.advice.tuning.folder import STARTED, STATE, Folder
+from noiseplan.advice.running.folder import STARTED, STATE, Folder
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import write_text

@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from noiseplan.advice.fitting.checkpoints import checkpoints, with_repeats
 from noiseplan.advice.fitting.given import Given
 from noiseplan.advice.fitting.settings import Settings
-from noiseplan.advice.tuning.folder import PLAN, Folder
-from noiseplan.advice.tuning.loop import check_options
+from noiseplan.advice.running.folder import PLAN, Folder
+from noiseplan.advice.running.loop import check_options
 from noiseplan.arguments import Count, Positive, UserPath, validated
 from noiseplan.descriptions.length import Steps
 from noiseplan.options import Options

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from noiseplan.advice.fitting import defaults
-from noiseplan.advice.tuning.losses import Loss
-from noiseplan.advice.tuning.task import task_of
+from noiseplan.advice.running.losses import Loss
+from noiseplan.advice.running.task import task_of
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by

@@ -15,9 +15,9 @@ from noiseplan.advice.fitting import defaults
 from noiseplan.advice.fitting.given import Given
 from noiseplan.advice.fitting.surprise import Surprise
 from noiseplan.advice.learning_rate import advised_rates, reworded
-from noiseplan.advice.tuning.folder import CHOSEN, DESIGN, TUNING, Folder
-from noiseplan.advice.tuning.loop import Loop
-from noiseplan.advice.tuning.losses import is_regression
+from noiseplan.advice.running.folder import CHOSEN, DESIGN, TUNING, Folder
+from noiseplan.advice.running.loop import Loop
+from noiseplan.advice.running.losses import is_regression
 from noiseplan.advice.tuning.rehearsal import rehearse
 from noiseplan.advice.tuning.tuner import tune
 from noiseplan.descriptions.problem import problem_of

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
-from noiseplan.advice.tuning.loop import Loop
-from noiseplan.advice.tuning.losses import forgiving, is_regression
+from noiseplan.advice.running.loop import Loop
+from noiseplan.advice.running.losses import forgiving, is_regression
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.simulate.network.copying import copy_of

@@ -1,1 +1,1 @@
-"""Choosing a run's settings: its batch size and epochs with no data, and its rate on private data."""
+"""`tune`: chooses a learning rate on private data, inside the budget."""

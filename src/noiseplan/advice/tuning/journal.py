@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import ValidationError
 
-from noiseplan.advice.tuning.folder import signature_file
+from noiseplan.advice.running.folder import signature_file
 from noiseplan.advice.tuning.plans import Plans
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import blame, make_folder, read_text, write_text

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.data import default_collate
 
-from noiseplan.advice.tuning.losses import forgiving, labels_of
+from noiseplan.advice.running.losses import forgiving, labels_of
 from noiseplan.descriptions.batch_forms import Split, splits
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError

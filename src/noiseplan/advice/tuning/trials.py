@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from noiseplan.advice.tuning.loop import Loop, take_step
-from noiseplan.advice.tuning.losses import forgiving
+from noiseplan.advice.running.loop import Loop, take_step
+from noiseplan.advice.running.losses import forgiving
 from noiseplan.advice.tuning.plans import SCORE_CLIP
 from noiseplan.advice.tuning.rehearsal import Score, rehearse
 from noiseplan.descriptions.recipe import Recipe

@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from noiseplan.advice.learning_rate import reworded
+from noiseplan.advice.running.folder import locked, signature_of
+from noiseplan.advice.running.loop import check_options
+from noiseplan.advice.running.task import task_of
 from noiseplan.advice.tuning import search
-from noiseplan.advice.tuning.folder import locked, signature_of
 from noiseplan.advice.tuning.journal import Journal, Result
-from noiseplan.advice.tuning.loop import check_options
 from noiseplan.advice.tuning.plans import designed
 from noiseplan.advice.tuning.rehearsal import Score
-from noiseplan.advice.tuning.task import task_of
 from noiseplan.advice.tuning.trials import Trial, default_score
 from noiseplan.arguments import Must, Positive, UserPath, validated
 from noiseplan.descriptions.recipe import Recipe

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from noiseplan.advice.tuning.losses import forgiving
+from noiseplan.advice.running.losses import forgiving
 from noiseplan.advice.tuning.rehearsal import on_device
 from noiseplan.arguments import checked
 from noiseplan.descriptions.batch_forms import Split
