@@ -9,7 +9,7 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from noiseplan.advice.optimizer.known_gains import KnownGains
+from noiseplan.advice.optimizer.closed_form import KnownGains
 from noiseplan.allocate.response import Array
 from noiseplan.arguments import validated
 from noiseplan.descriptions.problem import Problem

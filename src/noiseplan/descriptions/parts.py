@@ -10,9 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from noiseplan.advice.optimizer.closed_form import OptimizerAlone
+from noiseplan.advice.optimizer.closed_form import OptimizerAlone, Unmodelled
 from noiseplan.advice.optimizer.hyperparameters import check_optimizer, read_groups, why_unmodelled
-from noiseplan.advice.optimizer.unmodelled import Unmodelled
 from noiseplan.descriptions.advisable import input_width, is_regression
 from noiseplan.descriptions.problem import Problem
 from noiseplan.errors import NoiseplanError

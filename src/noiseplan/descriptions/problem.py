@@ -7,9 +7,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from noiseplan.advice.optimizer.closed_form import KnownGains, Unmodelled
 from noiseplan.advice.optimizer.drift import USUAL_WIDTH, Drift
-from noiseplan.advice.optimizer.known_gains import KnownGains
-from noiseplan.advice.optimizer.unmodelled import Unmodelled
 from noiseplan.errors import NoiseplanError
 from noiseplan.geometry.rule import GeometryRule, Whitenable
 from noiseplan.options import Options

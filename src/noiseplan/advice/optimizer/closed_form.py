@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,8 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from noiseplan.advice.optimizer.known_gains import KnownGains
-from noiseplan.allocate.response import Array, column_blocks
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagation, Response, column_blocks
 
 if TYPE_CHECKING:
     from noiseplan.advice.optimizer.hyperparameters import Group
@@ -34,6 +34,58 @@ class _Recurrence(NamedTuple):
     through: Array
     direct: Array
     decay: Array
+
+
+class KnownGains(Response):
+    """A response whose error is `gains @ multipliers**2`, with nothing to simulate."""
+
+    groups: Sequence[Group] = ()
+    """The optimizer's, if there is one."""
+    usual_paths = 1
+    is_costly = False
+
+    @property
+    @abstractmethod
+    def gains(self) -> Array: ...
+
+    @cached_property
+    def steps(self) -> int:
+        return len(self.rates())
+
+    def assumed_gains(self) -> Array:
+        return self.gains
+
+    def propagation(self, noise: Noise, paths: Paths, width: int = 0) -> Propagation:
+        return Propagation(self.gains[None])
+
+    def slopes(self, noise: Noise, paths: Paths) -> tuple[Array, Array]:
+        terms = (self.gains * noise.multipliers**2)[None]
+        return terms.sum(1), 2 * terms
+
+    def errors(self, candidates: Sequence[Candidate], paths: Paths, *, selecting: bool = False) -> Array:
+        return np.reshape([self.gains @ each.noise.multipliers**2 for each in candidates], (-1, 1, 1, 1))
+
+
+@dataclass
+class Unmodelled(KnownGains):
+    """An optimizer whose update noiseplan does not know, so no step is known to matter more than another."""
+
+    reason: str
+    length: int
+    evidence, measure = "optimizer-only", "noise"
+
+    @property
+    def gains(self) -> Array:
+        return np.ones(self.length)
+
+    def rates(self) -> Array:
+        return self.gains
+
+    def retention(self) -> Array:
+        return self.gains
+
+    def prior(self, width: int) -> Array:
+        return np.ones((self.length, 1))
 
 
 @dataclass

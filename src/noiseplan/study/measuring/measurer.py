@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from noiseplan.advice.optimizer.known_gains import KnownGains
+from noiseplan.advice.optimizer.closed_form import KnownGains
 from noiseplan.allocate.base import SWEEP_RUNS
 from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, check_propagation
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use
