@@ -1,20 +1,14 @@
 """The total privacy to spend."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
 from noiseplan.privacy.certificate import Certificate, certify_runs
-from noiseplan.privacy.ledger import all_runs, checked_entries
+from noiseplan.privacy.ledger import Entry, all_runs, checked_entries
 from noiseplan.privacy.sampling import Sampling, check_sampling
-
-if TYPE_CHECKING:
-    from noiseplan.privacy.plan import Plan
 
 ROUND_OFF_OF_A_SUM = 1e-13  # the share by which a certificate may pass its budget
 
@@ -41,7 +35,7 @@ class Budget:
     delta: float | None = None
     rho: float | None = None
     selection_rho: float = 0.0
-    spent: Sequence[Plan | Certificate] = ()
+    spent: Sequence[Entry] = ()
 
     def __post_init__(self) -> None:
         if (self.epsilon is None) == (self.rho is None):

@@ -1,21 +1,26 @@
 """One certificate for several runs on the same records. The proof is in docs/ledger.md."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from noiseplan.arguments import is_a_list
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.certificate import Certificate, certify_runs, runs_of
 from noiseplan.privacy.runs import Run
 
-if TYPE_CHECKING:
-    from noiseplan.privacy.plan import Plan
+
+class Certified(Protocol):
+    """All that a ledger needs of a `Plan`."""
+
+    @property
+    def certificate(self) -> Certificate: ...
 
 
-def compose(plans: Iterable[Plan | Certificate], delta: float | None = None) -> Certificate:
+Entry = Certified | Certificate
+
+
+def compose(plans: Iterable[Entry], delta: float | None = None) -> Certificate:
     """One certificate for running each plan once on the same records. List a plan twice to run it twice.
 
     A later run's model and hyperparameters may depend on earlier results. Its noise and sampling may not.
@@ -36,7 +41,7 @@ def compose(plans: Iterable[Plan | Certificate], delta: float | None = None) -> 
     if not entries:
         raise NoiseplanError("There are no plans to compose. Give a list of at least one.")
     if delta is None:
-        stated = sorted({entry.delta for entry in entries if entry.delta is not None})
+        stated = sorted({each.delta for each in map(_certificate, entries) if each.delta is not None})
         if stated[1:]:
             raise NoiseplanError(
                 f"The plans state different deltas, from {stated[0]:g} to {stated[-1]:g}. "
@@ -46,14 +51,13 @@ def compose(plans: Iterable[Plan | Certificate], delta: float | None = None) -> 
     return certify_runs(all_runs(entries), delta)
 
 
-def checked_entries(name: str, given: Iterable[Plan | Certificate]) -> tuple[Plan | Certificate, ...]:
+def checked_entries(name: str, given: Iterable[Entry]) -> tuple[Entry, ...]:
     # A set would count a plan that is run twice as one.
     if not is_a_list(given):
         raise NoiseplanError(f"{name} must be a list of plans, as in [first, second], not {given!r:.60}.")
     entries = tuple(given)
     for index, entry in enumerate(entries):
-        certificate = getattr(entry, "certificate", entry)
-        if not isinstance(certificate, Certificate):
+        if not isinstance(certificate := _certificate(entry), Certificate):
             remedy = "Open it with Plan.load." if isinstance(entry, str | os.PathLike) else "Give a Plan."
             raise NoiseplanError(f"{name}[{index}] is {entry!r:.60}, not a plan. {remedy}")
         if not runs_of(certificate):
@@ -64,8 +68,11 @@ def checked_entries(name: str, given: Iterable[Plan | Certificate]) -> tuple[Pla
     return entries
 
 
-def all_runs(entries: Iterable[Plan | Certificate]) -> list[Run]:
+def all_runs(entries: Iterable[Entry]) -> list[Run]:
     """A run that several of the plans carry comes once."""
-    certificates = (entry if isinstance(entry, Certificate) else entry.certificate for entry in entries)
-    runs = enumerate(run for certificate in certificates for run in runs_of(certificate))
+    runs = enumerate(run for entry in entries for run in runs_of(_certificate(entry)))
     return list({(run.label, run.identity) if run.label else place: run for place, run in runs}.values())
+
+
+def _certificate(entry: Any) -> Certificate:
+    return getattr(entry, "certificate", entry)
