@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from noiseplan.arguments import is_a_list
 from noiseplan.errors import NoiseplanError
@@ -10,6 +10,7 @@ from noiseplan.privacy.certificate import Certificate, certify_runs, runs_of
 from noiseplan.privacy.runs import Run
 
 
+@runtime_checkable  # Pydantic reads the annotations of a Budget.
 class Certified(Protocol):
     """All that a ledger needs of a `Plan`."""
 
