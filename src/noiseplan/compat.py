@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from noiseplan.arguments import Count, Must, Positive, checked, validated
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.lightning._feeding import feed_fit
 from noiseplan.integrations.opacus import _arguments
 from noiseplan.planner import design
 from noiseplan.privacy import checks
@@ -24,7 +25,6 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.privacy.spent.open_ended import longest_plan, plan_so_far
 from noiseplan.training.batches.loader import Absent, PlanLoader
-from noiseplan.training.lightning.feeding import feed_fit
 from noiseplan.training.make_private import make_private
 from noiseplan.training.module import PlanModule
 from noiseplan.training.optimizer import PlanOptimizer

@@ -29,6 +29,7 @@ from noiseplan import certify
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import Poisson
+from noiseplan.training import host
 from noiseplan.training.batches.parts import Cut
 from noiseplan.training.batches.sampler import Sampler
 
@@ -441,3 +442,9 @@ def test_a_checkpoint_saved_before_the_first_batch_is_guarded_too(tmp_path):
 
 def test_the_example_learns(monkeypatch, capsys):
     assert accuracy_of_example("lightning_digits.py", monkeypatch, capsys) > 60
+
+
+def test_a_fit_is_refused_if_its_guards_were_never_installed(monkeypatch):
+    monkeypatch.setattr(host, "current", host.Host())
+    with pytest.raises(NoiseplanError, match="import make_private from"):
+        fit("fixed", None)

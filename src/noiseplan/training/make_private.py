@@ -22,7 +22,6 @@ from noiseplan.training.batches.reading import Reader
 from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.batches.units import Units, unit_of, units_within
 from noiseplan.training.clipping import Clipper, Clipping
-from noiseplan.training.lightning.joining import Joiner
 from noiseplan.training.loop.sizes import SizeWatch
 from noiseplan.training.masks import Masks
 from noiseplan.training.module import PlanModule
@@ -160,7 +159,5 @@ def make_private(
     return (
         PlanModule(model, plan.loss_reduction, recorder),
         PlanOptimizer(optimizer, recorder, ranks, run),
-        PlanLoader(
-            reader, progress, cursor, recorder, ranks, part_units, Joiner(ranks, run, recorder, agree)
-        ),
+        PlanLoader(reader, run, recorder, ranks, part_units, agree),
     )

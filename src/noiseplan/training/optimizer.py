@@ -19,10 +19,9 @@ from noiseplan.gradients.precision import exact_products
 from noiseplan.gradients.validation import trained_by
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.spent import statement
-from noiseplan.training import soundness
+from noiseplan.training import host, soundness
 from noiseplan.training.arguments import check_unspent
 from noiseplan.training.batches.cursor import Ticket
-from noiseplan.training.lightning import checkpoints as lightning
 from noiseplan.training.loop.watch import lifted
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.ranks import Ranks
@@ -302,7 +301,7 @@ class PlanOptimizer(DPOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state and the run's. Until the last step, it is as secret as the data."""
-        lightning.before_saving(self.progress)
+        host.current.before_saving(self.progress)
         for hook in list(self._optimizer_state_dict_pre_hooks.values()):
             hook(self)
         state = {**self.original_optimizer.state_dict(), KEY: self._run.save()}
@@ -319,7 +318,7 @@ class PlanOptimizer(DPOptimizer):
                 "This state has no position in a plan. Load the state_dict() of an optimizer that "
                 "make_private returned."
             )
-        lightning.before_loading(self.progress)
+        host.current.before_loading(self.progress)
         self._run.load(state_dict[KEY], partial(self._load_own, state_dict))
         self._sums_before, self._failed_steps, self._updated, self._is_rehearsed = {}, 0, False, False
         for hook in list(self._optimizer_load_state_dict_post_hooks.values()):

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import Indices, Sampling
-from noiseplan.training.lightning.strategies import is_under_a_trainer
+from noiseplan.training import host
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.sharding.shards import reshard, units_of
 from noiseplan.training.state.signature import Signature
@@ -120,7 +120,7 @@ def unwrap(model: nn.Module) -> tuple[nn.Module, Ranks]:
     if isinstance(model, DistributedDataParallel | DifferentiallyPrivateDistributedDataParallel):
         group = getattr(model, "process_group", None)
         return model.module, Ranks(group, dist.get_rank(group), dist.get_world_size(group))
-    if not is_under_a_trainer():
+    if not host.current.joins_ranks():
         _check_alone()
     return model, Ranks(is_alone=True)
 

@@ -1,7 +1,7 @@
 """Hands out the batches that the plan's sampler draws."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from copy import copy
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -9,18 +9,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy.spent.progress import Progress
-from noiseplan.training.batches.cursor import Cursor, Ticket
+from noiseplan.training import host
+from noiseplan.training.batches.cursor import Ticket
 from noiseplan.training.batches.parts import Cut
 from noiseplan.training.batches.reading import Reader, Request
 from noiseplan.training.batches.units import units_within
-from noiseplan.training.lightning.checkpoints import guard_checkpoints, refuse_searches
-from noiseplan.training.lightning.fit import Fit
-from noiseplan.training.lightning.joining import Joiner
-from noiseplan.training.lightning.logs import guard_logs
-from noiseplan.training.lightning.strategies import refuse_spawning
 from noiseplan.training.ranks import Ranks
 from noiseplan.training.recorder import Recorder
+from noiseplan.training.state.saving import RunState
 
 UNSTEPPED = (
     "The last batch had a backward pass but no step() of the optimizer that make_private returned, so it "
@@ -41,7 +37,8 @@ class Epoch:
     _steps: range
 
     def __len__(self) -> int:
-        return self._loader._length(self._steps, Fit.running())
+        driver = host.current.driver_of(self._loader)
+        return driver.length(self._steps) if driver else len(self._steps)
 
     def __iter__(self) -> Iterator[Any]:
         return self._loader._batches(self._steps)
@@ -53,17 +50,19 @@ class PlanLoader:
     def __init__(
         self,
         reader: Reader,
-        progress: Progress,
-        cursor: Cursor,
+        run: RunState,
         recorder: Recorder,
         ranks: Ranks,
         max_rows: int | None,
-        join: Joiner,
+        agree: Callable[[Ranks], None],
     ) -> None:
+        progress, cursor = run.progress, run.cursor
+        self._run, self._agree = run, agree  # For a host that joins the run to other ranks'.
         self.dataset, self._reader, self._progress = reader.dataset, reader, progress
         self._plan, self._cursor, self._recorder, self._ranks = progress.plan, cursor, recorder, ranks
         sampling = self._plan.sampling
-        self._join, self._max_rows, self._cut = join, max_rows, Cut.within(max_rows, sampling, ranks.count)
+        self._max_rows = max_rows
+        self._recut()
         self.epoch_steps: int = getattr(sampling, "records", cursor.sampler.records) // sampling.batch_size
         self.loop_steps: int | None = None
         """For code that loops over the loader once an epoch: each loop then ends at a multiple of this."""
@@ -75,16 +74,16 @@ class PlanLoader:
 
         Lightning stops at this length, so it is told the physical batches of its current epoch.
         """
-        if fit := Fit.running():
-            return self._length(self._loop(fit), fit)
+        if driver := host.current.driver_of(self):
+            return driver.length(None)
         return self.loop_steps or self._plan.steps - self._cursor.step
 
     def __iter__(self) -> Iterator[Any]:
         return self._batches()
 
     def __getstate__(self) -> dict[str, Any]:
-        refuse_spawning()
-        return {name: value for name, value in vars(self).items() if name != "_join"}  # It holds the noise.
+        host.current.before_pickling()
+        return vars(self) | {"_run": None, "_agree": None}  # They hold the noise.
 
     def epochs(self) -> Iterator[Epoch]:
         """The plan's remaining steps, cut at each multiple of `records // batch_size`.
@@ -143,56 +142,37 @@ class PlanLoader:
     def _next_multiple(self, step: int, period: int) -> int:
         return min((step // period + 1) * period, self._plan.steps)
 
-    def _loop(self, fit: Fit | None) -> range:
+    def _recut(self) -> None:
+        self._cut = Cut.within(self._max_rows, self._plan.sampling, self._ranks.count)
+
+    def _loop(self, period: int) -> range:
         """The steps of a loop over the loader itself, with those that were taken before it began."""
-        steps = self._plan.steps
-        period = self.loop_steps or (fit.loop_steps(steps, self.epoch_steps) if fit else steps)
-        start = min(self._cursor.step, steps - 1) // period * period
-        if fit and self._cursor.step < steps:
-            fit.reopen_epoch(start // period)
+        start = min(self._cursor.step, self._plan.steps - 1) // period * period
         return range(start, self._next_multiple(start, period))
 
-    def _length(self, steps: range, fit: Fit | None) -> int:
-        self._guard(fit)  # Lightning asks for the length before any training hook runs.
-        return len(steps) * (self._cut.count if fit else 1)
-
-    def _guard(self, fit: Fit | None) -> None:
-        if fit:
-            refuse_searches()
-            if self._join(fit.trainer, (self._max_rows, self.loop_steps)):
-                self._cut = Cut.within(self._max_rows, self._plan.sampling, self._ranks.count)
-            guard_checkpoints(fit.trainer, self._progress)
-            guard_logs(fit.trainer, self.dataset)
-
     def _batches(self, steps: range | None = None) -> Iterator[Any]:
-        cursor, recorder, fit = self._cursor, self._recorder, Fit.running()
-        steps = steps or self._loop(fit)
-        self._guard(fit)
+        """A generator, because whoever takes the first batch may not have made the iterator."""
+        if driver := host.current.driver_of(self):
+            yield from driver.batches(steps)
+        else:
+            yield from self._draw(steps or self._loop(self.loop_steps or self._plan.steps))
+
+    def _draw(self, steps: range, *, keeps_stand_in: bool = False) -> Generator[Any, None, None]:
+        cursor, recorder = self._cursor, self._recorder
         if cursor.step >= steps.stop:
-            warnings.warn(self._why_finished(), stacklevel=2)
-            if fit and cursor.step == self._plan.steps:
-                fit.finish()
+            warnings.warn(self._why_finished(), stacklevel=3)
             return
-        if fit:
-            parts = self._cut.count
-            fit.check(None if self._progress.is_open_ended else self._plan.steps * parts, len(steps) * parts)
-            fit.count_from((cursor.step - steps.start) * parts + cursor.part)
         seed = recorder.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
         for ticket, batch, layout in self._reader.read(self._requests(steps.stop), seed):
-            if fit and ticket.is_last and ticket.step + 1 == self._plan.steps:
-                fit.finish()
-            # A training_step seldom expects no rows, and would log a NaN for each spare part.
-            if not ticket.rows and not fit:
+            if not ticket.rows and not keeps_stand_in:
                 batch = recorder.stand_in.emptied(batch)
             recorder.expect(ticket, batch, layout)
-            if fit:
-                fit.isolate_step(recorder)
             try:
                 yield batch
             finally:
                 recorder.pause(ticket)
             if recorder.ticket is ticket and recorder.has_gradients:
-                warnings.warn(UNSTEPPED, stacklevel=2)
+                warnings.warn(UNSTEPPED, stacklevel=3)
 
     def _why_finished(self) -> str:
         steps = self._plan.steps

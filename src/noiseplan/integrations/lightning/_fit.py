@@ -5,22 +5,24 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.state import State
-from noiseplan.training.lightning.callers import caller_in, metrics_in, patch
-from noiseplan.training.lightning.strategies import exchange_check
+from noiseplan.integrations.lightning._checkpoints import guard_checkpoints
+from noiseplan.integrations.lightning._logs import guard_logs, metrics_in
+from noiseplan.integrations.lightning._patches import patch
+from noiseplan.integrations.lightning._ranks import exchange_check, join_ranks
+from noiseplan.training.batches.loader import PlanLoader
+from noiseplan.training.host import caller_in
 from noiseplan.training.loop import watch
-
-if TYPE_CHECKING:
-    from noiseplan.training.recorder import Recorder
+from noiseplan.training.recorder import Recorder
 
 _COUNTERS = "ready", "started", "processed", "completed"
 
@@ -28,21 +30,49 @@ _COUNTERS = "ready", "started", "processed", "completed"
 @dataclass(frozen=True)
 class Fit:
     trainer: Any
+    loader: PlanLoader
 
-    @classmethod
-    def running(cls) -> "Fit | None":
-        """None in the user's own hooks too, which may design a plan or loop over another loader."""
-        frame = caller_in("loops.fit_loop")
-        return cls(frame.f_locals["self"].trainer) if frame else None
+    def length(self, steps: range | None) -> int:
+        """In physical batches."""
+        return len(self._guarded(steps)) * self.loader._cut.count
 
-    def loop_steps(self, steps: int, epoch_steps: int) -> int:
-        """An epoch, unless `max_epochs` of those would not reach the end of the plan."""
-        loops = self.trainer.max_epochs
-        return max(epoch_steps, -(-steps // loops)) if loops and loops > 0 else epoch_steps
+    def batches(self, steps: range | None) -> Iterator[Any]:
+        steps, recorder = self._guarded(steps), self.loader._recorder
+        cursor, plan, parts = self.loader._cursor, self.loader._plan, self.loader._cut.count
+        if cursor.step < steps.stop:
+            self._check_settings(len(steps) * parts)
+            self._count_from((cursor.step - steps.start) * parts + cursor.part)
+        elif cursor.step == plan.steps:
+            self.trainer.should_stop = True
+        # A training_step seldom expects no rows, and would log a NaN for each spare part.
+        with closing(self.loader._draw(steps, keeps_stand_in=True)) as batches:
+            for batch in batches:
+                if (ticket := recorder.ticket) and ticket.is_last and ticket.step + 1 == plan.steps:
+                    self.trainer.should_stop = True
+                self._isolate_step(recorder)
+                yield batch
 
-    def check(self, batches: int | None, loop_batches: int) -> None:
-        """`batches` are those of the whole plan, or None if the run may stop anywhere."""
-        trainer = self.trainer
+    def _guarded(self, steps: range | None) -> range:
+        """The loop's steps, once all guards are on. Lightning asks for them before any training hook runs."""
+        steps = steps or self._epoch()
+        refuse_searches()
+        join_ranks(self.trainer, self.loader)
+        guard_checkpoints(self.trainer, self.loader._progress)
+        guard_logs(self.trainer, self.loader.dataset)
+        return steps
+
+    def _epoch(self) -> range:
+        """It is longer than an epoch of the plan's if `max_epochs` of those would not reach the end."""
+        loader, total, loops = self.loader, self.loader._plan.steps, self.trainer.max_epochs
+        least = -(-total // loops) if loops and loops > 0 else 0
+        period = loader.loop_steps or max(loader.epoch_steps, least)
+        steps = loader._loop(period)
+        if loader._cursor.step < total:
+            self._reopen_epoch(steps.start // period)
+        return steps
+
+    def _check_settings(self, loop_batches: int) -> None:
+        trainer, batches = self.trainer, self.loader._plan.steps * self.loader._cut.count
         if trainer.accumulate_grad_batches != 1:
             raise NoiseplanError(
                 "The plan fixes the batch of each step. In place of accumulate_grad_batches, pass "
@@ -53,7 +83,8 @@ class Fit:
                 "gradient_clip_val is ignored: each record is clipped to the plan's clip. Leave it out.",
                 stacklevel=1,
             )
-        if batches and (0 <= trainer.max_steps < batches or trainer.num_training_batches < loop_batches):
+        is_cut_short = 0 <= trainer.max_steps < batches or trainer.num_training_batches < loop_batches
+        if is_cut_short and not self.loader._progress.is_open_ended:
             warnings.warn(
                 f"Lightning may stop before the end of the plan, which has {batches:,} physical batches. "
                 "Leave out max_steps and limit_train_batches, and let any wrapper ask the loader for its "
@@ -61,7 +92,7 @@ class Fit:
                 stacklevel=1,
             )
 
-    def reopen_epoch(self, epoch: int) -> None:
+    def _reopen_epoch(self, epoch: int) -> None:
         """A fit that stopped early has counted its unfinished epoch, and would resume one epoch short."""
         loop = self.trainer.fit_loop
         progress = loop.epoch_progress.current
@@ -69,20 +100,7 @@ class Fit:
             for counter in _COUNTERS:
                 setattr(progress, counter, max(epoch, getattr(progress, counter) - ahead))
 
-    def recount_on_resume(self) -> None:
-        """On other devices a step has other physical batches, and the saved count would lose an epoch."""
-        patch(self.trainer.fit_loop, "reset", self._recount)
-
-    def _recount(self, reset: Callable[[], None]) -> None:
-        loop, batches = self.trainer.fit_loop, self.trainer.num_training_batches
-        saved = loop.epoch_loop.batch_progress
-        if loop._loaded_from_state_dict and (saved.is_last_batch or saved.current.ready >= batches):
-            shift = (batches if saved.is_last_batch else 0) - saved.current.ready  # count_from does the rest.
-            for counter in _COUNTERS:
-                setattr(saved.current, counter, getattr(saved.current, counter) + shift)
-        reset()
-
-    def count_from(self, done: int) -> None:
+    def _count_from(self, done: int) -> None:
         """After a checkpoint in mid-step, Lightning has counted batches that the loader hands out again."""
         loop = self.trainer.fit_loop
         progress = loop.epoch_loop.batch_progress.current
@@ -90,7 +108,7 @@ class Fit:
             progress.ready = progress.started = progress.processed = progress.completed = done
             loop._data_fetcher.fetched = done
 
-    def isolate_step(self, recorder: "Recorder") -> None:
+    def _isolate_step(self, recorder: Recorder) -> None:
         """Makes the next `training_step` give each record's own loss."""
         strategy, task = self.trainer.strategy, self.trainer.lightning_module
         check = exchange_check(self.trainer)
@@ -99,18 +117,24 @@ class Fit:
         elif self.trainer.world_size > 1:  # The step is a hand-written loop.
             patch(strategy, "pre_backward", partial(_before_backward, recorder, check))
 
-    def finish(self) -> None:
-        self.trainer.should_stop = True
+
+def refuse_searches() -> None:
+    """A search starts by saving a checkpoint, which it leaves behind if it fails."""
+    if caller_in("tuner.lr_finder", "tuner.batch_size_scaling"):
+        raise NoiseplanError(
+            "lr_find and scale_batch_size take real steps, which spend the budget, and choose by a loss that "
+            'has no noise. Use scale_lr="advised" or noiseplan.tune, and max_physical_batch_size.'
+        )
 
 
-def _before_backward(recorder: "Recorder", check: Callable[[], None], hook: Any, loss: Any) -> None:
+def _before_backward(recorder: Recorder, check: Callable[[], None], hook: Any, loss: Any) -> None:
     if recorder.ticket:  # Otherwise the step is over, and the loss is another optimizer's.
         check()
     hook(loss)
 
 
 def _isolated_step(
-    strategy: Any, task: Any, recorder: "Recorder", check: Callable[[], None], *args: Any, **kwargs: Any
+    strategy: Any, task: Any, recorder: Recorder, check: Callable[[], None], *args: Any, **kwargs: Any
 ) -> Any:
     """The step runs on the whole batch, for its logs and metrics. Unless that showed each record's own loss,
     it runs again on each record alone, where it logs nothing and leaves nothing."""
@@ -144,7 +168,7 @@ def _isolated_step(
     return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
 
-def _is_a_total(value: Any, recorder: "Recorder") -> bool:
+def _is_a_total(value: Any, recorder: Recorder) -> bool:
     return isinstance(value, torch.Tensor) and not value.ndim and recorder.marks.is_of_a_batch(value)
 
 

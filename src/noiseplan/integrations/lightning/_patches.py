@@ -1,25 +1,8 @@
-"""Lightning tells a loader and an optimizer nothing, so they look for it, and wrap some of its methods."""
+"""Wraps the methods of Lightning's objects, in a way that no copy of them keeps."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any
-
-_PACKAGES = ("lightning.pytorch.", "pytorch_lightning.")
-
-
-def caller_in(*modules: str, through_hooks: bool = False) -> FrameType | None:
-    """The nearest frame of one of these modules of Lightning's, unless a hook of the user's is nearer."""
-    frame = inspect.currentframe()
-    while frame:
-        if (name := frame.f_globals.get("__name__") or "").startswith(_PACKAGES):
-            if name.endswith(modules):
-                return frame
-            if name.endswith("trainer.call") and not through_hooks:
-                return None
-        frame = frame.f_back
-    return None
 
 
 def patch(owner: Any, name: str, around: Callable[..., Any]) -> None:
@@ -46,9 +29,3 @@ class _Patch:
     def __reduce__(self) -> Any:
         """A copy or a pickle gets the plain method, and so nothing of the private run."""
         return getattr, (self.owner, self.name)
-
-
-def metrics_in(task: Any) -> list[Any]:
-    return [
-        x for x in task.modules() if any(kind.__module__ == "torchmetrics.metric" for kind in type(x).__mro__)
-    ]

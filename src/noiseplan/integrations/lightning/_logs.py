@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations.lightning._patches import patch, patcher_of
 from noiseplan.training.batches.overlap import Overlap
-from noiseplan.training.lightning.callers import metrics_in, patch, patcher_of
 
 _PUBLIC = re.compile(r"epoch|step|epsilon|hp_metric|learning_rate|lr|lr-.+")
 """The last is LearningRateMonitor's."""
@@ -128,6 +128,12 @@ class _Guard:
             self._dropped.add(name)
             words = f"{name!r} is not logged: it may come from private records, and has no noise. {_REMEDY}"
             warnings.warn(words, stacklevel=1)
+
+
+def metrics_in(task: Any) -> list[Any]:
+    return [
+        x for x in task.modules() if any(kind.__module__ == "torchmetrics.metric" for kind in type(x).__mro__)
+    ]
 
 
 def _spellings(name: str) -> set[str]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from noiseplan.training.lightning.callers import caller_in, patch
+from noiseplan.integrations.lightning._patches import patch
+from noiseplan.training.host import caller_in
 from noiseplan.training.state.signature import Signature
 
 

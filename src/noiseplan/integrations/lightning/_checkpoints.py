@@ -7,35 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from noiseplan.errors import NoiseplanError
 from noiseplan.files import make_folder
+from noiseplan.integrations.lightning._patches import patch, patcher_of
 from noiseplan.privacy.spent import statement
 from noiseplan.privacy.spent.progress import Progress
-from noiseplan.training.lightning.callers import caller_in, patch, patcher_of
 from noiseplan.training.state.checkpoint import KEY, save_state
-
-
-def refuse_searches() -> None:
-    """A search starts by saving a checkpoint, which it leaves behind if it fails."""
-    if caller_in("tuner.lr_finder", "tuner.batch_size_scaling"):
-        raise NoiseplanError(
-            "lr_find and scale_batch_size take real steps, which spend the budget, and choose by a loss that "
-            'has no noise. Use scale_lr="advised" or noiseplan.tune, and max_physical_batch_size.'
-        )
-
-
-def before_saving(progress: Progress) -> None:
-    """Lightning may save before it has touched the loader, as when an exception comes first."""
-    refuse_searches()
-    if frame := caller_in("connectors.checkpoint_connector"):
-        guard_checkpoints(frame.f_locals["self"].trainer, progress)
-
-
-def before_loading(progress: Progress) -> None:
-    if frame := caller_in("connectors.checkpoint_connector"):
-        guard_checkpoints(trainer := frame.f_locals["self"].trainer, progress)
-        if path := _local(trainer.ckpt_path):
-            progress.travel_with(path.parent)
 
 
 def guard_checkpoints(trainer: Any, progress: Progress) -> None:
@@ -48,7 +24,7 @@ def guard_checkpoints(trainer: Any, progress: Progress) -> None:
     patch(trainer.fit_loop.epoch_loop.val_loop, "on_run_end", files.compare)
     for saver in trainer.checkpoint_callbacks:
         saves = getattr(saver, "save_top_k", 1) != 0 or getattr(saver, "save_last", False)
-        if saves and (folder := _local(getattr(saver, "dirpath", None))):
+        if saves and (folder := local_path(getattr(saver, "dirpath", None))):
             make_folder(folder)
             is_default = folder.name == "checkpoints" and folder.is_relative_to(trainer.log_dir or "")
             if is_default and not getattr(saver, "save_weights_only", False):
@@ -102,7 +78,7 @@ class _Files:
 
     def _written(self, path: Any) -> Path | None:
         """Only the first rank writes checkpoints."""
-        return _local(path) if self.trainer.is_global_zero else None
+        return local_path(path) if self.trainer.is_global_zero else None
 
     def _statement(self) -> statement.Statement | None:
         """A later fit may train the weights in some other way."""
@@ -115,6 +91,6 @@ def _statement_of(checkpoint: Path) -> Path:
     return checkpoint.with_name(f"{checkpoint.name}.{statement.NAME}")
 
 
-def _local(path: Any) -> Path | None:
+def local_path(path: Any) -> Path | None:
     text = os.fspath(path or "").removeprefix("file://")
     return Path(text).expanduser() if text and "://" not in text else None

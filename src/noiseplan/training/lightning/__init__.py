@@ -1,1 +1,0 @@
-"""Runs a plan under Lightning, which is never imported."""
