@@ -84,7 +84,7 @@ class OwnLoss(nn.Module):
 
 def test_it_recovers_from_a_rate_that_is_far_too_low(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "noiseplan.descriptions.advisable.why_not_shallow", lambda _: "the search is under test"
+        "noiseplan.descriptions.advisable.why_not_shallow", lambda *_: "the search is under test"
     )
     model, records = OwnLoss(), [{"features": row, "labels": 5 * row[0]} for row in INPUTS]
     optimizer = torch.optim.SGD(model.parameters(), 0.02)

@@ -2,10 +2,10 @@
 
 from functools import partial
 from types import UnionType
-from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim import Optimizer
 
 from noiseplan.advice.optimizer.drift import USUAL_WIDTH
 from noiseplan.advice.pretrained.body import is_adapter, transformer_in
@@ -14,9 +14,6 @@ from noiseplan.descriptions.problem import Grounds
 from noiseplan.geometry.blocks import blocks_of
 from noiseplan.geometry.input_scale import looks_trained
 from noiseplan.gradients.validation import starting_rate, trained_by
-
-if TYPE_CHECKING:
-    from noiseplan.descriptions.parts import Parts
 
 MOST_LAYERS = 6
 _NORMS = nn.GroupNorm | nn.LayerNorm | nn.RMSNorm | nn.modules.instancenorm._InstanceNorm
@@ -34,39 +31,39 @@ def is_among(loss: object, modules: type | UnionType, *functions: object) -> boo
     return isinstance(loss, modules) or any(loss is each for each in functions)
 
 
-def grounds_for_advice(parts: "Parts") -> Grounds:
-    reason, trained = why_not_shallow(parts), trained_by(parts.optimizer)
-    transformer = starting_rate(parts.optimizer.param_groups[0]) and transformer_in(parts.model)
+def grounds_for_advice(model: nn.Module, loss: object, optimizer: Optimizer) -> Grounds:
+    reason, trained = why_not_shallow(model, loss, optimizer), trained_by(optimizer)
+    transformer = starting_rate(optimizer.param_groups[0]) and transformer_in(model)
     if not transformer or set(trained).isdisjoint(transformer.base_model.parameters()):
         return Grounds(reason)
-    found = tolerances_of(parts.model, transformer, trained)
+    found = tolerances_of(model, transformer, trained)
     return Grounds(found) if isinstance(found, str) else Grounds(None, found)
 
 
-def grounds_for_rounds(parts: "Parts", has_clip: bool) -> Grounds:
+def grounds_for_rounds(model: nn.Module, loss: object, optimizer: Optimizer, has_clip: bool) -> Grounds:
     if has_clip:
         return Grounds(
             "the best one depends on how many updates the clip cuts. Leave the clip out to get one"
         )
-    reason = why_not_shallow(parts)
-    if transformer_in(parts.model):
+    reason = why_not_shallow(model, loss, optimizer)
+    if transformer_in(model):
         reason = "the rule for pretrained models was measured on central training alone"
-    elif is_regression(parts.loss):
+    elif is_regression(loss):
         reason = "the rule for rounds was measured on classifiers"
     if reason:
         return Grounds(f"{reason}. Start from the server rate that you use without privacy")
-    return Grounds(None, has_hidden_layers=len(blocks_of(parts.model, trained_by(parts.optimizer))) > 1)
+    return Grounds(None, has_hidden_layers=len(blocks_of(model, trained_by(optimizer))) > 1)
 
 
-def why_not_shallow(parts: "Parts") -> str | None:
+def why_not_shallow(model: nn.Module, loss: object, optimizer: Optimizer) -> str | None:
     """Why the rule for shallow networks does not apply, or None."""
-    trained = trained_by(parts.optimizer)
-    blocks, ids = blocks_of(parts.model, trained), set(map(id, trained))
-    if not starting_rate(parts.optimizer.param_groups[0]):
+    trained = trained_by(optimizer)
+    blocks, ids = blocks_of(model, trained), set(map(id, trained))
+    if not starting_rate(optimizer.param_groups[0]):
         return "the first parameter group's rate is zero"
     if any(is_adapter(block.name) for block in blocks):
         return "the rule for LoRA was measured on Hugging Face models"
-    for name, layer in parts.model.named_modules():
+    for name, layer in model.named_modules():
         is_trained = any(id(parameter) in ids for parameter in layer.parameters(recurse=False))
         if is_trained and not isinstance(layer, _NORMS) and name not in {block.name for block in blocks}:
             return (
@@ -76,12 +73,12 @@ def why_not_shallow(parts: "Parts") -> str | None:
         return f"the rule was measured on shallow networks, and this one trains {len(blocks):,} layers"
     if any(looks_trained(trained[block.weight]) for block in blocks):
         return "the weights look pretrained, and how far they may move depends on how good they are"
-    if is_among(parts.loss, nn.PoissonNLLLoss, functional.poisson_nll_loss):
+    if is_among(loss, nn.PoissonNLLLoss, functional.poisson_nll_loss):
         return "under a log link the best rate depends on the size of the counts"
     return None
 
 
-def input_width(parts: "Parts") -> int:
+def input_width(model: nn.Module, trained: list[Tensor]) -> int:
     """The inputs to one unit of the first trained layer."""
-    blocks = blocks_of(parts.model, trained_by(parts.optimizer))
+    blocks = blocks_of(model, trained)
     return blocks[0].width - (blocks[0].bias is not None) if blocks else USUAL_WIDTH

@@ -112,7 +112,11 @@ class Federated:
             privacy_unit="client",
             whitenable=partial(_whitenable, self),
             geometry_rule=ROUNDS_RULE,
-            grounds=cache(partial(grounds_for_rounds, parts, self.clip is not None)),
+            grounds=cache(
+                partial(
+                    grounds_for_rounds, self.model, self.loss, self.server_optimizer, self.clip is not None
+                )
+            ),
             **self._clipping,
         )
 

@@ -4,31 +4,27 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from numbers import Number
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import default_collate
 
-from noiseplan.descriptions.batch_forms import Split, own_loss, splits
-from noiseplan.errors import NoiseplanError
+from noiseplan.descriptions.parts import Parts
+from noiseplan.errors import explained
 from noiseplan.gradients.losses import token_loss
-from noiseplan.gradients.validation import trained_by
-from noiseplan.simulate.batches import SIZED_AT_ONCE, UNSTACKABLE, Batch, Collated, collate, take
+from noiseplan.simulate.batch_forms import Split, own_loss
+from noiseplan.simulate.batches import SIZED_AT_ONCE, UNSTACKABLE, Batch, Collated, Read, collate, take
 from noiseplan.simulate.network.collating import Collating, collated_loss
-from noiseplan.simulate.network.copying import copy_of
-from noiseplan.simulate.network.functional import ModelCall
+from noiseplan.simulate.network.functional import Loss
 from noiseplan.simulate.network.kernels import full_precision
 from noiseplan.simulate.network.opening import shared_network
-from noiseplan.simulate.network.trials import MODEL_FAILURES, TRIAL_RECORDS, naming_failures
+from noiseplan.simulate.network.trials import naming_failures
 from noiseplan.simulate.randomness import seeded
-from noiseplan.training.batches.collation import Collator
+from noiseplan.simulate.rehearsal import TRIAL_RECORDS, split_that_runs
+from noiseplan.training.batches.collation import Collate, Collator
 
-if TYPE_CHECKING:
-    from noiseplan.descriptions.recipe import Recipe
-
-Loss = Callable[..., Tensor]
 PADDING_TOLERANCE = 1e-5
 """The share by which rounding may change a padded record's loss."""
 
@@ -47,7 +43,7 @@ class Reader:
     """Makes batches as training does, and parts them into inputs and targets."""
 
     record: Callable[[int], Any]
-    collate_fn: Callable[[list[Any]], Any] | None
+    collate_fn: Collate | None
     device: torch.device
     split: Split = lambda batch: batch
 
@@ -55,11 +51,8 @@ class Reader:
         # A collator may draw, to mask tokens. The reverse sweep must see what the run saw.
         with seeded(torch.device("cpu"), sum(rows)):
             records = [self.record(row) for row in rows]
-            try:
+            with explained("collate_fn fails on public records: {}" if self.collate_fn else UNSTACKABLE):
                 batch = (self.collate_fn or _stacked)(records)
-            except MODEL_FAILURES as error:
-                failure = "collate_fn fails on public records: {}" if self.collate_fn else UNSTACKABLE
-                raise NoiseplanError(failure.format(error)) from error
         return self.split(self._placed(batch))
 
     def record_bytes(self, rows: list[int]) -> int:
@@ -75,32 +68,34 @@ class Reader:
         return part
 
 
-def is_plain(recipe: "Recipe") -> bool:
+def is_plain(loss: Loss, records: Any, collate_fn: Collate | None) -> bool:
     """Whether the records are pairs that need only be stacked."""
-    if recipe.collate_fn or recipe.loss is None:
+    if collate_fn or loss is own_loss:
         return False
-    first = recipe.public_data[0]
+    first = records[0]
     return not (isinstance(first, Mapping) or (isinstance(first, tuple | list) and len(first) > 2))
 
 
-def batches_of(recipe: "Recipe") -> tuple[Callable[[list[int]], Batch], Loss]:
-    """The batch that the recipe's own model takes for some rows, and its loss."""
-    device = trained_by(recipe.optimizer)[0].device
-    if recipe.loss and is_plain(recipe):
-        return partial(collate, recipe.public_data, device=device), recipe.loss
-    return _found_by_trial(recipe, Reader(recipe.public_data.__getitem__, recipe.collate_fn, device))
+def reader_of(parts: Parts, records: Any, collate_fn: Collate | None) -> Read:
+    """Gives the batch that the user's own model and loss take."""
+    device = parts.trained[0].device
+    if is_plain(parts.loss, records, collate_fn):
+        return partial(collate, records, device=device)
+    read = Reader(records.__getitem__, collate_fn, device)
+    with seeded(device, 0), naming_failures(), torch.no_grad():
+        return replace(read, split=split_that_runs(parts.model, parts.loss, read([0, 1])))
 
 
-def feed_of(recipe: "Recipe") -> Feed:
-    read, loss = batches_of(recipe)
+def feed_of(parts: Parts, records: Any, collate_fn: Collate | None) -> Feed:
+    read, loss = reader_of(parts, records, collate_fn), parts.loss
     if not isinstance(read, Reader):
-        return Feed(recipe.model, loss, recipe.public_data)
-    count, alone = len(recipe.public_data), _as_in_training(read, recipe.model)
-    equivalents: tuple[Loss, ...] = () if recipe.loss else (token_loss, partial(token_loss, shift=True))
+        return Feed(parts.model, loss, records)
+    count, alone = len(records), _as_in_training(read, parts.model)
+    equivalents: tuple[Loss, ...] = (token_loss, partial(token_loss, shift=True)) if loss is own_loss else ()
     has_rows = all(_has_rows(read(list(range(size))), size) for size in (2, 3))
-    if has_rows and (not recipe.collate_fn or _rows_are_records(recipe, loss, read, alone)):
-        return Feed(recipe.model, loss, Collated(count, read, read.record_bytes), equivalents)
-    model = Collating(recipe.model, replace(read, record=cache(read.record)), alone)
+    if has_rows and (not collate_fn or _rows_are_records(parts, count, read, alone)):
+        return Feed(parts.model, loss, Collated(count, read, read.record_bytes), equivalents)
+    model = Collating(parts.model, replace(read, record=cache(read.record)), alone)
     numbers = Collated(count, lambda rows: (torch.tensor(rows), ()), read.record_bytes)
     return Feed(model, collated_loss(loss), numbers, tuple(map(collated_loss, equivalents)))
 
@@ -112,16 +107,16 @@ def _as_in_training(read: Reader, model: nn.Module) -> Reader:
 
 
 @torch.no_grad()
-def _rows_are_records(recipe: "Recipe", loss: Loss, read: Reader, alone: Reader) -> bool:
+def _rows_are_records(parts: Parts, count: int, read: Reader, alone: Reader) -> bool:
     """Whether the shortest records have the same loss among others as alone. One batch can then hold all."""
-    rows = list(range(min(len(recipe.public_data), SIZED_AT_ONCE)))
+    rows = list(range(min(count, SIZED_AT_ONCE)))
     whole, shortest = read(rows), sorted(rows, key=lambda row: read.record_bytes([row]))[:TRIAL_RECORDS]
     # Each record twice, since a model that squeezes its output fails on a batch of one.
     twice = torch.zeros(2, dtype=torch.long, device=read.device)
     pairs = [(take(whole, twice + row), take(alone([row]), twice)) for row in shortest]
     if all(all(map(torch.equal, *map(tree_leaves, pair))) for pair in pairs):
         return True
-    opened = shared_network(recipe.model, loss, trained_by(recipe.optimizer), 0, distributed=False)
+    opened = shared_network(parts.model, parts.loss, parts.trained, 0, distributed=False)
     with opened as (network, _), network.evaluating(), full_precision(), naming_failures():
         point = network.start()
         point += 0.01 * torch.randn_like(point)  # A head that starts at zero would hide any difference.
@@ -129,26 +124,6 @@ def _rows_are_records(recipe: "Recipe", loss: Loss, read: Reader, alone: Reader)
             torch.stack([network.loss_at(point, each) for each in side]) for side in zip(*pairs, strict=True)
         ]
     return torch.allclose(losses[0], losses[1], rtol=PADDING_TOLERANCE, equal_nan=True)
-
-
-@torch.no_grad()
-def _found_by_trial(recipe: "Recipe", read: Reader) -> tuple[Reader, Loss]:
-    """The first split on which the model and the loss run."""
-    ways, loss = splits(read([0, 1]), recipe.model, recipe.loss is None), recipe.loss or own_loss
-    if recipe.loss and len(ways) == 1:
-        return replace(read, split=ways[0]), loss
-    call = ModelCall(copy_of(recipe.model, recipe.model.parameters()).eval())
-    failures = []
-    with seeded(read.device, 0), naming_failures():
-        for split in ways:
-            inputs, targets = split(read([0, 1]))
-            try:
-                loss(call(inputs), targets)
-            except (NoiseplanError, *MODEL_FAILURES) as error:
-                failures.append(error)
-            else:
-                return replace(read, split=split), loss
-        raise failures[0]
 
 
 def _stacked(records: list[Any]) -> Any:

@@ -49,6 +49,10 @@ class Parts:
                 "float32 copy; the plan holds for any precision."
             )
 
+    @property
+    def trained(self) -> list[Tensor]:
+        return trained_by(self.optimizer)
+
     def problem(
         self, steps: int, simulate: Callable[..., Any], is_mean: Callable[[], bool], **settings: Any
     ) -> Problem:
@@ -68,7 +72,7 @@ class Parts:
             is_small=sum(each.numel() for each in self.model.parameters()) <= SMALL_MODEL,
             loss_reduction=lambda: "mean" if (is_mean() if self.is_simulated else declares_mean) else "sum",
             starting_rate=starting_rate(self.optimizer.param_groups[0]),
-            input_width=partial(input_width, self),
+            input_width=partial(input_width, self.model, trained),
             is_regression=is_regression(self.loss),
             **settings,
         )

@@ -15,12 +15,10 @@ from noiseplan.advice.optimizer.hyperparameters import Group
 from noiseplan.advice.optimizer.updates import moment_names
 from noiseplan.arguments import Positive, validated
 from noiseplan.descriptions.advisable import grounds_for_advice
-from noiseplan.descriptions.batch_forms import own_loss
-from noiseplan.descriptions.feeding import feed_of, is_plain
+from noiseplan.descriptions.feeding import Feed, feed_of, is_plain, reader_of
 from noiseplan.descriptions.length import Length, Steps, length_of, scheduler_period
 from noiseplan.descriptions.parts import Parts
 from noiseplan.descriptions.problem import Extent, Problem
-from noiseplan.descriptions.rehearsal import training_refusal
 from noiseplan.descriptions.unlabelled import check_inputs, unlabelled
 from noiseplan.descriptions.whitenable import layers_for_training
 from noiseplan.errors import NoiseplanError
@@ -35,10 +33,12 @@ from noiseplan.gradients.validation import (
 )
 from noiseplan.options import Options
 from noiseplan.privacy.sampling import Sampling, check_sampling
+from noiseplan.simulate.batch_forms import own_loss
 from noiseplan.simulate.batches import PublicData, check_dataset, collate, random_rows, records_in
 from noiseplan.simulate.network.functional import hook_masks
 from noiseplan.simulate.network.opening import shared_network
 from noiseplan.simulate.network.trials import TRIAL_RECORDS
+from noiseplan.simulate.rehearsal import training_refusal
 from noiseplan.simulate.resources import RUN_WORK, Resources, design_batch_size
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.training.dynamics import Training
@@ -107,6 +107,7 @@ class Recipe:
     def _problem(self, extent: Extent | None = None) -> Problem:
         run = replace(self, epochs=None, **extent._asdict()) if extent else self
         parts = _checked_parts(self)
+        reader = partial(reader_of, parts, self.public_data, self.collate_fn) if parts.is_simulated else None
         return parts.problem(
             run.steps,
             partial(_simulated, run),
@@ -116,17 +117,21 @@ class Recipe:
             clip=self.clip,
             privacy_unit=self.privacy_unit,
             smooth_clip=bool(self.smooth_clip),
-            training_refusal=partial(training_refusal, self),
+            training_refusal=partial(training_refusal, self.model, parts.loss, parts.trained, reader),
             whitenable=partial(_whitenable, self),
-            grounds=cache(partial(grounds_for_advice, parts)),
+            grounds=cache(partial(grounds_for_advice, self.model, parts.loss, self.optimizer)),
             scheduler_interval=self.scheduler_interval,
         )
+
+
+def _feed(recipe: Recipe) -> Feed:
+    return feed_of(_checked_parts(recipe), recipe.public_data, recipe.collate_fn)
 
 
 def _whitenable(recipe: Recipe, seed: int, options: Options) -> list[Whitenable]:
     def source() -> tuple[nn.Module, Callable[..., Tensor], Any]:
         if recipe.public_inputs is None:
-            return feed_of(recipe)[:3]
+            return _feed(recipe)[:3]
         return recipe.model, own_loss, unlabelled(recipe.public_inputs, recipe.collate_fn)
 
     has_source = recipe.public_data is not None or recipe.public_inputs is not None
@@ -135,7 +140,7 @@ def _whitenable(recipe: Recipe, seed: int, options: Options) -> list[Whitenable]
 
 
 def _loss_is_mean(recipe: Recipe) -> bool:
-    trained, (model, loss, public, equivalents) = trained_by(recipe.optimizer), feed_of(recipe)
+    trained, (model, loss, public, equivalents) = trained_by(recipe.optimizer), _feed(recipe)
     rows = [*range(TRIAL_RECORDS), *random_rows(public, 0, Options().memory // 4)]
     records = collate(public, rows, trained[0].device)
     with shared_network(model, loss, trained, 0, distributed=False) as (network, _):
@@ -159,7 +164,7 @@ def _simulated(
     copies = 1 + max(len(moment_names(group)) for group in groups)
     # For a record of no size, so that too large a model is refused before it is copied and tried.
     least = Resources(options.memory * 3 // 4, recipe.steps, 1, 0, point_bytes, copies * point_bytes, False)
-    model, loss, public, equivalents = feed_of(recipe)
+    model, loss, public, equivalents = _feed(recipe)
     with shared_network(model, loss, trained, seed, options.distributed) as (network, team):
         data = PublicData.read(public, seed, trained[0].device, options.memory // 4)
         network.masks = hook_masks(trained)
@@ -208,7 +213,7 @@ def _checked_parts(recipe: Recipe) -> Parts:
         )
     if parts.is_simulated:
         check_dataset(recipe.public_data)
-        if is_plain(recipe):
+        if is_plain(loss, recipe.public_data, recipe.collate_fn):
             collate(recipe.public_data, [0])
     if recipe.public_inputs is not None:
         check_inputs(recipe.public_inputs, recipe.collate_fn)

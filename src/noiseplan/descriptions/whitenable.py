@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.advice.pretrained.body import pretrained_layers
-from noiseplan.descriptions.batch_forms import own_loss
-from noiseplan.errors import NoiseplanError
+from noiseplan.errors import MODEL_FAILURES, NoiseplanError
 from noiseplan.geometry.blocks import Block, blocks_of
 from noiseplan.geometry.rule import Whitenable
 from noiseplan.gradients.factors import Dense, Outer
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Direction
+from noiseplan.simulate.batch_forms import own_loss
 from noiseplan.simulate.batches import (
     MIN_RECORDS,
     collate,
@@ -24,7 +24,6 @@ from noiseplan.simulate.batches import (
 )
 from noiseplan.simulate.network.functional import Call, Network
 from noiseplan.simulate.network.opening import shared_network
-from noiseplan.simulate.network.trials import MODEL_FAILURES
 
 MOST_RECORDS, RECORDS_AT_ONCE = 1_024, 16
 DOMINANT = 0.5

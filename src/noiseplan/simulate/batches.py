@@ -15,6 +15,8 @@ from noiseplan.errors import NoiseplanError
 
 Batch = Any
 """A pair (inputs, targets): tensors, or dicts and tuples of tensors, whose first axis is the record."""
+Read = Callable[[list[int]], Batch]
+"""From the numbers of some records to their batch."""
 
 MIN_RECORDS = 20
 MAX_RECORDS = 100_000
@@ -36,7 +38,7 @@ class Collated:
     """A dataset that makes its own batches. A record's bytes in one depend on how far the others pad it."""
 
     count: int
-    batch: Callable[[list[int]], Batch]
+    batch: Read
     record_bytes: Callable[[list[int]], int]
 
     def __len__(self) -> int:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from noiseplan.errors import MODEL_FAILURES
 from noiseplan.simulate.network.copying import copy_of
-from noiseplan.simulate.network.trials import MODEL_FAILURES
 from noiseplan.tables.folding import Ends
 
 PROBES = 4

@@ -17,8 +17,7 @@ from noiseplan.advice.fitting.surprise import Surprise
 from noiseplan.advice.learning_rate import advised_rates, reworded
 from noiseplan.advice.running.folder import CHOSEN, DESIGN, TUNING, Folder
 from noiseplan.advice.running.loop import Loop
-from noiseplan.advice.running.losses import is_regression
-from noiseplan.advice.tuning.rehearsal import rehearse
+from noiseplan.advice.running.losses import forgiving, is_regression, labels_of
 from noiseplan.advice.tuning.tuner import tune
 from noiseplan.descriptions.problem import problem_of
 from noiseplan.descriptions.recipe import Recipe
@@ -29,6 +28,7 @@ from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.notes import Record
 from noiseplan.privacy.plan import Plan
+from noiseplan.simulate.rehearsal import rehearse
 from noiseplan.tables.checks import check_records
 from noiseplan.tables.columns import Columns
 from noiseplan.tables.records import first_pair, in_type_of
@@ -64,12 +64,14 @@ class Settings:
         )
         self._pair = None if self.recipe.collate_fn else first_pair(dataset)
         self.columns, warning = self._columns(dataset)
-        self.rehearsal = rehearse(self.recipe, self._examples(dataset), self.recipe.collate_fn)
+        examples, loss = self._examples(dataset), forgiving(self.recipe.loss)
+        self.rehearsal = rehearse(self.recipe.model, loss, examples, self.recipe.collate_fn)
         if warning:  # Only now, since a model that fails has a clearer message.
             warnings.warn(warning, stacklevel=4)
         if not self.recipe.collate_fn:
             fills_missing = bool(self.columns and self.columns.fills_missing)
-            check_records(dataset, fills_missing=fills_missing, labels=self.rehearsal.labels)
+            labels = labels_of(self.recipe.loss, self.rehearsal.outputs, self.rehearsal.targets)
+            check_records(dataset, fills_missing=fills_missing, labels=labels)
         self._raw = dataset
 
     def spend(self) -> None:

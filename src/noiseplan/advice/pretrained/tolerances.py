@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from noiseplan.advice.optimizer.drift import Motion
 from noiseplan.advice.pretrained.body import pretrained_layers
 from noiseplan.advice.pretrained.measuring import measure
+from noiseplan.errors import MODEL_FAILURES
 from noiseplan.gradients.operations import is_shard
 from noiseplan.privacy.notes import LayerRate
-from noiseplan.simulate.network.trials import MODEL_FAILURES
 
 # Chosen on the FITTED tasks of benchmarks/accuracy/fine_tuning/tasks.py.
 CHANGE_UNDER_A_HEAD, CHANGE_WITH_NO_HEAD = 0.85, 0.28

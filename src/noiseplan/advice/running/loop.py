@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from noiseplan.advice.running.losses import forgiving
-from noiseplan.advice.tuning.rehearsal import on_device
 from noiseplan.arguments import checked
-from noiseplan.descriptions.batch_forms import Split
 from noiseplan.descriptions.length import scheduler_period
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
 from noiseplan.privacy.plan import Plan
+from noiseplan.simulate.batch_forms import Split
 from noiseplan.simulate.network.copying import start_training
 from noiseplan.simulate.network.functional import ModelCall
+from noiseplan.simulate.rehearsal import on_device
 from noiseplan.training.make_private import make_private
 from noiseplan.training.module import PlanModule
 from noiseplan.training.optimizer import PlanOptimizer

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from noiseplan.descriptions import advisable
-from noiseplan.descriptions.batch_forms import own_loss
-from noiseplan.errors import NoiseplanError
-from noiseplan.simulate.network.trials import MODEL_FAILURES
+from noiseplan.errors import MODEL_FAILURES, NoiseplanError
+from noiseplan.simulate.batch_forms import own_loss
 
 Loss = Callable[..., Tensor]
 _BINARY = (
@@ -51,17 +51,14 @@ def _has_one_label(outputs: Any, targets: Any) -> bool:
 
 def forgiving(loss: Loss | None) -> Loss:
     """torch's own losses get targets of the type and shape that they need. A table's seldom are."""
-    if loss is None:
-        return own_loss
-    is_entrywise = advisable.is_regression(loss) or advisable.is_among(loss, *_BINARY)
-    is_on_classes = advisable.is_among(loss, *_ON_CLASSES)
+    return own_loss if loss is None else partial(_matched, loss)  # A copy of a partial copies the loss too.
 
-    def matched(outputs: Any, targets: Any) -> Tensor:
-        if isinstance(outputs, Tensor) and isinstance(targets, Tensor):
-            if is_entrywise and outputs.numel() == targets.numel():
-                targets = targets.to(outputs.dtype).reshape(outputs.shape)
-            elif is_on_classes and _has_one_label(outputs, targets):
-                targets = targets.long().flatten()
-        return loss(outputs, targets)
 
-    return matched
+def _matched(loss: Loss, outputs: Any, targets: Any) -> Tensor:
+    if isinstance(outputs, Tensor) and isinstance(targets, Tensor):
+        is_entrywise = advisable.is_regression(loss) or advisable.is_among(loss, *_BINARY)
+        if is_entrywise and outputs.numel() == targets.numel():
+            targets = targets.to(outputs.dtype).reshape(outputs.shape)
+        elif advisable.is_among(loss, *_ON_CLASSES) and _has_one_label(outputs, targets):
+            targets = targets.long().flatten()
+    return loss(outputs, targets)

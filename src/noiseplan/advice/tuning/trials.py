@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from noiseplan.advice.running.loop import Loop, take_step
 from noiseplan.advice.running.losses import forgiving
 from noiseplan.advice.tuning.plans import SCORE_CLIP
-from noiseplan.advice.tuning.rehearsal import Score, rehearse
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import DivergenceError
 from noiseplan.gradients.isolation.isolator import Group, Isolator
 from noiseplan.privacy.plan import Plan
 from noiseplan.simulate.network.copying import copy_of
+from noiseplan.simulate.rehearsal import Score, rehearse
 from noiseplan.training.make_private import make_private
 
 _SCORING_OPTIONS = ("collate_fn", "secure", "insecure_seed")
@@ -42,7 +42,9 @@ class Trial:
         self._training: dict[str, Any] = {"collate_fn": recipe.collate_fn} | training
         parts = "model", "optimizer", "scheduler", "loss"
         copied = replace(recipe, **copy_of({name: getattr(recipe, name) for name in parts}))
-        split = rehearse(recipe, dataset, self._training["collate_fn"], score).split
+        split = rehearse(
+            recipe.model, forgiving(recipe.loss), dataset, self._training["collate_fn"], score
+        ).split
         self._model = copied.model
         self._loop = Loop(copied, plan, dataset, split, self._training | {"scale_lr": "advised"})
         self._has_diverged = False

@@ -15,7 +15,6 @@ from noiseplan.advice.running.task import task_of
 from noiseplan.advice.tuning import search
 from noiseplan.advice.tuning.journal import Journal, Result
 from noiseplan.advice.tuning.plans import designed
-from noiseplan.advice.tuning.rehearsal import Score
 from noiseplan.advice.tuning.trials import Trial, default_score
 from noiseplan.arguments import Must, Positive, UserPath, validated
 from noiseplan.descriptions.recipe import Recipe
@@ -27,6 +26,7 @@ from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.ledger import all_runs, compose
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import meter
+from noiseplan.simulate.rehearsal import Score
 from noiseplan.training.batches.sampler import check_length
 from noiseplan.training.validation import dataset_length
 

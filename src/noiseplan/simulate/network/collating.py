@@ -9,10 +9,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from noiseplan.simulate.batches import Batch
+from noiseplan.simulate.batches import Batch, Read
 from noiseplan.simulate.network.functional import ModelCall
-
-Read = Callable[[list[int]], Batch]
 
 
 class Collating(nn.Module):

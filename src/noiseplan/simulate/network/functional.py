@@ -18,6 +18,8 @@ from noiseplan.simulate.network.layout import CrossEntropyByFeature, linear_by_f
 from noiseplan.simulate.network.pooling import PoolingByChannel
 from noiseplan.simulate.network.unfusing import Unfusing, needs_unfusing
 
+Loss = Callable[..., Tensor]
+
 
 class Slot(NamedTuple):
     """A place where a trained parameter sits. Tied parameters have several."""
@@ -57,7 +59,7 @@ class ModelCall:
 
 
 class Network:
-    def __init__(self, model: nn.Module, loss: Callable[..., Tensor], trained: Sequence[Tensor]) -> None:
+    def __init__(self, model: nn.Module, loss: Loss, trained: Sequence[Tensor]) -> None:
         self.module, self._parameters = copy_of((model, list(trained)))
         self.loss = loss
         self.shapes = [parameter.shape for parameter in trained]

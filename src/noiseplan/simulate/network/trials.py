@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from noiseplan.errors import NoiseplanError
+from noiseplan.errors import MODEL_FAILURES, NoiseplanError
 from noiseplan.gradients.rules import rule_for
 from noiseplan.simulate.batches import Batch
 from noiseplan.simulate.network.functional import Network
@@ -14,7 +14,6 @@ from noiseplan.simulate.network.screening import TOLERANCE
 from noiseplan.simulate.randomness import global_states
 
 TRIAL_RECORDS = 7
-MODEL_FAILURES = (RuntimeError, TypeError, ValueError, IndexError, KeyError, AttributeError)
 
 
 @contextmanager
