@@ -1,9 +1,6 @@
-"""The scripts of docs/from-opacus.md, and the rest of what Opacus scripts pass."""
+"""What Opacus scripts pass. tests/test_manual.py runs the script of docs/from-opacus.md."""
 
-import difflib
-import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,42 +10,8 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subs
 import noiseplan as npl
 from noiseplan import compat
 from noiseplan.compat import BatchMemoryManager, PrivacyEngine
-from noiseplan.integrations import opacus
 
-PAGE = (Path(__file__).parents[1] / "docs" / "from-opacus.md").read_text()
-BEFORE, AFTER, WHOLE = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
 RECORDS = TensorDataset(torch.linspace(-1, 1, 80).view(40, 2), torch.arange(40) % 2)
-
-
-def run(script):
-    torch.manual_seed(0)
-    exec(script, names := {})
-    return names
-
-
-def test_a_port_changes_at_most_three_lines():
-    edits = difflib.SequenceMatcher(None, BEFORE.splitlines(), AFTER.splitlines()).get_opcodes()
-    assert sum(max(b - a, d - c) for kind, a, b, c, d in edits if kind != "equal") == 2
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_the_scripts_take_the_same_steps_and_learn(monkeypatch):
-    seeded = partial(opacus.make_private, insecure_seed=0)
-    monkeypatch.setattr(compat, "make_private", seeded)
-    monkeypatch.setattr(opacus, "make_private", seeded)
-    before, after = run(BEFORE), run(AFTER)
-    [(_, _, steps)] = before["engine"].accountant.history
-    assert after["optimizer"].steps_taken == steps == 18
-    assert after["scheduler"].get_last_lr() == before["scheduler"].get_last_lr()
-    for names in (before, after):
-        assert 2.9 < names["epsilon"] <= 3
-        assert names["accuracy"] > 0.6
-
-    plan = after["engine"].plan
-    monkeypatch.setitem(vars(npl), "design", lambda *_: plan)  # A second design would take seconds.
-    whole = run(BEFORE.split("engine =")[0] + WHOLE)
-    assert (whole["recipe"].steps, whole["recipe"].sampling) == (plan.steps, plan.sampling)
-    assert all(map(torch.equal, whole["model"].parameters(), after["model"].parameters()))
 
 
 @pytest.fixture

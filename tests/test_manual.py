@@ -7,7 +7,7 @@ doctest, and any other is a script.
 import doctest
 import re
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -21,6 +21,8 @@ LOOKS_LIKE_PYTHON = re.compile(
     r"^\s*(>>> |import \w|from [\w.]+ import |[\w, ]+ = (npl|torch)\.)", re.MULTILINE
 )
 LEARNED = "(model(features).argmax(1) == features[:, :3].argmax(1)).float().mean() > 0.7"
+# A page whose examples go on from another page's.
+CONTINUES = {"frameworks.md": "training.md"}
 # What a page's scripts must achieve, in the page's own names. A doctest shows its results itself.
 OUTCOMES = {
     "README.md": "(model(features).argmax(1) == labels).float().mean() > 0.9",
@@ -51,7 +53,8 @@ def python_blocks(page):
 
 def run(page):
     """Returns the names that the page defines. An error names the page's own line."""
-    names = {"__name__": "__main__"}
+    earlier = CONTINUES.get(page.name)
+    names = run(page.with_name(earlier)) if earlier else {"__name__": "__main__"}
     for block in python_blocks(page):
         line = block.map[0] + 1
         if block.content.startswith(">>>"):
@@ -105,6 +108,52 @@ def test_the_python_runs(page, tmp_path, monkeypatch):
     names = run(page)
     if outcome := OUTCOMES.get(page.name):
         assert eval(outcome, names)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_ported_script_takes_the_steps_of_opacus_and_of_the_whole_interface(monkeypatch):
+    import torch
+
+    import noiseplan as npl
+    from noiseplan import compat
+    from noiseplan.integrations.opacus import make_private
+
+    def run_script(script):
+        torch.manual_seed(0)
+        exec(script, names := {})
+        return names
+
+    [script] = (block.content for block in python_blocks(ROOT / "docs" / "from-opacus.md"))
+    original, changed = re.subn(r"noiseplan\.compat( import .*)# changed", r"opacus\1", script)
+    original, added = re.subn(r".*# added.*\n", "", original)
+    assert (changed, added) == (1, 1)
+
+    seeded = partial(make_private, insecure_seed=0)
+    monkeypatch.setattr(compat, "make_private", seeded)
+    before, after = run_script(original), run_script(script)
+    [(_, _, steps)] = before["engine"].accountant.history
+    assert after["optimizer"].steps_taken == steps == 18
+    assert after["scheduler"].get_last_lr() == before["scheduler"].get_last_lr()
+    for names in (before, after):
+        assert 2.9 < names["epsilon"] <= 3
+        guesses = names["model"](names["images"][1500:]).argmax(1)
+        assert (guesses == names["labels"][1500:]).float().mean() > 0.6
+
+    plan, fresh = after["engine"].plan, run_script(script.split("engine =")[0])
+    model, optimizer, scheduler = fresh["model"], fresh["optimizer"], fresh["scheduler"]
+    loss, sampling = torch.nn.CrossEntropyLoss(), npl.Poisson(batch_size=250, records=1500)
+    recipe = npl.Recipe(
+        model, loss, optimizer, scheduler, scheduler_interval="epoch", epochs=3, clip=1.0, sampling=sampling
+    )
+    assert (recipe.steps, recipe.sampling) == (plan.steps, plan.sampling)
+    model, optimizer, loader = seeded(plan, model, optimizer, fresh["loader"].dataset, scale_lr=True)
+    for epoch in loader.epochs():
+        for inputs, targets in epoch:
+            optimizer.zero_grad()
+            loss(model(inputs), targets).backward()
+            optimizer.step()
+        scheduler.step()
+    assert all(map(torch.equal, model.parameters(), after["model"].parameters()))
 
 
 def test_the_flower_apps_train_the_federated_plan(tmp_path, monkeypatch):
