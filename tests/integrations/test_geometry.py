@@ -12,8 +12,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
+from noiseplan.geometry.blocks import blocks_of
 from noiseplan.geometry.moments import FAINTEST_GRADIENT
 from noiseplan.geometry.whitener import Whitener
+from noiseplan.geometry.whitening import Whitening
+from noiseplan.gradients.factors import Dense
 from noiseplan.integrations.batches import BatchIndices
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
@@ -21,6 +24,7 @@ from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.noise.randomness import Randomness
 
 from . import test_clipping as plain
+from .accelerator import DEVICE, Accelerator
 from .geometries import geometry_for, quiet_plan, whitenable, whole_releases
 from .plans import TOLERATED, covariance_error, plan_of
 from .support import Composed, classifier, flat, named_plan, train_step
@@ -61,6 +65,11 @@ MODELS = {name: plain.MODELS[name] for name in SHARED} | {
 }
 
 
+def matrix_of(whitener):
+    [directions], [shrinks] = whitener.directions, whitener.shrinks
+    return whitener.gain[0] * (torch.eye(len(directions)) + directions * (shrinks - 1) @ directions.T)
+
+
 class Matrices:
     """A layer's whitening as plain matrices. It is post-processing, so its formula is taken as it is."""
 
@@ -70,9 +79,9 @@ class Matrices:
 
     def read(self):
         """What multiplies a gradient before clipping, a moment, and the noisy sum."""
-        own, identity = self._whitener, self._identity
-        probes = identity if own.probes is None else own.probes
-        return own.whitened(identity)[0], probes[0], own.update(identity)[0]
+        own, matrix = self._whitener, matrix_of(self._whitener)
+        probes = self._identity if own.probes is None else own.probes
+        return matrix, probes[0], matrix / torch.linalg.svdvals(matrix).square().mean().sqrt()
 
     def tell(self, moment, deviation):
         self._whitener = self._whitener.told(moment[None], deviation, self._geometry.decay)
@@ -257,8 +266,18 @@ def test_a_run_finds_a_planted_direction_and_damps_it(probes):
     )
     for batch in loader:
         train_step(model, optimizer, batch)
-    whitening = optimizer._clipper.whitening.whiteners[0].whitened(torch.eye(40)[None])[0]
+    whitening = matrix_of(optimizer._clipper.whitening.whiteners[0])
     assert (whitening @ direction).norm() < 0.4 * torch.linalg.svdvals(whitening).median()
+
+
+def test_moments_are_summed_on_the_device_of_a_model_that_was_moved_after_the_set_up():
+    model, values = nn.Linear(3, 2, bias=False), torch.randn(1, 4, 6)
+    whitening = Whitening(geometry_for(model), blocks_of(model, [model.weight]), torch.zeros(0), bands=1)
+    whitening.prepare({0: Dense(values.clone())}, 1.0, expected := torch.zeros(1, 9))
+    with Accelerator():
+        whitening.prepare({0: Dense(values.to(DEVICE))}, 1.0, found := torch.zeros(1, 9, device=DEVICE))
+        found = found.cpu()
+    torch.testing.assert_close(found, expected)
 
 
 def noise_of(plan, checkpoint=None, **options):

@@ -1,10 +1,9 @@
-"""A layer's whitening as a training step applies it: in the gradients' own type, with the bias kept apart.
+"""Multiplies by one layer's whitening P, in the gradients' own type and with the bias kept apart.
 
-It gives what `Whitener.whitened` gives on the joined matrix, without the copies. Its rounding changes the
-gradient before the norm is taken, and so has no part in the bound.
+Its rounding changes a gradient before the norm is taken, and so has no part in the bound.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -17,54 +16,60 @@ from noiseplan.gradients.products import ALIGNMENT, wide_product
 
 
 class AppliedWhitening:
-    """It lasts until the next refresh, so the host reads its gain only then."""
+    """rows @ P = scale rows + (rows @ forth) @ back^T. It lasts until the next refresh.
 
-    def __init__(self, block: Block, whitener: Whitener) -> None:
-        self._block, self.directions = block, whitener.directions
-        self._gain, self._spread = float(whitener.gain), float(whitener.spread())
+    Tensors start with an axis of paths. A real run has one path, and works in place to spare a copy.
+    """
+
+    def __init__(self, block: Block, whitener: Whitener, *, is_simulated: bool) -> None:
+        self._block, self.directions, self._spread = block, whitener.directions, whitener.spread()
+        self._scale = whitener.gain if is_simulated else float(whitener.gain)
         back = whitener.directions * (whitener.shrinks - 1) * whitener.gain
-        self._matrices = functional.pad(
-            torch.cat([whitener.directions, back]), (0, -back.shape[2] % ALIGNMENT)
-        )
+        self._matrices = functional.pad(torch.stack([self.directions, back]), (0, -back.shape[2] % ALIGNMENT))
         self._cast: dict[object, Tensor] = {}
 
-    def __call__(self, gradients: dict[int, Gradients]) -> dict[int, Gradients]:
-        """The layer's own, whitened. A weight's written gradient is overwritten."""
+    def whitened(self, gradients: dict[int, Gradients]) -> dict[int, Gradients]:
+        """The layer's own. A real run's written weight gradient is overwritten."""
         block, weight = self._block, gradients[self._block.weight]
         if isinstance(weight, Outer):  # The bias has the same backprops, and an input of 1.
-            rows, column = self._whitened(weight.activations.flatten(0, 2), None, torch.addmm)
-            found: list[Gradients] = [Outer(weight.backprops, rows.view(weight.activations.shape))]
+            rows, column = self._product(weight.activations.flatten(1, 2), None, overwrites=False)
+            paths, (records, positions) = len(rows), weight.backprops.shape[1:3]
+            found: list[Gradients] = [Outer(weight.backprops, rows.unflatten(1, (records, positions)))]
             if column is not None:
-                by_record = column.view(-1, 1, weight.backprops.shape[2])
-                found.append(Dense(wide_product(by_record, weight.backprops[0]).transpose(0, 1)))
+                backprops = weight.backprops.expand(paths, -1, -1, -1).flatten(0, 1)
+                biases = wide_product(column.reshape(-1, 1, positions), backprops)
+                found.append(Dense(biases.view(paths, records, -1)))
         else:
             values = weight.dense()
-            bias = None if block.bias is None else gradients[block.bias].dense().reshape(-1, 1).to(values)
-            pair = self._whitened(values.reshape(values.shape[1] * block.outputs, -1), bias, Tensor.addmm_)
-            found = [Dense(x.view(*values.shape[:2], -1)) for x in pair if x is not None]
-        return dict(zip((block.weight, block.bias), found, strict=False))  # type: ignore[arg-type]
+            rows = values.unflatten(2, (block.outputs, -1)).flatten(1, 2)
+            bias = None if block.bias is None else gradients[block.bias].dense().flatten(1).to(values)
+            pair = self._product(rows, bias, overwrites=True)
+            found = [Dense(x.reshape(len(x), values.shape[1], -1)) for x in pair if x is not None]
+        return dict(zip(block.positions, found, strict=True))
 
-    def update(self, release: Sequence[Tensor]) -> None:
-        """As `Whitener.update`, in place, on the rows that this rank holds."""
+    def restore(self, release: Sequence[Tensor]) -> None:
+        """release @ P, in place, scaled to carry as much noise as before, so that the same rate suits."""
         block = self._block
-        weight = release[block.weight].view(-1, block.width - (block.bias is not None))
-        bias = None if block.bias is None else release[block.bias].view(-1, 1)
-        for target, values in zip((weight, bias), self._whitened(weight, bias, Tensor.addmm_), strict=True):
-            if values is not None:
-                torch.div(values, self._spread, out=target)
+        weight = release[block.weight].unflatten(1, (-1, block.width - (block.bias is not None)))
+        bias = None if block.bias is None else release[block.bias]
+        rows, column = self._product(weight, bias, overwrites=True)
+        torch.div(rows, self._spread, out=weight)
+        if bias is not None and column is not None:
+            torch.div(column, self._spread, out=bias.unsqueeze(2))
 
-    def _whitened(
-        self, rows: Tensor, column: Tensor | None, add: Callable[..., Tensor]
-    ) -> tuple[Tensor, Tensor | None]:
-        """`column` is the bias's, or None for ones."""
+    def _product(self, rows: Tensor, bias: Tensor | None, overwrites: bool) -> tuple[Tensor, Tensor | None]:
+        """The weight's columns and the bias's, from the same. A `bias` of None stands for ones."""
         if (key := (rows.dtype, rows.device)) not in self._cast:
             self._cast[key] = self._matrices.to(rows)
-        (forth, back), width = self._cast[key], rows.shape[1]
+        (forth, back), width = self._cast[key], rows.shape[2]
         if self._block.bias is None:
-            return add(rows, rows @ forth, back.T, beta=self._gain), None
-        along = torch.addmm(forth[width] if column is None else column * forth[width], rows, forth[:width])
-        start = rows.new_ones(1) if column is None else column
-        return (
-            add(rows, along, back[:width].T, beta=self._gain),
-            torch.addmm(start, along, back[width:].T, beta=self._gain),
-        )
+            return self._sum(rows, rows @ forth, back, overwrites), None
+        column = rows.new_ones(1, 1, 1) if bias is None else bias.unsqueeze(2)
+        along = torch.baddbmm(column * forth[:, width:], rows.expand(len(forth), -1, -1), forth[:, :width])
+        whitened = self._sum(rows, along, back[:, :width], overwrites)
+        return whitened, self._sum(column.expand(-1, rows.shape[1], 1), along, back[:, width:], False)
+
+    def _sum(self, start: Tensor, along: Tensor, back: Tensor, overwrites: bool) -> Tensor:
+        if isinstance(self._scale, Tensor):  # Each simulated path has its own.
+            return (start * self._scale).baddbmm_(along, back.mT)
+        return (Tensor.baddbmm_ if overwrites else torch.baddbmm)(start, along, back.mT, beta=self._scale)

@@ -1,7 +1,7 @@
 """A layer's weight and bias as one matrix, with a row for each output unit and a column for each input."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -22,24 +22,22 @@ class Block:
     outputs: int
     width: int
 
-    def joined(self, weight: Gradients, bias: Gradients | None) -> Dense | Outer:
+    @property
+    def positions(self) -> list[int]:
+        return [self.weight] if self.bias is None else [self.weight, self.bias]
+
+    def joined(self, gradients: Mapping[int, Gradients]) -> Dense | Outer:
+        """The layer's own gradients, as those of its one matrix."""
+        weight = gradients[self.weight]
         if isinstance(weight, Outer):  # The bias has the same backprops.
-            padded = (
-                weight.activations if bias is None else functional.pad(weight.activations, (0, 1), value=1)
-            )
-            return Outer(weight.backprops, padded)
-        return Dense(self.matrix(weight.dense(), bias.dense() if bias else None).flatten(-2))
-
-    def matrix(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """From flat parameters, keeping their leading axes."""
-        rows = weight.unflatten(-1, (self.outputs, -1))
-        return rows if bias is None else torch.cat([rows, bias.unsqueeze(-1)], -1)
-
-    def parted(self, matrix: Tensor) -> dict[int, Tensor]:
-        """Flat parameters again, by position."""
+            return Outer(weight.backprops, self.with_bias_input(weight.activations))
         if self.bias is None:
-            return {self.weight: matrix.flatten(-2)}
-        return {self.weight: matrix[..., :-1].flatten(-2), self.bias: matrix[..., -1]}
+            return Dense(weight.dense())
+        rows, column = weight.dense().unflatten(2, (self.outputs, -1)), gradients[self.bias].dense()
+        return Dense(torch.cat([rows, column.unsqueeze(3)], 3).flatten(2))
+
+    def with_bias_input(self, inputs: Tensor) -> Tensor:
+        return inputs if self.bias is None else functional.pad(inputs, (0, 1), value=1)
 
 
 def blocks_of(model: nn.Module, trained: Sequence[Tensor]) -> list[Block]:

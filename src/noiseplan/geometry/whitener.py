@@ -1,5 +1,6 @@
 """One layer's whitening, learned from its noisy moments. All of this is post-processing of releases."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +28,8 @@ class Whitener:
     directions: Tensor
     shrinks: Tensor
     gain: Tensor
-    """Keeps the mean squared norm of the layer's gradients, and so its part of the clip."""
+    """Keeps the mean squared norm of the layer's gradients, and so its part of the clip. Checkpoints have
+    it under this name."""
 
     @classmethod
     def start(cls, layer: ShapedLayer, damping: float, paths: int, like: Tensor) -> "Whitener":
@@ -57,18 +59,6 @@ class Whitener:
         # The damping was set by what the strongest direction leaves, which among small inputs is the bias.
         growth = float(((1 - scaled.max()) / (1 - strengths.max())).nan_to_num(1).clamp(1, MOST_GROWTH))
         return replace(self, **_whitening(vectors[None], scaled[None], damping * growth))
-
-    def whitened(self, rows: Tensor) -> Tensor:
-        """rows @ P, for rows of shape (paths, ..., width). Rows that all paths share have one path."""
-        if not self.directions.shape[2]:
-            return rows
-        flat = rows.flatten(1, -2)
-        along = flat @ self.directions * ((self.shrinks - 1) * self.gain)
-        return (flat * self.gain).baddbmm_(along, self.directions.mT).unflatten(1, rows.shape[1:-1])
-
-    def update(self, release: Tensor) -> Tensor:
-        """release @ P, scaled to carry as much noise as the release does, so the same learning rate suits."""
-        return self.whitened(release) / self.spread()
 
     def spread(self) -> Tensor:
         """The root mean square of P's singular values."""
@@ -100,6 +90,31 @@ class Whitener:
             return learned
         # A step of the power iteration: the next releases probe the directions that these showed.
         return replace(learned, probes=vectors, total=torch.zeros_like(self.total), weight=0.0, variance=0.0)
+
+    def on(self, device: torch.device) -> "Whitener":
+        if self.total.device == device:
+            return self
+        return replace(self, **{name: x.to(device) for name, x in self._tensors().items()})
+
+    def saved(self) -> dict[str, Any]:
+        return vars(self) | {name: x.to("cpu", copy=True) for name, x in self._tensors().items()}
+
+    def read(self, saved: dict[str, Any]) -> "Whitener":
+        """A later state of this one, from what it `saved`."""
+        tensors = {name: saved[name].to(self.total, copy=True) for name in self._tensors()}
+        found = Whitener(**saved | tensors)
+        is_finite = all(x.isfinite().all() for x in tensors.values())
+        if not (is_finite and 0 <= found.weight < math.inf and 0 <= found.variance < math.inf):
+            raise ValueError("out of range")
+        paths, width, count = *self.directions.shape[:2], found.directions.shape[-1]
+        shapes = {name: x.shape for name, x in self._tensors().items()}
+        shapes |= {"directions": (paths, width, count), "shrinks": (paths, 1, count)}
+        if {name: x.shape for name, x in found._tensors().items()} != shapes:
+            raise ValueError("another shape")
+        return found
+
+    def _tensors(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
 
 
 def _whitening(directions: Tensor, strengths: Tensor, damping: float) -> dict[str, Any]:

@@ -236,7 +236,7 @@ class Simulation:
             geometry=first.settings.geometry,
             members=[path for _, path in jobs],
             multipliers=first.noise.multipliers,
-            is_correlated=first.noise.bands > 1,
+            bands=first.noise.bands,
         )
 
     def _objective(self, draw: int, selecting: bool) -> Objective:

@@ -19,24 +19,24 @@ class WhitenedRun(Run):
     geometry: Geometry
     members: list[Path]
     multipliers: np.ndarray
-    is_correlated: bool
+    bands: int
 
     @torch.no_grad()
     def final(self) -> Tensor:
-        training, geometry = self.dynamics, self.geometry
-        state = training.start(self.paths)
+        training = self.dynamics
+        state, size = training.start(self.paths), training.batch_size
         like = training.parameters(state)[0]
-        whitening = Whitening(geometry, training.blocks, like, self.paths)
-        white = WhiteNoise(self.members, like.new_zeros(max(1, geometry.entries)), Stream.MOMENTS)
+        whitening = Whitening(self.geometry, training.blocks, like, self.bands, self.paths)
+        white = WhiteNoise(self.members, like.new_zeros(max(1, self.geometry.entries)), Stream.MOMENTS)
         for step, multiplier in enumerate(self.multipliers.tolist()):
             query, moments = training.whitened_query(whitening, state, step)
-            query[:, : len(like)] *= geometry.gradient_scale(step)
+            scales = whitening.scales(step)
+            query[:, : len(like)] *= scales.gradient
             release = noised(query, self.noise(step))
-            parts = release[:, : len(like)].split(training.gradients.network.sizes, 1)
-            whitening.restore(parts, step, self.is_correlated)
-            if geometry.share(step):
-                moments = moments * geometry.moment_scale(step) + white(step) * multiplier
-            whitening.learn(step, moments / training.batch_size, multiplier / training.batch_size)
+            if moments.numel():
+                moments = moments * scales.moments + white(step) * multiplier
+            whitening.restore(release[:, : len(like)].split(training.gradients.network.sizes, 1), step)
+            whitening.learn(step, moments / size, multiplier / size)
             state = training.update(state, release, step)
             self.on_step(1)
         return training.parameters(state)

@@ -23,7 +23,6 @@ from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.batches.units import Units, unit_of, units_within
 from noiseplan.training.clipping import Clipper, Clipping
 from noiseplan.training.loop.sizes import SizeWatch
-from noiseplan.training.masks import Masks
 from noiseplan.training.module import PlanModule
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.noise.stream import NoiseStream
@@ -32,8 +31,6 @@ from noiseplan.training.ranks import Ranks, unwrap
 from noiseplan.training.rates import RateFactor, ScaleLr, is_advised, layer_factors, rate_factor
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.several import Optimizers
-from noiseplan.training.shaping import input_scale_for, whitening_for
-from noiseplan.training.sharding.shards import Shards, units_of
 from noiseplan.training.soundness import check_starting_weights
 from noiseplan.training.state.saving import RunState
 from noiseplan.training.state.signature import Signature
@@ -140,20 +137,16 @@ def make_private(
 
     agree(ranks)
     cursor = Cursor(Sampler(plan, records, randomness))
-    shards = Shards(model, parameters) if units_of(model) else None
-    clipper = Clipper(
-        plan, clipping, parameters, Masks(model), whitening_for(plan, model, parameters), shards
-    )
-    input_scale = partial(input_scale_for, plan, model, parameters)
-    if is_advised(plan, optimizer, factor) and not plan.layer_rates:
-        clipper.input_scale = input_scale()
-    noise = NoiseStream(plan, parameters, randomness, noise_memory, shards.spans if shards else None)
+    scales_inputs = is_advised(plan, optimizer, factor) and not plan.layer_rates
+    clipper = Clipper(plan, clipping, model, parameters, scales_inputs)
+    spans = clipper.shards.spans if clipper.shards else None
+    noise = NoiseStream(plan, parameters, randomness, noise_memory, spans)
     usual_records = min(-(-plan.sampling.batch_size // ranks.count), part_units or sys.maxsize)
     recorder = Recorder(model, clipper, plan, randomness, ranks.rank, int(usual_records))
     recorder.progress = progress = Progress(plan, randomness.attempt, is_seeded=randomness.is_seeded)
     if plan.sampling.size_is_secret:
         recorder.size_watch = SizeWatch(progress, model)
-    run = RunState(progress, cursor, clipper, noise, applied, signature, input_scale)
+    run = RunState(progress, cursor, clipper, noise, applied, signature)
     check_starting_weights(model, parameters)
     # Only now, when nothing is left to refuse, is the user's model changed.
     return (

@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from noiseplan.arguments import UserPath, validated
 from noiseplan.errors import NoiseplanError
-from noiseplan.geometry.input_scale import VOTES
 from noiseplan.gradients.precision import exact_products
 from noiseplan.gradients.validation import trained_by
 from noiseplan.privacy.plan import Plan
@@ -195,43 +194,30 @@ class PlanOptimizer(DPOptimizer):
         drawing = self._noise.drawing(clipped_sum.device)
         state = ticket.step, self._failed_steps, self._run.resumed_from, *drawing
         self.progress.reach(ticket.step + 1)
-        release, moments = clipped_sum.tensor_split([sum(self._clipper.own_sizes)])
-        self._ranks.add_up(moments if self._clipper.shards else clipped_sum, state)
+        release, measured = clipped_sum.tensor_split([sum(self._clipper.own_sizes)])
+        self._ranks.add_up(measured if self._clipper.shards else clipped_sum, state)
         multiplier = self.noise_multiplier
         # The step is counted before its noise is drawn or anyone can see it, whatever fails afterwards.
         self._failed_steps += 1  # Until it ends. A rank that alone misses an update must not go on.
         self._cursor.advance(ticket)
         self._sums_before.clear()
         self._recorder.is_finished = self.steps_taken == self._plan.steps
-        whitening, deviation = self._clipper.whitening, multiplier / self.expected_batch_size
+        deviation = multiplier / self.expected_batch_size
         self._noise.add(ticket.step, release, self.max_grad_norm * deviation)
-        if len(moments):
-            moments.add_(self._noise.independent(ticket.step, moments), alpha=self.max_grad_norm * deviation)
+        self._noise.add_independent(ticket.step, measured, self.max_grad_norm * deviation)
         self._look = self._signal.add(ticket.step, release, self.expected_batch_size)
-        if whitening:
-            whitening.restore(
-                release[None].split(self._clipper.own_sizes, 1), ticket.step, self._plan.bands > 1
-            )
-        if voting := self._clipper.voting(ticket.step):
-            # This step's moments are of inputs that were not yet rescaled, so they go unused.
-            voting.learn(moments[-VOTES:] / self.max_grad_norm, deviation)
-        elif whitening:
-            whitening.learn(ticket.step, moments[None] / self.max_grad_norm, deviation)
         for group in self.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None  # a frozen one may hold an old, unclipped gradient
-        for parameter, part in zip(
-            self._clipper.parameters, release.split(self._clipper.own_sizes), strict=True
-        ):
-            self._clipper.masks.set_gradient(parameter, part)
+        self._clipper.receive(ticket.step, release, measured, deviation)
         self._failed_steps -= 1
 
     def _update(self) -> None:
         """Hooks run here, once for each step of the plan, and see the noisy gradient."""
         for hook in list(self._optimizer_step_pre_hooks.values()):
             hook(self, (self,), {})
-        own, scale = self.original_optimizer, self._clipper.input_scale
-        factors = {scale.weight: 1 / scale.size} if scale and scale.size else self._run.factor.of_layers(own)
+        own = self.original_optimizer
+        factors = self._clipper.whitening.rate_factors or self._run.factor.of_layers(own)
         with scaled_rates(own, self._run.factor.value(self._plan, own)), own_rates(own, factors):
             own.step()
         for hook in list(self._optimizer_step_post_hooks.values()):

@@ -279,8 +279,7 @@ class PlanStrategy(Strategy):
         self._interrupted = True  # until the end, so that this noise can never meet a second sum
         deviation, size = float(plan.clip * plan.noise_multipliers[step]), plan.sampling.batch_size
         self._noise.add(step, total, deviation)
-        if len(measured):
-            measured.add_(self._noise.independent(step, measured), alpha=deviation)
+        self._noise.add_independent(step, measured, deviation)
         released = (total / -size).to(self._noise.dtype), measured / size
         self._save(step + 1, *released)
         self._apply(step + 1, *released)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from noiseplan.geometry.whitening import Whitening
 from noiseplan.gradients.clipping import clipped_sum
-from noiseplan.gradients.factors import Dense, Gradients
+from noiseplan.gradients.factors import Dense
 from noiseplan.privacy.sampling import Sampling
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.descent import Descent, summed
@@ -68,7 +68,8 @@ class Rounds(Descent):
         return super().update(state, release, step)
 
     def _query(self, whitening: Whitening | None, point: Tensor, step: int) -> tuple[Tensor, Tensor]:
-        (present, replies), moments = self.cohort(step), point.new_zeros(())
+        present, replies = self.cohort(step)
+        moments = point.new_zeros(len(point), whitening.entries(step) if whitening else 0)
         if not replies:
             return point.new_zeros(len(point), point.shape[1] + bool(self.clip_quantile)), moments
         rows, size = self.local_rows(present, step), self.piece_size
@@ -76,18 +77,13 @@ class Rounds(Descent):
             partial(self._deltas, rows[first : first + size], self._seed + step + first * self.steps)
             for first in range(0, len(rows), size)
         ]
-        # A quantile needs the whole cohort's norms, so several pieces train twice.
-        clips = self._clips(self._whitened(whitening, each(point)) for each in pieces) if pieces[1:] else None
+        # A quantile needs the whole cohort's norms, so several pieces train twice, at first unmeasured.
+        trained = (self._whitened(whitening, each(point), moments[:, :0]) for each in pieces)
+        clips = self._clips(trained) if pieces[1:] else None
 
         def clipped(piece: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
-            nonlocal clips, moments
-            deltas = piece(point)
-            if whitening and whitening.geometry.share(step):
-                parts, least = self._parts(deltas), SMALLEST if self.clip_quantile else self.clip
-                moments = moments + whitening.moments(
-                    parts, [x.squared_norms() for x in parts.values()], least
-                )
-            deltas = self._whitened(whitening, deltas)
+            nonlocal clips
+            deltas = self._whitened(whitening, piece(point), moments)
             clips = self._clips([deltas]) if clips is None else clips
             return clipped_sum([Dense(deltas / clips[..., None])], 1.0, smooth=False)
 
@@ -101,11 +97,11 @@ class Rounds(Descent):
             seed_globally(self._device, seed)
         return self.optimizer.deltas(self.gradients, point, self.clients.data.training, rows)
 
-    def _parts(self, deltas: Tensor) -> dict[int, Gradients]:
-        return dict(enumerate(map(Dense, deltas.split(self.gradients.network.sizes, 2))))
-
-    def _whitened(self, whitening: Whitening | None, deltas: Tensor) -> Tensor:
-        return whitening.whiten_flat(self._parts(deltas)) if whitening else deltas
+    def _whitened(self, whitening: Whitening | None, deltas: Tensor, moments: Tensor) -> Tensor:
+        least = SMALLEST if self.clip_quantile else self.clip
+        return (
+            whitening.prepared(deltas, self.gradients.network.sizes, least, moments) if whitening else deltas
+        )
 
     @torch.no_grad()
     def _clips(self, pieces: Iterable[Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from noiseplan.geometry.whitening import Whitening
-from noiseplan.gradients.clipping import clipped_sums
+from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Gradients
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
@@ -49,15 +49,11 @@ class Training(Descent):
     def whitened_query(self, whitening: Whitening, state: State, step: int) -> tuple[Tensor, Tensor]:
         point, batch = self.parameters(state), self.batch(step)
         cohorts = (self.record_gradients(point, *piece) for piece in self.pieces(batch, step))
-        sums, moments = torch.zeros_like(point), point.new_zeros(())
+        sums, moments = torch.zeros_like(point), point.new_zeros(len(point), whitening.entries(step))
         for cohort in chain.from_iterable(cohorts):
             found = dict(enumerate(cohort))
-            whitened = whitening.whiten(found)
-            clipped = clipped_sums(list(whitened.values()), self.clip, self.smooth_clip)
-            parts = whitening.part(dict(zip(whitened, clipped, strict=True)))
-            sums += torch.cat([parts[index] for index in found], 1)
-            if whitening.geometry.share(step):
-                moments = moments + whitening.moments(found, [x.squared_norms() for x in cohort], self.clip)
+            whitening.prepare(found, self.clip, moments)
+            sums += clipped_sum(list(found.values()), self.clip, self.smooth_clip)
         scale = self.batch_size / records_in(batch)
         return sums * (scale / self.clip), moments * scale
 

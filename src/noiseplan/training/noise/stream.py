@@ -114,6 +114,11 @@ class NoiseStream:
         self.prepare(step, total.device)
         self._finish(total, scale)
 
+    def add_independent(self, step: int, measured: Tensor, scale: float) -> None:
+        """`add`, for what a step measures beside its gradient: moments and votes."""
+        if len(measured):
+            measured.add_(self.independent(step, measured), alpha=scale)
+
     def independent(self, step: int, like: Tensor) -> Tensor:
         """Unit noise for the step's moments, which no later step cancels."""
         span = range(len(like))

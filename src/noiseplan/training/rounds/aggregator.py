@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from noiseplan.geometry.input_scale import InputScale, elected
+from noiseplan.geometry.whitening import Whitening
 from noiseplan.gradients.bounds import row_bounds
 from noiseplan.gradients.clipping import Clipped
-from noiseplan.gradients.factors import Dense, Gradients
+from noiseplan.gradients.factors import Dense
 from noiseplan.privacy.plan import Plan
 from noiseplan.training.rounds.moving_clip import MovingClip
-from noiseplan.training.shaping import input_scale_for, read_whiteners, saved_whiteners, whitening_for
 from noiseplan.training.state.saved_run import damaged
 
 HEAD_START = 4.0
@@ -34,11 +34,9 @@ class Aggregator:
 
     def __init__(self, plan: Plan, model: nn.Module, parameters: list[Tensor], *, is_advised: bool) -> None:
         self._plan, self._sizes, self.is_advised = plan, [p.numel() for p in parameters], is_advised
-        self._whitening = whitening_for(
-            plan, model, parameters, torch.zeros(0, dtype=torch.float64, device="cpu")
-        )
-        quantile = plan.clip_quantile
-        self._input_scale = input_scale_for(plan, model, parameters) if quantile and is_advised else None
+        quantile, like = plan.clip_quantile, torch.zeros(0, dtype=torch.float64, device="cpu")
+        self._whitening = Whitening.of(plan, model, parameters, like, bool(quantile and is_advised))
+        self._input_scale = self._whitening.input_scale
         self._moving = MovingClip(plan, quantile, 2 if self._input_scale else 1) if quantile else None
 
     @property
@@ -48,8 +46,7 @@ class Aggregator:
 
     @property
     def rate_factors(self) -> dict[Tensor, float]:
-        scale = self._input_scale
-        return {scale.weight: 1 / scale.size} if scale and scale.size else {}
+        return self._whitening.rate_factors
 
     def voted_weight(self, step: int) -> Tensor | None:
         """Of the layer whose inputs' size this round measures, if it does."""
@@ -58,43 +55,32 @@ class Aggregator:
 
     def measured_entries(self, step: int) -> int:
         """In a round's sum, after the parameters': any moments, then any answers about the clip."""
-        return self._moment_entries(step) + (self._moving.entries(step) if self._moving else 0)
+        return self._whitening.entries(step) + (self._moving.entries(step) if self._moving else 0)
 
     @torch.no_grad()
     def clipped_sum(self, step: int, updates: Tensor, input_sizes: Tensor) -> Tensor:
         """`updates` has a row for each client. An input size of NaN is no vote."""
         plan, whitening, moving = self._plan, self._whitening, self._moving
+        scales = whitening.scales(step, moving.share(step) if moving else 0.0)
         in_clips = (updates.double() / self.clip)[None]
-        parts: dict[int, Gradients] = dict(enumerate(map(Dense, in_clips.split(self._sizes, 2))))
-        if self._input_scale:
-            self._input_scale.rescale(parts)
-        moments = in_clips.new_zeros(0)
-        if whitening and self._moment_entries(step):
-            squares = [row_bounds(part.dense()) for part in parts.values()]
-            moments = whitening.moments(parts, squares, 1.0)[0] * whitening.geometry.moment_scale(step)
-        rows = (
-            whitening.whiten_flat(parts) if whitening else torch.cat([x.dense() for x in parts.values()], 2)
-        )
+        moments = in_clips.new_zeros(1, whitening.entries(step))
+        rows = whitening.prepared(in_clips, self._sizes, 1.0, moments)
         total = Clipped({0: Dense(rows)}, 1.0, plan.smooth_clip).take_sum(0, may_be_broken=True)
-        if whitening:
-            total = torch.cat([total * whitening.geometry.gradient_scale(step), moments])
+        parts = [total * scales.gradient, moments[0] * scales.moments]
         if moving:
             answers = moving.answers(step, row_bounds(rows[0]).sqrt() * self.clip, input_sizes.double())
-            share = moving.share(step)
-            total = torch.cat([total * math.sqrt(1 - share), answers * math.sqrt(share)])
-        return total * plan.clip
+            parts.append(answers * scales.votes)
+        return torch.cat(parts) * plan.clip
 
     @torch.no_grad()
     def gradient(self, step: int, release: Tensor, measured: Tensor) -> Tensor:
         """From the two parts of a round's noisy sum, each over the cohort's planned size."""
         plan, whitening, moving = self._plan, self._whitening, self._moving
         release, measured = release.to(torch.float64, copy=True), measured.double() / plan.clip
-        moments, answers = measured.tensor_split([self._moment_entries(step)])
-        if whitening:
-            whitening.restore(release[None].split(self._sizes, 1), step, plan.bands > 1)
-            left = math.sqrt(1 - moving.share(step)) if moving else 1.0
-            deviation = float(plan.noise_multipliers[step]) / plan.sampling.batch_size
-            whitening.learn(step, moments[None] / left, deviation / left)
+        moments, answers = measured.tensor_split([whitening.entries(step)])
+        deviation = float(plan.noise_multipliers[step]) / plan.sampling.batch_size
+        whitening.restore(release[None].split(self._sizes, 1), step)
+        whitening.learn(step, moments[None], deviation, moving.share(step) if moving else 0.0)
         if moving is None:
             return release
         length = moving.value
@@ -109,24 +95,19 @@ class Aggregator:
 
     def state(self) -> dict[str, Any]:
         """All of it comes from releases, so none is secret."""
-        state = {
-            "whiteners": saved_whiteners(self._whitening),
-            **(self._moving.state() if self._moving else {}),
-        }
+        state = {"whiteners": self._whitening.saved(), **(self._moving.state() if self._moving else {})}
         return state | {"input_size": self._input_scale.size} if self._input_scale else state
 
     def restore(self, state: dict[str, Any], name: str) -> None:
         try:
-            if not state["whiteners"]:  # A run that began without the geometry goes on without it.
-                self._whitening = None
-            elif self._whitening:
-                self._whitening.whiteners = read_whiteners(self._whitening, state["whiteners"])
+            size = state["input_size"] if self._input_scale else None
+            if size is not None and not 0 < size < math.inf:
+                raise ValueError("out of range")
+            # It is empty if the run began in a release that applied no geometry.
+            whiteners = self._whitening.read(state["whiteners"]) if state["whiteners"] else []
+            self._whitening.resume(whiteners, size)
             if self._moving:
                 self._moving.restore(state)
-            if self._input_scale:
-                self._input_scale.size = size = state["input_size"]
-                if size is not None and not 0 < size < math.inf:
-                    raise ValueError("out of range")
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise damaged("its clip or its geometry does not fit the plan", name) from error
 
@@ -139,9 +120,4 @@ class Aggregator:
             )
         size = scale.learn(moving.votes[1], moving.vote_noise)
         moving.value /= max(1.0, size)  # The votes were for updates that were not yet rescaled.
-        if self._whitening:
-            self._whitening.follow_input_scale(scale.block, size)
-
-    def _moment_entries(self, step: int) -> int:
-        geometry = self._whitening and self._whitening.geometry
-        return geometry.entries if geometry and geometry.share(step) else 0
+        self._whitening.follow_input_scale()

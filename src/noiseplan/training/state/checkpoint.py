@@ -29,7 +29,7 @@ class Checkpoint(SavedRun):
     shard: list[int] | None = None
     """Under `fully_shard`: which part of the parameters this state is for, and of how many."""
     geometry: list[dict[str, Tensor | float | None]] = Field(default_factory=list)
-    """What each shaped layer has learned. It comes from releases alone."""
+    """What each whitened layer has learned. It comes from releases alone."""
     input_size: float | None = Field(default=None, gt=0, allow_inf_nan=False)
     """What the first step measured, in a run at the advised rate."""
     lr_scale: float | None = Field(default=None, gt=0, allow_inf_nan=False)

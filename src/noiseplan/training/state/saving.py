@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.geometry.input_scale import InputScale
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.spent.attempts import Attempt
@@ -19,7 +18,6 @@ from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.clipping import Clipper
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.rates import RateFactor
-from noiseplan.training.shaping import read_whiteners, saved_whiteners
 from noiseplan.training.state.checkpoint import VERSION, Checkpoint
 from noiseplan.training.state.saved_run import BEFORE_MARKS_WARNING, check_position, damaged
 from noiseplan.training.state.signature import Signature
@@ -35,8 +33,6 @@ class RunState:
     noise: NoiseStream
     factor: RateFactor
     signature: Callable[[], Signature]
-    input_scale: Callable[[], InputScale | None]
-    """Builds one, for a checkpoint from a run at the advised rate."""
     resumed_from: int = 0
     """Equal on ranks that loaded the same checkpoint."""
 
@@ -45,7 +41,7 @@ class RunState:
         return self.clipper.shards.place if self.clipper.shards else None
 
     def save(self) -> dict[str, Any]:
-        progress, sampler, scale = self.progress, self.cursor.sampler, self.clipper.input_scale
+        progress, sampler = self.progress, self.cursor.sampler
         progress.start_marking()
         if self.cursor.step == progress.plan.steps:
             taken = sorted(span for span in progress.all_attempts() if span.end > span.start)
@@ -69,8 +65,8 @@ class RunState:
             steps_taken=self.cursor.step,
             sizes=self.clipper.sizes,
             shard=self._shard,
-            geometry=saved_whiteners(self.clipper.whitening),
-            input_size=scale.size if scale else None,
+            geometry=self.clipper.whitening.saved(),
+            input_size=self.clipper.whitening.input_size,
             lr_scale=self.factor.fixed,
             advised_factor=self.factor.advised,
             layer_factors=self.factor.by_layer or [],
@@ -105,7 +101,10 @@ class RunState:
             )
         if is_unfinished := saved.steps_taken < plan.steps:
             sampler, history = self._secrets_of(saved)
-        whiteners = read_whiteners(self.clipper.whitening, saved.geometry)
+        try:
+            whiteners = self.clipper.whitening.read(saved.geometry)
+        except ValueError as error:
+            raise damaged("its geometry does not fit the plan and the model") from error
         found = self.progress.found(saved.run or self.progress.run, saved.attempts, saved.saver)
         load_optimizer()
         if not self.cursor.step:
@@ -118,16 +117,11 @@ class RunState:
             origin = str(saved.saver).encode() if saved.shard else history[:1].cpu().numpy().tobytes()
             self.resumed_from = zlib.crc32(origin + sampler.assignment.tobytes())
         self.cursor.restore(sampler, saved.steps_taken)
-        if self.clipper.whitening:
-            self.clipper.whitening.whiteners = whiteners
+        self.clipper.whitening.resume(whiteners, saved.input_size)
         if saved.version > 2 or saved.advised_factor:  # The factor belongs with the saved rates.
             self.factor.fixed, self.factor.advised = saved.lr_scale, saved.advised_factor
         if saved.steps_taken:
             self.factor.by_layer = saved.layer_factors
-        if saved.input_size and not self.clipper.input_scale:
-            self.clipper.input_scale = self.input_scale()
-        if self.clipper.input_scale:
-            self.clipper.input_scale.size = saved.input_size
 
     def _secrets_of(self, saved: Checkpoint) -> tuple[Sampler, torch.Tensor]:
         history, own = saved.noise_history, self.noise.history_after(self.cursor.step)
