@@ -23,6 +23,7 @@ from noiseplan.cli.commands import app
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+BENCHMARK_PAGES = sorted(ROOT.glob("benchmarks/*/*.md"))
 COMMANDS = typer.main.get_command(app).commands
 ONLY_PARSED = {"demo"}  # tests/test_demo.py runs it.
 LAUNCH = re.compile(r"^\s*(?:\$ )?(?:\w+=\S+ )*(?:(?:\S*python3?|torchrun\b.*) -m )?(?:\S*/)?noiseplan +(.+)")
@@ -106,18 +107,12 @@ def missing_programs(page):
     yield from (path for path in named if not (ROOT / path).exists())
 
 
-@pytest.fixture(scope="module")
-def cells(tmp_path_factory):
-    return tmp_path_factory.mktemp("cells")
-
-
 @pytest.mark.parametrize("page", [page for page in PAGES if any(session(page))], ids=lambda page: page.name)
-def test_the_commands_run_and_print_what_the_page_shows(page, run, cells):
-    Path("noiseplan-cells").symlink_to(cells)  # A study that several pages show is then computed once.
+def test_the_commands_run_and_print_what_the_page_shows(page, run):
     follow(page, run)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + BENCHMARK_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_the_commands_benchmarks_and_examples_that_a_page_names_exist(page):
     assert not [*unknown_words(page), *missing_programs(page)]
 
