@@ -32,7 +32,7 @@ class Whitenable:
 
 @dataclass(frozen=True)
 class GeometryRule:
-    """One rule for every task. The defaults are from the search in docs/accuracy.md."""
+    """One rule for every task. The defaults are from the search in benchmarks/accuracy/README.md."""
 
     spent: float = 0.075
     """The part of the run's budget that pays for moments."""
