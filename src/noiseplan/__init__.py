@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
-from noiseplan.privacy.certificate import certify
-from noiseplan.privacy.ledger import compose
+from noiseplan.privacy.ledger import certify, compose
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches, FixedOrder, Poisson
 

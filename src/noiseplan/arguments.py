@@ -56,11 +56,6 @@ UserPath = Annotated[str | os.PathLike[str], AfterValidator(_usable_path), Must(
 """The function receives a `Path`, with `~` expanded."""
 
 
-@cache
-def at_least(least: int) -> Any:
-    return Annotated[int, Field(ge=least), Must(f"an integer of at least {least}")]
-
-
 def checked(name: str, value: object, kind: Any) -> Any:
     """`value` as a `kind`. NumPy's numbers become Python's, and nothing else is converted."""
     with suppress(ValueError, OverflowError):  # Pydantic's own message could show private records.

@@ -10,13 +10,13 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from noiseplan.arguments import Positive, checked
 from noiseplan.cli import files, ledger, report, script, statements
 from noiseplan.cli.flags import RunFlags, SamplingName
 from noiseplan.cli.study import print_study, print_verdict
 from noiseplan.cli.survey import print_survey
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
-from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.study.report.plans import plan_json
@@ -293,7 +293,7 @@ def _options(
     geometry: bool,
 ) -> Options:
     limits: dict[str, Any] = {
-        name: math.ceil(min(checks.positive(f"--{name.replace('_', '-')}-gib", gib), 2**30) * 2**30)
+        name: math.ceil(min(checked(f"--{name.replace('_', '-')}-gib", gib, Positive), 2**30) * 2**30)
         for name, gib in (("memory", memory_gib), ("noise_memory", noise_memory_gib))
         if gib is not None
     }

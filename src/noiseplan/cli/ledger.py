@@ -9,8 +9,8 @@ from noiseplan.cli import report
 from noiseplan.cli.flags import RunFlags
 from noiseplan.cli.multipliers import parse_multipliers
 from noiseplan.files import blame, read_text
-from noiseplan.privacy.certificate import Certificate, certify, runs_of
-from noiseplan.privacy.ledger import compose
+from noiseplan.privacy.certificate import Certificate, runs_of
+from noiseplan.privacy.ledger import certify, compose
 from noiseplan.privacy.plan import Plan
 from noiseplan.study.report.attacks import attack_json, attack_row
 from noiseplan.study.report.plans import certificate_json, guarantee

@@ -4,15 +4,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from noiseplan.arguments import Positive, validated
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.certificate import Certificate, certify_runs
+from noiseplan.privacy.checks import Delta, SelectionRho
 from noiseplan.privacy.ledger import Entry, all_runs, checked_entries
+from noiseplan.privacy.runs import Run
 from noiseplan.privacy.sampling import Sampling, check_sampling
 
 ROUND_OFF_OF_A_SUM = 1e-13  # the share by which a certificate may pass its budget
 
 
+@validated("spent")
 @dataclass(frozen=True, kw_only=True)
 class Budget:
     """`Budget(epsilon=, delta=)`, or `Budget(rho=)` in zCDP, where a delta only serves to report an epsilon.
@@ -31,10 +34,10 @@ class Budget:
     epsilon 2 at delta 1e-05
     """
 
-    epsilon: float | None = None
-    delta: float | None = None
-    rho: float | None = None
-    selection_rho: float = 0.0
+    epsilon: Positive | None = None
+    delta: Delta | None = None
+    rho: Positive | None = None
+    selection_rho: SelectionRho = 0.0
     spent: Sequence[Entry] = ()
 
     def __post_init__(self) -> None:
@@ -42,39 +45,35 @@ class Budget:
             raise NoiseplanError(
                 "A budget takes either epsilon and delta, or rho. Give exactly one of the two."
             )
-        for name in ("epsilon", "rho"):
-            if getattr(self, name) is not None:
-                object.__setattr__(self, name, checks.positive(name, getattr(self, name)))
-        if self.delta is not None:
-            object.__setattr__(self, "delta", checks.delta(self.delta))
-        elif self.epsilon is not None:
+        if self.epsilon is not None and self.delta is None:
             raise NoiseplanError("An epsilon budget needs a delta too. A usual choice is below 1 / records.")
-        selection = checks.selection_rho(self.selection_rho)
-        object.__setattr__(self, "selection_rho", selection)
-        if self.rho is not None and selection >= self.rho:
+        if self.rho is not None and self.selection_rho >= self.rho:
             raise NoiseplanError(
-                f"selection_rho {selection:g} leaves nothing of rho {self.rho:g} for training. "
+                f"selection_rho {self.selection_rho:g} leaves nothing of rho {self.rho:g} for training. "
                 "Raise the budget."
             )
         object.__setattr__(self, "spent", checked_entries("spent", self.spent))
         if runs := all_runs(self.spent):
-            if any(run.omitted_runs for run in runs):
-                raise NoiseplanError(
-                    "A plan in `spent` was tuned by an earlier release, and leaves out its trials. Call tune "
-                    "again with that tuning's folder, which spends nothing, and list the plan it returns."
-                )
-            if self.rho and any(run.sampling.is_amplified for run in runs):
-                raise NoiseplanError(
-                    "A rho budget cannot express what the Poisson runs in `spent` cost. "
-                    "Use Budget(epsilon=, delta=, spent=)."
-                )
-            before = certify_runs(runs, self.delta)
-            if share_spent(self, before) >= 1:
-                unit, amount = ("rho", before.rho) if self.rho else ("epsilon", before.epsilon)
-                raise NoiseplanError(
-                    f"The earlier runs already spend {unit} {amount:.6g}, which leaves nothing of "
-                    f"{self._total}. Raise the budget: it is the total, for those runs and the new one."
-                )
+            self._check_room_after(runs)
+
+    def _check_room_after(self, runs: list[Run]) -> None:
+        if any(run.omitted_runs for run in runs):
+            raise NoiseplanError(
+                "A plan in `spent` was tuned by an earlier release, and leaves out its trials. Call tune "
+                "again with that tuning's folder, which spends nothing, and list the plan it returns."
+            )
+        if self.rho and any(run.sampling.is_amplified for run in runs):
+            raise NoiseplanError(
+                "A rho budget cannot express what the Poisson runs in `spent` cost. "
+                "Use Budget(epsilon=, delta=, spent=)."
+            )
+        before = certify_runs(runs, self.delta)
+        if share_spent(self, before) >= 1:
+            unit, amount = ("rho", before.rho) if self.rho else ("epsilon", before.epsilon)
+            raise NoiseplanError(
+                f"The earlier runs already spend {unit} {amount:.6g}, which leaves nothing of "
+                f"{self._total}. Raise the budget: it is the total, for those runs and the new one."
+            )
 
     @property
     def _total(self) -> str:

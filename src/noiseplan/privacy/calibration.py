@@ -1,4 +1,4 @@
-"""Scales a shape until it spends the budget. Allocators give shapes; only this gives multipliers."""
+"""Scales a schedule until it spends the budget. A plan certifies the result again for itself."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from noiseplan.arguments import NonNegative, checked
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
 from noiseplan.privacy.accounting import bounds
@@ -26,13 +27,13 @@ _CLOSED_FORM, _NUMERICAL, _ROUGH = (1 - 1e-8, 1 - 1e-10), (0.997, 0.999), (0.995
 
 
 def calibrate(
-    shape: ArrayLike, sampling: Sampling, budget: Budget, *, floor: float = 0.0, bands: int = 1
+    schedule: ArrayLike, sampling: Sampling, budget: Budget, *, floor: float = 0.0, bands: int = 1
 ) -> Floats:
-    """The multipliers whose charges are max(floor, k * shape), with the one k that spends the budget."""
+    """The multipliers whose charges are max(floor, k * schedule), with the one k that spends the budget."""
     check_budget(budget, sampling)
     period = sampling.period(bands)
-    floor = checks.positive("floor", floor, or_zero=True)
-    weights = _weights(shape, floor)
+    floor = checked("floor", floor, NonNegative)
+    weights = _weights(schedule, floor)
     earlier = all_runs(budget.spent)
     is_amplified = sampling.is_amplified or any(run.sampling.is_amplified for run in earlier)
     is_numerical = is_amplified or budget.selection_rho > 0 or any(run.selection_rho for run in earlier)
@@ -128,12 +129,12 @@ def _needs_no_noise(earlier: list[Run], budget: Budget, rate: float, uses: int) 
     return before.epsilon(left, rough=True)[0] <= budget.epsilon
 
 
-def _weights(shape: ArrayLike, floor: float) -> Floats:
-    weights = checks.array("The shape", shape)
+def _weights(schedule: ArrayLike, floor: float) -> Floats:
+    weights = checks.array("The schedule", schedule)
     checks.step_count(len(weights))
     if not (np.all(np.isfinite(weights) & (weights >= 0)) and weights.max() > 0):
         raise NoiseplanError(
-            "The weights of a shape must be finite, none negative and at least one above zero."
+            "The weights of a schedule must be finite, none negative and at least one above zero."
         )
     if floor == 0 and weights.min() == 0:
         raise NoiseplanError(

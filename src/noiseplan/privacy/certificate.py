@@ -4,15 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, overload
 
-from numpy.typing import ArrayLike
-
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks, tiling
+from noiseplan.privacy import checks
 from noiseplan.privacy.accounting.attacks import Curve, stated_curve
 from noiseplan.privacy.assumptions import assumptions
 from noiseplan.privacy.checks import Floats
-from noiseplan.privacy.runs import PrivacyUnit, Run, checked_run, cost_of, shared_adjacency
-from noiseplan.privacy.sampling import Sampling
+from noiseplan.privacy.runs import Run, cost_of, shared_adjacency
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ class Certificate:
         Raises:
             NoiseplanError: If a rate is not a number from 0 to 1.
 
-        >>> from noiseplan import FixedOrder
+        >>> from noiseplan import FixedOrder, certify
         >>> round(certify([1.0], FixedOrder(batch_size=10, records=10)).attack_rate(0.05), 3)
         0.26
         """
@@ -83,40 +80,6 @@ def runs_of(certificate: Certificate) -> tuple[Run, ...]:
 
 def attach_runs(certificate: Certificate, runs: Sequence[Run]) -> None:
     object.__setattr__(certificate, "_runs", tuple(runs))
-
-
-def certify(
-    noise_multipliers: ArrayLike,
-    sampling: Sampling,
-    delta: float | None = None,
-    *,
-    bands: int = 1,
-    selection_rho: float = 0.0,
-    privacy_unit: PrivacyUnit = "record",
-) -> Certificate:
-    """Bound the privacy spent by one step for each multiplier, plus any declared selection charge.
-
-    Args:
-        noise_multipliers: Each step's noise, as a standard deviation over the clip.
-        sampling: How the batches are drawn.
-        delta: The delta at which to state epsilon. Only `Poisson` needs one.
-        bands: The bands of correlated noise, which is the separation that the sampling must keep.
-        selection_rho: The zCDP charge of earlier choices that read the private data.
-        privacy_unit: What `sampling` counts: "record", "user", or "client", for which a step is a round.
-
-    Raises:
-        NoiseplanError: If an argument is out of range, or the sampling cannot separate the bands.
-
-    The multipliers are those of one run. For several, use `compose`.
-
-    >>> from noiseplan import Poisson
-    >>> round(certify([1.0] * 100, Poisson(batch_size=80, records=1000), delta=1e-5).epsilon, 1)
-    5.6
-    """
-    run = checked_run(noise_multipliers, sampling, bands, selection_rho, privacy_unit)
-    certificate = certify_runs([run], delta)
-    tiling.warn_of_plans_in(run)
-    return certificate
 
 
 def certify_runs(runs: Sequence[Run], delta: float | None) -> Certificate:

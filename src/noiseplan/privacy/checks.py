@@ -1,11 +1,13 @@
 """Checks on privacy parameters. Each comparison is written so that NaN fails it."""
 
 from contextlib import suppress
+from typing import Annotated
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pydantic import Field
 
-from noiseplan.arguments import NonNegative, Positive, at_least, checked
+from noiseplan.arguments import Count, Must, NonNegative, Positive, checked
 from noiseplan.errors import NoiseplanError
 
 Floats = NDArray[np.float64]
@@ -13,29 +15,23 @@ Floats = NDArray[np.float64]
 MAX_STEPS = 10_000_000
 MIN_MULTIPLIER, MAX_MULTIPLIER = 1e-4, 1e12
 
-
-def positive(name: str, value: object, *, or_zero: bool = False) -> float:
-    return checked(name, value, NonNegative if or_zero else Positive)
-
-
-def count(name: str, value: object, *, least: int = 1) -> int:
-    return checked(name, value, at_least(least))
+Delta = Annotated[
+    Positive,
+    Field(ge=1e-300, lt=1),
+    Must("at least 1e-300 and below 1 (a usual choice is below 1 / records)"),
+]
+SelectionRho = Annotated[NonNegative, Field(le=1e9), Must("a number from 0 up to the limit of 1e9")]
 
 
 def step_count(value: object) -> int:
-    steps = count("steps", value)
+    steps = checked("steps", value, Count)
     if steps > MAX_STEPS:
         raise NoiseplanError(f"{steps:,} steps is past the limit of {MAX_STEPS:,}. Use a shorter run.")
     return steps
 
 
 def delta(value: object) -> float:
-    number = positive("delta", value)
-    if not 1e-300 <= number < 1:
-        raise NoiseplanError(
-            f"delta must be at least 1e-300 and below 1, not {value!r}. A usual choice is below 1 / records."
-        )
-    return number
+    return checked("delta", value, Delta)
 
 
 def probabilities(name: str, values: object) -> Floats:
@@ -45,13 +41,6 @@ def probabilities(name: str, values: object) -> Floats:
         if given.dtype.kind in "fiu" and given.ndim <= 1 and np.all((given >= 0) & (given <= 1)):
             return given.astype(np.float64)
     raise NoiseplanError(f"{name} must be a number from 0 to 1, such as 0.01 for 1%, not {values!r:.60}.")
-
-
-def selection_rho(value: object) -> float:
-    number = positive("selection_rho", value, or_zero=True)
-    if number > 1e9:
-        raise NoiseplanError(f"selection_rho {number:g} is past the limit of 1e9, and promises no privacy.")
-    return number
 
 
 def array(name: str, values: ArrayLike, ndim: int = 1) -> Floats:
@@ -70,6 +59,7 @@ def array(name: str, values: ArrayLike, ndim: int = 1) -> Floats:
 
 
 def multipliers(values: ArrayLike) -> Floats:
+    """A copy that cannot be written to."""
     sigmas = array("noise_multipliers", values)
     step_count(len(sigmas))
     bad = np.flatnonzero(~((sigmas >= MIN_MULTIPLIER) & (sigmas <= MAX_MULTIPLIER)))
@@ -78,7 +68,7 @@ def multipliers(values: ArrayLike) -> Floats:
             f"The noise multiplier of step {bad[0]} (counting from 0) is {sigmas[bad[0]]:g}. "
             f"Each must be between {MIN_MULTIPLIER:g} and {MAX_MULTIPLIER:g}."
         )
-    return sigmas
+    return read_only(sigmas)
 
 
 def read_only(values: Floats) -> Floats:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from noiseplan.arguments import CountOrZero, checked
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.runs import Run, cost_of
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def _events(run: Run, delta: float | None, group: int | None) -> list[DpEvent]:
     import dp_accounting as peer
 
     rows = run.grouped(run.sigmas)
-    group = _worst_group(run, delta) if group is None else checks.count("group", group, least=0)
+    group = _worst_group(run, delta) if group is None else checked("group", group, CountOrZero)
     if group >= len(rows):
         raise NoiseplanError(f"There is no group {group}: this plan's are 0 to {len(rows) - 1}.")
     clips = math.sqrt(2 * run.sampling.unit_charge)  # how far one record can move a sum

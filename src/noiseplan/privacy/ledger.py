@@ -1,13 +1,18 @@
-"""One certificate for several runs on the same records. The proof is in docs/ledger.md."""
+"""`certify` for one run, and `compose` for several on the same records. The proof is in docs/ledger.md."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any, Protocol, runtime_checkable
+from weakref import WeakValueDictionary
+
+from numpy.typing import ArrayLike
 
 from noiseplan.arguments import is_a_list
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.certificate import Certificate, certify_runs, runs_of
-from noiseplan.privacy.runs import Run
+from noiseplan.privacy.runs import PrivacyUnit, Run, checked_run
+from noiseplan.privacy.sampling import Sampling
 
 
 @runtime_checkable  # Pydantic reads the annotations of a Budget.
@@ -19,6 +24,43 @@ class Certified(Protocol):
 
 
 Entry = Certified | Certificate
+
+_GROUPED: WeakValueDictionary[int, Run] = WeakValueDictionary()
+"""The runs of this process's plans that have several groups. They serve a warning, and no certificate."""
+
+
+def certify(
+    noise_multipliers: ArrayLike,
+    sampling: Sampling,
+    delta: float | None = None,
+    *,
+    bands: int = 1,
+    selection_rho: float = 0.0,
+    privacy_unit: PrivacyUnit = "record",
+) -> Certificate:
+    """Bound the privacy spent by one step for each multiplier, plus any declared selection charge.
+
+    Args:
+        noise_multipliers: Each step's noise, as a standard deviation over the clip.
+        sampling: How the batches are drawn.
+        delta: The delta at which to state epsilon. Only `Poisson` needs one.
+        bands: The bands of correlated noise, which is the separation that the sampling must keep.
+        selection_rho: The zCDP charge of earlier choices that read the private data.
+        privacy_unit: What `sampling` counts: "record", "user", or "client", for which a step is a round.
+
+    Raises:
+        NoiseplanError: If an argument is out of range, or the sampling cannot separate the bands.
+
+    The multipliers are those of one run. For several, use `compose`.
+
+    >>> from noiseplan import Poisson
+    >>> round(certify([1.0] * 100, Poisson(batch_size=80, records=1000), delta=1e-5).epsilon, 1)
+    5.6
+    """
+    run = checked_run(noise_multipliers, sampling, bands, selection_rho, privacy_unit)
+    certificate = certify_runs([run], delta)
+    _warn_of_plans_in(run)
+    return certificate
 
 
 def compose(plans: Iterable[Entry], delta: float | None = None) -> Certificate:
@@ -77,3 +119,29 @@ def all_runs(entries: Iterable[Entry]) -> list[Run]:
 
 def _certificate(entry: Any) -> Certificate:
     return getattr(entry, "certificate", entry)
+
+
+def remember(planned: Run) -> None:
+    """For as long as its plan lives. The steps of a run with one group can be laid end to end."""
+    if planned.sampling.period(planned.bands) > 1:
+        _GROUPED[id(planned)] = planned
+
+
+def _warn_of_plans_in(run: Run) -> None:
+    """Bare multipliers do not say that their noise is correlated, or where a second run starts."""
+    for planned in [reference() for reference in _GROUPED.valuerefs()]:
+        if planned is None or planned.sampling != run.sampling:
+            continue
+        copies = run.sigmas.tobytes().count(planned.sigmas.tobytes())
+        if copies and run.sampling.period(run.bands) != run.sampling.period(planned.bands):
+            mistake = f"hold those of a plan with {planned.bands} bands, but bands={run.bands}"
+        elif copies > 1:
+            mistake = "repeat a plan's, but each run puts a record in a new group of steps"
+        else:
+            continue
+        warnings.warn(
+            f"These multipliers {mistake}, so this certificate may be too low for that plan. "
+            "Use plan.certificate for one run, and noiseplan.compose([plan, ...]) for several.",
+            stacklevel=3,
+        )
+        return

@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
-from pydantic import Field
+from pydantic import Field, InstanceOf
 from scipy import sparse
 
 from noiseplan.arguments import Must, Positive, UserPath, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import blame
-from noiseplan.privacy import checks, events, planfile, tiling
-from noiseplan.privacy.assumptions import OMITTED_TUNING, PrivacyUnit
+from noiseplan.privacy import checks, events, planfile
+from noiseplan.privacy.assumptions import OMITTED_TUNING
 from noiseplan.privacy.budget import (
     ROUND_OFF_OF_A_SUM,
     Budget,
@@ -34,9 +33,9 @@ from noiseplan.privacy.calibration import calibrate, own_budget
 from noiseplan.privacy.certificate import Certificate, attach_runs, certify_runs, runs_of
 from noiseplan.privacy.checks import Floats
 from noiseplan.privacy.geometry import Geometry
-from noiseplan.privacy.ledger import all_runs
+from noiseplan.privacy.ledger import all_runs, remember
 from noiseplan.privacy.notes import DesignNotes, LayerRate
-from noiseplan.privacy.runs import Run, checked_run
+from noiseplan.privacy.runs import PrivacyUnit, Run, checked_run
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.privacy.spent import marks
 from noiseplan.privacy.strategy import Strategy
@@ -50,7 +49,8 @@ Quantile = Annotated[Positive, Field(lt=1), Must("a number between 0 and 1")]
 _TUNED = re.compile(r"Its learning rate, \S+, was tuned on private data: \d+ of (\d+) trials")
 
 
-@dataclass(frozen=True, init=False, eq=False, repr=False)
+@validated("noise_multipliers", "sampling", "budget", "correlation")
+@dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     """Noise multipliers, their correlation and the run that they are certified for.
 
@@ -69,78 +69,44 @@ class Plan:
     _: KW_ONLY
     sampling: Sampling
     budget: Budget
-    clip: float
+    clip: Positive
     notes: DesignNotes
-    correlation: Strategy
-    smooth_clip: bool
-    loss_reduction: Literal["mean", "sum"]
-    lr_scale: float
-    privacy_unit: PrivacyUnit
+    correlation: Strategy | Any = None
+    """None stands for independent noise, and is replaced by that strategy."""
+    smooth_clip: bool = False
+    loss_reduction: Literal["mean", "sum"] = "mean"
+    lr_scale: Positive = 1.0
+    privacy_unit: PrivacyUnit = "record"
     geometry: Geometry | None = None
-    learning_rate: float | None = None
-    earlier: tuple[Run, ...] = ()
+    learning_rate: Positive | None = None
+    earlier: Annotated[tuple[InstanceOf[Run], ...], Must("a tuple of runs")] = ()
     """The runs that read private data to choose its settings. Its budget and certificate include them."""
     count_is_public: bool = False
-    layer_rates: tuple[LayerRate, ...] = ()
-    clip_quantile: float | None = None
+    layer_rates: Annotated[tuple[InstanceOf[LayerRate], ...], Must("a tuple of layer rates")] = ()
+    clip_quantile: Quantile | None = None
     """If set, federated rounds clip at this quantile of the updates' norms, and then rescale to `clip`."""
 
-    @validated("noise_multipliers", "sampling", "budget", "privacy_unit", "earlier", "layer_rates")
-    def __init__(
-        self,
-        noise_multipliers: ArrayLike,
-        *,
-        sampling: Sampling,
-        budget: Budget,
-        clip: Positive,
-        notes: DesignNotes,
-        correlation: Strategy | None = None,
-        smooth_clip: bool = False,
-        loss_reduction: Literal["mean", "sum"] = "mean",
-        lr_scale: Positive = 1.0,
-        privacy_unit: PrivacyUnit = "record",
-        geometry: Geometry | None = None,
-        learning_rate: Positive | None = None,
-        earlier: tuple[Run, ...] = (),
-        count_is_public: bool = False,
-        layer_rates: tuple[LayerRate, ...] = (),
-        clip_quantile: Quantile | None = None,
-    ) -> None:
-        sigmas = checks.multipliers(noise_multipliers)
-        check_budget(budget, sampling)
+    def __post_init__(self) -> None:
+        sigmas = checks.multipliers(self.noise_multipliers)
+        check_budget(self.budget, self.sampling)
+        correlation = checked("correlation", self.correlation, Strategy | None)
         if correlation is None:
             correlation = Strategy.identity(len(sigmas))
         if correlation.steps != len(sigmas):
             raise NoiseplanError(
                 f"correlation must be a Strategy of {len(sigmas):,} steps, not {correlation!r}."
             )
-        for run in checked("earlier", earlier, tuple):
-            checked("Each of earlier", run, Run)
-        for rate in checked("layer_rates", layer_rates, tuple):
-            checked("Each of layer_rates", rate, LayerRate)
-        if clip_quantile and privacy_unit != "client":
+        if self.clip_quantile and self.privacy_unit != "client":
             raise NoiseplanError('Only federated rounds follow a clip_quantile: set privacy_unit="client".')
-        vars(self).update(
-            clip_quantile=clip_quantile,
-            layer_rates=layer_rates,
-            geometry=geometry,
-            learning_rate=learning_rate,
-            earlier=earlier,
-            count_is_public=count_is_public,
-            noise_multipliers=checks.read_only(sigmas),
-            sampling=sampling,
-            budget=budget,
-            clip=clip,
-            notes=notes,
-            correlation=correlation,
-            smooth_clip=smooth_clip,
-            loss_reduction=loss_reduction,
-            lr_scale=lr_scale,
-            privacy_unit=privacy_unit,
-        )
-        total = self.certificate
+        vars(self).update(noise_multipliers=sigmas, correlation=correlation)
+        self._refuse_overspending()
+        if self.budget.spent:  # A plan and its file stand alone.
+            vars(self).update(budget=own_budget(self.budget, self.certificate))
+
+    def _refuse_overspending(self) -> None:
+        budget, total = self.budget, self.certificate
         if budget.spent:
-            check_unit(budget, privacy_unit)
+            check_unit(budget, self.privacy_unit)
             total = certify_runs(all_runs([*budget.spent, self]), budget.delta)
         if not share_spent(budget, total) <= 1 + ROUND_OFF_OF_A_SUM:
             unit, spent = ("rho", total.rho) if budget.rho else ("epsilon", total.epsilon)
@@ -149,20 +115,18 @@ class Plan:
                 f"The plan is overspent: {spender} spends {unit} {spent:.9g}, over its budget of {budget}. "
                 "Design it again for the budget you mean."
             )
-        if budget.spent:  # a plan and its file stand alone
-            vars(self).update(budget=own_budget(budget, self.certificate))
 
     @cached_property
     def certificate(self) -> Certificate:
         return certify_runs([*self.earlier, self._run()], self.budget.delta)
 
     def _run(self) -> Run:
-        bands, selection = self.correlation.separation, self.budget.selection_rho
-        run = checked_run(self.noise_multipliers, self.sampling, bands, selection, self.privacy_unit)
+        selection = self.budget.selection_rho
+        run = checked_run(self.noise_multipliers, self.sampling, self.bands, selection, self.privacy_unit)
         tuned = None if self.earlier else _TUNED.match(self.notes.verdict)
         omitted = 2 * int(tuned[1]) if tuned else 0  # Each trial had a score.
         run = replace(run, count_is_public=self.count_is_public, omitted_runs=omitted)
-        tiling.remember(run)
+        remember(run)
         return run
 
     @property
@@ -229,7 +193,7 @@ class Plan:
         return hashlib.sha256(settings.encode() + numbers.astype("<f8").tobytes()).hexdigest()
 
     def recalibrated(self, sampling: Sampling, *, selection_rho: float | None = None) -> Plan:
-        """A plan to run instead of this one: the same shape and correlation, scaled for `sampling`.
+        """A plan to run instead of this one: the same schedule and correlation, scaled for `sampling`.
 
         What the design found out (its verdict, gain and advised rates) no longer holds, and is dropped.
         It keeps the plan's own budget, and the runs that the plan carries.
@@ -252,7 +216,7 @@ class Plan:
         try:
             budget = replace(self.budget, selection_rho=selection_rho)
             left = replace(budget, spent=[certify_runs(self.earlier, self.delta)] if self.earlier else [])
-            sigmas = calibrate(self.charges, sampling, left, bands=self.correlation.separation)
+            sigmas = calibrate(self.charges, sampling, left, bands=self.bands)
         except NoiseplanError as error:
             if selection_rho == self.budget.selection_rho:
                 raise
@@ -268,13 +232,10 @@ class Plan:
             "gain": None,
         }
         notes = self.notes.model_copy(update=findings)
-        unadvised: dict[str, Any] = {
-            "notes": notes,
-            "lr_scale": 1.0,
-            "learning_rate": None,
-            "layer_rates": (),
-        }
-        return replace(self, noise_multipliers=sigmas, sampling=sampling, budget=budget, **unadvised)
+        unadvised: dict[str, Any] = {"lr_scale": 1.0, "learning_rate": None, "layer_rates": ()}
+        return replace(
+            self, noise_multipliers=sigmas, sampling=sampling, budget=budget, notes=notes, **unadvised
+        )
 
     @validated()
     def save(self, path: UserPath) -> None:
@@ -289,7 +250,9 @@ class Plan:
                 f"as {save_beside(other, Path(path))}.",
                 stacklevel=3,
             )
-        planfile.write(path, self.certificate, **self._arguments())
+        planfile.write(
+            path, self.certificate, **{each.name: getattr(self, each.name) for each in fields(self)}
+        )
 
     @classmethod
     @validated()
@@ -306,9 +269,6 @@ class Plan:
         if runs_of(plan.certificate)[-1].omitted_runs:
             warnings.warn(f"{path} is certified for its final run alone. {OMITTED_TUNING}", stacklevel=3)
         return plan
-
-    def _arguments(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def _content(self) -> tuple[object, ...]:
         earlier = tuple((run.label, run.identity) for run in self.earlier)

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import ArrayLike
 
+from noiseplan.arguments import checked
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy import checks
 from noiseplan.privacy.accounting.cost import Cost
@@ -73,12 +74,13 @@ def checked_run(
     selection_rho: float,
     privacy_unit: PrivacyUnit,
 ) -> Run:
-    if privacy_unit not in get_args(PrivacyUnit):
-        raise NoiseplanError(f'privacy_unit must be "record", "user" or "client", not {privacy_unit!r}.')
+    checked("privacy_unit", privacy_unit, PrivacyUnit)
     sigmas = checks.multipliers(noise_multipliers)
     check_sampling(sampling)
     sampling.period(bands)
-    return Run(checks.read_only(sigmas), sampling, bands, checks.selection_rho(selection_rho), privacy_unit)
+    return Run(
+        sigmas, sampling, bands, checked("selection_rho", selection_rho, checks.SelectionRho), privacy_unit
+    )
 
 
 def by_group(per_step: Floats, period: int) -> Floats:

@@ -29,7 +29,7 @@ class Strategy:
 
     values: Floats = field(repr=False)
     steps: int
-    bands: int = field(init=False)  # the width of C
+    bands: int = field(init=False)  # the width of C: columns this far apart share no row
     _norms: Floats = field(init=False, repr=False)  # of the first 1, 2, ... Toeplitz coefficients
 
     def __post_init__(self) -> None:
@@ -66,11 +66,6 @@ class Strategy:
     @property
     def is_toeplitz(self) -> bool:
         return self.values.ndim == 1
-
-    @property
-    def separation(self) -> int:
-        """How many steps apart a record's uses must be, so that their columns share no row."""
-        return self.bands
 
     @property
     def memory(self) -> int:

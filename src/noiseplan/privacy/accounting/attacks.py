@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import special
 
+from noiseplan.arguments import NonNegative, checked
 from noiseplan.privacy import checks
 from noiseplan.privacy.checks import Floats
 
@@ -59,8 +60,8 @@ def stated_curve(epsilon: float | None, delta: float | None, rho: float | None) 
     """What follows from these numbers alone, whatever the mechanism."""
     curve = Curve()
     if rho not in (None, math.inf):
-        curve = zcdp_curve(checks.positive("The certificate's rho", rho, or_zero=True))
+        curve = zcdp_curve(checked("The certificate's rho", rho, NonNegative))
     if epsilon not in (None, math.inf) and delta is not None:
-        epsilons = np.array([checks.positive("The certificate's epsilon", epsilon, or_zero=True)])
+        epsilons = np.array([checked("The certificate's epsilon", epsilon, NonNegative)])
         curve &= Curve(epsilons, checks.probabilities("The certificate's delta", delta).ravel())
     return curve

@@ -22,7 +22,7 @@ _MARGIN = 1e-3  # of a notch, or 3e-5 of a share, is added before it is rounded 
 WEIGHTS = 32  # a weight is rounded up to a multiple of 1 / WEIGHTS
 _FAINT = 0.02  # steps below this share of a typical mu hardly count, so they are raised to one knot
 _CLOSER_FROM, _CLOSEST = 6, 1 / 8  # total variation saturates above this mu, so knots draw closer
-_WIDER_BELOW, _WIDEST = 0.5, 5  # steps below this share of the largest mu do not shape the tail
+_WIDER_BELOW, _WIDEST = 0.5, 5  # steps below this share of the largest mu hardly affect the tail
 
 
 @dataclass(frozen=True)

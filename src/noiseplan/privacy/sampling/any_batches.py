@@ -3,8 +3,8 @@ from dataclasses import dataclass
 
 from numpy.random import Generator
 
+from noiseplan.arguments import Count, checked
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.sampling.base import Indices, Sampling
 
 
@@ -24,7 +24,7 @@ class AnyBatches(Sampling):
     unit_charge = 2.0  # a replaced record moves a sum by two clips
 
     def period(self, separation: int = 1) -> int:
-        if checks.count("bands", separation) > 1:
+        if checked("bands", separation, Count) > 1:
             raise NoiseplanError(
                 f"Correlated noise with {separation} bands needs a separation of {separation} steps between "
                 "the uses of a record, and AnyBatches may use one in every step. "

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from noiseplan.arguments import Count, checked
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.sampling.base import FromRecords, Indices
 
 
@@ -24,7 +24,7 @@ class FixedOrder(FromRecords):
     repeats_batches = True
 
     def period(self, separation: int = 1) -> int:
-        if checks.count("bands", separation) > self.max_separation:
+        if checked("bands", separation, Count) > self.max_separation:
             raise NoiseplanError(
                 f"Correlated noise with {separation} bands needs a separation of {separation} steps between "
                 f"the uses of a record, and an epoch has only {self.max_separation}. "

@@ -3,8 +3,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from noiseplan.arguments import Count, checked
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy import checks
 from noiseplan.privacy.sampling.base import FromRecords, Indices
 
 MAX_GROUPS = 10_000
@@ -33,7 +33,7 @@ class Poisson(FromRecords):
         return self.group_rate()
 
     def period(self, separation: int = 1) -> int:
-        if checks.count("bands", separation) > self.max_separation:
+        if checked("bands", separation, Count) > self.max_separation:
             raise NoiseplanError(
                 f"A separation of {separation} bands leaves groups too small to fill a batch of "
                 f"{self.batch_size:,} from {self.records:,} records. "

@@ -25,7 +25,7 @@ class Sampler:
     def __init__(
         self, plan: Plan, records: int, randomness: Randomness, assignment: ArrayLike | None = None
     ) -> None:
-        sampling, separation = plan.sampling, plan.correlation.separation
+        sampling, separation = plan.sampling, plan.bands
         check_length(sampling, records, plan.privacy_unit)
         if assignment is None:
             assignment = sampling.assign(records, separation, randomness.stream("assignment"))
