@@ -55,6 +55,11 @@ def operands(values: Iterable[Any], is_leaf: Callable[[Any], Any] | None = None)
     return found
 
 
+def tensors(*values: Any) -> list[Tensor]:
+    """Those among the `operands`."""
+    return [x for x in operands(values) if isinstance(x, Tensor)]
+
+
 def replaced(value: Any, new: dict[int, Any]) -> Any:
     """`value` with other operands, which `new` has by the ids of the old ones."""
     if id(value) in new:
@@ -71,7 +76,7 @@ def targets(func: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     written = [kwargs.get("out")]
     if named(func)[1] or kwargs.get("inplace"):
         written.append(args[0] if args else next(iter(kwargs.values())))
-    return [x for x in operands(written) if isinstance(x, Tensor)]
+    return tensors(written)
 
 
 @cache

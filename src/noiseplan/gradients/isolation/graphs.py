@@ -1,8 +1,8 @@
 """Maps a graph that was captured on one record over a whole group, and compiles the result.
 
 The graph runs under an ordinary pass, which the backend traces through. A compiled graph can hold no `Tap`.
-So each tapped layer adds a probe of zeros to its output, whose gradient is then the layer's backprop, and its
-input becomes one more output of the graph.
+So each tapped layer adds zeros to its output, whose gradient is then the layer's backprop, and its input
+becomes one more output of the graph.
 """
 
 import weakref
@@ -22,8 +22,8 @@ from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensorMode
 
 from noiseplan.gradients.isolation.eager import Backend
-from noiseplan.gradients.isolation.isolator import Isolator
-from noiseplan.gradients.isolation.passes import Pass, is_shared_coin
+from noiseplan.gradients.isolation.passes import Group, Pass, is_shared_coin
+from noiseplan.gradients.isolation.tapping import Trained
 from noiseplan.gradients.isolation.taps import Rule, Tap, Use
 
 SHARED, OWN, TRAINED = range(3)
@@ -70,15 +70,15 @@ class MappedGraph:
         if kinds not in self._programs:
             self._programs[kinds] = _Program(self._graph, kinds, tensors, self._backend)
         program, kept = self._programs[kinds], list[Tensor]()
-        run.used.update(id(x if i is None else run.isolator.parameters[i]) for x, i in zip(inputs, positions))  # noqa: B905
-        probes = [
+        run.used.update(id(x if i is None else run.trained.parameters[i]) for x, i in zip(inputs, positions))  # noqa: B905
+        zeros = [
             torch.zeros((), dtype=site.dtype, device=site.device).expand(run.size, *site.shape)
             for site in program.sites
         ]
-        if probes:
+        if zeros:
             record = partial(_record, run, program.sites, positions, kept)
-            probes = Tap.apply(record, run.isolator.anchor.clone(), None, *probes)
-        found = program(run.size, tensors, probes)
+            zeros = Tap.apply(record, run.trained.anchor.clone(), None, *zeros)
+        found = program(run.size, tensors, zeros)
         found = _handing_back(kept, found[len(program.is_own) :], found[: len(program.is_own)])
         is_drawn = program.draws or any(map(run.is_tainted, inputs))
         outputs = [run.own(x, is_drawn) if is_own else x for x, is_own in zip(found, program.is_own)]  # noqa: B905
@@ -119,7 +119,7 @@ def _record(
         if backprop is not None:
             uses.append(Use({positions[i]: x for i, x in site.rules.items()}, run.records, inputs, backprop))
     kept.clear()
-    run.isolator.report(uses)
+    run.trained.report(uses)
 
 
 @dataclass
@@ -166,14 +166,14 @@ class _Program:
             fresh, backend=partial(_with_torchs_draws, backend) if is_on_cpu else backend
         )
 
-    def __call__(self, size: int, tensors: list[Tensor], probes: Sequence[Tensor]) -> Any:
+    def __call__(self, size: int, tensors: list[Tensor], zeros: Sequence[Tensor]) -> Any:
         """The first size gets code of its own. Once there is a second, one more graph serves them all."""
         self._sizes.add(size)
         records = torch.empty(size, 0, device="cpu")
         if len(self._sizes) > 1:
-            for tensor in (records, *compress(tensors, self._kinds), *probes):
+            for tensor in (records, *compress(tensors, self._kinds), *zeros):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return self._compiled(records, *tensors, *probes)
+        return self._compiled(records, *tensors, *zeros)
 
 
 @contextmanager
@@ -200,13 +200,13 @@ def _traced(
     kinds: tuple[int, ...],
     size: int,
     tensors: Sequence[Tensor],
-    probes: Sequence[Tensor] | None,
+    zeros: Sequence[Tensor] | None,
 ) -> _Trace:
-    isolator = Isolator(nn.Module(), [], lambda _: None)
-    isolator.parameters = isolator.values = [
+    trained = Trained(nn.Module(), [], lambda _: None)
+    trained.parameters = trained.values = [
         x.detach()[0] if kind == TRAINED else x for x, kind in zip(tensors, kinds, strict=True)
     ]
-    run = _Tracing(isolator, size, probes)
+    run = _Tracing(trained, size, zeros)
     with run.entered():
         with torch._C.DisableTorchFunction():
             inputs = [run.own(x) if kind else x for x, kind in zip(tensors, kinds, strict=True)]
@@ -218,9 +218,9 @@ def _traced(
 
 
 class _Tracing(Pass):
-    def __init__(self, isolator: Isolator, size: int, probes: Sequence[Tensor] | None) -> None:
-        super().__init__(isolator, np.arange(2), None, has_read=False)
-        self.size, self.results, self.trace, self._probes = size, None, _Trace(), probes
+    def __init__(self, trained: Trained, size: int, zeros: Sequence[Tensor] | None) -> None:
+        super().__init__(trained, Group(np.arange(2), []))
+        self.size, self.results, self.trace, self._zeros = size, None, _Trace(), zeros
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_shared_coin(func, args, kwargs or {}):
@@ -234,4 +234,4 @@ class _Tracing(Pass):
         )
         if inputs is not None:
             self.trace.kept.append((inputs, inputs._version))
-        return [output if self._probes is None else output + self._probes[place]]
+        return [output if self._zeros is None else output + self._zeros[place]]

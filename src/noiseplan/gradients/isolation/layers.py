@@ -6,7 +6,7 @@ does not matter which module calls them. A function here returns None for a call
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,19 +14,17 @@ from torch._C._functorch import is_batchedtensor
 from torch.nn import functional
 
 from noiseplan.gradients import rules
+from noiseplan.gradients.isolation.tapping import Tapping
 from noiseplan.gradients.losses import reduction_of
 
-if TYPE_CHECKING:
-    from noiseplan.gradients.isolation.passes import Pass
 
-
-def linear(run: "Pass", input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+def linear(run: Tapping, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
     if weight.ndim != 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return None
     return run.layer(functional.linear, input, (weight, rules.linear), (bias, rules.bias), is_cast=True)
 
 
-def addmm(run: "Pass", input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor | None:
+def addmm(run: Tapping, input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any) -> Tensor | None:
     """As GPT-2 writes a linear layer, whose weight has a row for each input."""
 
     def compute(rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -39,7 +37,7 @@ def addmm(run: "Pass", input: Tensor, mat1: Tensor, mat2: Tensor, **scales: Any)
 
 def convolution(
     func: Callable[..., Tensor],
-    run: "Pass",
+    run: Tapping,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
@@ -60,7 +58,7 @@ def convolution(
 
 
 def layer_norm(
-    run: "Pass",
+    run: Tapping,
     input: Tensor,
     normalized_shape: Sequence[int],
     weight: Tensor | None = None,
@@ -77,7 +75,7 @@ def layer_norm(
 
 
 def embedding(
-    run: "Pass", input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
+    run: Tapping, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any
 ) -> Tensor | None:
     padding = None if padding_idx is None else padding_idx % len(weight)
     rule = partial(rules.lookup, height=len(weight), padding=padding)
@@ -88,7 +86,7 @@ def embedding(
     return found
 
 
-def check_ids(run: "Pass", weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> None:
+def check_ids(run: Tapping, weight: Tensor, indices: Tensor, *_: Any, **__: Any) -> None:
     """The map joins the records' own tables into one, so an id outside a record's would read another's."""
     if is_batchedtensor(weight):
         height = len(weight)
@@ -98,7 +96,7 @@ def check_ids(run: "Pass", weight: Tensor, indices: Tensor, *_: Any, **__: Any) 
 
 
 def attention(
-    run: "Pass", query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
+    run: Tapping, query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, *args: Any, **kwargs: Any
 ) -> Tensor | None:
     """Under the map, torch's fused kernels would take one record at a time, and autocast would miss them."""
     if not run.is_mapped or not all(x.ndim > 2 and x.shape[:1] == query.shape[:1] for x in (key, value)):
@@ -116,7 +114,7 @@ def attention(
     return run.own(found, is_drawn=bool(args[0] if args else kwargs.get("dropout_p")))
 
 
-def cross_entropy(run: "Pass", input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
+def cross_entropy(run: Tapping, input: Tensor, target: Tensor, **options: Any) -> Tensor | None:
     """For each row. Under the map, its backward pass would take more passes over the logits."""
     is_plain = reduction_of(functional.cross_entropy, options) == "none" and options.get("weight") is None
     if not (is_plain and is_batchedtensor(input) and (input.ndim, target.ndim) == (2, 1)):

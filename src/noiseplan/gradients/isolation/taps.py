@@ -40,6 +40,9 @@ class Use:
         return {index: rule(inputs, backprops.to(dtype)[None]) for index, rule in self.rules.items()}
 
 
+Report = Callable[[list[Use]], None]
+
+
 def cohorts(uses: Sequence[Use]) -> list[tuple[Records, list[Use]]]:
     """Parts the records so that those in a cohort have the same uses, and no others."""
     groups = list({use.records.tobytes(): use.records for use in uses}.values())

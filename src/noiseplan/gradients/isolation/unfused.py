@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-State = tuple[Tensor, ...]
-Gates = Callable[[Tensor, Tensor, State], State]
+Hidden = tuple[Tensor, ...]
+Gates = Callable[[Tensor, Tensor, Hidden], Hidden]
 """From the linear parts of the input and of the hidden state, and the state, to the next state."""
 
 
@@ -44,23 +44,23 @@ def embedding_bag(
     return total if mode == "sum" else total / counted.sum(-2).clamp(min=1)
 
 
-def _lstm(new: Tensor, old: Tensor, state: State) -> State:
+def _lstm(new: Tensor, old: Tensor, state: Hidden) -> Hidden:
     enter, forget, candidate, leave = (new + old).chunk(4, -1)
     memory = forget.sigmoid() * state[1] + enter.sigmoid() * candidate.tanh()
     return leave.sigmoid() * memory.tanh(), memory
 
 
-def _gru(new: Tensor, old: Tensor, state: State) -> State:
+def _gru(new: Tensor, old: Tensor, state: Hidden) -> Hidden:
     news, olds = new.chunk(3, -1), old.chunk(3, -1)
     candidate = (news[2] + (news[0] + olds[0]).sigmoid() * olds[2]).tanh()
     return (candidate + (news[1] + olds[1]).sigmoid() * (state[0] - candidate),)
 
 
-def _tanh(new: Tensor, old: Tensor, state: State) -> State:
+def _tanh(new: Tensor, old: Tensor, state: Hidden) -> Hidden:
     return ((new + old).tanh(),)
 
 
-def _relu(new: Tensor, old: Tensor, state: State) -> State:
+def _relu(new: Tensor, old: Tensor, state: Hidden) -> Hidden:
     return ((new + old).relu(),)
 
 
@@ -77,7 +77,7 @@ def _recurrent(gates: Gates, input: Tensor, hx: Any, weights: Sequence[Tensor], 
     if isinstance(weights, Tensor) or not isinstance(settings[0], bool):
         return None
     has_biases, layers, dropout, training, is_bidirectional, batch_first = settings
-    starts, ends = list(zip(*([hx] if isinstance(hx, Tensor) else hx), strict=True)), list[State]()
+    starts, ends = list(zip(*([hx] if isinstance(hx, Tensor) else hx), strict=True)), list[Hidden]()
     steps, count = input.transpose(0, 1) if batch_first else input, len(weights) // len(starts)
     for layer in range(layers):
         steps, sides = functional.dropout(steps, dropout, training) if layer else steps, []

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.isolation.isolator import Group, Outcome
-from noiseplan.gradients.isolation.passes import Unannounced
+from noiseplan.gradients.isolation.isolator import Outcome
+from noiseplan.gradients.isolation.passes import Group, Unannounced
 from noiseplan.gradients.isolation.state import Change
 from noiseplan.gradients.isolation.taps import Records
 from noiseplan.gradients.losses import widened
@@ -81,8 +81,6 @@ class Caller:
                 if id(found.tensor) in reached or len(reached) == MOST_REACHED:  # It might never end.
                     raise NoiseplanError(KEPT.problem) from None
                 reached[id(found.tensor)] = found.tensor
-            finally:
-                self.follower.isolator.is_of_the_batch = None
 
     def _given(
         self, reached: list[Tensor], function: Any, inputs: Any, key: Hashable, seed: int, is_part: bool
@@ -99,7 +97,9 @@ class Caller:
         if not problem:
             marked += self._level(leaves, found)
         given = {*found, *map(id, tensors_in(inputs))}
-        follower.isolator.is_of_the_batch = lambda x: marks.is_of_a_batch(x) and id(x) not in given
+
+        def is_of_the_batch(tensor: Tensor) -> bool:
+            return marks.is_of_a_batch(tensor) and id(tensor) not in given
 
         def run(marked: Marked, group: Group, others: list[Any]) -> list[Outcome]:
             def alone(*tensors: Tensor) -> Any:
@@ -111,7 +111,8 @@ class Caller:
                 return function(*own_args, **own_kwargs)
 
             wholes = [x for (x, _), other in zip(marked, others, strict=True) if other is None]
-            return follower.isolator.run(alone, replace(group, replaced=wholes), key, seed)
+            group = replace(group, replaced=wholes, is_of_the_batch=is_of_the_batch)
+            return follower.isolator.run(alone, group, key, seed)
 
         if problem:
             return self._whole(run, [(x, mark) for x, mark in marked if isinstance(x, Tensor)], problem)

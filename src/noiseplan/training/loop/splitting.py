@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from noiseplan.gradients.isolation.isolator import Group
+from noiseplan.gradients.isolation.passes import Group
 from noiseplan.gradients.isolation.taps import Records
 from noiseplan.training.loop.marks import Fitted, Mark, Mixed, One, Own, Owners, Padding, Rows, Total
 
