@@ -11,8 +11,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.sampling import Poisson
-from noiseplan.training.loop import backward
-from noiseplan.training.loop.follower import Follower
+from noiseplan.training.loop import backward, follower
 from noiseplan.training.recorder import Recorder
 
 from .architectures import ARCHITECTURES, gpt2, seq2seq, spectral
@@ -119,8 +118,8 @@ def test_the_size_of_a_batch_does_not_decide_who_overflows(monkeypatch):
 
 def plant_whole_batch_losses(monkeypatch):
     """The loop's operations run as asked, and the backward pass starts from the batch's mean."""
-    monkeypatch.setattr(Follower, "run", lambda _, call: call())
-    monkeypatch.setattr(backward, "own_losses", lambda follower, loss, _: loss * follower.numbers.rows)
+    monkeypatch.setattr(follower, "run", lambda _, call: call())
+    monkeypatch.setattr(backward, "own_losses", lambda batch, loss, _: loss * batch.numbers.rows)
 
 
 def test_a_planted_overflow_is_caught(monkeypatch):

@@ -1,7 +1,9 @@
 """What a hand-written loop may do around the model, and what it is told when it may not."""
 
+import gc
 import math
 import threading
+import weakref
 from copy import deepcopy
 from types import SimpleNamespace
 
@@ -162,6 +164,7 @@ SOUND = {
     "normal": lambda m, x, y: -torch.distributions.Normal(m(x), 2.0).log_prob(x).mean(),
     "triplet": lambda m, x, y: F.triplet_margin_loss(m(x), m(x + 0.1), m(-x), margin=3.0),
     "joined-views": lambda m, x, y: F.mse_loss(*m(torch.cat([x, x.flip(1)])).chunk(2)),
+    "halves-by-axis": lambda m, x, y: torch.mul(*torch.chunk(m(x), 2, axis=-1)).mean(),
     "sum": lambda m, x, y: F.cross_entropy(m(x), y, reduction="none").sum(),
     "scaled-sum": lambda m, x, y: 0.5 * m(x.view(len(x), -1)).square().sum(),
     "sum-over-entries": lambda m, x, y: m(x).square().sum() / x.numel(),
@@ -378,6 +381,27 @@ def test_the_loop_sees_the_values_that_plain_torch_gives():
     by_training(model, data, loss, 1.0)
     [((x, y), logits, value)] = seen
     torch.testing.assert_close((logits, value), (model(x), plain(model, x, y)))
+
+
+def test_halves_of_the_features_are_not_taken_for_two_records():
+    def loss(model, batch):
+        halves = torch.chunk(model(batch[0]), 2, axis=-1)
+        return sum((half / half.std()).exp().sum() for half in halves)
+
+    with pytest.raises(NoiseplanError, match="`std`"):
+        by_training(network(), records(2), loss, 1.0)
+
+
+def test_picking_each_rows_label_holds_no_batch_beyond_its_step():
+    seen = []
+
+    def loss(model, batch):
+        seen.append(weakref.ref(logits := model(batch[0])))
+        return logits[torch.arange(len(logits)), batch[1]].mean()
+
+    by_training(network(), records(5), loss, 1.0, everyone(5, 1.0, steps=3))
+    gc.collect()
+    assert [held() for held in seen] == [None] * 3
 
 
 def test_a_value_of_an_earlier_batch_is_refused():

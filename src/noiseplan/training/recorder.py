@@ -8,7 +8,7 @@ an ordinary gradient.
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,10 +23,10 @@ from noiseplan.gradients.isolation.compiling import Compiler
 from noiseplan.gradients.isolation.eager import Backend, backend_of
 from noiseplan.gradients.isolation.isolator import Isolator
 from noiseplan.gradients.isolation.passes import Pass
-from noiseplan.gradients.isolation.state import Change, State, kept
+from noiseplan.gradients.isolation.state import Change, State
 from noiseplan.gradients.isolation.taps import Use
 from noiseplan.gradients.masks import BypassHook
-from noiseplan.gradients.trees import flattened, tensors_in
+from noiseplan.gradients.trees import tensors_in
 from noiseplan.gradients.validation import describe, has_frozen_statistics, keeps_statistics, mixes_records
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.spent.progress import Progress
@@ -36,11 +36,10 @@ from noiseplan.training.batches.empty import StandIn
 from noiseplan.training.clipping import Clipper
 from noiseplan.training.loop import watch
 from noiseplan.training.loop.backward import mark_gradients, own_losses, roots_of
+from noiseplan.training.loop.batch import Batch
 from noiseplan.training.loop.calls import Caller
-from noiseplan.training.loop.follower import Follower
-from noiseplan.training.loop.marks import FOREIGN, Marks, Mixed, One, Own, Rows, is_public
+from noiseplan.training.loop.marks import FOREIGN, Call, Marks, Mixed
 from noiseplan.training.loop.numbers import Numbers
-from noiseplan.training.loop.safe import Call
 from noiseplan.training.loop.sizes import SizeWatch
 from noiseplan.training.loop.splitting import Splitter
 from noiseplan.training.noise.draws import GENERATORS
@@ -77,7 +76,8 @@ class Recorder:
     enabled, is_copy, is_finished = False, True, False
     ticket: Ticket | None = None
     """The loader's latest batch, until a step uses it."""
-    follower: Follower | None = None
+    batch: Batch | None = None
+    """What is known of it."""
     gatherer: Gatherer | None = None
     progress: Progress | None = None
     """For the statement beside a saved model."""
@@ -100,25 +100,21 @@ class Recorder:
         self.marks, self.stand_in = Marks(), StandIn()
         self._numbers = Numbers(plan.sampling.size_is_secret or plan.privacy_unit == "user")
         self._derived = DerivedWeights(model)
-        self._forms: dict[Hashable, Any] = {}
+        self._growths: dict[Hashable, Any] = {}
         self._uses: list[Use] = []
         self._problem: str | None = None
         self._unarmed, self._scale = FOREIGN.problem, 0.0
         """Why a gradient that arrives now is refused, unless it has a scale that makes it a record's own."""
         self._steady = 1 << usual_records.bit_length()
-        self._passes, self._is_inside, self._is_open, self._saw_half = 0, False, False, False
+        self._is_inside = self._saw_half = self._is_penalised = False
         self._step: int | None = None
-        self._is_penalised = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copied or pickled model is an ordinary one: no optimizer would read what it records."""
         return {"enabled": False}
 
     def attach(self) -> list[RemovableHandle]:
-        for other in watch.runs():  # A batch that was only looked at would keep its run watching this one.
-            if other.follower and not other._is_open:
-                other.follower.problem = FOREIGN
-                watch.stop(other)
+        watch.drop_closed()
         handles = self._derived.attach()
         self._enter_modules()
         for name, module in self.model.named_modules():
@@ -141,36 +137,37 @@ class Recorder:
         """Fresh for each physical batch and rank."""
         return self._randomness.seed(f"{purpose}, part {ticket.part}, rank {self.rank}", ticket.step)
 
-    def expect(self, ticket: Ticket | None, batch: Any = None, layout: Layout = None) -> None:
+    def expect(self, ticket: Ticket | None, collated: Any = None, layout: Layout = None) -> None:
         """Takes up a batch, or with None lets go of the latest."""
         self._finish()
         if self._uses and ticket:
             self._problem = self._problem or FOREIGN.problem
         if not ticket:
             return
-        if self.gatherer:
-            self.gatherer.reshard()
+        self._reshard()
         if ticket.step != self._step:
             self._step = ticket.step
             self._enter_modules()
             self._isolator.writers.clear()
             self._derived.advance()
-        self.ticket, self._passes, self._is_open, self._is_penalised = ticket, 0, True, False
+        self.ticket, self._is_penalised = ticket, False
         self._numbers.begin(ticket.rows)
-        self.follower = Follower(self._isolator, self.marks, self._numbers, Splitter(np.array(ticket.sizes)))
-        self._mark(self.follower, batch, layout)
+        splitter = Splitter(np.array(ticket.sizes))
+        self.batch = Batch(self._isolator, self.marks, self._numbers, splitter, self.differentiate)
+        self.batch.mark_fields(collated, marked(collated, layout))
         self._isolator.refresh()
         self._feed_scaler_if_empty()
         self._lend_generators("loop", ticket)
-        watch.start(self)
+        watch.start(self.batch)
 
     def pause(self, ticket: Ticket | None = None) -> None:
         """Gives the process back as it was. If the loop has only taken the batch so far, it stays watched."""
         if ticket is None or ticket is self.ticket:
-            self._is_open = False
             GENERATORS.give_back(self)
-            if ticket is None or self._passes:
-                watch.stop(self)
+            if self.batch:
+                self.batch.is_open = False
+            if ticket is None or (self.batch and self.batch.passes):
+                watch.stop(self.batch)
 
     def join(self) -> None:
         """Under `fully_shard`, waits until every rank has finished its passes over the latest batch."""
@@ -191,7 +188,8 @@ class Recorder:
 
     def uses_for(self, ticket: Ticket) -> list[Use]:
         """Those since the last `clear`, if every one is of a record of the ticket's batch alone."""
-        self._take_back(refuses=True)
+        if self.batch:
+            self.batch.take_back(refuses=True)
         if not ticket.rows:
             return []
         if self._problem or self._is_penalised:
@@ -201,6 +199,7 @@ class Recorder:
         return self._uses
 
     def call(self, entry: _Entry, args: Any, kwargs: Any) -> Any:
+        """Every call of one of the model's modules comes here first."""
         module = entry.module
         # Asked first, since the compiler must not be shown the model here.
         watcher = None if torch.compiler.is_dynamo_compiling() else self.size_watch
@@ -211,7 +210,7 @@ class Recorder:
             return self.apart(entry, args, kwargs, id(module), module is not self.model)
         if torch.compiler.is_dynamo_compiling():
             return module._call_impl(*args, **kwargs)
-        if self.enabled and self.follower and (run := _running_pass()):
+        if self.enabled and self.batch and (run := _running_pass()):
             call = partial(self._compiler.call, run, module, entry.backend)
             return (
                 self.gatherer.call(run, module, call, args, kwargs) if self.gatherer else call(args, kwargs)
@@ -219,50 +218,52 @@ class Recorder:
         if self.gatherer and torch.is_grad_enabled():
             with torch.no_grad():  # FSDP's own backward pass would put raw gradients in the parameters.
                 return self.call(entry, args, kwargs)
-        if self.gatherer and self.follower and module is self.model:  # The hooks are off, and a batch is out.
+        if module is self.model and self.gatherer and self.batch:  # The hooks are off, and a batch is out.
             try:
                 return module._call_impl(*args, **kwargs)
             finally:
-                self.gatherer.reshard()
-        is_late = module is self.model and self.follower is None
-        if not (is_late and any(map(self.marks.is_of_a_batch, tensors_in((args, kwargs))))):
-            return (entry.compiled or module._call_impl)(*args, **kwargs)
-        if self.gatherer:
-            self.gatherer.reshard()
-        state = State(module)  # The loop is scoring its batch after the step.
+                self._reshard()
+        is_late = module is self.model and self.batch is None
+        if is_late and any(map(self.marks.is_of_a_batch, tensors_in((args, kwargs)))):
+            return self._after_the_step(args, kwargs)
+        return (entry.compiled or module._call_impl)(*args, **kwargs)
+
+    def _after_the_step(self, args: Any, kwargs: Any) -> Any:
+        """The loop may score its batch once more, but that must leave nothing in the model."""
+        self._reshard()
+        state = State(self.model)
         check = state.guard()
         try:
-            return module._call_impl(*args, **kwargs)
+            return self.model._call_impl(*args, **kwargs)
         finally:
-            if self.gatherer:
-                self.gatherer.reshard()
+            self._reshard()
             state.restore()
             check()
 
     def method(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A method of the model, such as `encode`, also sees one record if it is given the batch."""
-        leaves = flattened((args, kwargs), self.marks.of).branches if self._is_recording else []
+        is_recording = self._is_recording
         with watch.lifted():
-            is_plain = all(is_public(self.marks.of(leaf)) for leaf in leaves)
-        return method(*args, **kwargs) if is_plain else self.apart(method, args, kwargs, method)
+            is_private = is_recording and self.marks.holds_records((args, kwargs))
+        return self.apart(method, args, kwargs, method) if is_private else method(*args, **kwargs)
 
     def apart(
         self, function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable, is_part: bool = False
     ) -> Any:
         """`function(*args, **kwargs)` on each record alone. `key` is the same whenever the function is."""
-        ticket, follower = self.ticket, self.follower
+        ticket, batch = self.ticket, self.batch
         assert ticket
-        assert follower
+        assert batch
         if torch._C._current_graph_task_id() == -1:
-            self._passes += 1
-            watch.start(self)
-        elif self._passes > 1:  # Gradient checkpointing runs a pass again, and needs its draws again.
+            batch.passes += 1
+            watch.start(batch)
+        elif batch.passes > 1:  # Gradient checkpointing runs a pass again, and needs its draws again.
             raise NoiseplanError("Checkpoint the model's blocks, not several passes of the whole model.")
-        seed = self._randomness.seed(f"shared draws, pass {self._passes}", ticket.step)
-        call = partial(Caller(follower, self._forms).call, function, key=key, seed=seed, is_part=is_part)
-        with self._inside():
+        seed = self._randomness.seed(f"shared draws, pass {batch.passes}", ticket.step)
+        call = Caller(batch, self._growths, function, key, seed, is_part)
+        with self._inside(batch):
             self._isolator.refresh()
-            self._lend_generators(f"pass {self._passes}", ticket)  # The loop may have called manual_seed.
+            self._lend_generators(f"pass {batch.passes}", ticket)  # The loop may have called manual_seed.
             if not ticket.rows:
                 return self.stand_in.through(lambda *inputs: call(*inputs)[0], (args, kwargs), self.marks)
             self.stand_in.note((args, kwargs), ticket.rows)
@@ -272,13 +273,12 @@ class Recorder:
 
     def knows_each_record(self, loss: Tensor) -> bool:
         """Whether the loop has computed `loss` in a way that is certain to give each record's own."""
-        if not (self.follower and self.ticket and self.ticket.rows):
+        if not (self.batch and self.ticket and self.ticket.rows):
             return True
         with watch.lifted():
-            is_refused = isinstance(own_losses(self.follower, loss, self._plan), Mixed)
-        return not (
-            is_refused or self.follower.has_used_padding or getattr(self.marks.of(loss), "is_guessed", False)
-        )
+            is_refused = isinstance(own_losses(self.batch, loss, self._plan), Mixed)
+        is_guessed = getattr(self.marks.of(loss), "is_guessed", False)
+        return not (is_refused or is_guessed or self.batch.has_used_padding)
 
     @property
     def has_escaped(self) -> bool:
@@ -287,8 +287,8 @@ class Recorder:
 
     def afresh(self, function: Callable[..., Any], args: Any, kwargs: Any, owner: nn.Module) -> Any:
         """`apart`, for a method of a module that holds the model, after it has run on the whole batch."""
-        assert self.follower
-        self.follower.early_division = self.follower.problem = None
+        assert self.batch
+        self.batch.early_division = self.batch.problem = None
         self._numbers.begin(self._numbers.rows)
         self._isolator.model = owner
         try:
@@ -298,10 +298,10 @@ class Recorder:
 
     def differentiate(self, call: Call) -> Any:
         """Runs a backward pass from each record's own loss, if that is known."""
-        assert self.follower
+        assert self.batch
         # In float16, a gradient as large as a record's own would overflow where a mean's does not.
         steady = self._steady if self._saw_half and self._plan.loss_reduction == "mean" else 1
-        roots = roots_of(self.follower, call, self._plan, 1 / steady)
+        roots = roots_of(self.batch, call, self._plan, 1 / steady)
         try:
             if isinstance(roots, Mixed):
                 self._unarmed = roots.problem
@@ -312,15 +312,15 @@ class Recorder:
             self._serve_other_ranks()
         finally:
             self._unarmed, self._scale = FOREIGN.problem, 0.0
-        return mark_gradients(self.follower, call, result, roots if isinstance(roots, Mixed) else None)
+        return mark_gradients(self.batch, call, result, roots if isinstance(roots, Mixed) else None)
 
     @property
     def _is_recording(self) -> bool:
         """A checkpointed block that runs again is in a pass, though no call of ours is under way."""
-        return self.enabled and self.follower is not None and not self._is_inside and not _running_pass()
+        return self.enabled and self.batch is not None and not self._is_inside and not _running_pass()
 
     @contextmanager
-    def _inside(self) -> Iterator[None]:
+    def _inside(self, batch: Batch) -> Iterator[None]:
         device = self._isolator.parameters[0].device.type
         with watch.lifted():
             is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
@@ -331,7 +331,7 @@ class Recorder:
                 self._serve_other_ranks()
             finally:
                 self._is_inside = False
-                if not self._is_open:
+                if not batch.is_open:
                     GENERATORS.give_back(self)
 
     def _enter_modules(self) -> None:
@@ -346,32 +346,9 @@ class Recorder:
         if self.gatherer:
             self.gatherer.pause()
 
-    def _mark(self, follower: Follower, batch: Any, layout: Layout) -> None:
-        fields = list(marked(batch, layout))
-        if len(follower.splitter.sizes) == 1:
-            fields = [
-                (x, One(0)) for x in flattened(batch).branches if not isinstance(x, int | float | str | None)
-            ]
-        for value, mark in fields:
-            self.marks.set(value, mark)
-            if isinstance(value, np.ndarray):
-                follower.arrays[value.ctypes.data] = value
-            if isinstance(value, Tensor):
-                padding = mark.padding if isinstance(mark, Rows) else ()
-                follower.padded_lengths |= {value.shape[each.axis or 0]: each for each in padding}
-            elif isinstance(mark, Rows | Own):
-                self._mark_column(value, mark)
-
-    def _mark_column(self, column: Any, mark: Rows | Own) -> None:
-        """Python can read what is no tensor, and nothing shows when it does."""
-        self._numbers.size_was_read = self._numbers.holds_text = True
-        is_listed = isinstance(mark, Rows) and isinstance(column, list | tuple)
-        for entry, owner in zip(column, mark.owners.tolist(), strict=True) if is_listed else [(column, None)]:  # type: ignore[union-attr]
-            for leaf in flattened(entry).branches:
-                if isinstance(leaf, Tensor) and owner is not None:
-                    self.marks.set(leaf, One(owner))
-                elif not isinstance(leaf, str | bytes | None):
-                    self._numbers.escape("a field of the batch that is no tensor")
+    def _reshard(self) -> None:
+        if self.gatherer:
+            self.gatherer.reshard()
 
     def _lend(self, attributes: list[Change]) -> None:
         """Lets the loop read what the pass set on the model, such as an extra loss, until the step."""
@@ -381,29 +358,18 @@ class Recorder:
                 change.after.__deepcopy__ = lambda _: None
                 change.holder[change.key] = change.after
 
-    def _take_back(self, refuses: bool) -> None:
-        """Removes from the model whatever the loop has set there from the batch."""
-        for change in self.follower.state.changes() if self.follower else []:
-            assert self.follower
-            leaves = flattened(change.after, self.marks.of).branches
-            is_private = not all(is_public(self.marks.of(leaf)) for leaf in leaves)
-            is_replaced = isinstance(change.after, nn.Parameter) and isinstance(change.before, nn.Parameter)
-            if is_private or is_replaced:
-                change.undo()
-                if refuses and self.follower.state.is_saved(change):
-                    self._take_back(refuses=False)
-                    raise kept(change.title)
-
     def _finish(self) -> None:
         self.pause()
-        self._take_back(refuses=False)
-        self.ticket = self.follower = None
+        if self.batch:
+            self.batch.take_back(refuses=False)
+        self.ticket = self.batch = None
         self.marks.next_batch()
 
     def _lend_generators(self, purpose: str, ticket: Ticket) -> None:
         GENERATORS.take(self, self.seed(purpose, ticket), {p.device for p in self._isolator.parameters})
 
     def _collect(self, uses: list[Use]) -> None:
+        """Keeps what a backward pass reports, if `differentiate` started it from the records' own losses."""
         if torch.is_grad_enabled():
             self._is_penalised = True
         if uses and not self._scale:
@@ -411,8 +377,9 @@ class Recorder:
         elif uses:
             with torch.no_grad():
                 for use in uses:
-                    bare = replace(use, inputs=_detached(use.inputs), backprops=use.backprops.detach())
-                    self._uses += self._condensed(replace(bare, scale=self._scale))
+                    inputs = None if use.inputs is None else use.inputs.detach()
+                    bare = Use(use.rules, use.records, inputs, use.backprops.detach(), self._scale)
+                    self._uses += self._condensed(bare)
         self._feed_scaler()
 
     def _bypassed(self) -> None:
@@ -442,7 +409,3 @@ class Recorder:
 
 def _running_pass() -> Pass | None:
     return next((x for x in reversed(_get_current_function_mode_stack()) if isinstance(x, Pass)), None)
-
-
-def _detached(inputs: Tensor | None) -> Tensor | None:
-    return None if inputs is None else inputs.detach()

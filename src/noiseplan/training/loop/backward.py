@@ -10,10 +10,9 @@ from torch import Tensor
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.operations import operands
 from noiseplan.privacy.plan import Plan
-from noiseplan.training.loop import totals
-from noiseplan.training.loop.follower import Follower
-from noiseplan.training.loop.marks import FOREIGN, Mark, Mixed, One, Rows, Terms, Total
-from noiseplan.training.loop.safe import Call
+from noiseplan.training.loop import follower
+from noiseplan.training.loop.batch import Batch
+from noiseplan.training.loop.marks import FOREIGN, Call, Mark, Mixed, One, Rows, Total
 
 GUESSED = (
     "The loss is scaled by a plain number after the loop has read the batch's size, and comes out as a "
@@ -21,29 +20,28 @@ GUESSED = (
     "private, one record would change the others' gradients. End the loss in .mean() or .sum(), and scale "
     "the records' losses before that."
 )
+_SEEDS = ("gradient", "grad_tensors", "grad_outputs")
 _OPTIONS = ("retain_graph", "create_graph", "inputs", "allow_unused", "materialize_grads")
 
 
-def roots_of(follower: Follower, call: Call, plan: Plan, weight: float) -> Callable[[], Any] | Mixed:
+def roots_of(batch: Batch, call: Call, plan: Plan, weight: float) -> Callable[[], Any] | Mixed:
     """The pass that gives each record `weight` times its own gradient, or why there is none."""
     outputs = operands(call.args[:1])
-    given = next(
-        (call.kwargs[key] for key in ("gradient", "grad_tensors", "grad_outputs") if key in call.kwargs), None
-    )
+    given = next((call.kwargs[key] for key in _SEEDS if key in call.kwargs), None)
     seeds = [None] * len(outputs) if given is None else operands([given])
     roots = []
     for output, seed in zip(outputs, seeds, strict=True):
         if seed is not None:
-            output = follower.run(follower.call(torch.mul, (output, seed), {}))
-            output = follower.run(follower.call(torch.sum, (output,), {}))
+            output = follower.run(batch, batch.call(torch.mul, (output, seed), {}))
+            output = follower.run(batch, batch.call(torch.sum, (output,), {}))
         elif output.numel() != 1 or not output.requires_grad:
             return FOREIGN  # torch will say what is wrong.
-        if isinstance(root := own_losses(follower, output, plan), Mixed):
+        if isinstance(root := own_losses(batch, output, plan), Mixed):
             return root
         roots.append(root)
     options = {key: value for key, value in call.kwargs.items() if key in _OPTIONS}
     wanted = operands([options.get("inputs")])
-    if any(id(x) in follower.isolator.positions for x in wanted):
+    if any(id(x) in batch.isolator.positions for x in wanted):
         raise NoiseplanError(
             "backward(inputs=) cannot name trained parameters. To leave some out of a loss, freeze them for "
             "its forward pass."
@@ -54,20 +52,20 @@ def roots_of(follower: Follower, call: Call, plan: Plan, weight: float) -> Calla
     return partial(torch.autograd.backward, roots, weights, **options)
 
 
-def own_losses(follower: Follower, loss: Tensor, plan: Plan) -> Tensor | Mixed:
-    mark, records = follower.mark_of(loss), len(follower.splitter.sizes)
-    mark = totals.completed(mark, records) if isinstance(mark, Terms) else mark
-    if problem := mark if isinstance(mark, Mixed) else follower.problem:
+def own_losses(batch: Batch, loss: Tensor, plan: Plan) -> Tensor | Mixed:
+    """What the loss is for each record alone, or why that is not known."""
+    mark = batch.completed(batch.mark_of(loss))
+    if problem := mark if isinstance(mark, Mixed) else batch.problem:
         return problem
     if isinstance(mark, One):
-        return loss if records == 1 else Mixed.by("backward", "starts from only one of the records")
+        return loss if batch.records == 1 else Mixed.by("backward", "starts from only one of the records")
     if not isinstance(mark, Total):
         return FOREIGN
     if mark.reduction == "root":
         return Mixed.by("norm", "is the root of a sum over the batch")
-    is_size_secret = follower.numbers.is_size_secret
-    if follower.early_division:
-        division, has_gradient = follower.early_division
+    is_size_secret = batch.numbers.is_size_secret
+    if batch.early_division:
+        division, has_gradient = batch.early_division
         if mark.reduction != "mean" or (has_gradient and is_size_secret):
             return division
     if mark.is_guessed and is_size_secret and mark.reduction != plan.loss_reduction:
@@ -76,9 +74,9 @@ def own_losses(follower: Follower, loss: Tensor, plan: Plan) -> Tensor | Mixed:
     return mark.shares()
 
 
-def mark_gradients(follower: Follower, call: Call, result: Any, problem: Mixed | None) -> Any:
+def mark_gradients(batch: Batch, call: Call, result: Any, problem: Mixed | None) -> Any:
     """A tensor's gradient has its rows, unless the loss mixed the records."""
-    marks = follower.marks
+    marks = batch.marks
     pooled = problem or Mixed.by("grad", "gives a gradient that is summed over the records")
 
     def of_gradient(mark: Mark | None) -> Mark:
@@ -92,5 +90,5 @@ def mark_gradients(follower: Follower, call: Call, result: Any, problem: Mixed |
     for tensor, gradient in pairs:
         if gradient is not None and not isinstance(marks.of(gradient), Mixed):
             marks.set(gradient, of_gradient(marks.of(tensor)))
-            follower.held.append(gradient)
+            batch.held.append(gradient)
     return result

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import repeat
 from numbers import Number
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -18,19 +18,21 @@ from noiseplan.gradients.isolation.passes import Group, Unannounced
 from noiseplan.gradients.isolation.state import Change
 from noiseplan.gradients.isolation.taps import Records
 from noiseplan.gradients.losses import widened
-from noiseplan.gradients.trees import flattened, opened, tensors_in
-from noiseplan.training.loop import padding, safe, totals
-from noiseplan.training.loop.follower import Follower
+from noiseplan.gradients.trees import flattened, opened, tensors_in, with_tensors
+from noiseplan.training.loop import padding, safe
+from noiseplan.training.loop.batch import Batch
 from noiseplan.training.loop.marks import (
     FOREIGN,
+    Call,
     Fitted,
     Mark,
     Mixed,
     One,
     Own,
     Rows,
-    Terms,
     Total,
+    is_blank,
+    is_neutral,
     is_public,
 )
 from noiseplan.training.loop.splitting import Marked
@@ -51,11 +53,11 @@ UNEVEN = "The model returns different things for different records, which cannot
 
 
 @dataclass
-class Form:
+class Growth:
     """How one of a function's outputs grows with the batch."""
 
-    kind: str
-    """"rows", "squeezed", "tiled" or "list" if it does. Otherwise "mean", "sum" or "mixed"."""
+    kind: Literal["rows", "squeezed", "tiled", "list", "mean", "sum", "mixed", "compares"]
+    """It grows if it is one of the first four."""
     axis: int = 0
     is_padded: bool = False
     """Whether its rows are positions, those that pad a record too."""
@@ -63,37 +65,43 @@ class Form:
     """Whether a mean was seen to differ between records. To look again would make the host wait."""
 
 
+Run = Callable[[Marked, Group, list[Any]], list[Outcome]]
+"""Runs the function on a group. The list has each marked value that is no tensor, and None for the others."""
+
+
 @dataclass
 class Caller:
-    follower: Follower
-    forms: dict[Hashable, Any]
-    """The run's: for each function and kind of output, a `Form` or nested lists of them."""
+    """Stands in for `function`. `key` is the same whenever that is, and `is_part` if it is a submodule."""
 
-    def call(
-        self, function: Callable[..., Any], args: Any, kwargs: Any, key: Hashable, seed: int, is_part: bool
-    ) -> tuple[Any, list[Change]]:
+    batch: Batch
+    growths: dict[Hashable, Any]
+    """The run's: for each function and kind of output, a `Growth` or nested lists of them."""
+    function: Callable[..., Any]
+    key: Hashable
+    seed: int
+    is_part: bool
+
+    def __call__(self, args: Any, kwargs: Any) -> tuple[Any, list[Change]]:
         """The output, and the attributes that the pass set on the model, as the batch would set them."""
         reached: dict[int, Tensor] = {}
         while True:
             try:
-                return self._given(list(reached.values()), function, (args, kwargs), key, seed, is_part)
+                return self._given(list(reached.values()), (args, kwargs))
             except Unannounced as found:
                 if id(found.tensor) in reached or len(reached) == MOST_REACHED:  # It might never end.
                     raise NoiseplanError(KEPT.problem) from None
                 reached[id(found.tensor)] = found.tensor
 
-    def _given(
-        self, reached: list[Tensor], function: Any, inputs: Any, key: Hashable, seed: int, is_part: bool
-    ) -> tuple[Any, list[Change]]:
+    def _given(self, reached: list[Tensor], inputs: Any) -> tuple[Any, list[Change]]:
         """`reached` are the batch's tensors that the function takes from elsewhere, such as an attribute."""
-        follower, marks = self.follower, self.follower.marks
+        batch, marks = self.batch, self.batch.marks
         leaves, rebuilt = flattened(inputs, marks.of)
         found = {id(x): (x, mark) for x in (*reached, *leaves) if (mark := self._mark_of(x)) is not None}
         marked = list(found.values())
-        changes = follower.state.changes() if follower.numbers.is_wary else []
+        changes = batch.state.changes() if batch.numbers.is_wary else []
         settings = [change.after for change in changes if isinstance(change.after, Number | np.ndarray)]
-        call = safe.Call("forward", function, inputs[0], inputs[1], [*leaves, *settings], marked)
-        problem = follower.numbers.suspect(call) or self._problem(marked, is_part)
+        call = Call("forward", self.function, inputs[0], inputs[1], [*leaves, *settings], marked)
+        problem = batch.numbers.suspect(call) or self._problem(marked)
         if not problem:
             marked += self._level(leaves, found)
         given = {*found, *map(id, tensors_in(inputs))}
@@ -102,24 +110,24 @@ class Caller:
             return marks.is_of_a_batch(tensor) and id(tensor) not in given
 
         def run(marked: Marked, group: Group, others: list[Any]) -> list[Outcome]:
+            pairs = [(x, other) for (x, _), other in zip(marked, others, strict=True)]
+
             def alone(*tensors: Tensor) -> Any:
                 waiting = iter(tensors)
-                own = {
-                    id(x): next(waiting) if y is None else y for (x, _), y in zip(marked, others, strict=True)
-                }
+                own = {id(x): next(waiting) if other is None else other for x, other in pairs}
                 own_args, own_kwargs = rebuilt([own.get(id(leaf), leaf) for leaf in leaves])
-                return function(*own_args, **own_kwargs)
+                return self.function(*own_args, **own_kwargs)
 
-            wholes = [x for (x, _), other in zip(marked, others, strict=True) if other is None]
+            wholes = [x for x, other in pairs if other is None]
             group = replace(group, replaced=wholes, is_of_the_batch=is_of_the_batch)
-            return follower.isolator.run(alone, group, key, seed)
+            return batch.isolator.run(alone, group, self.key, self.seed)
 
         if problem:
             return self._whole(run, [(x, mark) for x, mark in marked if isinstance(x, Tensor)], problem)
         failure: Exception | None = None
         for reading in self._readings(marked, leaves):
             try:
-                return self._apart(run, reading, key)
+                return self._apart(run, reading)
             except _FAILURES as error:
                 if isinstance(error, torch.OutOfMemoryError):
                     raise
@@ -135,24 +143,25 @@ class Caller:
             (x.shape[each.axis], each) for x, mark in pairs for each in mark.padding if each.axis is not None
         ]
         known, tried = {id(x): mark for x, mark in marked}, []
-        leaves = [x for x in leaves if id(x) in known or x in self.follower.stretched]
+        leaves = [x for x in leaves if id(x) in known or x in self.batch.stretched]
         for by_length in (dict(padded[::-1]), dict(padded), {}):
             fitted = {
                 id(x): (x, own) for x in leaves if (own := padding.fitted(x, known.get(id(x)), by_length))
             }
             reading = list(({id(x): (x, mark) for x, mark in marked} | fitted).values())
-            certain = [(x, mark) for x, mark in reading if not (isinstance(mark, Rows) and mark.is_blank)]
+            certain = [(x, mark) for x, mark in reading if not is_blank(mark)]
             for choice in (reading, certain or reading):
                 if (kind := (len(choice), fitted and by_length)) not in tried:
                     tried.append(kind)
                     yield choice
 
     def _mark_of(self, value: Any) -> Mark | None:
-        mark = None if id(value) in self.follower.isolator.positions else self.follower.mark_of(value)
-        return totals.completed(mark, len(self.follower.splitter.sizes)) if isinstance(mark, Terms) else mark
+        is_parameter = id(value) in self.batch.isolator.positions
+        return None if is_parameter else self.batch.completed(self.batch.mark_of(value))
 
-    def _problem(self, marked: Marked, is_part: bool) -> Mixed | None:
-        marks = [mark for _, mark in marked if not totals.is_neutral(mark)]
+    def _problem(self, marked: Marked) -> Mixed | None:
+        """Why the inputs cannot be split by record, if they cannot."""
+        marks = [mark for _, mark in marked if not is_neutral(mark)]
         if mixed := next((mark for mark in marks if isinstance(mark, Mixed)), None):
             return mixed
         ones = [mark for mark in marks if isinstance(mark, One)]
@@ -161,20 +170,20 @@ class Caller:
         if ones and not all(mark == ones[0] or is_public(mark) for mark in marks):
             return Mixed.by("forward", "is given the pieces of different records")
         # A part may compute something for all records, such as the embeddings of the positions.
-        needs_no_batch = is_part or len(self.follower.splitter.sizes) == 1
+        needs_no_batch = self.is_part or self.batch.records == 1
         return None if marks or (needs_no_batch and torch.is_grad_enabled()) else FOREIGN
 
     def _level(self, leaves: list[Any], found: dict[int, Any]) -> Marked:
         """The public tensors that were repeated for each row, such as `positions.expand(len(x), -1)`."""
-        numbers, level = self.follower.numbers, {}
+        numbers, level = self.batch.numbers, {}
         for place, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor) and id(leaf) not in found and leaf.ndim > 1 and numbers.rows > 1:
                 axis = numbers.row_axis(leaf.shape[:1], place)
                 if axis is not None and safe.is_level(leaf, 0) and not leaf.requires_grad:
-                    level[id(leaf)] = leaf, self.follower.blank(0)
+                    level[id(leaf)] = leaf, self.batch.blank(0)
         return list(level.values())
 
-    def _whole(self, run: Any, marked: Marked, problem: Mixed) -> tuple[Any, list[Change]]:
+    def _whole(self, run: Run, marked: Marked, problem: Mixed) -> tuple[Any, list[Change]]:
         """Inputs that cannot be split pass as if they were one record. No gradient may come of that."""
         group = Group(np.zeros(1, np.int64), [x[None] for x, _ in marked])
         [outcome] = run(marked, group, [None] * len(marked))
@@ -182,48 +191,43 @@ class Caller:
         leaves = [x.squeeze(0) if isinstance(x, Tensor) else x for x in leaves]
         for tensor in tensors_in((leaves, outcome.strays)):
             if marked or tensor.requires_grad or problem is not FOREIGN:
-                self.follower.marks.set(tensor, problem)
+                self.batch.marks.set(tensor, problem)
         return rebuilt(leaves), []
 
-    def _apart(self, run: Any, marked: Marked, key: Hashable) -> tuple[Any, list[Change]]:
-        follower = self.follower
-        only = One(0) if len(follower.splitter.sizes) == 1 else None
+    def _apart(self, run: Run, marked: Marked) -> tuple[Any, list[Change]]:
+        batch, key = self.batch, self.key
+        only = One(0) if batch.records == 1 else None
         one = next((mark for _, mark in marked if isinstance(mark, One)), only)
         marked = [(x, mark) for x, mark in marked if not (one and isinstance(mark, Rows))]
-        groups = list(follower.splitter.groups(marked, unpadded=True))
+        groups = list(batch.splitter.groups(marked, unpadded=True))
         rows = sorted((mark for _, mark in marked if isinstance(mark, Rows)), key=lambda mark: mark.is_blank)
         # The shortest record shows best what padding does.
         sample = min(groups, key=lambda pair: sum(x[0].numel() for x in pair[0].tensors))
         trials = cache(partial(self._trials, run, marked, *sample))
-        if not one and key not in self.forms:
+        if not one and key not in self.growths:
             trials()  # first, so that the user's hooks see the real pass last
-            self.forms[key] = None
+            self.growths[key] = None
         outcomes = [outcome for group, others in groups for outcome in run(marked, group, others)]
         self._mark_strays(outcomes)
         titles = set.intersection(*({change.title for change in x.attributes} for x in outcomes))
         parts = [(outcome.records, _results(outcome, titles)) for outcome in outcomes]
         paddings = [each for mark in rows for each in mark.padding]
-        kind = (
-            key,
-            bool(paddings),
-            tuple(x.axis for x in rows),
-            tuple(x.ndim for x in tensors_in(parts[0][1])),
-        )
-        if not one and kind not in self.forms:
+        ranks = tuple(x.ndim for x in tensors_in(parts[0][1]))
+        kind = key, bool(paddings), tuple(x.axis for x in rows), ranks
+        if not one and kind not in self.growths:
             alone = next(part for records, part in parts if records[0] == sample[0].records[0])
-            self.forms[kind] = _form_of(alone, *(x and _results(x, titles) for x in trials()))
+            self.growths[kind] = _growth_of(alone, *(x and _results(x, titles) for x in trials()))
         is_left = any(each.is_left for each in paddings)
-        output, values = self._joined(parts, self.forms.get(kind), one, next(iter(rows), None), is_left)
-        return output, [
-            x._replace(after=values[x.title]) for x in outcomes[0].attributes if x.title in titles
-        ]
+        output, values = self._joined(parts, self.growths.get(kind), one, next(iter(rows), None), is_left)
+        common = (change for change in outcomes[0].attributes if change.title in titles)
+        return output, [change._replace(after=values[change.title]) for change in common]
 
     def _mark_strays(self, outcomes: list[Outcome]) -> None:
         for stray in (tensor for outcome in outcomes for tensor in outcome.strays):
-            self.follower.marks.set(stray, self.follower.marks.of(stray) or KEPT)
+            self.batch.marks.set(stray, self.batch.marks.of(stray) or KEPT)
 
-    def _trials(self, run: Any, marked: Marked, group: Group, others: list[Any]) -> list[Outcome | None]:
-        """Runs one record twice over, and with its batch's padding, only to show the outputs' forms."""
+    def _trials(self, run: Run, marked: Marked, group: Group, others: list[Any]) -> list[Outcome | None]:
+        """Runs one record twice over, and with its batch's padding, only to show how the outputs grow."""
         if any(isinstance(mark, Own) for _, mark in marked):
             return [None, None]
         first, pairs = group.only([0]), list(zip(marked, others, strict=True))
@@ -238,7 +242,7 @@ class Caller:
         trials, found = [(replace(first, tensors=twice), columns)], list[Outcome | None]([None, None])
         if any(getattr(mark, "padding", ()) for _, mark in marked):
             whole = [(x, Fitted(()) if isinstance(mark, Fitted) else mark) for x, mark in marked]
-            groups = self.follower.splitter.groups(whole)
+            groups = self.batch.splitter.groups(whole)
             trials += [
                 (x.only(x.records == first.records), y) for x, y in groups if first.records[0] in x.records
             ]
@@ -252,19 +256,20 @@ class Caller:
     def _joined(
         self,
         parts: Sequence[tuple[Records, Any]],
-        form: Any,
+        growth: Any,
         one: One | None,
         source: Rows | None,
         is_left: bool,
     ) -> Any:
-        follower, first = self.follower, parts[0][1]
+        """The groups' outputs as one output for the batch, with its tensors marked."""
+        batch, first = self.batch, parts[0][1]
         if any(type(part) is not type(first) for _, part in parts):
             raise NoiseplanError(UNEVEN)
         if isinstance(first, Tensor):
-            value, mark = (first.squeeze(0), one) if one else self._tensor(parts, form, source, is_left)
-            follower.marks.set(value, mark)
+            value, mark = (first.squeeze(0), one) if one else self._tensor(parts, growth, source, is_left)
+            batch.marks.set(value, mark)
             return value
-        if form == Form("list"):
+        if growth == Growth("list"):
             own = {
                 record: self._joined([(records, _row(part, row))], None, One(record), None, False)
                 for records, part in parts
@@ -275,57 +280,45 @@ class Caller:
         nodes = [opened(part) for _, part in parts]
         if (node := nodes[0]) is None:
             if any(part is not first and not np.array_equal(part, first) for _, part in parts):
-                follower.numbers.escape("the numbers that the model returns")
+                batch.numbers.escape("the numbers that the model returns")
             return first
         if any(other is None or len(other.branches) != len(node.branches) for other in nodes):
             raise NoiseplanError(UNEVEN)
-        forms = (
-            form
-            if isinstance(form, list) and len(form) == len(node.branches)
-            else [None] * len(node.branches)
-        )
+        if not (isinstance(growth, list) and len(growth) == len(node.branches)):
+            growth = [None] * len(node.branches)
+        opened_parts = [(records, x.branches) for (records, _), x in zip(parts, nodes, strict=True) if x]
         branches = [
-            self._joined(
-                [
-                    (records, other.branches[i])
-                    for (records, _), other in zip(parts, nodes, strict=True)
-                    if other
-                ],
-                each,
-                one,
-                source,
-                is_left,
-            )
-            for i, each in enumerate(forms)
+            self._joined([(records, own[place]) for records, own in opened_parts], each, one, source, is_left)
+            for place, each in enumerate(growth)
         ]
         return node.rebuilt(branches)
 
-    def _tensor(self, pieces: Any, form: Any, source: Rows | None, is_left: bool) -> tuple[Tensor, Mark]:
-        splitter, first = self.follower.splitter, pieces[0][1]
-        form = form if isinstance(form, Form) else Form("rows" if first.ndim > 1 else "mean")
-        if form.kind == "squeezed":  # A unit of several rows keeps the axis that a single row loses.
+    def _tensor(self, pieces: Any, growth: Any, source: Rows | None, is_left: bool) -> tuple[Tensor, Mark]:
+        splitter, first = self.batch.splitter, pieces[0][1]
+        growth = growth if isinstance(growth, Growth) else Growth("rows" if first.ndim > 1 else "mean")
+        if growth.kind == "squeezed":  # A unit of several rows keeps the axis that a single row loses.
             rank = min(x.ndim for _, x in pieces)
-            pieces = [(records, x.unsqueeze(form.axis + 1) if x.ndim == rank else x) for records, x in pieces]
+            pieces = [
+                (records, x.unsqueeze(growth.axis + 1) if x.ndim == rank else x) for records, x in pieces
+            ]
         if len({x.ndim for _, x in pieces}) > 1:
             raise NoiseplanError(UNEVEN)
-        if form.is_padded:
-            return splitter.joined_positions(pieces, form.axis, source, is_left, form.kind == "tiled")
-        if form.kind in ("rows", "squeezed", "tiled"):
-            value, rows = splitter.joined(pieces, form.axis, source, is_left, form.kind == "tiled")
-            return value, rows
+        if growth.is_padded:
+            return splitter.joined_positions(pieces, growth.axis, source, is_left, growth.kind == "tiled")
+        if growth.kind in ("rows", "squeezed", "tiled"):
+            return splitter.joined(pieces, growth.axis, source, is_left, growth.kind == "tiled")
         if len({x.shape[1:] for _, x in pieces}) > 1:
             return first[0], Mixed.by("forward", "returns a tensor with no row for each record")
         shares = splitter.stacked(pieces)
-        if form.kind in ("mixed", "compares"):
+        if growth.kind in ("mixed", "compares"):
             mixed = Mixed.by("forward", "returns a tensor that pairs the records of a batch with each other")
-            return shares[0], COMPARES if form.kind == "compares" else mixed
-        if form.kind == "mean" and not form.has_varied and safe.is_level(shares, 0):
+            return shares[0], COMPARES if growth.kind == "compares" else mixed
+        if growth.kind == "mean" and not growth.has_varied and safe.is_level(shares, 0):
             return shares[0], Total(lambda: shares, "shared")
-        form.has_varied = True
-        is_mean = form.kind == "mean" and shares.is_floating_point()
-        return shares.mean(0) if is_mean else shares.sum(0), Total(
-            lambda: shares, "mean" if is_mean else "sum"
-        )
+        growth.has_varied = True
+        if growth.kind == "mean" and shares.is_floating_point():
+            return shares.mean(0), Total(lambda: shares, "mean")
+        return shares.sum(0), Total(lambda: shares, "sum")
 
 
 def _results(outcome: Outcome, titles: set[str]) -> Any:
@@ -333,40 +326,41 @@ def _results(outcome: Outcome, titles: set[str]) -> Any:
 
 
 def _row(tree: Any, row: int) -> Any:
-    leaves, rebuilt = flattened(tree)
-    return rebuilt([x[row : row + 1] if isinstance(x, Tensor) else x for x in leaves])
+    return with_tensors(lambda x: x[row : row + 1], tree)
 
 
-def _form_of(group: Any, doubled: Any, padded: Any) -> Any:
+def _growth_of(group: Any, doubled: Any, padded: Any) -> Any:
     """`group` is an output for some records. The others are for the first of them, twice over and padded."""
     if isinstance(group, Tensor) and isinstance(doubled, Tensor):
-        form = _tensor_form(group.detach(), doubled[0])
-        has_grown = isinstance(padded, Tensor) and form.kind in ("rows", "tiled")
-        return replace(form, is_padded=has_grown and padded.shape[form.axis + 1] > group.shape[form.axis + 1])
+        growth = _tensor_growth(group.detach(), doubled[0])
+        has_grown = isinstance(padded, Tensor) and growth.kind in ("rows", "tiled")
+        return replace(
+            growth, is_padded=has_grown and padded.shape[growth.axis + 1] > group.shape[growth.axis + 1]
+        )
     node, twice, longer = opened(group), opened(doubled), opened(padded)
     if node is None or twice is None:
         return None
     if type(group) in (list, tuple) and len(twice.branches) == 2 * len(node.branches) > 0:
-        return Form("list")
+        return Growth("list")
     thirds = longer.branches if longer else repeat(None)
-    return [_form_of(*each) for each in zip(node.branches, twice.branches, thirds, strict=False)]
+    return [_growth_of(*each) for each in zip(node.branches, twice.branches, thirds, strict=False)]
 
 
-def _tensor_form(group: Tensor, doubled: Tensor) -> Form:
+def _tensor_growth(group: Tensor, doubled: Tensor) -> Growth:
     alone = group[0]
     for axis in range(doubled.ndim):
         if doubled.shape == (*alone.shape[:axis], 2, *alone.shape[axis:]):
-            return Form("squeezed", axis)
+            return Growth("squeezed", axis)
     axes = [
         axis for axis, pair in enumerate(zip(alone.shape, doubled.shape, strict=False)) if len(set(pair)) > 1
     ]
     if len(axes) > 1 or alone.ndim != doubled.ndim:
-        return Form("mixed")
+        return Growth("mixed")
     if axes:
         both = widened(doubled.movedim(axes[0], 0))
         is_even = len(both) == 2 * alone.shape[axes[0]] > 2
         is_tiled = is_even and (both[::2] - both[1::2]).norm() < torch.sub(*both.chunk(2)).norm()
-        return Form("tiled" if is_tiled else "rows", axes[0])
+        return Growth("tiled" if is_tiled else "rows", axes[0])
     if not alone.ndim and doubled.is_floating_point() and not group.any() and doubled.abs() > 1e-3:
-        return Form("compares")
-    return Form("sum" if widened(doubled).norm() > 1.5 * widened(alone).norm() else "mean")
+        return Growth("compares")
+    return Growth("sum" if widened(doubled).norm() > 1.5 * widened(alone).norm() else "mean")

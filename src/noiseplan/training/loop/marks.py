@@ -1,7 +1,7 @@
-"""What is known of each tensor that was computed from a batch: whose it is."""
+"""What is known of each tensor that was computed from a batch, which is whose it is, and of each call."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from noiseplan.gradients.operations import memory_of, users_line
+from noiseplan.gradients.trees import flattened
 
 Owners = NDArray[np.int64]
 Reduction = Literal["mean", "sum", "both", "root", "shared", "weights"]
@@ -159,6 +160,9 @@ class Marks:
             return False
         return isinstance(mark := self.of(tensor), Rows) or not is_public(mark)
 
+    def holds_records(self, tree: Any) -> bool:
+        return not all(is_public(self.of(leaf)) for leaf in flattened(tree, self.of).branches)
+
     def set(self, value: Any, mark: Mark | None) -> None:
         if mark is None:
             self._tensors.pop(id(value), None)
@@ -169,30 +173,81 @@ class Marks:
 
     def leaves(self) -> list[Tensor]:
         """The marked tensors that a backward pass gives a `.grad`."""
-        tensors = (held() for held, *_ in list(self._tensors.values()))
-        return [x for x in tensors if x is not None and x.requires_grad and (x.is_leaf or x.retains_grad)]
+        return [x for x, _ in self._living() if x.requires_grad and (x.is_leaf or x.retains_grad)]
 
     def single_numbers(self) -> list[Tensor]:
-        tensors = (held() for held, *_ in list(self._tensors.values()))
-        return [x for x in tensors if x is not None and x.numel() == 1 and type(self.of(x)) is One]
+        return [x for x, _ in self._living() if x.numel() == 1 and type(self.of(x)) is One]
 
     def spoil(self, target: Tensor, mark: Mixed, spares_totals: bool = False) -> None:
         """Of every tensor that shares the target's memory."""
         if memory := memory_of(target):
             self._spoiled[memory] = _forgetting(target.untyped_storage(), self._spoiled, memory), mark
-        for held, _, before in list(self._tensors.values()):
-            if spares_totals and isinstance(before, Total):
-                continue
-            if (tensor := held()) is not None and (
-                memory_of(tensor) == memory if memory else tensor is target
-            ):
+        for tensor, before in self._living():
+            is_spared = spares_totals and isinstance(before, Total)
+            if not is_spared and (memory_of(tensor) == memory if memory else tensor is target):
                 self.set(tensor, mark)
+
+    def _living(self) -> Iterator[tuple[Tensor, Mark]]:
+        for held, _, mark in list(self._tensors.values()):
+            if (tensor := held()) is not None:
+                yield tensor, mark
+
+
+@dataclass
+class Call:
+    """One of the loop's calls into torch."""
+
+    name: str
+    func: Any
+    args: Any
+    kwargs: dict[str, Any]
+    operands: list[Any] = field(default_factory=list)
+    marked: list[tuple[Any, Any]] = field(default_factory=list)
+    """The operands that have a mark, with it."""
+    targets: list[Tensor] = field(default_factory=list)
+    """The tensors that it writes into."""
+
+    def __call__(self) -> Any:
+        return self.func(*self.args, **self.kwargs)
+
+    def mixed(self, fault: str = "", remedy: str = APART) -> tuple[Any, Mixed]:
+        """Runs it, for a result that may be logged and not trained on."""
+        return self(), Mixed.by(self.name, fault, remedy)
+
+    def argument(self, place: int, *names: str, default: Any = None) -> Any:
+        given = (self.kwargs[name] for name in names if name in self.kwargs)
+        return self.args[place] if len(self.args) > place else next(given, default)
+
+    def mark_of(self, value: Any) -> Any:
+        return next((mark for known, mark in self.marked if known is value), None)
+
+    @property
+    def marks(self) -> list[Any]:
+        return [mark for _, mark in self.marked]
+
+    @property
+    def reads_records(self) -> bool:
+        return not all(map(is_public, self.marks))
+
+    @property
+    def leader(self) -> tuple[Any, Rows]:
+        """The first operand with rows, and if possible with records in them. The others must match it."""
+        rows = (pair for pair in self.marked if isinstance(pair[1], Rows))
+        return min(rows, key=lambda pair: pair[1].is_blank)
 
 
 def is_public(mark: Mark | None) -> bool:
     """Whether the tensor holds nothing of any record."""
-    is_weights = isinstance(mark, Total) and mark.reduction == "weights"
-    return mark is None or is_weights or (isinstance(mark, Rows) and mark.is_blank)
+    return mark is None or is_blank(mark) or (isinstance(mark, Total) and mark.reduction == "weights")
+
+
+def is_neutral(mark: Mark | None) -> bool:
+    """Whether it is the same for every record."""
+    return mark is None or (isinstance(mark, Total) and mark.reduction in ("shared", "weights"))
+
+
+def is_blank(mark: Mark | None) -> bool:
+    return isinstance(mark, Rows) and mark.is_blank
 
 
 def _forgetting(value: Any, table: dict[int, Any], key: int) -> Any:

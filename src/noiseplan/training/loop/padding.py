@@ -13,16 +13,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from noiseplan.gradients.operations import operands
 from noiseplan.training.loop import safe
-from noiseplan.training.loop.marks import Fitted, Mark, Mixed, One, Padding, Rows
-from noiseplan.training.loop.safe import Call
+from noiseplan.training.loop.marks import Call, Fitted, Mark, Mixed, One, Padding, Rows, is_blank
 from noiseplan.training.loop.splitting import cropped
 
 FAULT = "depends on how far the batch's longest record pads the others"
 REMEDY = "Divide by each record's own count of positions, or pad every record to one length."
 _COPYING = safe.RESHAPING | safe.MOVING | {"expand", "expand_as", "stack"}
-_CUTTING = dict.fromkeys(safe.SPLITTING, 2) | dict.fromkeys([*safe.JOINING, "unbind", "narrow"], 1)
-"""They copy too, along one dimension, with its place among their arguments."""
-_BY_POSITION = _COPYING | _CUTTING.keys() | safe.BLANK
+_ON_THE_LAST_AXIS = {"embedding", "linear", "one_hot"}
+_BY_POSITION = _COPYING | safe.CUTTING.keys() | safe.BLANK
 _BY_POSITION |= {"arange", "eye", "getitem", "triu", "tril", "embedding", "linear", "outer", "repeat"}
 
 
@@ -42,8 +40,7 @@ class Stretched:
         return isinstance(value, Tensor) and value in self._tensors
 
     def makes(self, call: Call, is_length: Callable[[Any], bool]) -> bool:
-        is_public = all(getattr(mark, "is_blank", False) for _, mark in call.marked)
-        return is_public and (self.read_by(call) or any(map(is_length, call.operands)))
+        return all(map(is_blank, call.marks)) and (self.read_by(call) or any(map(is_length, call.operands)))
 
     def problem(self, call: Call) -> Mixed | None:
         if not self.read_by(call):
@@ -95,6 +92,7 @@ def reshapes_in_place(call: Call) -> Mixed | None:
 
 
 def paddings(call: Call) -> list[tuple[Tensor, Rows, Padding]]:
+    """Each padded axis of each operand."""
     pairs = [(x, mark) for x, mark in call.marked if isinstance(mark, Rows) and isinstance(x, Tensor)]
     return [(x, mark, padding) for x, mark in pairs for padding in mark.padding]
 
@@ -105,8 +103,8 @@ def may_read_padding(call: Call) -> bool:
         return False
     source, rows, _ = found[0]
     axes = {rows.axis if padding.axis is None else padding.axis for *_, padding in found}
-    if call.name in _CUTTING:
-        return call.argument(_CUTTING[call.name], "dim", "axis", default=0) % source.ndim in axes
+    if call.name in safe.CUTTING:
+        return safe.cut_axis(call, source.ndim) in axes
     if call.name in safe.ALONG and (dims := safe.dimensions(call)) is not None:
         return bool(axes & set(dims))
     if call.name == "getitem" and source is call.args[0] and safe.row_index(call):
@@ -115,7 +113,7 @@ def may_read_padding(call: Call) -> bool:
         if len(entries) < source.ndim:  # A mask has picked along several axes.
             return not all(0 <= axis - rows.axis < _mask_of(call).ndim for axis in axes)
         return not all(_is_shift(entries[i]) for i in axes - {rows.axis})
-    return call.name not in ("embedding", "linear", "one_hot")
+    return call.name not in _ON_THE_LAST_AXIS
 
 
 def _mask_of(call: Call) -> Any:
@@ -174,6 +172,7 @@ def followed(call: Call, result: Tensor, rows: Rows, by_length: dict[int, Paddin
 def _kept(
     call: Call, source: Tensor, mark: Rows, padding: Padding, result: Tensor, rows: Rows
 ) -> Padding | None:
+    """What becomes of a padded axis that stood by itself."""
     assert padding.axis is not None
     length = source.shape[padding.axis]
     if (axis := _axis_after(call, source, padding.axis, result, rows.axis)) is not None:
@@ -192,6 +191,7 @@ def _kept(
 def _merged(
     call: Call, source: Tensor, mark: Rows, padding: Padding, result: Tensor, rows: Rows
 ) -> Padding | None:
+    """What becomes of a padded axis that had been merged with another."""
     if len(rows.owners) == len(mark.owners):
         return padding
     axes = [i for i, size in enumerate(result.shape) if size == padding.length and i != rows.axis]
@@ -218,10 +218,10 @@ def _axis_after(call: Call, source: Tensor, axis: int, result: Tensor, rows: int
     if call.name in safe.RESHAPING:
         places = [i for i in range(result.ndim) if result.shape[:i].numel() == source.shape[:axis].numel()]
     elif call.name in ("stack", "unbind"):
-        dim = call.argument(1, "dim", "axis", default=0) % max(source.ndim, result.ndim)
+        dim = safe.cut_axis(call, max(source.ndim, result.ndim))
         places = [axis] if axis < dim else [shifted] * (call.name == "stack" or axis > dim)
     else:
-        places = [axis if call.name in ("embedding", "linear", "one_hot") else shifted]
+        places = [axis if call.name in _ON_THE_LAST_AXIS else shifted]
     same = (i for i in places if 0 <= i < result.ndim and i != rows and result.shape[i] == source.shape[axis])
     return next(same, None)
 

@@ -1,12 +1,11 @@
 """The list of operations that are known to keep rows apart, and where each puts them.
 
-A rule gives the result's `Rows`, or `One`, or `MIXES`. It gives None for a call that it does not cover, which
+A rule gives the result's `Rows`, or `One`, or `Mixed`. It gives None for a call that it does not cover, which
 is then run record by record, as an operation that is not listed is.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from numbers import Integral
 from typing import Any
@@ -15,12 +14,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.gradients import operations
-from noiseplan.training.loop.marks import Mark, Mixed, One, Owners, Rows
+from noiseplan.training.loop.marks import Call, Mark, Mixed, One, Owners, Rows
 from noiseplan.training.loop.splitting import Splitter
 
-MIXES = Mixed("")
-CROSSES = Mixed("crosses")
+CROSSED = "Give outputs and targets one shape, as with squeeze(1), and compare each record only with itself."
 
 _ALSO_POINTWISE = """
     to cpu cuda type type_as float double half bfloat16 long int short byte char bool contiguous clone
@@ -55,36 +52,14 @@ NORMS = {"norm", "linalg_norm", "linalg_vector_norm"}
 _ALONG = (
     "amax amin max min argmax argmin all any prod logsumexp median softmax log_softmax cumsum cumprod sort"
 )
-ALONG = dict.fromkeys([*_ALONG.split(), "argsort", "flip", *ADDING_UP], 1) | dict.fromkeys(
-    [*NORMS, "topk"], 2
-)
+ALONG = dict.fromkeys([*_ALONG.split(), "argsort", "flip", *ADDING_UP], 1)
+ALONG |= dict.fromkeys([*NORMS, "topk"], 2)
 """Operations along some dimensions of one tensor, with the place of `dim` among their arguments."""
+CUTTING = dict.fromkeys(SPLITTING, 2) | dict.fromkeys([*JOINING, "unbind", "narrow"], 1)
+"""The same, for those that cut or join tensors along one dimension."""
 
-
-@dataclass
-class Call:
-    name: str
-    func: Any
-    args: Any
-    kwargs: dict[str, Any]
-    operands: list[Any]
-    marked: list[tuple[Any, Any]]
-    """The operands that have a mark, with it."""
-
-    def __call__(self) -> Any:
-        return self.func(*self.args, **self.kwargs)
-
-    def argument(self, place: int, *names: str, default: Any = None) -> Any:
-        given = (self.kwargs[name] for name in names if name in self.kwargs)
-        return self.args[place] if len(self.args) > place else next(given, default)
-
-    @property
-    def targets(self) -> list[Tensor]:
-        """The tensors that it writes into."""
-        return operations.targets(self.func, self.args, self.kwargs)
-
-    def mark_of(self, value: Any) -> Any:
-        return next((mark for known, mark in self.marked if known is value), None)
+Rule = Callable[[Call, Any, Splitter], Any]
+"""From a call whose marked operands all have rows, and its result, to the result's mark."""
 
 
 @cache
@@ -109,13 +84,18 @@ def dimensions(call: Call) -> list[int] | None:
     return [dim % source.ndim for dim in ([dims] if isinstance(dims, Integral) else dims)]
 
 
+def cut_axis(call: Call, ndim: int) -> int:
+    """Of an operation in `CUTTING`."""
+    return call.argument(CUTTING[call.name], "dim", "axis", default=0) % ndim
+
+
 def crosses_rows(call: Call) -> bool | None:
     return None if (dims := dimensions(call)) is None else call.marked[0][1].axis in dims
 
 
-def rule_for(call: Call) -> Callable[[Call, Any, Splitter], Any] | None:
+def rule_for(call: Call) -> Rule | None:
     if is_pointwise(call.name):
-        return None if call.name == "where" and len(call.args) + len(call.kwargs) == 1 else pointwise
+        return None if call.name == "where" and len(call.args) + len(call.kwargs) == 1 else _pointwise
     if call.name in JOINING:
         return _joined
     if not call.args or call.args[0] is not call.marked[0][0]:
@@ -129,11 +109,12 @@ def rule_for(call: Call) -> Callable[[Call, Any, Splitter], Any] | None:
     return _RULES.get(call.name)
 
 
-def pointwise(call: Call, result: Tensor, splitter: Splitter) -> Mark:
-    source, rows = min(call.marked, key=lambda pair: pair[1].is_blank)
+def _pointwise(call: Call, result: Tensor, splitter: Splitter) -> Mark:
+    """After broadcasting, each other operand must have the same rows, or be the same for all of them."""
+    source, rows = call.leader
     from_end = source.ndim - rows.axis if hasattr(source, "ndim") else result.ndim
     if result.ndim < from_end or result.shape[-from_end] != len(rows.owners):
-        return MIXES
+        return Mixed.by(call.name)
     for operand in call.operands:
         if not isinstance(operand, Tensor | np.ndarray) or operand is source:
             continue
@@ -141,9 +122,11 @@ def pointwise(call: Call, result: Tensor, splitter: Splitter) -> Mark:
         if other and operand.ndim - other.axis == from_end and np.array_equal(other.owners, rows.owners):
             continue
         if other and not other.is_blank:
-            return CROSSES if operand.ndim - other.axis != from_end else MIXES
+            if operand.ndim - other.axis != from_end:
+                return Mixed.by(call.name, "pairs every record with every other", CROSSED)
+            return Mixed.by(call.name)
         if operand.ndim >= from_end and not is_level(operand, operand.ndim - from_end):
-            return MIXES  # Which of its rows a record meets would depend on the others.
+            return Mixed.by(call.name)  # Which of its rows a record meets would depend on the others.
     return Rows(result.ndim - from_end, rows.owners)
 
 
@@ -158,7 +141,7 @@ def is_level(values: Any, axis: int) -> bool:
 def _along(call: Call, result: Any, splitter: Splitter) -> Mark:
     source, rows = call.marked[0]
     if crosses_rows(call):
-        return MIXES
+        return Mixed.by(call.name)
     if (result if isinstance(result, Tensor) else result[0]).ndim == source.ndim:
         return Rows(rows.axis, rows.owners)
     return Rows(rows.axis - sum(dim < rows.axis for dim in dimensions(call) or ()), rows.owners)
@@ -173,7 +156,7 @@ def _reshaped(call: Call, result: Tensor, splitter: Splitter) -> Mark | None:
         sizes = [axis for axis, size in enumerate(result.shape) if size == len(rows.owners)]
         if len(rows.owners) == 1 and call.name not in ("squeeze", "unsqueeze") and result.ndim:
             return Rows(0, rows.owners.repeat(len(result)))
-        return Rows(sizes[0], rows.owners) if sizes else MIXES
+        return Rows(sizes[0], rows.owners) if sizes else Mixed.by(call.name)
     outer, inner = source.shape[: rows.axis].numel(), source.shape[rows.axis + 1 :].numel()
     for axis, size in enumerate(result.shape):
         before, after = result.shape[:axis].numel(), result.shape[axis + 1 :].numel()
@@ -184,7 +167,7 @@ def _reshaped(call: Call, result: Tensor, splitter: Splitter) -> Mark | None:
             table = np.tile(rows.owners, outer // before).repeat(inner // step).reshape(size, -1)
             if (table == table[:, :1]).all():
                 return Rows(axis, table[:, 0])
-    return MIXES
+    return Mixed.by(call.name)
 
 
 def moved_axis(call: Call, axis: int) -> int:
@@ -204,42 +187,35 @@ def _repeated(call: Call, result: Tensor, splitter: Splitter) -> Mark:
 
 
 def _joined(call: Call, result: Tensor, splitter: Splitter) -> Mark:
-    parts, dim = call.argument(0, "tensors"), call.argument(1, "dim", "axis", default=0) % result.ndim
-    marks, first = (
-        [call.mark_of(part) for part in parts],
-        min(call.marked, key=lambda pair: pair[1].is_blank)[1],
-    )
+    parts, dim = call.argument(0, "tensors"), cut_axis(call, result.ndim)
+    marks, first = list(map(call.mark_of, parts)), call.leader[1]
     if call.name != "stack" and dim == first.axis:
         if not all(mark and mark.axis == dim for mark in marks):
-            return MIXES
+            return Mixed.by(call.name)
         return Rows(dim, np.concatenate([mark.owners for mark in marks]))
     for part, mark in zip(parts, marks, strict=True):
         is_aligned = mark and mark.axis == first.axis and np.array_equal(mark.owners, first.owners)
         if not is_aligned and ((mark and not mark.is_blank) or not is_level(part, first.axis)):
-            return MIXES
+            return Mixed.by(call.name)
     return Rows(first.axis + (call.name == "stack" and dim <= first.axis), first.owners)
 
 
 def _split(call: Call, results: Any, splitter: Splitter) -> list[Mark]:
     source, rows = call.marked[0]
-    dim = call.argument(1 if call.name == "unbind" else 2, "dim", default=0) % source.ndim
+    dim = cut_axis(call, source.ndim)
     if dim != rows.axis:
         return [Rows(rows.axis - (call.name == "unbind" and dim < rows.axis), rows.owners)] * len(results)
-    pieces = call.func(
-        torch.from_numpy(rows.owners), *call.args[1 : 1 if call.name == "unbind" else 2], **_undimmed(call)
-    )
-    return [_some(piece.numpy(), rows.axis, splitter) for piece in pieces]
+    # The same cut of the owners shows whose each piece is.
+    sizes = {key: value for key, value in call.kwargs.items() if key not in ("dim", "axis")}
+    pieces = call.func(torch.from_numpy(rows.owners), *call.args[1 : CUTTING[call.name]], **sizes)
+    return [_some(call, piece.numpy(), rows.axis, splitter) for piece in pieces]
 
 
-def _undimmed(call: Call) -> dict[str, Any]:
-    return {key: value for key, value in call.kwargs.items() if key != "dim"}
-
-
-def _some(owners: Owners, axis: int, splitter: Splitter) -> Mark:
+def _some(call: Call, owners: Owners, axis: int, splitter: Splitter) -> Mark:
     """Slices chosen by their places. Unless they are one record's or cover all alike, places matter."""
     if owners.size and (owners == owners.flat[0]).all():
         return One(int(owners.flat[0]))
-    return Rows(axis, owners) if splitter.is_regular(Rows(axis, owners)) else MIXES
+    return Rows(axis, owners) if splitter.is_regular(Rows(axis, owners)) else Mixed.by(call.name)
 
 
 def index_entries(call: Call) -> list[Any]:
@@ -272,29 +248,27 @@ def _axes_of(entry: Any) -> int:
     return int(entry is not None and entry is not ...)
 
 
-def _indexed(call: Call, result: Tensor, splitter: Splitter) -> Mark | None:
+def _indexed(call: Call, result: Tensor, splitter: Splitter) -> Mark:
+    """Rows may be picked by their own records' mask, or by their places."""
     (entry, axis), rows = row_index(call) or (None, 0), call.marked[0][1]
     picker = call.mark_of(entry)
     if len(call.marked) > 1 + bool(picker):
-        return MIXES
+        return Mixed.by(call.name)
     if isinstance(entry, slice):
-        return Rows(axis, rows.owners) if entry == slice(None) else _some(rows.owners[entry], axis, splitter)
+        if entry == slice(None):
+            return Rows(axis, rows.owners)
+        return _some(call, rows.owners[entry], axis, splitter)
     places = torch.as_tensor(entry).cpu()
-    if places.dtype == torch.bool and places.ndim == 1 and not picker:
-        return _some(rows.owners[places.numpy()], axis, splitter)
-    if places.dtype == torch.bool:
+    if places.dtype == torch.bool and (picker or places.ndim != 1):
         if not (picker and picker.axis == 0 and np.array_equal(picker.owners, rows.owners)):
-            return MIXES
+            return Mixed.by(call.name)
         return Rows(axis, rows.owners.repeat(places.unsqueeze(-1).flatten(1).sum(1).numpy()))
     if picker or places.ndim > 1:
-        return MIXES
-    if places.ndim and places.numel() > 1 and not is_permutation(places, rows, splitter):
-        return _some(rows.owners[places.numpy()], axis, splitter) if _is_ordered(places) else MIXES
-    return _some(rows.owners[places.numpy()], axis, splitter)
-
-
-def _is_ordered(places: Tensor) -> bool:
-    return bool((places.diff() >= 0).all())
+        return Mixed.by(call.name)
+    is_ordered = places.dtype == torch.bool or places.numel() < 2 or (places.diff() >= 0).all()
+    if not (is_ordered or is_permutation(places, rows, splitter)):
+        return Mixed.by(call.name)
+    return _some(call, rows.owners[places.numpy()], axis, splitter)
 
 
 def is_permutation(places: Any, rows: Rows, splitter: Splitter) -> bool:
@@ -321,7 +295,7 @@ _LAYERS = {
     "max_pool2d": 2,
     "avg_pool2d": 2,
 }
-_RULES: dict[str, Callable[[Call, Any, Splitter], Any]] = {
+_RULES: dict[str, Rule] = {
     **dict.fromkeys(RESHAPING, _reshaped),
     **dict.fromkeys(MOVING, _moved),
     **dict.fromkeys(_LAYERS, _layer),

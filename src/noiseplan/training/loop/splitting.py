@@ -23,6 +23,11 @@ class Splitter:
     sizes: Owners
     """How many rows the loader gave each record. Under `Units` a record is a unit, and may have several."""
 
+    @property
+    def owners(self) -> Owners:
+        """Of the loader's rows."""
+        return np.arange(len(self.sizes)).repeat(self.sizes)
+
     def counts(self, rows: Rows) -> Owners:
         return np.bincount(rows.owners, minlength=len(self.sizes))
 
@@ -135,7 +140,7 @@ class Splitter:
         return whole.flatten(axis, axis + 1), flat
 
     def _arranged(self, found: Rows, source: Rows | None, is_tiled: bool) -> Owners:
-        order = np.arange(len(self.sizes)).repeat(self.sizes) if source is None else source.owners
+        order = self.owners if source is None else source.owners
         times = len(found.owners) // max(1, len(order))
         if np.array_equal(counts := self.counts(found), times * self.counts(Rows(0, order))):
             return np.tile(order, times) if is_tiled else order.repeat(times)

@@ -4,68 +4,47 @@ A `Total` carries what it would be for each record alone, and the backward pass 
 batch's size scales no gradient, whether the loss is a sum or a mean.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.gradients.losses import reduction_of, widened
+from noiseplan.gradients.losses import reduction_of
 from noiseplan.gradients.operations import named
-from noiseplan.training.loop import padding
-from noiseplan.training.loop.marks import Mark, Mixed, One, Reduction, Rows, Terms, Total
-from noiseplan.training.loop.safe import (
-    ADDING_UP,
-    DIVIDING,
-    JOINING,
-    NORMS,
-    RESHAPING,
-    SCALING,
-    Call,
-    crosses_rows,
-)
-
-if TYPE_CHECKING:
-    from noiseplan.training.loop.follower import Follower
+from noiseplan.gradients.products import wide_type
+from noiseplan.training.loop import padding, safe
+from noiseplan.training.loop.batch import Batch
+from noiseplan.training.loop.marks import Call, Mark, Mixed, One, Reduction, Rows, Terms, Total, is_neutral
 
 ADDING = {"add", "radd", "sub", "subtract", "rsub"}
 _FLOORING = {"clamp", "clamp_min", "clip", "max", "maximum"}
 _CASTING = {"to", "cpu", "cuda", "type", "type_as", "float", "double", "half", "bfloat16", "long", "clone"}
-_LINEAR = _CASTING | RESHAPING | JOINING | {"neg", "contiguous", "getitem", "unbind", "sum", "mean", "pos"}
+_LINEAR = _CASTING | safe.RESHAPING | safe.JOINING
+_LINEAR |= {"neg", "contiguous", "getitem", "unbind", "sum", "mean", "pos"}
 
 
-def is_neutral(mark: Mark | None) -> bool:
-    """Whether it is the same for every record."""
-    return mark is None or (isinstance(mark, Total) and mark.reduction in ("shared", "weights"))
-
-
-def reduced(follower: "Follower", call: Call) -> tuple[Any, Mark] | None:
+def reduced(batch: Batch, call: Call) -> tuple[Any, Mark] | None:
     """For a sum, a mean or one of torch's losses over all the records. None for any other call."""
     reduction = reduction_of(call.func, call.kwargs)
     if reduction in (None, "none"):
-        if (
-            call.name not in ADDING_UP | NORMS
-            or not isinstance(call.marked[0][1], Rows)
-            or not crosses_rows(call)
-        ):
+        if call.name not in safe.ADDING_UP | safe.NORMS or not isinstance(call.marks[0], Rows):
+            return None
+        if not safe.crosses_rows(call):
             return None
         reduction = "mean" if "mean" in call.name else "sum"
-    if call.name in NORMS:
+    if call.name in safe.NORMS:
         if (order := call.argument(1, "p", "ord")) not in (1, 2, "fro", None):
             return None
         reduction = "sum" if order == 1 else "root"
     source = call.marked[0][0]
-    if (pieces := follower.by_record(call, unpadded=True)) is None or len(
-        {x.shape[1:] for _, x in pieces}
-    ) > 1:
-        return call(), Mixed.by(call.name, padding.FAULT, padding.REMEDY) if padding.paddings(
-            call
-        ) else Mixed.by(call.name)
-    shares = follower.splitter.stacked(pieces)
+    pieces = batch.by_record(call, unpadded=True)
+    if pieces is None or len({x.shape[1:] for _, x in pieces}) > 1:
+        return call.mixed(padding.FAULT, padding.REMEDY) if padding.paddings(call) else call.mixed()
+    shares = batch.splitter.stacked(pieces)
     kind: Reduction = "mean" if reduction == "batchmean" else reduction  # type: ignore[assignment]
     is_count = call.name == "count_nonzero" or (
         call.name == "sum" and not source.requires_grad and _is_mask(source)
@@ -80,12 +59,12 @@ def _is_mask(values: Tensor) -> bool:
     return not values.is_floating_point() or bool(((values == 0) | (values == 1)).all())
 
 
-def of_totals(follower: "Follower", call: Call) -> tuple[Any, Mark | None]:
+def of_totals(batch: Batch, call: Call) -> tuple[Any, Mark | None]:
     """For a call whose marked operands are all totals."""
-    marks: list[Total] = [mark for _, mark in call.marked]
+    marks: list[Total] = call.marks
     varying = [mark for mark in marks if not is_neutral(mark)]
     if not varying:
-        return _of_neutrals(follower, call)
+        return _of_neutrals(batch, call)
     first, operands = varying[0], [x for x in call.operands if isinstance(x, Tensor | int | float)]
     reductions = {mark.reduction for mark in varying}
     found = replace(
@@ -100,15 +79,15 @@ def of_totals(follower: "Follower", call: Call) -> tuple[Any, Mark | None]:
             return _refused(call)
         found = replace(found, reduction="sum")
     elif (
-        call.name in DIVIDING and [call.mark_of(x) for x in operands] == marks == varying and len(marks) == 2
+        call.name in safe.DIVIDING and len(marks) == 2 and [*map(call.mark_of, operands)] == marks == varying
     ):
         return _ratio(call, *marks)
-    elif call.name in SCALING:
+    elif call.name in safe.SCALING:
         if len(varying) > 1 or call.kwargs.get("rounding_mode"):
             return _refused(call)
-        if call.name in DIVIDING and call.mark_of(operands[0]) is not first:
+        if call.name in safe.DIVIDING and call.mark_of(operands[0]) is not first:
             return _refused(call)
-        if (scaled := _scaled(follower, call, found, operands)) is None:
+        if (scaled := _scaled(batch, call, found, operands)) is None:
             return _refused(call)
         found, factor = scaled
     elif found.is_count and call.name in ADDING | _FLOORING:
@@ -117,27 +96,27 @@ def of_totals(follower: "Follower", call: Call) -> tuple[Any, Mark | None]:
             return _refused(call)
     elif call.name not in ADDING | _LINEAR:
         return _refused(call)
-    if (pieces := follower.by_record(call)) is None:
+    if (pieces := batch.by_record(call)) is None:
         return _refused(call)
-    shares = follower.splitter.stacked(pieces)
+    shares = batch.splitter.stacked(pieces)
     if factor is not None:
-        shares = shares * shares.new_tensor(factor, dtype=widened(shares).dtype).view(
+        shares = shares * shares.new_tensor(factor, dtype=wide_type(shares)).view(
             -1, *[1] * (shares.ndim - 1)
         )
     return call(), replace(found, shares=lambda: shares)
 
 
-def _of_neutrals(follower: "Follower", call: Call) -> tuple[Any, Mark | None]:
+def _of_neutrals(batch: Batch, call: Call) -> tuple[Any, Mark | None]:
     """A loop may only be logging the weights, so nothing is computed for each record until it is needed."""
 
     @cache
     def shares() -> Tensor:
         with torch.enable_grad():
-            if (pieces := follower.by_record(call)) is None:
+            if (pieces := batch.by_record(call)) is None:
                 raise NoiseplanError(Mixed.by(call.name).problem)
-            return follower.splitter.stacked(pieces)
+            return batch.splitter.stacked(pieces)
 
-    is_weights = all(mark.reduction == "weights" for _, mark in call.marked)
+    is_weights = all(mark.reduction == "weights" for mark in call.marks)
     if is_weights and call.name == "data" and call.targets:  # as in model.to(), which moves no record
         return call(), None
     if call.targets:
@@ -149,15 +128,15 @@ def _of_neutrals(follower: "Follower", call: Call) -> tuple[Any, Mark | None]:
     return result, Total(shares, "weights" if is_weights else "shared")
 
 
-def _scaled(follower: "Follower", call: Call, total: Total, operands: list[Any]) -> tuple[Total, Any] | None:
+def _scaled(batch: Batch, call: Call, total: Total, operands: list[Any]) -> tuple[Total, Any] | None:
     """A sum over the number of rows is a mean. Also gives what then corrects each record's share."""
-    numbers, sizes = follower.numbers, follower.splitter.sizes
+    numbers, sizes = batch.numbers, batch.splitter.sizes
     number = next((x for x in operands if not isinstance(x, Tensor)), None)
     if number is None:
         return total, None
-    shrinks = (abs(number) > 1) == (call.name in DIVIDING)
+    shrinks = (abs(number) > 1) == (call.name in safe.DIVIDING)
     total = replace(total, is_guessed=total.is_guessed or numbers.may_follow_size(number))
-    if (shrinks or total.is_count) and follower.is_padded_length(number):
+    if (shrinks or total.is_count) and batch.is_padded_length(number):
         return None
     if not numbers.is_size(number, [numbers.rows], "multiple"):
         return total, None
@@ -180,37 +159,27 @@ def _ratio(call: Call, above: Total, below: Total) -> tuple[Any, Mark]:
 
 
 def _refused(call: Call) -> tuple[Any, Mark]:
-    return call(), Mixed.by(
-        call.name, "takes a statistic of the whole batch, or is not linear in the records' losses"
-    )
+    return call.mixed("takes a statistic of the whole batch, or is not linear in the records' losses")
 
 
-def of_several(follower: "Follower", call: Call) -> tuple[Any, Mark]:
+def of_several(batch: Batch, call: Call) -> tuple[Any, Mark]:
     """For the pieces of different records, as a Python loop over a batch stacks them or adds them up."""
-    if call.name in JOINING:
+    if call.name in safe.JOINING:
         result, parts = call(), call.argument(0, "tensors")
-        axis = call.argument(1, "dim", "axis", default=0) % result.ndim
+        axis = safe.cut_axis(call, result.ndim)
         if all(isinstance(call.mark_of(part), One) for part in parts):
             sizes = [1 if call.name == "stack" else part.shape[axis] for part in parts]
             owners = np.array([call.mark_of(part).record for part in parts])
-            if len(set(owners)) == len(follower.splitter.sizes):
+            if len(set(owners)) == batch.records:
                 return result, Rows(axis, owners.repeat(sizes))
         return result, Mixed.by(call.name, "joins only some of the records")
     if call.name not in ("add", "radd") or call.kwargs or len(call.args) != 2 or len(call.marked) != 2:
-        return call(), Mixed.by(call.name)
+        return call.mixed()
     terms: dict[int, Tensor] = {}
     for value, mark in call.marked:
         if not isinstance(mark, One | Terms) or value.shape != call.args[0].shape:
-            return call(), Mixed.by(call.name)
-        for record, term in (
-            mark.by_record if isinstance(mark, Terms) else {mark.record: value.clone()}
-        ).items():
+            return call.mixed()
+        own = mark.by_record if isinstance(mark, Terms) else {mark.record: value.clone()}
+        for record, term in own.items():
             terms[record] = terms[record] + term if record in terms else term
     return call(), Terms(terms)
-
-
-def completed(terms: Terms, records: int) -> Mark:
-    if len(terms.by_record) < records:
-        return Mixed.by("+", "adds up only some of the records")
-    shares: Callable[[], Tensor] = cache(lambda: torch.stack([terms.by_record[i] for i in range(records)]))
-    return Total(shares, "sum")
