@@ -6,38 +6,30 @@ else's in a known way, and so move the clipped sum by far more than a clip.
 
 import hashlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 # The state of torch's CPU generator: a header that starts with the seed, then a Mersenne Twister's words.
 _HEADER_WORDS, _TWISTER_WORDS = 3, 624
 _FRESH_STATE = torch.Generator("cpu").manual_seed(0).get_state().numpy()
 
 
-@dataclass(frozen=True)
-class _States:
-    cpu: Tensor
-    devices: dict[torch.device, Tensor]
-    numpy: Any
-    python: Any
+def _remembered(devices: Iterable[torch.device]) -> Callable[[], None]:
+    """What puts every generator back as it is now."""
+    cpu, numpy, python = torch.get_rng_state(), np.random.get_state(legacy=False), random.getstate()  # noqa: NPY002
+    on_devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
 
-    @classmethod
-    def read(cls, devices: Iterable[torch.device]) -> "_States":
-        on_devices = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
-        return cls(torch.get_rng_state(), on_devices, np.random.get_state(legacy=False), random.getstate())  # noqa: NPY002
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.cpu)
-        for device, state in self.devices.items():
+    def restore() -> None:
+        torch.set_rng_state(cpu)
+        for device, state in on_devices.items():
             torch.get_device_module(device).set_rng_state(state, device)
-        np.random.set_state(self.numpy)  # noqa: NPY002
-        random.setstate(self.python)
+        np.random.set_state(numpy)  # noqa: NPY002
+        random.setstate(python)
+
+    return restore
 
 
 class _Loan:
@@ -45,23 +37,23 @@ class _Loan:
 
     def __init__(self) -> None:
         self._borrowers: set[object] = set()
-        self._users: _States | None = None
+        self._restore_users: Callable[[], None] | None = None
         self._lent_seed = 0
 
     def take(self, borrower: object, seed: int, devices: Iterable[torch.device] = ()) -> None:
         """Seeds every generator from the 256 bits of `seed`, until `give_back`."""
         accelerators = [device for device in devices if device.type != "cpu"]
-        if self._users is None or self._user_has_seeded:
-            self._users = _States.read(accelerators)
+        if self._restore_users is None or self._user_has_seeded:
+            self._restore_users = _remembered(accelerators)
         self._borrowers.add(borrower)
         self._lent_seed = _seed_all(seed, accelerators)
 
     def give_back(self, borrower: object) -> None:
         self._borrowers.discard(borrower)
-        if self._users and not self._borrowers:
+        if self._restore_users and not self._borrowers:
             if not self._user_has_seeded:  # a seed that was set in the meantime stands
-                self._users.restore()
-            self._users = None
+                self._restore_users()
+            self._restore_users = None
 
     @property
     def _user_has_seeded(self) -> bool:
@@ -84,12 +76,12 @@ def drawing_from(seed: int) -> Iterator[None]:
 @contextmanager
 def repeating_draws() -> Iterator[None]:
     """The same known draws at each use. A batch that is in use gets its secret ones back afterwards."""
-    before = _States.read(_in_use())
+    restore = _remembered(_in_use())
     _seed_all(0, _in_use())
     try:
         yield
     finally:
-        before.restore()
+        restore()
 
 
 def _in_use() -> list[torch.device]:

@@ -6,7 +6,6 @@ The radius takes the low 62 bits of the first word, so tails reach 9.3 deviation
 """
 
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -19,14 +18,12 @@ BLOCK = 8
 PIECE = 2**15
 """In entries: few enough to stay in the cache."""
 
-_THREAD = threading.local()
-
 
 def host_normal(key: int, span: range, dtype: Any, *, secure: bool = False) -> NDArray[np.floating]:
     """Those entries of the key's standard normal vector. A key must serve only one vector."""
     blocks, wanted = covering(span)
     values = np.empty(BLOCK * len(blocks), dtype)
-    cipher = _cipher(key, 4 * blocks.start, SECURE_ROUNDS) if secure else _cipher(key, blocks.start, ROUNDS)
+    cipher = cipher_at(key, 4 * blocks.start, SECURE_ROUNDS) if secure else cipher_at(key, blocks.start)
     for start in range(0, len(values), PIECE):
         piece = values[start : start + PIECE]
         if secure:  # As in Opacus's secure mode, a sum of four draws hides the gaps among one draw's values.
@@ -47,15 +44,8 @@ def key_words(key: int) -> NDArray[np.uint32]:
     return np.frombuffer(key.to_bytes(32, "little"), "<u4")
 
 
-def _cipher(key: int, block: int, rounds: int) -> Any:
-    """Each thread keeps one, because making it takes longer than drawing a small vector."""
-    if not hasattr(_THREAD, "cipher"):
-        _THREAD.cipher = ChaCha(0)
-        _THREAD.state = _THREAD.cipher.state
-    counter = np.array(divmod(2 * BLOCK * block, 2**64)[::-1], np.uint64)  # randomgen counts 32-bit words
-    _THREAD.state["state"].update(keysetup=key_words(key), ctr=counter, rounds=rounds)
-    _THREAD.cipher.state = _THREAD.state
-    return _THREAD.cipher
+def cipher_at(key: int, block: int, rounds: int = ROUNDS) -> ChaCha:
+    return ChaCha(key=key, counter=2 * BLOCK * block, rounds=rounds)  # randomgen counts 32-bit words.
 
 
 def _fill(values: NDArray[Any], words: NDArray[np.uint64]) -> NDArray[Any]:

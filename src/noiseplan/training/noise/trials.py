@@ -6,12 +6,11 @@ from functools import cache
 
 import numpy as np
 import torch
-from randomgen import ChaCha
 from torch import Tensor
 
 from noiseplan.training.noise.device_normal import chacha_words, device_normal
 from noiseplan.training.noise.fused import FusedPass, fused_words
-from noiseplan.training.noise.host_normal import BLOCK, ROUNDS, host_normal
+from noiseplan.training.noise.host_normal import BLOCK, cipher_at, host_normal
 
 KEY = 3**161
 BLOCKS = range(2**32 - 64, 2**32 + 64)
@@ -65,7 +64,7 @@ def _try_kernel(device: torch.device) -> None:
 
 
 def _check_words(found: Tensor) -> None:
-    expected = ChaCha(key=KEY, counter=2 * SPAN.start, rounds=ROUNDS).random_raw(len(SPAN))
+    expected = cipher_at(KEY, BLOCKS.start).random_raw(len(SPAN))
     if not np.array_equal(found.cpu().numpy(), expected.view(np.int64)):
         raise ArithmeticError("the cipher's integers differ from the CPU's.")
 
