@@ -17,7 +17,7 @@ import noiseplan as npl
 from benchmarks.accuracy import rate_tasks
 from benchmarks.common import recipes
 from benchmarks.federated.loop import schedules
-from noiseplan.training.rates import own_rates
+from noiseplan.training.rates import scaled_rates
 from noiseplan.training.rounds.aggregator import Aggregator
 
 PUBLIC_INPUTS = 1_000
@@ -177,7 +177,7 @@ def train(task: Task, rate: float, seed: int, *, is_advised: bool = False) -> nn
         gradient = aggregator.gradient(step, -release, measured).float()
         for parameter, part in zip(parameters, gradient.split(sizes), strict=True):
             parameter.grad = part.view_as(parameter)
-        with own_rates(run.server_optimizer, aggregator.rate_factors):
+        with scaled_rates(run.server_optimizer, 1.0, aggregator.rate_factors):
             run.server_optimizer.step()
         run.scheduler.step()
     return run.model

@@ -12,7 +12,9 @@ from torch.utils.data import TensorDataset
 from noiseplan import Budget, FixedOrder, NoiseplanError
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.notes import LayerRate
+from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.ranks import Ranks
+from noiseplan.training.state.signature import Signature
 
 from .plans import plan_of
 from .support import flat, train_step
@@ -104,7 +106,11 @@ def test_rates_for_another_model_or_optimizer_are_refused(plan, kind, message):
 
 
 def test_ranks_with_different_advice_are_refused(monkeypatch):
-    monkeypatch.setattr(Ranks, "gather", lambda _, own: [own, (RATE, FACTORS)])
-    Ranks(count=2).check_same_advice(layered())
+    def agree(plan):
+        randomness = Randomness.create(secure=False, insecure_seed=0)
+        Ranks(count=2).agree(randomness, plan, 60, [], lambda: Signature.of(range(60)), has_layer_rates=True)
+
+    monkeypatch.setattr(Ranks, "gather", lambda _, own: [own, (own[0], (RATE, FACTORS), *own[2:])])
+    agree(layered())
     with pytest.raises(NoiseplanError, match="advise different rates"):
-        Ranks(count=2).check_same_advice(layered([3.0] * 4))
+        agree(layered([3.0] * 4))

@@ -126,19 +126,17 @@ def make_private(
     parameters = trained_parameters(model, optimizer)
     factor = rate_factor(plan, optimizer, scale_lr)
     applied = RateFactor(None if scale_lr == "advised" else factor)
-    if plan.layer_rates and (scale_lr == "advised" or is_advised(plan, optimizer, factor)):
+    is_at_advice = is_advised(plan, optimizer, factor)
+    if plan.layer_rates and (scale_lr == "advised" or is_at_advice):
         applied.planned = layer_factors(plan, model, optimizer)
     signature = cache(partial(Signature.of, dataset))  # read only for several ranks or a checkpoint
 
     def agree(ranks: Ranks) -> None:
-        ranks.agree(randomness, plan, records, parameters, signature)
-        if applied.planned:
-            ranks.check_same_advice(plan)
+        ranks.agree(randomness, plan, records, parameters, signature, bool(applied.planned))
 
     agree(ranks)
     cursor = Cursor(Sampler(plan, records, randomness))
-    scales_inputs = is_advised(plan, optimizer, factor) and not plan.layer_rates
-    clipper = Clipper(plan, clipping, model, parameters, scales_inputs)
+    clipper = Clipper(plan, clipping, model, parameters, scales_inputs=is_at_advice and not plan.layer_rates)
     spans = clipper.shards.spans if clipper.shards else None
     noise = NoiseStream(plan, parameters, randomness, noise_memory, spans)
     usual_records = min(-(-plan.sampling.batch_size // ranks.count), part_units or sys.maxsize)

@@ -24,7 +24,7 @@ from noiseplan.training.batches.cursor import Ticket
 from noiseplan.training.loop.watch import lifted
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.ranks import Ranks
-from noiseplan.training.rates import own_rates, scaled_rates
+from noiseplan.training.rates import scaled_rates
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.sharding.shards import local
 from noiseplan.training.signal import SignalWatch
@@ -218,7 +218,7 @@ class PlanOptimizer(DPOptimizer):
             hook(self, (self,), {})
         own = self.original_optimizer
         factors = self._clipper.whitening.rate_factors or self._run.factor.of_layers(own)
-        with scaled_rates(own, self._run.factor.value(self._plan, own)), own_rates(own, factors):
+        with scaled_rates(own, self._run.factor.value(self._plan, own), factors):
             own.step()
         for hook in list(self._optimizer_step_post_hooks.values()):
             hook(self, (self,), {})

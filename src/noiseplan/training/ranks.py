@@ -45,33 +45,33 @@ class Ranks:
         records: int,
         parameters: list[Tensor],
         signature: Callable[[], Signature],
+        has_layer_rates: bool,
     ) -> None:
         """Turns `randomness` into the first rank's, once all ranks are seen to start the same run."""
         if self.count == 1:
             return
         run = plan.fingerprint, records, [(p.shape, p.dtype) for p in parameters], randomness.secure
-        offers = self.gather((run, randomness, signature()))
-        if any(other != run for other, *_ in offers):
+        # Rates by layer are measured on the weights, and each rank may have drawn its own adapters.
+        advice = has_layer_rates and (plan.learning_rate, [layer.factor for layer in plan.layer_rates])
+        offers = self.gather((run, advice, signature(), randomness))
+        runs, advices, signatures, keys = zip(*offers, strict=True)
+        if any(other != run for other in runs):
             raise NoiseplanError(
                 "The ranks differ in their plan, dataset length, parameters or `secure`. Give every rank the "
                 "same plan and the whole dataset."
             )
-        if not all(offers[0][2].agrees_with(other) for *_, other in offers):
+        if not all(map(signatures[0].agrees_with, signatures)):
             raise NoiseplanError(
                 "The ranks hold other records, or the same ones in another order, so a record could be used "
                 "more often than the plan certifies. Build the dataset alike on every rank: give "
                 "random_split a seeded generator, and sort any list of files."
             )
-        vars(randomness).update(vars(offers[0][1]))  # In place, for the parts of the run that hold it.
-
-    def check_same_advice(self, plan: Plan) -> None:
-        """Rates by layer are measured on the weights, and each rank may have drawn its own adapters."""
-        advice = plan.learning_rate, [layer.factor for layer in plan.layer_rates]
-        if self.count > 1 and any(other != advice for other in self.gather(advice)):
+        if any(other != advice for other in advices):
             raise NoiseplanError(
                 "The ranks' plans advise different rates, so their weights would drift apart. Design the "
                 "plan once, save it, and load that file on every rank."
             )
+        vars(randomness).update(vars(keys[0]))  # In place, for the parts of the run that hold it.
 
     def share(self, batch: Indices, sampling: Sampling) -> Indices:
         if self.is_alone:  # Lightning and Accelerate may start their processes after make_private.

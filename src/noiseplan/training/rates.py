@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer, RMSprop
@@ -93,7 +93,7 @@ def _is_modelled(optimizer: Optimizer) -> bool:
 def is_advised(plan: Plan, optimizer: Optimizer, factor: float) -> bool:
     """Whether the run is at `plan.learning_rate`, allowing for a copy in single precision.
 
-    Other optimizers get no advice, and `own_rates` may not suit them.
+    Other optimizers get no advice, and rates by layer may not suit them.
     """
     if not _is_modelled(optimizer):
         return False
@@ -121,36 +121,34 @@ def is_at_server_rate(plan: Plan, optimizer: Optimizer, scale_lr: ScaleLr) -> bo
 
 
 @contextmanager
-def scaled_rates(optimizer: Optimizer, factor: float) -> Iterator[None]:
-    """Multiplies every group's rate for one update. Schedulers and checkpoints never see the product."""
-    rates = [(group, group["lr"]) for group in optimizer.param_groups] if factor != 1 else []
-    for group, rate in rates:
-        group["lr"] = rate * factor
+def scaled_rates(
+    optimizer: Optimizer, factor: float, own_factors: Mapping[Tensor, float] | None = None
+) -> Iterator[None]:
+    """Multiplies every group's rate for one update. Schedulers and checkpoints never see the product.
+
+    A parameter in `own_factors` has a further factor on its rate, which leaves its decay as it is.
+    """
+    groups, kept = optimizer.param_groups, list(optimizer.param_groups)
+    rates = [(group, group["lr"]) for group in groups] if factor != 1 else []
     try:
+        for group, rate in rates:
+            group["lr"] = rate * factor
+        if own_factors:
+            groups[:] = [part for group in kept for part in _by_factor(group, own_factors)]
         yield
     finally:
+        groups[:] = kept
         for group, rate in rates:
             group["lr"] = rate
 
 
-@contextmanager
-def own_rates(optimizer: Optimizer, factors: Mapping[Tensor, float]) -> Iterator[None]:
-    """For one update, each of these parameters has a factor on its group's rate, and decays as before."""
-    if not factors:
-        yield
-        return
-    groups, kept, split = optimizer.param_groups, list(optimizer.param_groups), []
-    for group in kept:
-        members = defaultdict(list)
-        for parameter in group["params"]:
-            members[factors.get(parameter, 1.0)].append(parameter)
-        split += [
-            group
-            | {"params": alike, "lr": group["lr"] * factor, "weight_decay": group["weight_decay"] / factor}
-            for factor, alike in members.items()
-        ]
-    groups[:] = split
-    try:
-        yield
-    finally:
-        groups[:] = kept
+def _by_factor(group: dict[str, Any], factors: Mapping[Tensor, float]) -> Iterator[dict[str, Any]]:
+    members = defaultdict(list)
+    for parameter in group["params"]:
+        members[factors.get(parameter, 1.0)].append(parameter)
+    for factor, alike in members.items():
+        yield group | {
+            "params": alike,
+            "lr": group["lr"] * factor,
+            "weight_decay": group["weight_decay"] / factor,
+        }

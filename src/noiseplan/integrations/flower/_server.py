@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
 from noiseplan.integrations.flower._arrays import Arrays
-from noiseplan.training.rates import own_rates, scaled_rates
+from noiseplan.training.rates import scaled_rates
 
 MOST_SAVED_BASE = 2**26
 """Bytes of frozen tensors that are worth writing again in each round."""
@@ -57,7 +57,7 @@ class Server:
         self.optimizer.zero_grad()  # a frozen parameter may still hold a gradient
         for parameter, part in zip(parameters, gradient.split([p.numel() for p in parameters]), strict=True):
             parameter.grad = part.view(parameter.shape).to(parameter, copy=True)
-        with scaled_rates(self.optimizer, lr_scale), own_rates(self.optimizer, factors):
+        with scaled_rates(self.optimizer, lr_scale, factors):
             self.optimizer.step()
         self.optimizer.zero_grad()
         if self._scheduler is not None and not is_last:  # a schedule need not reach past the plan
