@@ -30,8 +30,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.training import host
-from noiseplan.training.batches.parts import Cut
-from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.batches.sampler import Sampler, count_parts
 
 from ..training.truth import clipped, everyone, own_gradients, released, without_noise
 from . import neighbours
@@ -162,13 +161,10 @@ def test_lightnings_counters_do_not_tell_the_size_of_a_batch(monkeypatch):
     assert counts[0][2] == 2
 
 
-def test_counted_parts_hold_each_record_once_and_keep_to_the_limit():
-    cut = Cut.within(64, Poisson(batch_size=256, records=50_000), 1)
+def test_counted_parts_keep_to_the_limit():
+    parts = count_parts(Poisson(batch_size=256, records=50_000), 64, 1)
     largest = np.random.default_rng(0).binomial(62_500, 256 / 50_000, 100_000).max()
-    assert largest <= cut.count * 64 < largest + 128
-    for size in (0, 1, 256, 1000):
-        assert len(parts := cut.parts(np.arange(size))) == cut.count
-        assert np.array_equal(np.concatenate(parts), np.arange(size))
+    assert largest <= parts * 64 < largest + 128
 
 
 def test_the_stand_in_of_a_spare_part_moves_no_release(monkeypatch):

@@ -34,11 +34,11 @@ class Fit:
 
     def length(self, steps: range | None) -> int:
         """In physical batches."""
-        return len(self._guarded(steps)) * self.loader._cut.count
+        return len(self._guarded(steps)) * self.loader._parts
 
     def batches(self, steps: range | None) -> Iterator[Any]:
         steps, recorder = self._guarded(steps), self.loader._recorder
-        cursor, plan, parts = self.loader._cursor, self.loader._plan, self.loader._cut.count
+        cursor, plan, parts = self.loader._cursor, self.loader._plan, self.loader._parts
         if cursor.step < steps.stop:
             self._check_settings(len(steps) * parts)
             self._count_from((cursor.step - steps.start) * parts + cursor.part)
@@ -72,7 +72,7 @@ class Fit:
         return steps
 
     def _check_settings(self, loop_batches: int) -> None:
-        trainer, batches = self.trainer, self.loader._plan.steps * self.loader._cut.count
+        trainer, batches = self.trainer, self.loader._plan.steps * self.loader._parts
         if trainer.accumulate_grad_batches != 1:
             raise NoiseplanError(
                 "The plan fixes the batch of each step. In place of accumulate_grad_batches, pass "

@@ -66,7 +66,10 @@ class Collator:
     def __call__(self, rows: Any, by_record: Sequence[list[Any]]) -> tuple[Any, Layout]:
         """`by_record` has the same rows, in a list for each record."""
         own = [self._alone(each) for each in by_record]
-        return (own[0], None) if len(own) == 1 else _joined(self.collate(_fresh(rows)), own)
+        if len(own) == 1:
+            return own[0], None
+        whole = self.collate(_fresh(rows))
+        return _assembled(whole, own, _pads_on_left(whole, own))
 
     def _alone(self, rows: list[Any]) -> Any:
         """Records of one length can pass through the model together, so masked ones go into buckets."""
@@ -114,18 +117,12 @@ def _fresh(rows: Any) -> Any:
     )
 
 
-def _joined(whole: Any, own: list[Any]) -> tuple[Any, Layout]:
-    fields: list[tuple[Tensor, list[Tensor], int]] = []
-    _find_padded(whole, own, fields)
-    return _assembled(whole, own, any(_filling(*field)[1] for field in fields))
-
-
-def _find_padded(whole: Any, own: list[Any], found: list[Any]) -> None:
+def _pads_on_left(whole: Any, own: list[Any]) -> bool:
+    """One field that shows it decides for all."""
     if isinstance(whole, Tensor) and (axis := _row_axis(whole, own)) is not None:
-        found += [(whole, own, axis)] * _is_uneven(own, axis)
-    elif branches := _parallel(whole, own):
-        for pair in branches:
-            _find_padded(*pair, found)
+        is_uneven = len({x.shape[:axis] + x.shape[axis + 1 :] for x in own}) > 1
+        return is_uneven and _filling(whole, own, axis)[1]
+    return any(_pads_on_left(*pair) for pair in _parallel(whole, own))
 
 
 def _assembled(whole: Any, own: list[Any], is_left: bool) -> tuple[Any, Layout]:
@@ -141,10 +138,8 @@ def _assembled(whole: Any, own: list[Any], is_left: bool) -> tuple[Any, Layout]:
         shapes = np.array([x.shape for x in own])
         missing = (shapes.max(0) - shapes) * (np.arange(whole.ndim) != axis)
         if missing.any():
-            fill, sides = (
-                _filling(whole, own, axis)[0],
-                np.stack([missing * is_left, missing * (not is_left)], 2),
-            )
+            fill, _ = _filling(whole, own, axis)
+            sides = np.stack([missing * is_left, missing * (not is_left)], 2)
             own = [
                 functional.pad(x, side[::-1].ravel().tolist(), value=fill)
                 for x, side in zip(own, sides, strict=True)
@@ -182,10 +177,6 @@ def _row_axis(whole: Tensor, own: list[Any]) -> int | None:
         if (np.delete(whole.shape, axis) <= np.delete(shapes.max(0), axis)).all():
             return int(axis)
     return None
-
-
-def _is_uneven(own: list[Tensor], axis: int) -> bool:
-    return len({x.shape[:axis] + x.shape[axis + 1 :] for x in own}) > 1
 
 
 def _filling(whole: Tensor, own: list[Tensor], axis: int) -> tuple[Any, bool]:

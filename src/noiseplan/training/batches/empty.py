@@ -54,10 +54,9 @@ class StandIn:
                 raise
             except Exception:  # A model may check anything, and raise anything.
                 continue
-            if all(x.shape[:1] in ((), (1,)) for x in tensors_in(output)):
-                return _mapped(lambda x: x[:0] if _has_rows(x, 1) else x, output)
-            with suppress(Exception):  # The row cannot be taken out again, so no rows are better.
-                return model(*inputs)
+            if any(x.shape[:1] not in ((), (1,)) for x in tensors_in(output)):
+                with suppress(Exception):  # The row cannot be taken out again, so no rows are better.
+                    return model(*inputs)
             return _mapped(lambda x: x[:0] if _has_rows(x, 1) else x, output)
         return model(*inputs)
 

@@ -11,8 +11,8 @@ import numpy as np
 from noiseplan.errors import NoiseplanError
 from noiseplan.training import host
 from noiseplan.training.batches.cursor import Ticket
-from noiseplan.training.batches.parts import Cut
-from noiseplan.training.batches.reading import Reader, Request
+from noiseplan.training.batches.reading import Errand, Reader
+from noiseplan.training.batches.sampler import count_parts
 from noiseplan.training.batches.units import units_within
 from noiseplan.training.ranks import Ranks
 from noiseplan.training.recorder import Recorder
@@ -63,7 +63,10 @@ class PlanLoader:
         sampling = self._plan.sampling
         self._max_rows = max_rows
         self._recut()
-        self.epoch_steps: int = getattr(sampling, "records", cursor.sampler.records) // sampling.batch_size
+        records: int = getattr(sampling, "records", cursor.sampler.records)
+        self.epoch_steps = records // sampling.batch_size
+        self.sample_rate = sampling.batch_size / records
+        """The share of the records in a batch, under the name that Opacus's loader gives it."""
         self.loop_steps: int | None = None
         """For code that loops over the loader once an epoch: each loop then ends at a multiple of this."""
         self.source: Any = None
@@ -107,29 +110,23 @@ class PlanLoader:
     def split_above(self, max_rows: int) -> None:
         """Sets max_physical_batch_size."""
         max_rows = units_within(max_rows, self.dataset)
-        cut = Cut.within(max_rows, self._plan.sampling, self._ranks.count)
-        if cut != self._cut and self._cursor.part:
+        parts = count_parts(self._plan.sampling, max_rows, self._ranks.count)
+        if parts != self._parts and self._cursor.part:
             raise NoiseplanError(
                 "The physical batches cannot change in the middle of a step. Finish the step first."
             )
-        self._cursor.restores += cut != self._cut  # Parts cut the old way would overlap the new ones.
-        self._max_rows, self._cut = max_rows, cut
+        self._cursor.restores += parts != self._parts  # Parts cut the old way would overlap the new ones.
+        self._max_rows, self._parts = max_rows, parts
 
     def _start_step_in_halves(self) -> bool:
         """Drops what a step that ran out of memory has summed. False if its parts can get no smaller."""
-        if self._ranks.count > 1 or self._cut.count >= 2 * self._plan.sampling.batch_size:
+        if self._ranks.count > 1 or self._parts >= 2 * self._plan.sampling.batch_size:
             return False
         self._recorder.expect(None)
         self._recorder.clear()
         self._cursor.restore(self._cursor.sampler, self._cursor.step)
-        self._cut = Cut(2 * self._cut.count)
+        self._parts *= 2
         return True
-
-    @property
-    def sample_rate(self) -> float:
-        """The share of the records in a batch, under the name that Opacus's loader gives it."""
-        sampling = self._plan.sampling
-        return sampling.batch_size / getattr(sampling, "records", self._cursor.sampler.records)
 
     @property
     def batch_sampler(self) -> NoReturn:
@@ -143,7 +140,7 @@ class PlanLoader:
         return min((step // period + 1) * period, self._plan.steps)
 
     def _recut(self) -> None:
-        self._cut = Cut.within(self._max_rows, self._plan.sampling, self._ranks.count)
+        self._parts = count_parts(self._plan.sampling, self._max_rows, self._ranks.count)
 
     def _loop(self, period: int) -> range:
         """The steps of a loop over the loader itself, with those that were taken before it began."""
@@ -163,7 +160,7 @@ class PlanLoader:
             warnings.warn(self._why_finished(), stacklevel=3)
             return
         seed = recorder.seed("workers", Ticket(cursor.step, cursor.part, False, 0, 0))
-        for ticket, batch, layout in self._reader.read(self._requests(steps.stop), seed):
+        for ticket, batch, layout in self._reader.read(self._errands(steps.stop), seed):
             if not ticket.rows and not keeps_stand_in:
                 batch = recorder.stand_in.emptied(batch)
             recorder.expect(ticket, batch, layout)
@@ -186,13 +183,14 @@ class PlanLoader:
         )
         return f"This loop trains nothing: all {steps:,} steps of the plan are taken. {remedy}"
 
-    def _requests(self, end: int) -> Iterator[Request]:
-        start, cut = copy(self._cursor), self._cut
+    def _errands(self, end: int) -> Iterator[Errand]:
+        start, count = copy(self._cursor), self._parts
         for step in range(start.step, end):
-            parts = cut.parts(self._ranks.share(start.sampler.batch(step), self._plan.sampling))
+            # Evenly, so that a part is empty only if the batch has fewer records than parts.
+            parts = np.array_split(self._ranks.share(start.sampler.batch(step), self._plan.sampling), count)
             for part in range(start.part if step == start.step else 0, len(parts)):
                 rows, unit_sizes = self._reader.rows_of(parts[part], step)
                 ticket = Ticket(step, part, part == len(parts) - 1, len(rows), start.restores, unit_sizes)
                 seed = self._recorder.seed("records", ticket)
                 stand_in = np.array([seed % start.sampler.records])
-                yield Request(ticket, seed, rows if ticket.rows else stand_in)
+                yield Errand(ticket, seed, rows if ticket.rows else stand_in)

@@ -19,7 +19,9 @@ from noiseplan.training.noise.randomness import Randomness
 
 
 @dataclass(frozen=True)
-class Request:
+class Errand:
+    """The records to read for one physical batch, and the seed for whatever reading them draws."""
+
     ticket: Ticket
     seed: int
     indices: Indices
@@ -38,7 +40,7 @@ class Reader:
     ) -> None:
         if options["timeout"] and not options["num_workers"]:
             raise NoiseplanError("timeout is a limit on workers. Pass num_workers too, or leave it out.")
-        self.dataset, self._randomness, self._requests = dataset, randomness, _Requests()
+        self.dataset, self._randomness, self._errands = dataset, randomness, _Errands()
         records = records_in(dataset)
         is_plain = type(records) is TensorDataset and collate_fn is None
         collator = None if collate_fn in (None, default_collate) else Collator.of(collate_fn, model)
@@ -52,28 +54,28 @@ class Reader:
         is_grouped = isinstance(self.dataset, Units)
         return self.dataset._rows(drawn, self._randomness, step) if is_grouped else (drawn, ())
 
-    def read(self, requests: Iterator[Request], seed: int) -> Iterator[tuple[Ticket, Any, Layout]]:
+    def read(self, errands: Iterator[Errand], seed: int) -> Iterator[tuple[Ticket, Any, Layout]]:
         """`seed` is for the workers: some datasets seed generators of their own from a worker's."""
         if not self._loader.num_workers and not self._loader.pin_memory:
-            return map(self._batches.__getitem__, requests)
-        self._requests.waiting = requests
+            return map(self._batches.__getitem__, errands)
+        self._errands.waiting = errands
         self._loader.generator = torch.Generator("cpu").manual_seed(seed % 2**63)
         with torch.device("cpu"):  # DataLoader draws that seed on the default device
             return iter(self._loader)
 
     def _data_loader(self, **options: Any) -> DataLoader[Any]:
         try:
-            return DataLoader(self._batches, None, sampler=self._requests, collate_fn=_unchanged, **options)
+            return DataLoader(self._batches, None, sampler=self._errands, collate_fn=_unchanged, **options)
         except (TypeError, ValueError) as error:
             raise NoiseplanError(f"DataLoader refuses these options: {error}") from error
 
 
-class _Requests:
-    """The sampler. Persistent workers belong to one DataLoader, so each loop puts its requests here."""
+class _Errands:
+    """The sampler. Persistent workers belong to one DataLoader, so each loop puts its errands here."""
 
-    waiting: Iterator[Request]
+    waiting: Iterator[Errand]
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[Errand]:
         return self.waiting
 
 
@@ -81,10 +83,10 @@ class _Requests:
 class _Slices(Dataset[Any]):
     dataset: Any
 
-    def __getitem__(self, request: Request) -> tuple[Ticket, Any, Layout]:
-        index = torch.from_numpy(request.indices)
+    def __getitem__(self, errand: Errand) -> tuple[Ticket, Any, Layout]:
+        index = torch.from_numpy(errand.indices)
         batch = [x.index_select(0, index.to(x.device)) for x in self.dataset.tensors]
-        return request.ticket, batch, stacked_layout(batch, request.ticket.sizes)
+        return errand.ticket, batch, stacked_layout(batch, errand.ticket.sizes)
 
 
 @dataclass(frozen=True)
@@ -94,15 +96,15 @@ class _Batches(Dataset[Any]):
     dataset: Any
     collator: Collator | None
 
-    def __getitem__(self, request: Request) -> tuple[Ticket, Any, Layout]:
-        ticket, ends = request.ticket, np.cumsum(request.ticket.sizes).tolist()
+    def __getitem__(self, errand: Errand) -> tuple[Ticket, Any, Layout]:
+        ticket, ends = errand.ticket, np.cumsum(errand.ticket.sizes).tolist()
         places = [slice(*pair) for pair in zip([0, *ends], ends, strict=False)]
-        with drawing_from(request.seed):
-            rows = self._read(request.indices)
+        with drawing_from(errand.seed):
+            rows = self._read(errand.indices)
             if self.collator is None:
                 return ticket, (batch := default_collate(rows)), stacked_layout(batch, ticket.sizes)
-            is_listed = type(rows) is list and len(rows) == len(request.indices)  # It may be a batch already.
-            by_record = [rows[own] if is_listed else self._read(request.indices[own]) for own in places]
+            is_listed = type(rows) is list and len(rows) == len(errand.indices)  # It may be a batch already.
+            by_record = [rows[own] if is_listed else self._read(errand.indices[own]) for own in places]
             return ticket, *self.collator(rows, by_record)
 
     def _read(self, indices: Indices) -> Any:

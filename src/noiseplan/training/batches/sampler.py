@@ -2,11 +2,15 @@
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.stats import binom
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import Indices, Sampling
 from noiseplan.training.noise.randomness import Randomness
+
+RARELY = 1e-6
+"""The chance that a step's physical batches are larger than was asked for."""
 
 
 def check_length(sampling: Sampling, length: int, privacy_unit: str) -> None:
@@ -17,6 +21,17 @@ def check_length(sampling: Sampling, length: int, privacy_unit: str) -> None:
             f"The dataset has {length:,} {unit}s, and the plan's {type(sampling).__name__} sampling needs "
             f"{in_words}. Pass the dataset that the plan was designed for, or design a plan for this one."
         )
+
+
+def count_parts(sampling: Sampling, max_rows: int | None, ranks: int) -> int:
+    """A step's physical batches on each rank. A loop shows their number, so it comes from the plan alone."""
+    if not max_rows:
+        return 1
+    most_rows = sampling.batch_size / ranks
+    if sampling.size_is_secret:
+        most_records, rate = sampling.dataset_sizes()[1], sampling.size_law()[1]
+        most_rows = binom.isf(RARELY, np.ceil(most_records / ranks), rate)
+    return max(1, int(np.ceil(most_rows / max_rows)))
 
 
 class Sampler:
