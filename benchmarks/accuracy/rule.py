@@ -20,7 +20,7 @@ from noiseplan.geometry.rule import GeometryRule, Whitenable
 
 SETTINGS, SEEDS = (("relu-sgd", 2), ("standardised", 2), ("dinov2", 1), ("minilm", 1)), 2
 CHANGES = {"spent": (0.03, 0.15), "window": (0.1, 0.6), "damping": (0.3, 3.0), "balance": (0.0, 2.0)}
-"""The balance is a power on the gain with which a whitened layer keeps its part of the clip."""
+"""The balance is a power on the boost with which a whitened layer keeps its part of the clip."""
 
 
 def validation_accuracy(arm: Arm, seed: int, balance: float = 1.0, **changes: float) -> float:
@@ -32,7 +32,7 @@ def validation_accuracy(arm: Arm, seed: int, balance: float = 1.0, **changes: fl
 
     def rebalanced(*arguments: object) -> dict[str, object]:
         found = whitening(*arguments)
-        return found | {"gain": found["gain"] ** balance}
+        return found | {"boost": found["boost"] ** balance}
 
     with mock.patch.object(whitener, "_whitening", rebalanced):
         train_with_plan(recipe, replace(plan, geometry=geometry), task.splits()["private"], seed)

@@ -67,7 +67,7 @@ MODELS = {name: plain.MODELS[name] for name in SHARED} | {
 
 def matrix_of(whitener):
     [directions], [shrinks] = whitener.directions, whitener.shrinks
-    return whitener.gain[0] * (torch.eye(len(directions)) + directions * (shrinks - 1) @ directions.T)
+    return whitener.boost[0] * (torch.eye(len(directions)) + directions * (shrinks - 1) @ directions.T)
 
 
 class Matrices:

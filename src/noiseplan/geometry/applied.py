@@ -16,15 +16,15 @@ from noiseplan.gradients.products import ALIGNMENT, wide_product
 
 
 class AppliedWhitening:
-    """rows @ P = scale rows + (rows @ forth) @ back^T. It lasts until the next refresh.
+    """rows @ P = boost rows + (rows @ forth) @ back^T. It lasts until the next refresh.
 
     Tensors start with an axis of paths. A real run has one path, and works in place to spare a copy.
     """
 
     def __init__(self, block: Block, whitener: Whitener, *, is_simulated: bool) -> None:
         self._block, self.directions, self._spread = block, whitener.directions, whitener.spread()
-        self._scale = whitener.gain if is_simulated else float(whitener.gain)
-        back = whitener.directions * (whitener.shrinks - 1) * whitener.gain
+        self._boost = whitener.boost if is_simulated else float(whitener.boost)
+        back = whitener.directions * (whitener.shrinks - 1) * whitener.boost
         self._matrices = functional.pad(torch.stack([self.directions, back]), (0, -back.shape[2] % ALIGNMENT))
         self._cast: dict[object, Tensor] = {}
 
@@ -70,6 +70,6 @@ class AppliedWhitening:
         return whitened, self._sum(column.expand(-1, rows.shape[1], 1), along, back[:, width:], False)
 
     def _sum(self, start: Tensor, along: Tensor, back: Tensor, overwrites: bool) -> Tensor:
-        if isinstance(self._scale, Tensor):  # Each simulated path has its own.
-            return (start * self._scale).baddbmm_(along, back.mT)
-        return (Tensor.baddbmm_ if overwrites else torch.baddbmm)(start, along, back.mT, beta=self._scale)
+        if isinstance(self._boost, Tensor):  # Each simulated path has its own.
+            return (start * self._boost).baddbmm_(along, back.mT)
+        return (Tensor.baddbmm_ if overwrites else torch.baddbmm)(start, along, back.mT, beta=self._boost)

@@ -13,11 +13,12 @@ LEAST_DEVIATION = 1e-9
 """Keeps a release's weight finite where there is next to no noise."""
 MOST_GROWTH = 4.0
 """Of the damping, when inputs are rescaled."""
+_SAVED_AS = {"boost": "gain"}
 
 
 @dataclass(frozen=True)
 class Whitener:
-    """P = gain (I + directions diag(shrinks - 1) directions^T). Tensors start with an axis of paths."""
+    """P = boost (I + directions diag(shrinks - 1) directions^T). Tensors start with an axis of paths."""
 
     probes: Tensor | None
     """Orthonormal columns for a sketch, or None if the whole moment is released."""
@@ -27,9 +28,8 @@ class Whitener:
     """The releases' weighted sum, the sum of their weights, and the variance of an entry of `total`."""
     directions: Tensor
     shrinks: Tensor
-    gain: Tensor
-    """Keeps the mean squared norm of the layer's gradients, and so its part of the clip. Checkpoints have
-    it under this name."""
+    boost: Tensor
+    """Keeps the mean squared norm of the layer's gradients, and so its part of the clip."""
 
     @classmethod
     def start(cls, layer: ShapedLayer, damping: float, paths: int, like: Tensor) -> "Whitener":
@@ -47,10 +47,10 @@ class Whitener:
 
     def for_scaled_inputs(self, layer: ShapedLayer, damping: float, size: float) -> "Whitener":
         """From the known directions, once all inputs but the bias's are divided by `size`."""
-        scales = self.gain.new_full((layer.width,), 1 / size)
+        scales = self.boost.new_full((layer.width,), 1 / size)
         scales[-1] = 1
-        known = self.gain.new_tensor([each.vector for each in layer.known]).T
-        strengths = self.gain.new_tensor([each.strength for each in layer.known])
+        known = self.boost.new_tensor([each.vector for each in layer.known]).T
+        strengths = self.boost.new_tensor([each.strength for each in layer.known])
         vectors, roots, _ = torch.linalg.svd(scales[:, None] * known * strengths.sqrt(), full_matrices=False)
         # Each unknown direction has the same part of the trace, before the scaling.
         weak = (1 - strengths.sum()).clamp(min=0) / max(1, layer.width - len(strengths))
@@ -63,7 +63,7 @@ class Whitener:
     def spread(self) -> Tensor:
         """The root mean square of P's singular values."""
         return (
-            self.gain
+            self.boost
             * (1 + (self.shrinks.square() - 1).sum(2, keepdim=True) / self.directions.shape[1]).sqrt()
         )
 
@@ -97,19 +97,21 @@ class Whitener:
         return replace(self, **{name: x.to(device) for name, x in self._tensors().items()})
 
     def saved(self) -> dict[str, Any]:
-        return vars(self) | {name: x.to("cpu", copy=True) for name, x in self._tensors().items()}
+        state = vars(self) | {name: x.to("cpu", copy=True) for name, x in self._tensors().items()}
+        return {_SAVED_AS.get(name, name): value for name, value in state.items()}
 
     def read(self, saved: dict[str, Any]) -> "Whitener":
         """A later state of this one, from what it `saved`."""
-        tensors = {name: saved[name].to(self.total, copy=True) for name in self._tensors()}
-        found = Whitener(**saved | tensors)
+        state = {name: saved[_SAVED_AS.get(name, name)] for name in vars(self)}
+        tensors = {name: state[name].to(self.total, copy=True) for name in self._tensors()}
+        found = Whitener(**state | tensors)
         is_finite = all(x.isfinite().all() for x in tensors.values())
         if not (is_finite and 0 <= found.weight < math.inf and 0 <= found.variance < math.inf):
             raise ValueError("out of range")
         paths, width, count = *self.directions.shape[:2], found.directions.shape[-1]
         shapes = {name: x.shape for name, x in self._tensors().items()}
         shapes |= {"directions": (paths, width, count), "shrinks": (paths, 1, count)}
-        if {name: x.shape for name, x in found._tensors().items()} != shapes:
+        if len(saved) > len(state) or {name: x.shape for name, x in found._tensors().items()} != shapes:
             raise ValueError("another shape")
         return found
 
@@ -125,7 +127,7 @@ def _whitening(directions: Tensor, strengths: Tensor, damping: float) -> dict[st
     weak = rest / (width - (strong > 0).sum(2, keepdim=True)).clamp(min=1)
     shrinks = ((weak * width + damping) / (strong * width + damping)).sqrt().where(strong > 0, 1)
     before, after = ((strong * scale).sum(2, keepdim=True) + rest for scale in (1, shrinks.square()))
-    return {"directions": directions, "shrinks": shrinks, "gain": (before / after).sqrt()}
+    return {"directions": directions, "shrinks": shrinks, "boost": (before / after).sqrt()}
 
 
 def _whole_spectrum(mean: Tensor, deviation: float) -> tuple[Tensor, Tensor]:
