@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import noiseplan as npl
-from noiseplan.advice.optimizer.drift import TUNED_HARM
+from noiseplan.advice.learning_rate import TUNED_HARM
 from noiseplan.integrations.opacus import make_private
 
 BUDGET, SAMPLING = npl.Budget(rho=0.05), npl.FixedOrder(batch_size=50, records=500)

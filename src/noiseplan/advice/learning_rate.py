@@ -5,11 +5,25 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from noiseplan.advice.optimizer.drift import ROUND_WIDTH, Drift
+import numpy as np
+
+from noiseplan.advice.optimizer.closed_form import OptimizerAlone
+from noiseplan.advice.optimizer.drift import USUAL_WIDTH, Drift
 from noiseplan.allocate.response import Noise
 from noiseplan.descriptions.problem import Problem
 from noiseplan.privacy.notes import LayerRate
 from noiseplan.privacy.plan import Plan
+
+# Fitted to tuned runs, on inputs and targets of size 1: see docs/learning-rate.md.
+TUNED_HARM, WIDTH_POWER = 0.19, -0.2
+"""A tuned run has this `harm` if a unit of its first layer has the usual inputs, and less if it has more."""
+REGRESSION_DISTURBANCE = 0.06
+"""In place of that harm. Noise and overshooting add to its error, where they seldom change a class."""
+FITTED_WIDTHS = 9, 1_000
+ROUND_STRIDE_HARM = 0.08
+"""In federated rounds on a model with hidden layers. Updates agree more than records' gradients do."""
+ROUND_WIDTH, ROUND_WIDTH_POWER = 200, -0.75
+"""Past this width a linear model's server rate falls faster, as few clients teach little of each input."""
 
 FAR_FROM_ADVICE = 8.0
 MOST_ADVISED_CLIP = 4.0
@@ -42,13 +56,20 @@ def fitted_rate(problem: Problem, noise: Noise, drift: Drift | None = None) -> f
     if not ((drift := drift or problem.drift) and problem.starting_rate):
         return None
     if tolerances := problem.grounds().tolerances:
-        motion = drift.at_unit_rate(noise)
-        return tolerances.rates(motion)[0] if motion else None
+        return tolerances.rates(drift, noise)[0]
+    motion, width = drift.undecayed.motion(noise), float(np.clip(problem.input_width(), *FITTED_WIDTHS))
+    tuned, harm = TUNED_HARM, motion.harm
     if problem.privacy_unit == "client":
-        factor = drift.round_factor(noise, problem.input_width(), problem.grounds().has_hidden_layers)
-    else:
-        factor = drift.tuned_factor(noise, problem.input_width(), problem.is_regression)
-    return factor and factor * problem.starting_rate
+        if problem.grounds().has_hidden_layers:
+            harm = math.hypot(motion.drift, ROUND_STRIDE_HARM * motion.stride)
+        else:
+            harm /= max(1, width / ROUND_WIDTH) ** ROUND_WIDTH_POWER
+        rates = OptimizerAlone(drift.groups).rates()
+        harm *= float(1 + rates[-1] / rates.max())  # Rounds are few, so a rate that never falls is halved.
+    elif problem.is_regression:
+        tuned, harm = REGRESSION_DISTURBANCE, motion.disturbance
+    tuned *= (width / USUAL_WIDTH) ** WIDTH_POWER
+    return tuned / harm * problem.starting_rate if 0 < harm < np.inf else None
 
 
 def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateAdvice:
@@ -67,12 +88,8 @@ def advise_rate(problems: list[Problem], noise: Noise, lr_scale: float) -> RateA
     rate, first = float(f"{min(rates):.3g}"), problems[0]
     remarks = [UNIT_TARGETS] if any(problem.is_regression for problem in problems) else []
     layers: tuple[LayerRate, ...] = ()
-    if (
-        (tolerances := first.grounds().tolerances)
-        and first.drift
-        and (motion := first.drift.at_unit_rate(noise))
-    ):
-        layers = tolerances.rates(motion)[1]
+    if (tolerances := first.grounds().tolerances) and first.drift:
+        layers = tolerances.rates(first.drift, noise)[1]
         remarks.append(
             'For this pretrained model, scale_lr="advised" gives each layer its own rate. No rate was tried: '
             "they come from how far each layer's noise moves the features of made-up inputs."

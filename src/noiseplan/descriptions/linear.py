@@ -133,9 +133,6 @@ class _Exact(KnownGains):
         chances, transitions = self.linear._probabilities, self.linear._transitions
         return np.sqrt(np.einsum("to,toij->t", chances, transitions**2) / transitions.shape[-1])
 
-    def prior(self, width: int) -> Array:
-        return self.gains[:, None] ** 0.5
-
 
 def _finite(name: str, values: ArrayLike) -> Array:
     with suppress(TypeError, ValueError, RuntimeError, OverflowError):

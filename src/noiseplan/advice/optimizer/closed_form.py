@@ -55,6 +55,9 @@ class KnownGains(Response):
     def assumed_gains(self) -> Array:
         return self.gains
 
+    def prior(self, width: int) -> Array:
+        return self.gains[:, None] ** 0.5
+
     def propagation(self, noise: Noise, paths: Paths, width: int = 0) -> Propagation:
         return Propagation(self.gains[None])
 
@@ -83,9 +86,6 @@ class Unmodelled(KnownGains):
 
     def retention(self) -> Array:
         return self.gains
-
-    def prior(self, width: int) -> Array:
-        return np.ones((self.length, 1))
 
 
 @dataclass

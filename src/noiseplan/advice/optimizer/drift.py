@@ -1,4 +1,4 @@
-"""How far a plan's noise moves the parameters, and the learning rate that this calls for."""
+"""How far noise moves the parameters, and how much faster than under uniform noise a run may go."""
 
 from __future__ import annotations
 
@@ -24,17 +24,10 @@ SWING = 0.3
 NEGLIGIBLE_CHANGE = 1.1
 """A rate is never tuned more finely than this factor."""
 
-# Fitted to tuned runs: see docs/learning-rate.md.
 STRIDE_HARM = 0.02
-TUNED_HARM, USUAL_WIDTH, WIDTH_POWER = 0.19, 100, -0.2
-"""A tuned run has this `harm` if a unit of its first layer has the usual inputs, and less if it has more."""
-REGRESSION_DISTURBANCE = 0.06
-"""In place of that harm. Noise and overshooting add to its error, where they seldom change a class."""
-FITTED_WIDTHS = 9, 1_000
-ROUND_STRIDE_HARM = 0.08
-"""In federated rounds on a model with hidden layers. Updates agree more than records' gradients do."""
-ROUND_WIDTH, ROUND_WIDTH_POWER = 200, -0.75
-"""Past this width a linear model's server rate falls faster, as few clients teach little of each input."""
+"""The same for choosing a rate outright, fitted to tuned runs: see docs/learning-rate.md."""
+USUAL_WIDTH = 100
+"""The inputs to a unit of a usual first layer."""
 
 
 class Motion(NamedTuple):
@@ -72,32 +65,6 @@ class Drift:
     def undecayed(self) -> Drift:
         """Without weight decay, motion is in proportion to the rate."""
         return replace(self, groups=[replace(g, weight_decay=0 * g.weight_decay) for g in self.groups])
-
-    def tuned_factor(self, noise: Noise, input_width: int, is_regression: bool = False) -> float | None:
-        """The factor on the groups' rates that tuning would find, on inputs and targets of size 1."""
-        motion = self.undecayed.motion(noise)
-        tuned, harm = (
-            (REGRESSION_DISTURBANCE, motion.disturbance) if is_regression else (TUNED_HARM, motion.harm)
-        )
-        return _factor_for(tuned, harm, input_width)
-
-    def round_factor(self, noise: Noise, input_width: int, has_hidden_layers: bool) -> float | None:
-        """The same for a server. Rounds are few, so the last counts: a rate that never falls is halved."""
-        motion, rates = self.undecayed.motion(noise), OptimizerAlone(self.groups).rates()
-        if has_hidden_layers:
-            harm = float(np.hypot(motion.drift, ROUND_STRIDE_HARM * motion.stride))
-        else:
-            excess = float(np.clip(input_width, ROUND_WIDTH, FITTED_WIDTHS[1])) / ROUND_WIDTH
-            harm = motion.harm / excess**ROUND_WIDTH_POWER
-        return _factor_for(TUNED_HARM, float(harm * (1 + rates[-1] / rates.max())), input_width)
-
-    def at_unit_rate(self, noise: Noise) -> Motion | None:
-        """If every group started at a rate of 1, and had no weight decay."""
-        moving = [group for group in self.undecayed.groups if group.starting_rate]
-        motion = replace(self, groups=[replace(g, rate=g.rate / g.starting_rate) for g in moving]).motion(
-            noise
-        )
-        return motion if 0 < motion.harm < np.inf and motion.reach else None
 
     def surviving_noise(self, noise: Noise) -> float:
         """The drift over the reach, less what momentum has not yet delivered when the run ends."""
@@ -148,11 +115,6 @@ class Drift:
     def _gradient_square(self, group: Group) -> Array:
         """A guess at one entry of the noiseless gradient: sampling error, or the swing of a tuned run."""
         return self.clip**2 * np.maximum(1 / self.batch_size, (SWING * group.prompt_share) ** 2) / self.size
-
-
-def _factor_for(tuned: float, harm: float, input_width: int) -> float | None:
-    tuned *= float(np.clip(input_width, *FITTED_WIDTHS) / USUAL_WIDTH) ** WIDTH_POWER
-    return tuned / harm if 0 < harm < np.inf else None
 
 
 def _snapped(scale: float) -> float:

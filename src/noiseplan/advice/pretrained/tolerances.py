@@ -1,15 +1,16 @@
 """How much drift each trained parameter of a pretrained model bears. docs/learning-rate.md has the rule."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from noiseplan.advice.optimizer.drift import Motion
+from noiseplan.advice.optimizer.drift import Drift
 from noiseplan.advice.pretrained.body import pretrained_layers
 from noiseplan.advice.pretrained.measuring import measure
+from noiseplan.allocate.response import Noise
 from noiseplan.errors import MODEL_FAILURES
 from noiseplan.gradients.operations import is_shard
 from noiseplan.privacy.notes import LayerRate
@@ -47,8 +48,13 @@ class Tolerances:
     clip: float
     """That suits the model, for a caller that chooses the clip too."""
 
-    def rates(self, motion: Motion) -> tuple[float, tuple[LayerRate, ...]]:
-        """The body's typical rate, and each layer's factor on it. `motion` is that of a rate of 1."""
+    def rates(self, run: Drift, noise: Noise) -> tuple[float | None, tuple[LayerRate, ...]]:
+        """The body's typical rate, and each layer's factor on it."""
+        moving = [group for group in run.undecayed.groups if group.starting_rate]
+        at_unit_rate = [replace(group, rate=group.rate / group.starting_rate) for group in moving]
+        motion = replace(run, groups=at_unit_rate).motion(noise)
+        if not (0 < motion.harm < math.inf and motion.reach):
+            return None, ()
         # With less noise the gradients carry the body further at any drift, so it needs less.
         caution = min(1.0, (USUAL_SIGNAL * motion.drift / motion.reach) ** SIGNAL_POWER)
         typical = caution * self.typical
@@ -106,10 +112,10 @@ def _body_drifts(
     """
     by_entry = {each: value / each.numel() for each, value in sensitivities.items()}
     typical = median(by_entry.values())
-    shape = {each: min(1.0, OUTLYING * math.sqrt(typical / x)) for each, x in by_entry.items()}
-    growth = {each: 1 + growth_of_a**2 * ("lora_B" in names[each]) for each in shape}
-    total = sum(sensitivities[each] * growth[each] * shape[each] ** 2 for each in shape)
-    return {each: change * factor / math.sqrt(total) for each, factor in shape.items()}
+    shares = {each: min(1.0, OUTLYING * math.sqrt(typical / x)) for each, x in by_entry.items()}
+    growth = {each: 1 + growth_of_a**2 * ("lora_B" in names[each]) for each in shares}
+    total = sum(sensitivities[each] * growth[each] * shares[each] ** 2 for each in shares)
+    return {each: change * share / math.sqrt(total) for each, share in shares.items()}
 
 
 def _size(parameter: Tensor) -> float:
