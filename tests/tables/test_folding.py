@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from noiseplan.advice.running.losses import forgiving, is_regression
+from noiseplan.advice.running.losses import behaves_as_regression, forgiving
 from noiseplan.tables.ends import ends_of
 
 
@@ -76,7 +76,7 @@ def test_a_folded_model_gives_on_raw_values_what_it_gave_on_standardised_ones(na
     ],
 )
 def test_a_regression_is_told_by_what_its_loss_does(loss, shape, expected):
-    assert is_regression(loss, torch.Size(shape)) == expected
+    assert behaves_as_regression(loss, torch.Size(shape)) == expected
 
 
 def test_targets_get_the_shape_and_type_that_torchs_losses_need():

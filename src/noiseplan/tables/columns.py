@@ -3,18 +3,20 @@
 import math
 import secrets
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal
 
 import torch
 
 from noiseplan.advice.learning_rate import UNIT_TARGETS, reworded
+from noiseplan.advice.running.checks import check_agreement
 from noiseplan.advice.running.folder import COLUMNS, Folder
-from noiseplan.advice.running.losses import is_regression
+from noiseplan.advice.running.losses import behaves_as_regression
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
-from noiseplan.privacy.budget import Budget, budget_json, check_budget
+from noiseplan.privacy.budget import Budget, budget_json
 from noiseplan.privacy.calibration import calibrate
 from noiseplan.privacy.certificate import certify_runs
 from noiseplan.privacy.ledger import all_runs
@@ -27,12 +29,8 @@ from noiseplan.tables.folding import Ends, Scales
 from noiseplan.tables.measuring import measured
 from noiseplan.tables.records import Table, first_pair
 from noiseplan.tables.releases import HISTOGRAMS, Releases, priced
-from noiseplan.training.arguments import check_unit
-from noiseplan.training.batches.sampler import check_length
-from noiseplan.training.batches.units import unit_of
 from noiseplan.training.noise.draws import drawing_from
 from noiseplan.training.noise.randomness import Randomness
-from noiseplan.training.validation import dataset_length
 
 Missing = Literal["refuse", "mean"]
 
@@ -42,8 +40,8 @@ SHARE_OF_NOISE = 28.0
 """The share is this many times the noise that the whole budget would leave in each column's mean."""
 MOST_NOISE = 0.025
 """With more of that noise, the histograms would show too few columns."""
-UNTRAINED_GAIN = 4.0
-"""No usual initialiser gives a layer more."""
+UNTRAINED_OUTPUT = 4.0
+"""No usual initialiser gives a layer larger outputs, on inputs of size 1."""
 
 
 class Measured(Record):
@@ -66,23 +64,21 @@ class Columns:
     def __init__(self, recipe: Recipe, budget: Budget, dataset: Any, missing: Missing) -> None:
         if not isinstance(recipe.sampling, FromRecords):
             raise NoiseplanError("Standardising needs a count of the records. Use Poisson or FixedOrder.")
-        check_budget(budget, recipe.sampling)
-        check_unit(recipe.privacy_unit, unit_of(dataset)[0])
-        check_length(recipe.sampling, dataset_length(dataset), unit_of(dataset)[0])
+        check_agreement(recipe, budget, dataset)
         self._recipe, self._budget, self._is_folded = recipe, budget, False
         self._everyone = replace(recipe.sampling, batch_size=recipe.sampling.records)
         self._weight = trained_by(recipe.optimizer)[0]
-        self._noise = _whole_multiplier(self._everyone, budget) / self._everyone.records
-        self.ends, self.obstacle = self._ends(None if recipe.collate_fn else first_pair(dataset))
+        # Of one mean, if its release spent all that is left.
+        self._noise = float(calibrate([1.0], self._everyone, budget)[0]) / self._everyone.records
+        pair = None if recipe.collate_fn else first_pair(dataset)
+        self.is_regression = pair is not None and behaves_as_regression(recipe.loss, pair[1].shape)
+        self.ends, self.obstacle = self._ends(*pair) if pair else (Ends(), None)
         self.fills_missing = missing == "mean" and bool(self.ends.readers)
         self.table = Table(dataset, self.ends.widths)
 
-    def _ends(self, pair: tuple[torch.Tensor, torch.Tensor] | None) -> tuple[Ends, str | None]:
+    def _ends(self, inputs: torch.Tensor, target: torch.Tensor) -> tuple[Ends, str | None]:
         """What can be standardised, and why the rest of a table cannot."""
-        if pair is None:
-            return Ends(), None
-        inputs, target = pair
-        is_row, targets = inputs.ndim == 1, target.numel() * is_regression(self._recipe.loss, target.shape)
+        is_row, targets = inputs.ndim == 1, target.numel() * self.is_regression
         if self._weight.itemsize < 4 and (targets or (is_row and inputs.is_floating_point())):
             return Ends(), f"Weights in {self._weight.dtype} have too few digits to take up a standardising."
         ends, like = Ends(), inputs.to(self._weight.device)
@@ -154,15 +150,10 @@ class Columns:
         both = torch.tensor([self.measured.means, self.measured.spreads], dtype=torch.float64, device="cpu")
         return self.ends.scales(*both)
 
-    @property
-    def rest(self) -> Budget:
-        """What the measuring leaves."""
-        return replace(
-            self._budget, spent=[*self._budget.spent, certify_runs([self._run], self._budget.delta)]
-        )
-
-    def carried(self, plan: Plan) -> Plan:
-        """A plan that was designed for the `rest`, with the measuring in its certificate."""
+    def designed(self, design: Callable[[Budget], Plan]) -> Plan:
+        """A plan for the budget that the measuring leaves, with the measuring in its certificate."""
+        spent = [*self._budget.spent, certify_runs([self._run], self._budget.delta)]
+        plan = design(replace(self._budget, spent=spent))
         inputs, targets = self.table.widths
         named = {f"{inputs:,} input column{'s' * (inputs > 1)}": inputs, "the targets": targets}
         parts = [name for name, count in named.items() if count]
@@ -178,11 +169,11 @@ class Columns:
 
     def adopt_start(self, *, looks_trained: bool) -> None:
         """A model that knows raw values, as after an earlier fit, must go on giving what it gave."""
-        before, restore = self.ends.largest_gain(), self.ends.snapshot()
+        before, restore = self.ends.largest_output(), self.ends.snapshot()
         self.ends.unfold(*self._scales)
-        after = self.ends.largest_gain()
-        is_raw = before > max(UNTRAINED_GAIN, 2 * after)
-        if is_raw or (looks_trained and after <= UNTRAINED_GAIN):
+        after = self.ends.largest_output()
+        is_raw = before > max(UNTRAINED_OUTPUT, 2 * after)
+        if is_raw or (looks_trained and after <= UNTRAINED_OUTPUT):
             warnings.warn(
                 "The model looks trained on raw values, and goes on from there. If these records trained it, "
                 "add up the two plans with noiseplan.compose.",
@@ -198,8 +189,3 @@ class Columns:
         self.ends.fold(inputs, targets)
         if self.fills_missing:
             self.ends.fill_missing(inputs.means)
-
-
-def _whole_multiplier(everyone: FromRecords, budget: Budget) -> float:
-    """Of one release that would spend all that is left."""
-    return float(calibrate([1.0], everyone, budget)[0])

@@ -11,7 +11,7 @@ from noiseplan.errors import MODEL_FAILURES
 from noiseplan.simulate.network.copying import copy_of
 from noiseplan.tables.folding import Ends
 
-PROBES = 4
+MADE_UP_ROWS = 4
 FAR = 1e6
 """Made-up columns lie this far out on each side, so that a clamp or a last ReLU shows."""
 
@@ -28,13 +28,13 @@ def ends_of(model: nn.Module, like: Tensor, *, inputs: bool, targets: int) -> En
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=random, device="cpu", dtype=torch.float64)
 
-    probes = (normal(PROBES, *like.shape) * like.is_floating_point()).to(like)
+    rows = (normal(MADE_UP_ROWS, *like.shape) * like.is_floating_point()).to(like)
     try:
         for parameter in filter(lambda each: each.requires_grad, trial.parameters()):
             parameter.add_(0.1 * normal(*parameter.shape).to(parameter))  # Zeros would hide a path.
-        found = _candidates(trial, probes)
-        is_read = inputs and found.readers and _folds(trial, Ends(found.readers), probes, normal)
-        is_written = found.widths[1] == targets > 0 and _folds(trial, Ends((), found.writer), probes, normal)
+        found = _candidates(trial, rows)
+        is_read = inputs and found.readers and _folds(trial, Ends(found.readers), rows, normal)
+        is_written = found.widths[1] == targets > 0 and _folds(trial, Ends((), found.writer), rows, normal)
     except MODEL_FAILURES:  # Training names the cause, if it fails too.
         return Ends()
     return Ends(
@@ -43,28 +43,28 @@ def ends_of(model: nn.Module, like: Tensor, *, inputs: bool, targets: int) -> En
     )
 
 
-def _candidates(model: nn.Module, probes: Tensor) -> Ends:
+def _candidates(model: nn.Module, rows: Tensor) -> Ends:
     calls: list[tuple[nn.Linear, Tensor, Tensor]] = []
     for layer in model.modules():
         is_plain = type(layer) is nn.Linear and "weight" in layer._parameters  # Pruning computes it afresh.
         if is_plain and all(each.requires_grad for each in layer.parameters()):
             layer.register_forward_hook(lambda own, read, out: calls.append((own, read[0], out.clone())))
-    outputs = _numbers(model(probes))
-    readers = dict.fromkeys(layer for layer, read, _ in calls if read.equal(probes.flatten(1)))
+    outputs = _numbers(model(rows))
+    readers = dict.fromkeys(layer for layer, read, _ in calls if read.equal(rows.flatten(1)))
     return Ends(
         tuple(readers), next((layer for layer, _, out in calls if _numbers(out).equal(outputs)), None)
     )
 
 
-def _folds(model: nn.Module, ends: Ends, probes: Tensor, normal: Callable[..., Tensor]) -> bool:
-    expected, restore, width = _numbers(model(probes)), ends.snapshot(), sum(ends.widths)
+def _folds(model: nn.Module, ends: Ends, rows: Tensor, normal: Callable[..., Tensor]) -> bool:
+    expected, restore, width = _numbers(model(rows)), ends.snapshot(), sum(ends.widths)
     for side in (FAR, -FAR):
         inputs, targets = ends.scales(side * (2 + normal(width).abs()), FAR / 10 * (1 + normal(width).abs()))
         ends.fold(inputs, targets)
-        found = _numbers(model(inputs.inverse.standardised(probes).to(probes) if ends.readers else probes))
+        found = _numbers(model(inputs.inverse.standardised(rows).to(rows) if ends.readers else rows))
         restore()
         if ends.writer:
-            found = targets.standardised(found.view(PROBES, -1)).flatten()
+            found = targets.standardised(found.view(MADE_UP_ROWS, -1)).flatten()
         if not (found - expected).norm() <= 1e-3 * expected.norm():
             return False
     return True

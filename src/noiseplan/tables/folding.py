@@ -77,7 +77,7 @@ class Ends:
         """The inverse of `fold`: a model of raw values becomes the same model of standardised ones."""
         self.fold(inputs.inverse, targets.inverse)
 
-    def largest_gain(self) -> float:
+    def largest_output(self) -> float:
         """About the size of what one of these layers gives, if what it reads has a size of 1."""
         squares = (sum(exact(p).square().sum() for p in x.parameters()) / x.out_features for x in self.layers)
         return float(max(squares)) ** 0.5

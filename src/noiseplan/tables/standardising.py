@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from noiseplan.advice.running.folder import Folder
+from noiseplan.advice.running.checks import check_one_process
+from noiseplan.advice.running.folder import run_folder
 from noiseplan.arguments import UserPath, validated
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
@@ -15,7 +16,6 @@ from noiseplan.tables.checks import check_records
 from noiseplan.tables.columns import Columns, Missing
 from noiseplan.tables.records import as_dataset
 from noiseplan.training.noise.randomness import Randomness
-from noiseplan.training.ranks import is_one_of_several
 
 
 @dataclass
@@ -74,9 +74,9 @@ def standardise(
     columns = Columns(recipe, budget, dataset := as_dataset(dataset), missing)
     columns.check_whole()
     check_records(dataset, fills_missing=columns.fills_missing)
-    with Folder.opened(folder, dataset) as kept:
+    with run_folder(folder, dataset) as kept:
         scaled = columns.standardised(kept, Randomness.create(secure=False, insecure_seed=None))
-        plan = kept.plan(lambda: columns.carried(design(recipe, columns.rest, options=options)))
+        plan = kept.plan(lambda: columns.designed(lambda rest: design(recipe, rest, options=options)))
     columns.check_carried(plan)
     kept.check_same(_extent(plan), _extent(recipe))
     columns.adopt_start(looks_trained=False)
@@ -85,11 +85,3 @@ def standardise(
 
 def _extent(run: Plan | Recipe) -> dict[str, Any]:
     return {"number of steps": run.steps, "sampling": run.sampling, "clip": run.clip}
-
-
-def check_one_process(caller: str) -> None:
-    if is_one_of_several():
-        raise NoiseplanError(
-            f"{caller} runs in one process, since each of several would spend the whole budget. For several "
-            "devices, use design and make_private."
-        )

@@ -73,10 +73,8 @@ class _Saver:
 
     def save(self) -> None:
         optimizer, scheduler = self._optimizer.state_dict(), self._scheduler and self._scheduler.state_dict()
-        state, start = (
-            {"weights": self._weights, "optimizer": optimizer, "scheduler": scheduler},
-            time.monotonic(),
-        )
+        state = {"weights": self._weights, "optimizer": optimizer, "scheduler": scheduler}
+        start = time.monotonic()
         try:
             save_state(state | {"checksum": checksum(state)}, self._file, secret=True)
         except OSError as error:

@@ -13,6 +13,7 @@ from noiseplan.descriptions.recipe import Recipe
 from noiseplan.geometry.blocks import blocks_of
 from noiseplan.gradients.validation import trained_by
 from noiseplan.privacy.plan import Plan
+from noiseplan.tables.columns import Columns
 
 # Chosen on the fitted tables of benchmarks/accuracy/table_tasks.py.
 BATCH_OF_ROOT = 4.0
@@ -74,27 +75,27 @@ def _rate_factor(steps: int, step: int) -> float:
     return min(1.0, (steps - step) / (COOL_DOWN * steps))
 
 
-def table_rate(recipe: Recipe, plan: Plan, *, is_classifier: bool) -> float:
+def table_rate(recipe: Recipe, plan: Plan, columns: Columns) -> float:
     """For standardised inputs. Their weak directions hold the noise, and outliers magnify it."""
     problem, noise = problem_of(recipe), Noise(plan.noise_multipliers, plan.correlation)
     assert problem.drift
     motion = problem.drift.undecayed.motion(noise)
     is_linear = sum(isinstance(layer, nn.Linear) for layer in recipe.model.modules()) == 1
-    usual = CLASSIFIER_HARM if is_classifier else REGRESSION_HARM
+    usual = REGRESSION_HARM if columns.is_regression else CLASSIFIER_HARM
     harm = usual * (motion.drift / motion.reach / USUAL_NOISE) ** NOISE_POWER
     rate = problem.starting_rate * (LINEAR_HARM if is_linear else harm) / motion.harm
     return float(f"{min(rate, MOST_STRIDE / plan.clip):.3g}")
 
 
-def for_a_table(recipe: Recipe, rate: float, noise: float, *, is_classifier: bool) -> Recipe:
-    """`noise` is that of `Columns`. A regression bears decay less well, since it shrinks the predictions."""
+def for_a_table(recipe: Recipe, rate: float, columns: Columns) -> Recipe:
+    """A regression bears decay less well, since it shrinks the predictions."""
     groups = optimizer_for(recipe.model, is_deep=False).param_groups
     for group in groups:
         group["lr"] = rate
-    forgetting = FORGETTING * min(1, noise / MUCH_NOISE) ** (0.5 if is_classifier else 1)
+    forgetting = FORGETTING * min(1, columns.noise / MUCH_NOISE) ** (1 if columns.is_regression else 0.5)
     travel = rate * recipe.steps * (1 - COOL_DOWN / 2) / (1 - _momentum(recipe.steps))
     groups[0]["weight_decay"] = forgetting / travel
-    if is_classifier and groups[1:]:
+    if groups[1:] and not columns.is_regression:
         groups.append({"params": [groups[1]["params"].pop()], "lr": BIAS_PACE * rate})
     optimizer = optim.SGD([group for group in groups if group["params"]])
     return scheduled(replace(recipe, optimizer=optimizer, scheduler=None))

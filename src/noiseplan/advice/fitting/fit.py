@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from noiseplan.advice.fitting.checkpoints import checkpoints, with_repeats
 from noiseplan.advice.fitting.given import Given
 from noiseplan.advice.fitting.settings import Settings
-from noiseplan.advice.running.folder import PLAN, Folder
-from noiseplan.advice.running.loop import check_options
+from noiseplan.advice.running.checks import check_one_process, check_options
+from noiseplan.advice.running.folder import PLAN, Folder, run_folder
 from noiseplan.arguments import Count, Positive, UserPath, validated
 from noiseplan.descriptions.length import Steps
 from noiseplan.options import Options
@@ -22,7 +22,6 @@ from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.progress import Meter, meter
 from noiseplan.tables.columns import Missing
 from noiseplan.tables.records import as_dataset
-from noiseplan.tables.standardising import check_one_process
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.validation import dataset_length
 
@@ -102,7 +101,7 @@ def fit(
         training=training,
     )
     dataset_length(dataset := as_dataset(dataset))
-    with Folder.opened(folder, dataset) as kept, meter(progress) as bar, torch.enable_grad():
+    with run_folder(folder, dataset) as kept, meter(progress) as bar, torch.enable_grad():
         bar.stage("planning")
         settings = Settings(given, dataset, kept)
         private = _trained(settings, kept, bar)

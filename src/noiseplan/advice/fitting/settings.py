@@ -3,7 +3,6 @@
 import secrets
 import warnings
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Literal
@@ -17,7 +16,7 @@ from noiseplan.advice.fitting.surprise import Surprise
 from noiseplan.advice.learning_rate import advised_rates, reworded
 from noiseplan.advice.running.folder import CHOSEN, DESIGN, TUNING, Folder
 from noiseplan.advice.running.loop import Loop
-from noiseplan.advice.running.losses import forgiving, is_regression, labels_of
+from noiseplan.advice.running.losses import forgiving, labels_of
 from noiseplan.advice.tuning.tuner import tune
 from noiseplan.descriptions.problem import problem_of
 from noiseplan.descriptions.recipe import Recipe
@@ -53,26 +52,38 @@ class Settings:
     """Making them refuses what it can. `spend` must follow, and gives them a `plan` and a `dataset`."""
 
     def __init__(self, given: Given, dataset: Any, folder: Folder) -> None:
-        self._given, self._folder = given, folder
+        self._given, self._folder, self._raw = given, folder, dataset
         recipe = given.recipe(dataset, is_deep=False)
         request = given.request(recipe) if folder.path else {}
         self.chosen = folder.record(CHOSEN, Chosen, lambda: _chosen(recipe, request))
         folder.check_same(self.chosen.request, request)
-        clip = 1.0 if given.has_a_rate else self.chosen.fine_tuning_clip or 1.0
-        self.recipe = (
-            recipe if self.chosen.is_shallow else given.recipe(dataset, is_deep=True, usual_clip=clip)
+        if not self.chosen.is_shallow:
+            clip = 1.0 if given.has_a_rate else self.chosen.fine_tuning_clip or 1.0
+            recipe = given.recipe(dataset, is_deep=True, usual_clip=clip)
+        self.recipe, self._pair = recipe, None if recipe.collate_fn else first_pair(dataset)
+
+        columns = None
+        if given.standardise is not False and not given.plan:
+            columns = Columns(recipe, given.budget, dataset, given.missing)
+            if given.standardise:
+                columns.check_whole()
+        self.columns = columns if columns and any(columns.table.widths) else None
+        self._table = columns if columns and columns.ends.readers else None
+        """The same columns, if the inputs are among them."""
+
+        self.rehearsal = rehearse(
+            recipe.model, forgiving(recipe.loss), self._examples(dataset), recipe.collate_fn
         )
-        self._pair = None if self.recipe.collate_fn else first_pair(dataset)
-        self.columns, warning = self._columns(dataset)
-        examples, loss = self._examples(dataset), forgiving(self.recipe.loss)
-        self.rehearsal = rehearse(self.recipe.model, loss, examples, self.recipe.collate_fn)
-        if warning:  # Only now, since a model that fails has a clearer message.
-            warnings.warn(warning, stacklevel=4)
-        if not self.recipe.collate_fn:
-            fills_missing = bool(self.columns and self.columns.fills_missing)
-            labels = labels_of(self.recipe.loss, self.rehearsal.outputs, self.rehearsal.targets)
-            check_records(dataset, fills_missing=fills_missing, labels=labels)
-        self._raw = dataset
+        if columns and columns.obstacle:  # Only now, since a model that fails has a clearer message.
+            warnings.warn(
+                f"{columns.obstacle} If the columns differ much in size, scale them by public figures. To "
+                "silence this, pass standardise=False.",
+                stacklevel=4,
+            )
+        if not recipe.collate_fn:
+            labels = labels_of(recipe.loss, self.rehearsal.outputs, self.rehearsal.targets)
+            check_records(dataset, fills_missing=bool(columns and columns.fills_missing), labels=labels)
+        self._training = {"max_physical_batch_size": self.rehearsal.fitting_rows} | given.training
 
     def spend(self) -> None:
         """Standardises, and designs or tunes the plan."""
@@ -83,36 +94,31 @@ class Settings:
             if not folder.first_after(DESIGN):
                 self.columns.adopt_start(looks_trained=self.chosen.looks_trained)
         self.dataset = in_type_of(given.model, dataset)
-        self.plan = folder.plan(lambda: given.plan or self._designed())
+        self.plan = folder.plan(lambda: given.plan or self._new_plan())
         if self.columns:
             self.columns.check_carried(self.plan)
-            if self._has_table_rate and (rate := self.plan.learning_rate):
-                self.recipe = defaults.for_a_table(
-                    self.recipe, rate, self.columns.noise, is_classifier=not self._is_regression
-                )
+            if self._rate == "table" and self.plan.learning_rate:
+                self.recipe = defaults.for_a_table(self.recipe, self.plan.learning_rate, self.columns)
 
     def loop(self) -> Loop:
-        plan, scale_lr = self.plan, True if self._given.has_a_rate else "advised"
-        if self._has_table_rate:
+        plan, scale_lr = self.plan, True if self._rate == "given" else "advised"
+        if self._rate == "table":
             # The optimizer has the rate. At the advised one, a run would rescale these inputs once more.
             plan, scale_lr = replace(plan, learning_rate=None), False
-        training = self._training | {"scale_lr": scale_lr}
-        return Loop(self.recipe, plan, self.dataset, self.rehearsal.split, training)
+        return Loop(
+            self.recipe, plan, self.dataset, self.rehearsal.split, self._training | {"scale_lr": scale_lr}
+        )
 
     def surprise(self) -> Surprise | None:
         """Trials do without it, so a tuned run must too."""
-        if (
-            self._given.clip
-            or self._is_tuned
-            or not (self.columns and self._pair and self.columns.ends.readers)
-        ):
-            return None
-        return Surprise(self.recipe, *self._pair, defaults.surprising_error(self.columns.noise))
+        if self._table and self._pair and not self._given.clip and self._rate != "tuned":
+            return Surprise(self.recipe, *self._pair, self._table)
+        return None
 
     def summary(self, plan: Plan) -> str:
         kind, rate = type(self.recipe.optimizer).__name__, plan.learning_rate
-        if self._given.has_a_rate:
-            advice = f", where {rate:g} is advised" if rate and not self._has_standard_inputs else ""
+        if self._rate == "given":
+            advice = f", where {rate:g} is advised" if rate and not self._table else ""
             pace = f"{plan.lr_scale:g} times the given rate{advice}"
         else:
             pace = advised_rates(plan) if rate else "the advised rate"
@@ -122,45 +128,14 @@ class Settings:
         )
 
     @property
-    def _options(self) -> Options:
-        """On a table, a geometry slows the learning of each class's rate, and gains a classifier nothing."""
-        return self._given.options or Options(geometry=self._is_regression or not self._has_standard_inputs)
-
-    @property
-    def _training(self) -> dict[str, Any]:
-        return {"max_physical_batch_size": self.rehearsal.fitting_rows} | self._given.training
-
-    @cached_property
-    def _is_regression(self) -> bool:
-        return bool(self._pair and is_regression(self.recipe.loss, self._pair[1].shape))
-
-    @property
-    def _is_tuned(self) -> bool:
-        is_advised = self.chosen.is_shallow or self.chosen.fine_tuning_clip
-        return not (self._given.has_a_rate or is_advised or self._given.plan)
-
-    @property
-    def _has_standard_inputs(self) -> bool:
-        return bool(self.columns and self.columns.ends.readers)
-
-    @property
-    def _has_table_rate(self) -> bool:
-        is_ours = self._given.optimizer is None and not self._given.has_a_rate
-        return is_ours and self._has_standard_inputs and self.chosen.is_shallow
-
-    def _columns(self, dataset: Any) -> tuple[Columns | None, str | None]:
-        """Those to standardise, and a warning about any others."""
-        given = self._given
-        if given.standardise is False or given.plan:
-            return None, None
-        columns = Columns(self.recipe, given.budget, dataset, given.missing)
-        if given.standardise:
-            columns.check_whole()
-        warning = columns.obstacle and (
-            f"{columns.obstacle} If the columns differ much in size, scale them by public figures. To "
-            "silence this, pass standardise=False."
-        )
-        return columns if any(columns.table.widths) else None, warning
+    def _rate(self) -> Literal["given", "table", "advised", "tuned"]:
+        """Where the learning rate comes from."""
+        given, chosen = self._given, self.chosen
+        if given.has_a_rate:
+            return "given"
+        if chosen.is_shallow and self._table and given.optimizer is None:
+            return "table"
+        return "advised" if chosen.is_shallow or chosen.fine_tuning_clip or given.plan else "tuned"
 
     def _examples(self, dataset: Any) -> Any:
         """Records of the types that training will get. A pair is all zeros, which any loss takes."""
@@ -173,26 +148,30 @@ class Settings:
         examples = TensorDataset(*parts)
         return in_type_of(self._given.model, examples) if type(dataset) is TensorDataset else examples
 
-    def _designed(self) -> Plan:
-        given, recipe = self._given, self.recipe
-        budget = self.columns.rest if self.columns else given.budget
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The recipe's learning rate")
-            plan = self._tuned(budget) if self._is_tuned else design(recipe, budget, options=self._options)
-        rate = plan.learning_rate
-        if self._has_table_rate:
-            rate = defaults.table_rate(recipe, plan, is_classifier=not self._is_regression)
-        elif rate and not (self._is_tuned or plan.layer_rates):
-            rate = defaults.rate_for_layers(recipe, rate)
-        plan = replace(plan, learning_rate=rate, count_is_public=given.sampling is None)
-        plan = self.columns.carried(plan) if self.columns else plan
+    def _new_plan(self) -> Plan:
+        plan = self.columns.designed(self._designed) if self.columns else self._designed(self._given.budget)
         return reworded(plan, self.summary(plan), rate_is_set=True)
 
-    def _tuned(self, budget: Budget) -> Plan:
-        with TemporaryDirectory() as scratch:
-            folder = Path(self._folder.path or scratch, TUNING)
-            options: dict[str, Any] = {"folder": folder, "options": self._options} | self._training
-            return tune(self.recipe, budget, self.dataset, **options).plan
+    def _designed(self, budget: Budget) -> Plan:
+        given, recipe, table = self._given, self.recipe, self._table
+        # On a table, a geometry slows the learning of each class's rate, and gains a classifier nothing.
+        options = given.options or Options(geometry=not table or table.is_regression)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The recipe's learning rate")
+            if self._rate == "tuned":
+                with TemporaryDirectory() as scratch:
+                    folder = Path(self._folder.path or scratch, TUNING)
+                    plan = tune(
+                        recipe, budget, self.dataset, folder=folder, options=options, **self._training
+                    ).plan
+            else:
+                plan = design(recipe, budget, options=options)
+        rate = plan.learning_rate
+        if table and self._rate == "table":
+            rate = defaults.table_rate(recipe, plan, table)
+        elif rate and self._rate != "tuned" and not plan.layer_rates:
+            rate = defaults.rate_for_layers(recipe, rate)
+        return replace(plan, learning_rate=rate, count_is_public=given.sampling is None)
 
 
 def _chosen(recipe: Recipe, request: dict[str, Any]) -> Chosen:

@@ -13,13 +13,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
+from noiseplan.advice.fitting.defaults import surprising_error
 from noiseplan.advice.running.loop import Loop
-from noiseplan.advice.running.losses import forgiving, is_regression
+from noiseplan.advice.running.losses import forgiving
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.simulate.network.copying import copy_of
+from noiseplan.tables.columns import Columns
 
-PROBES = 16
+MADE_UP_ROWS = 16
 STEPS_BETWEEN = 8
 AMONG_SEVERAL = 1.5
 """The clips that a surprise may take among several classes, where few records are as wrong as the worst."""
@@ -28,15 +30,16 @@ AMONG_SEVERAL = 1.5
 class Surprise:
     """For a model that reads standardised columns. Only the shapes and types of a record are used."""
 
-    def __init__(self, recipe: Recipe, row: Tensor, target: Tensor, error: float) -> None:
-        """`error` is what surprises a regression."""
+    def __init__(self, recipe: Recipe, row: Tensor, target: Tensor, columns: Columns) -> None:
         self._model, self._copy = recipe.model, copy_of(recipe.model).eval()
-        self._loss, self._error = forgiving(recipe.loss), error
+        self._loss, self._error = forgiving(recipe.loss), surprising_error(columns.noise)
         self._trained = [parameter for parameter in self._copy.parameters() if parameter.requires_grad]
         random = torch.Generator("cpu").manual_seed(0)
-        self._inputs = torch.randn(PROBES, 1, len(row), generator=random, device="cpu").to(self._trained[0])
+        self._inputs = torch.randn(MADE_UP_ROWS, 1, len(row), generator=random, device="cpu").to(
+            self._trained[0]
+        )
         self._zero = torch.zeros(1, *target.shape, dtype=target.dtype, device=self._inputs.device)
-        self._is_regression = is_regression(recipe.loss, target.shape)
+        self._is_regression = columns.is_regression
         with torch.no_grad():
             classes = tree_leaves(self._copy(self._inputs[0]))[0].numel()
         self._clips = AMONG_SEVERAL if classes > 2 and target.numel() == 1 else 1.0

@@ -6,7 +6,8 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.spent import marks, sealed, statement
 from noiseplan.training.state.signature import Signature
 
-_Content = TypeVar("_Content", bound=Record)
+Content = TypeVar("Content", bound=Record)
 CHOSEN, COLUMNS, TUNING, DESIGN = "fit.json", "columns.json", ".tuning", "design.json"
 STATE, STARTED, PLAN = "state.pt", ".started", "plan.json"
 _IN_ORDER = CHOSEN, COLUMNS, TUNING, DESIGN, STATE, STARTED, statement.NAME, PLAN
@@ -42,65 +43,51 @@ def locked(folder: Path, kind: str) -> Iterator[None]:
         lock.release()
 
 
-def signature_file(folder: str | os.PathLike[str]) -> Path:
-    """The records' signature is secret and the folder is not, so it is kept with the user's marks."""
-    name = hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]
-    return marks.home() / "tunings" / f"{name}.json"
-
-
-def signature_of(dataset: Any) -> Signature:
-    with warnings.catch_warnings(action="ignore"):  # Its warning is about checkpoints.
-        return Signature.of(dataset)
-
-
 @dataclass(frozen=True)
 class Folder:
-    """With no path, it keeps nothing."""
+    """It refuses a lost or damaged file, other arguments and other records. With no path it keeps nothing."""
 
     path: Path | None
+    dataset: Any = field(default=None, repr=False)
+    kind = "run"
+    remedy = "A new run, in an empty folder, spends the budget again."
 
-    @classmethod
-    @contextmanager
-    def opened(cls, path: str | os.PathLike[str] | None, dataset: Any) -> Iterator["Folder"]:
-        if path is None:
-            yield cls(None)
-            return
-        with locked(Path(path), "run"):
-            folder, file = cls(Path(path)), signature_file(Path(path, COLUMNS))
-            if not folder.first_after(CHOSEN):  # Nothing is spent, so any mistake may still be mended.
-                with suppress(NoiseplanError):
-                    make_folder(file.parent)
-                    sealed.write(file, signature_of(dataset), secret=True)
-            elif file.exists():  # It is missing on another machine. It guards the result, not the privacy.
-                with blame(file):
-                    is_same = sealed.read(Signature, file).agrees_with(signature_of(dataset))
-                folder.check_same({"dataset": True}, {"dataset": is_same})
-            yield folder
+    def file(self, name: str) -> Path:
+        assert self.path
+        return self.path / name
 
     def first_after(self, name: str) -> str | None:
         """Of the files here that a run writes later than `name`."""
         later = _IN_ORDER[_IN_ORDER.index(name) + 1 :] if self.path else ()
-        return next((each for each in later if Path(self.path or "", each).exists()), None)
+        return next((each for each in later if self.file(each).exists()), None)
 
     def is_new(self, name: str) -> bool:
         """Whether the file is yet to be made. To make a lost one again would spend the budget twice."""
-        if self.path and (self.path / name).exists():
+        if self.file(name).exists():
             return False
         if later := self.first_after(name):
             raise NoiseplanError(
-                f"{self.path} holds {later} and no {name}. Restore that if this run began there, or else "
-                "choose an empty folder."
+                f"{self.path} holds {later} and no {name}. Restore that file if a {self.kind} began there, "
+                "or else choose an empty folder."
             )
         return True
 
-    def record(self, name: str, kind: type[_Content], make: Callable[[], _Content]) -> _Content:
+    def read(self, name: str, kind: type[Content]) -> Content:
+        with blame(self.file(name)):
+            try:
+                return sealed.read(kind, self.file(name))
+            except NoiseplanError as error:
+                raise NoiseplanError(
+                    f"{error} Restore it: a new start would spend the budget twice."
+                ) from error
+
+    def record(self, name: str, kind: type[Content], make: Callable[[], Content]) -> Content:
         """Nothing of a new record can be used before it is on disk."""
         if self.path is None:
             return make()
         if self.is_new(name) or (name == CHOSEN and not self.first_after(name)):
-            sealed.write(self.path / name, make())
-        with blame(self.path / name):
-            return sealed.read(kind, self.path / name)
+            sealed.write(self.file(name), make())
+        return self.read(name, kind)
 
     def plan(self, make: Callable[[], Plan]) -> Plan:
         if self.path is None:
@@ -114,6 +101,44 @@ class Folder:
         """Both go by the names that an error gives their parts."""
         if changed := [name for name in given if saved.get(name) != given[name]]:
             raise NoiseplanError(
-                f"{self.path} holds a run with another {changed[0]}. Resume it as it was started, or choose "
-                "an empty folder. A new run spends the budget again."
+                f"{self.path} holds a {self.kind} with another {changed[0]}. Resume it as it was started. "
+                f"{self.remedy}"
             )
+
+    def keep_signature(self, key: str) -> None:
+        """Of the records. `key` tells apart the runs that may come to lie at this path."""
+        with suppress(NoiseplanError):
+            make_folder((file := self._signature_file(key)).parent)
+            sealed.write(file, self._signature, secret=True)
+
+    def check_signature(self, key: str) -> None:
+        """It is missing on another machine. It guards the result, and not the privacy."""
+        if os.path.isfile(file := self._signature_file(key)):
+            with blame(file):
+                is_same = sealed.read(Signature, file).agrees_with(self._signature)
+            self.check_same({"dataset": True}, {"dataset": is_same})
+
+    def _signature_file(self, key: str) -> Path:
+        """The signature is secret and the folder is not, so it is kept with the user's marks."""
+        name = hashlib.sha256(os.fsencode(os.path.realpath(self.file(key)))).hexdigest()[:32]
+        return marks.home() / "tunings" / f"{name}.json"
+
+    @cached_property
+    def _signature(self) -> Signature:
+        with warnings.catch_warnings(action="ignore"):  # Its warning is about checkpoints.
+            return Signature.of(self.dataset)
+
+
+@contextmanager
+def run_folder(path: str | os.PathLike[str] | None, dataset: Any) -> Iterator[Folder]:
+    """For `fit` or `standardise`: locked, and refused if it was spent on other records."""
+    if path is None:
+        yield Folder(None)
+        return
+    with locked(Path(path), Folder.kind):
+        folder = Folder(Path(path), dataset)
+        if folder.first_after(CHOSEN):
+            folder.check_signature(COLUMNS)
+        else:  # Nothing is spent, so any mistake may still be mended.
+            folder.keep_signature(COLUMNS)
+        yield folder

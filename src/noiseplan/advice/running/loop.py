@@ -1,6 +1,5 @@
 """The training loop that `fit` and `tune` share. It gives the loss one record at a time."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,10 +8,8 @@ import torch
 from torch import Tensor
 
 from noiseplan.advice.running.losses import forgiving
-from noiseplan.arguments import checked
 from noiseplan.descriptions.length import scheduler_period
 from noiseplan.descriptions.recipe import Recipe
-from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
 from noiseplan.privacy.plan import Plan
 from noiseplan.simulate.batch_forms import Split
@@ -68,16 +65,6 @@ class Loop:
 
     def _own_loss(self, record: Any) -> Tensor:
         return self._loss(*self.outputs_and_targets(record)) * self.loss_factor
-
-
-def check_options(caller: str, training: dict[str, Any]) -> None:
-    known = inspect.signature(make_private).parameters
-    for name in training:
-        if name == "scale_lr" or name not in known or known[name].kind is not inspect.Parameter.KEYWORD_ONLY:
-            raise NoiseplanError(
-                f"{caller} takes no {name}=. Its other options are make_private's, less scale_lr."
-            )
-        checked(name, training[name], known[name].annotation)
 
 
 def take_step(model: PlanModule, optimizer: PlanOptimizer, loss: Callable[[Any], Tensor], batch: Any) -> None:

@@ -22,7 +22,7 @@ _BINARY = (
 _ON_CLASSES = nn.CrossEntropyLoss | nn.NLLLoss, functional.cross_entropy, functional.nll_loss
 
 
-def is_regression(loss: Loss | None, shape: torch.Size) -> bool:
+def behaves_as_regression(loss: Loss | None, shape: torch.Size) -> bool:
     """Whether it depends on the outputs less the targets alone. `shape` is that of one record's target."""
     if loss is None or advisable.is_regression(loss):
         return loss is not None

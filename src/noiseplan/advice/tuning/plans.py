@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from noiseplan.advice.learning_rate import fitted_rate
 from noiseplan.allocate.response import Noise
@@ -24,8 +25,7 @@ BATCH_SHRINKAGE = 4
 LEAST_TRIAL_BATCH = 32
 
 
-@dataclass(frozen=True)
-class Plans:
+class Plans(NamedTuple):
     """`trial` and `final` hold the learning rates that the search starts from, which match in drift."""
 
     trial: Plan
@@ -39,7 +39,7 @@ class Plans:
         return SCORE_CLIP * math.hypot(self.score.noise_multipliers[0] / records, records**-0.5)
 
 
-def designed(recipe: Recipe, budget: Budget, trials: int, share: float, options: Options) -> Plans:
+def designed(recipe: Recipe, budget: Budget, trials: int, share: float, options: Options | None) -> Plans:
     with warnings.catch_warnings(action="ignore"):  # The final design repeats any warning that matters.
         left = design(replace(recipe, public_data=None), budget, "uniform").budget
         cheaper = _cheaper(recipe)

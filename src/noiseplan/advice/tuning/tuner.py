@@ -3,14 +3,14 @@
 import hashlib
 import warnings
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from noiseplan.advice.learning_rate import reworded
-from noiseplan.advice.running.folder import locked, signature_of
-from noiseplan.advice.running.loop import check_options
+from noiseplan.advice.running.checks import check_agreement, check_options
+from noiseplan.advice.running.folder import locked
 from noiseplan.advice.running.task import task_of
 from noiseplan.advice.tuning import search
 from noiseplan.advice.tuning.journal import Journal, Result
@@ -21,14 +21,12 @@ from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import starting_rate, trained_by
 from noiseplan.options import Options
-from noiseplan.privacy.budget import Budget, budget_json, check_budget
+from noiseplan.privacy.budget import Budget, budget_json
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.ledger import all_runs, compose
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import meter
 from noiseplan.simulate.rehearsal import Score
-from noiseplan.training.batches.sampler import check_length
-from noiseplan.training.validation import dataset_length
 
 Trials = Annotated[
     int, Field(ge=2, le=20), Must("an integer of at least 2, and up to 20, as each costs budget")
@@ -84,25 +82,27 @@ def tune(
     Raises:
         NoiseplanError: If an argument is wrong, or the folder holds another tuning. Nothing is then spent.
     """
-    _check(recipe, budget, dataset, training)
-    journal, task, signature = Journal(folder), task_of(recipe, score), cache(partial(signature_of, dataset))
-    with locked(journal.folder, "tuning"), meter(progress) as bar:
+    check_agreement(recipe, budget, dataset)
+    check_options("tune", training)
+    if not starting_rate(recipe.optimizer.param_groups[0]):
+        raise NoiseplanError("The first parameter group's learning rate is zero. Give it one to start from.")
+    journal, task = Journal(Path(folder), dataset), task_of(recipe, score)
+    score = score or default_score(recipe.loss)
+    with locked(journal.path, journal.kind), meter(progress) as bar:
         bar.stage("designing")
         plans = journal.plans(
             _request(recipe, budget, trials, share),
-            lambda: designed(recipe, budget, trials, share, Options() if options is None else options),
+            lambda: designed(recipe, budget, trials, share, options),
         )
         journal.whole_plan(budget)  # Refuses plans that overspend.
-        journal.check_task(task, signature)
+        journal.check_task(task)
         for number in range(1, trials + 1):
             bar.stage(f"trial {number} of {trials}", trials)
             if number > journal.started:  # One that was started and not finished stays spent.
                 power = search.next_power(_scores(journal), plans.score_deviation)
                 plan = replace(plans.trial, learning_rate=_rate(plans.trial, power))
-                trial = Trial(
-                    recipe, plan, dataset, score or default_score(recipe.loss), _seeded(training, number)
-                )
-                journal.start(number, task, signature())
+                trial = Trial(recipe, plan, dataset, score, _seeded(training, number))
+                journal.start(number, task)
                 try:
                     journal.finish(Result(trial=number, power=power, score=trial.run(plans.score)))
                 finally:
@@ -159,11 +159,3 @@ def _request(recipe: Recipe, budget: Budget, trials: int, share: float) -> dict[
         "optimizer": type(recipe.optimizer).__name__,
         "model": [parameter.numel() for parameter in trained_by(recipe.optimizer)],
     }
-
-
-def _check(recipe: Recipe, budget: Budget, dataset: Any, training: dict[str, Any]) -> None:
-    check_budget(budget, recipe.sampling)
-    check_length(recipe.sampling, dataset_length(dataset), recipe.privacy_unit)
-    if not starting_rate(recipe.optimizer.param_groups[0]):
-        raise NoiseplanError("The first parameter group's learning rate is zero. Give it one to start from.")
-    check_options("tune", training)
