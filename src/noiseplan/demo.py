@@ -86,9 +86,16 @@ def run(progress: bool) -> DemoResult:
             np.hstack([marks(train, *fold, TRAINING_RUNS) for fold in folds])
             for train in (with_fit, partial(with_opacus, uniform, rate, clip))
         )
-    accuracies, rates = (ours.mean(1).tolist(), theirs.mean(1).tolist()), (plans[0].learning_rate, rate)
-    both = plans[0], replace(uniform, clip=clip)
-    return DemoResult(*both, *accuracies, *rates, dict(RECORDS), student(ours - theirs))
+    return DemoResult(
+        plan=plans[0],
+        uniform_plan=replace(uniform, clip=clip),
+        accuracy=ours.mean(1).tolist(),
+        uniform_accuracy=theirs.mean(1).tolist(),
+        learning_rate=plans[0].learning_rate,
+        uniform_learning_rate=rate,
+        records=dict(RECORDS),
+        gain=student(ours - theirs),
+    )
 
 
 def split_digits() -> tuple[list[tuple[TensorDataset, TensorDataset]], TensorDataset]:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import noiseplan as npl
-from noiseplan.advice.pretrained import inputs, measuring, tolerances
+from noiseplan.advice.pretrained import measuring, tolerances
 from noiseplan.advice.pretrained.body import transformer_in
 from noiseplan.integrations.opacus import make_private
 
@@ -61,7 +61,7 @@ def feature_change(model, arguments, move):
 
 def test_sensitivities_are_those_of_finite_differences(monkeypatch):
     model = bert().double()
-    arguments = inputs.made_up(model)
+    arguments = measuring.made_up(model)
     monkeypatch.setattr(measuring, "made_up", lambda _: arguments)
     monkeypatch.setattr(measuring, "PROBES", 60)
     bias, weight = model.bert.encoder.layer[0].output.dense.bias, model.bert.embeddings.LayerNorm.weight
@@ -77,7 +77,7 @@ def test_a_language_models_sensitivity_is_the_divergence_that_noise_causes(monke
     torch.manual_seed(0)
     config = transformers.LlamaConfig(**SIZES, initializer_range=0.3, tie_word_embeddings=True)
     model = transformers.LlamaForCausalLM(config).double()
-    arguments, table = inputs.made_up(model), model.lm_head.weight
+    arguments, table = measuring.made_up(model), model.lm_head.weight
     monkeypatch.setattr(measuring, "made_up", lambda _: arguments)
     monkeypatch.setattr(measuring, "PROBES", 30)
     start, divergences = model(**arguments).logits.detach().log_softmax(2), []
@@ -237,7 +237,7 @@ def test_a_stored_plan_keeps_its_rates_by_layer():
 def test_the_commonest_made_up_tokens_lie_least_along_the_mean_and_none_is_padding():
     model = bert()
     model.get_input_embeddings().weight.data += torch.arange(40.0)[:, None]
-    counts = inputs.made_up(model)["input_ids"].flatten().bincount(minlength=40)
+    counts = measuring.made_up(model)["input_ids"].flatten().bincount(minlength=40)
     assert (counts[0], counts[1:10].sum() > 2 * counts[31:].sum()) == (0, True)
 
 

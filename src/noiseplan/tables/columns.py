@@ -112,7 +112,7 @@ class Columns:
 
     def standardised(self, folder: Folder, randomness: Randomness) -> Any:
         """The dataset, by the folder's measurements or else by new ones."""
-        request = {
+        arguments = {
             "budget": budget_json(self._budget),
             "list of earlier runs": sorted(run.identity for run in all_runs(self._budget.spent)),
             "sampling": self._everyone.as_json(),
@@ -121,11 +121,11 @@ class Columns:
             "insecure_seed": randomness.is_seeded,
         }
         with drawing_from(randomness.seed("reading columns")):  # A dataset may draw at random.
-            self.measured = folder.record(COLUMNS, Measured, lambda: self._measure(request, randomness))
-        folder.check_same(self.measured.request, request)
+            self.measured = folder.record(COLUMNS, Measured, lambda: self._measure(arguments, randomness))
+        folder.check_same(self.measured.request, arguments)
         return self.table.standardised(self._scales, self._weight.dtype)
 
-    def _measure(self, request: dict[str, Any], randomness: Randomness) -> Measured:
+    def _measure(self, arguments: dict[str, Any], randomness: Randomness) -> Measured:
         records, widths = self._everyone.records, self.table.widths
         share = min(MOST_SHARE, max(LEAST_SHARE, SHARE_OF_NOISE * self.noise))
         multiplier = self._noise * records * math.sqrt((HISTOGRAMS + 2) / share)
@@ -133,7 +133,7 @@ class Columns:
         means, spreads = measured(Releases(self.table.unit_rows, run, randomness), *widths, records)
         label = f"standardising {secrets.token_hex(8)}"
         return Measured(
-            request=request,
+            request=arguments,
             label=label,
             multiplier=multiplier,
             means=means.tolist(),

@@ -61,8 +61,9 @@ def optimizer_for(model: nn.Module, *, is_deep: bool) -> optim.Optimizer:
 
 def scheduled(recipe: Recipe) -> Recipe:
     """For an optimizer from `optimizer_for`, once the run's length is known."""
-    for group in recipe.optimizer.param_groups if isinstance(recipe.optimizer, optim.SGD) else ():
-        group["momentum"] = _momentum(recipe.steps)
+    if isinstance(recipe.optimizer, optim.SGD):
+        for group in recipe.optimizer.param_groups:
+            group["momentum"] = _momentum(recipe.steps)
     return replace(recipe, scheduler=LambdaLR(recipe.optimizer, partial(_rate_factor, recipe.steps)))
 
 

@@ -67,8 +67,9 @@ class Given:
     def recipe(self, dataset: Any, *, is_deep: bool, usual_clip: float = 1.0) -> Recipe:
         """With defaults for whatever is not given."""
         optimizer = self.optimizer or defaults.optimizer_for(self.model, is_deep=is_deep)
-        for group in optimizer.param_groups if isinstance(self.learning_rate, float) else ():
-            group["lr"] = self.learning_rate
+        if isinstance(self.learning_rate, float):
+            for group in optimizer.param_groups:
+                group["lr"] = self.learning_rate
         run = self._extent(dataset_length(dataset), is_deep, usual_clip)
         run.update(collate_fn=self.training.get("collate_fn"), privacy_unit=unit_of(dataset)[0])
         recipe = Recipe(self.model, self.loss, optimizer, self.scheduler, **run)
@@ -82,7 +83,7 @@ class Given:
         epochs = self.epochs or defaults.epochs_for(sampling.records, is_deep=is_deep)
         return {"epochs": epochs, "clip": self.clip or usual_clip, "sampling": sampling}
 
-    def request(self, recipe: Recipe) -> dict[str, Any]:
+    def arguments(self, recipe: Recipe) -> dict[str, Any]:
         """What a run that resumes must agree on, by the name that an error gives it."""
         plain, task = ("standardise", "missing", "epochs", "clip", "learning_rate"), task_of(recipe, None)
         layers = [type(layer).__name__ for layer in self.model.modules()]

@@ -54,9 +54,9 @@ class Settings:
     def __init__(self, given: Given, dataset: Any, folder: Folder) -> None:
         self._given, self._folder, self._raw = given, folder, dataset
         recipe = given.recipe(dataset, is_deep=False)
-        request = given.request(recipe) if folder.path else {}
-        self.chosen = folder.record(CHOSEN, Chosen, lambda: _chosen(recipe, request))
-        folder.check_same(self.chosen.request, request)
+        arguments = given.arguments(recipe) if folder.path else {}
+        self.chosen = folder.record(CHOSEN, Chosen, lambda: _chosen(recipe, arguments))
+        folder.check_same(self.chosen.request, arguments)
         if not self.chosen.is_shallow:
             clip = 1.0 if given.has_a_rate else self.chosen.fine_tuning_clip or 1.0
             recipe = given.recipe(dataset, is_deep=True, usual_clip=clip)
@@ -83,7 +83,8 @@ class Settings:
         if not recipe.collate_fn:
             labels = labels_of(recipe.loss, self.rehearsal.outputs, self.rehearsal.targets)
             check_records(dataset, fills_missing=bool(columns and columns.fills_missing), labels=labels)
-        self._training = {"max_physical_batch_size": self.rehearsal.fitting_rows} | given.training
+        self._training: dict[str, Any] = {"max_physical_batch_size": self.rehearsal.fitting_rows}
+        self._training |= given.training
 
     def spend(self) -> None:
         """Standardises, and designs or tunes the plan."""
@@ -159,11 +160,7 @@ class Settings:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The recipe's learning rate")
             if self._rate == "tuned":
-                with TemporaryDirectory() as scratch:
-                    folder = Path(self._folder.path or scratch, TUNING)
-                    plan = tune(
-                        recipe, budget, self.dataset, folder=folder, options=options, **self._training
-                    ).plan
+                plan = self._tuned(budget, options)
             else:
                 plan = design(recipe, budget, options=options)
         rate = plan.learning_rate
@@ -173,15 +170,21 @@ class Settings:
             rate = defaults.rate_for_layers(recipe, rate)
         return replace(plan, learning_rate=rate, count_is_public=given.sampling is None)
 
+    def _tuned(self, budget: Budget, options: Options) -> Plan:
+        with TemporaryDirectory() as scratch:
+            folder = Path(self._folder.path or scratch, TUNING)
+            tuning = tune(self.recipe, budget, self.dataset, folder=folder, options=options, **self._training)
+        return tuning.plan
 
-def _chosen(recipe: Recipe, request: dict[str, Any]) -> Chosen:
+
+def _chosen(recipe: Recipe, arguments: dict[str, Any]) -> Chosen:
     first = next((each for each in recipe.model.parameters() if each.requires_grad and each.ndim == 2), None)
     problem = problem_of(recipe)
     is_advised = not (problem.why_unmodelled or problem.grounds().refusal)
     tolerances = problem.grounds().tolerances if is_advised else None
     return Chosen(
         name=secrets.token_hex(8),
-        request=request,
+        request=arguments,
         is_shallow=is_advised and not tolerances,
         fine_tuning_clip=tolerances.clip if tolerances else None,
         looks_trained=first is not None and looks_trained(first),

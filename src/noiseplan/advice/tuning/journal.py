@@ -69,7 +69,7 @@ class Journal(Folder):
         own = _PLAN_FILES if self.file(_CLAIM).exists() else ()
         return min((each.name for each in self.path.glob("[!.]*") if each.name not in own), default=None)
 
-    def plans(self, request: dict[str, Any], design: Callable[[], Plans]) -> Plans:
+    def plans(self, arguments: dict[str, Any], design: Callable[[], Plans]) -> Plans:
         """The saved plans, if this tuning has begun, since designing again can give others."""
         if self.is_new(_SETUP):
             plans = design()
@@ -77,9 +77,9 @@ class Journal(Folder):
             for name, plan in zip(_PLAN_FILES, plans, strict=True):
                 plan.save(self.file(name))
             fingerprints = [plan.fingerprint for plan in plans]
-            sealed.write(self.file(_SETUP), _Setup(request=request, fingerprints=fingerprints))
+            sealed.write(self.file(_SETUP), _Setup(request=arguments, fingerprints=fingerprints))
             self.file(_CLAIM).unlink()
-        self.check_same(self.setup.request, request)
+        self.check_same(self.setup.request, arguments)
         return self._saved_plans
 
     def check_task(self, task: dict[str, str]) -> None:
@@ -118,16 +118,16 @@ class Journal(Folder):
 
     def whole_plan(self, budget: Budget | None = None) -> Plan:
         """The final plan, carrying every trial and score. The noisy scores tell this tuning from others."""
-        plans, request = self._saved_plans, self.setup.request
+        plans, arguments = self._saved_plans, self.setup.request
         scores = [result.score for result in self.results() if result.score] or secrets.token_hex()
         name = hashlib.sha256(repr(scores).encode()).hexdigest()[:16]
         earlier = tuple(
             replace(runs_of(getattr(plans, kind).certificate)[0], label=f"tuning {name}, {kind} {number}")
-            for number in range(1, request["number of trials"] + 1)
+            for number in range(1, arguments["number of trials"] + 1)
             for kind in ("trial", "score")
         )
         try:
-            return replace(plans.final, earlier=earlier, budget=budget or Budget(**request["budget"]))
+            return replace(plans.final, earlier=earlier, budget=budget or Budget(**arguments["budget"]))
         except NoiseplanError as error:
             raise NoiseplanError(
                 f"The plans in {self.path} spend more than their budget. Restore what tune wrote."

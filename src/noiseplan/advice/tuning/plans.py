@@ -13,6 +13,7 @@ from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.calibration import calibrate
+from noiseplan.privacy.notes import undesigned
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import FromRecords
 
@@ -44,7 +45,7 @@ def designed(recipe: Recipe, budget: Budget, trials: int, share: float, options:
         left = design(replace(recipe, public_data=None), budget, "uniform").budget
         cheaper = _cheaper(recipe)
         trial = design(cheaper, _part(left, share / trials * (1 - SCORE_SHARE)), options=options)
-    score = _score_plan(recipe, _part(left, share / trials * SCORE_SHARE), trial)
+    score = _score_plan(recipe, _part(left, share / trials * SCORE_SHARE))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The recipe's learning rate")
         rest = replace(budget, spent=[*budget.spent, *[trial, score] * trials])
@@ -76,21 +77,18 @@ def _part(budget: Budget, share: float) -> Budget:
     return Budget(epsilon=rho + 2 * math.sqrt(rho * tail), delta=budget.delta)
 
 
-def _score_plan(recipe: Recipe, budget: Budget, trial: Plan) -> Plan:
+def _score_plan(recipe: Recipe, budget: Budget) -> Plan:
     """One step, whose batch is the records that are scored."""
     sampling = recipe.sampling
     if isinstance(sampling, FromRecords):
         sampling = replace(sampling, batch_size=min(SCORED_RECORDS, sampling.records))
-    words = {"method": "uniform", "requested": "uniform", "evidence": "none", "gain": None}
-    notes = trial.notes.model_copy(update=words | {"verdict": "The noisy score of one trial."})
-    multipliers = calibrate([1.0], sampling, budget)
     return Plan(
-        multipliers,
+        calibrate([1.0], sampling, budget),
         sampling=sampling,
         budget=budget,
         clip=SCORE_CLIP,
-        notes=notes,
-        privacy_unit=trial.privacy_unit,
+        notes=undesigned("The noisy score of one trial."),
+        privacy_unit=recipe.privacy_unit,
     )
 
 

@@ -91,7 +91,7 @@ def tune(
     with locked(journal.path, journal.kind), meter(progress) as bar:
         bar.stage("designing")
         plans = journal.plans(
-            _request(recipe, budget, trials, share),
+            _arguments(recipe, budget, trials, share),
             lambda: designed(recipe, budget, trials, share, options),
         )
         journal.whole_plan(budget)  # Refuses plans that overspend.
@@ -145,7 +145,7 @@ def _seeded(training: dict[str, Any], number: int) -> dict[str, Any]:
     return training | {"insecure_seed": int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest())}
 
 
-def _request(recipe: Recipe, budget: Budget, trials: int, share: float) -> dict[str, Any]:
+def _arguments(recipe: Recipe, budget: Budget, trials: int, share: float) -> dict[str, Any]:
     """What a resumed tuning must agree on, by the name that an error gives it."""
     return {
         "budget": budget_json(budget),
