@@ -65,7 +65,8 @@ class Plan:
     (2, [0.25, 0.75], 1.0)
     """
 
-    noise_multipliers: Floats
+    noise_multipliers: Floats | Any
+    """Any list of numbers will do, and is replaced by a read-only array."""
     _: KW_ONLY
     sampling: Sampling
     budget: Budget
