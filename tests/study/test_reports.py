@@ -51,7 +51,7 @@ def test_a_factor_on_the_rate_is_not_shown_as_the_advised_rate(study, tmp_path, 
     assert "\xd73, tested at \xd75" in cells
     monkeypatch.setenv("COLUMNS", "300")
     print_study(study)
-    assert re.search(r"lr_scale .* x3 ", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"lr_scale .* x3, tested at x5 ", capsys.readouterr().out, re.DOTALL)
 
 
 def test_the_page_is_whole_in_order_and_needs_nothing_else(make_recipe, tmp_path):

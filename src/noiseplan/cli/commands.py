@@ -1,6 +1,5 @@
 """The command line. Results go to stdout; progress and errors go to stderr."""
 
-import math
 import sys
 import time
 from dataclasses import asdict
@@ -10,13 +9,10 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from noiseplan.arguments import Positive, checked
 from noiseplan.cli import files, ledger, report, script, statements
-from noiseplan.cli.flags import RunFlags, SamplingName
+from noiseplan.cli.flags import Delta, DesignFlags, Epsilon, Rho, RunFlags, grouped
 from noiseplan.cli.study import print_study, print_verdict
-from noiseplan.cli.survey import print_survey
 from noiseplan.errors import NoiseplanError
-from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.plan import Plan
 from noiseplan.study.report.plans import plan_json
@@ -30,8 +26,6 @@ app = typer.Typer(
 )
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of text.")]
-Delta = Annotated[float | None, Option(help="The delta of (epsilon, delta).")]
-_SELECTION = "The zCDP charge of earlier choices that read the private data."
 _METHODS = "auto, uniform, learning-rate, decay, geometric, linearized, pb-amd, nonlinear or correlated"
 
 # What `design` and `compare` both take.
@@ -39,23 +33,6 @@ Target = Annotated[
     str,
     Argument(metavar="FILE.py:NAME", help="A Recipe, Federated or Linear, or a function that returns one."),
 ]
-Epsilon = Annotated[float | None, Option(help="The budget, with --delta.")]
-Rho = Annotated[float | None, Option(help="The budget in zCDP, instead of --epsilon.")]
-SelectionRho = Annotated[float, Option(help=_SELECTION)]
-Spent = Annotated[
-    list[Path] | None,
-    Option(help="A plan already run on these records, which comes out of the budget. Repeatable."),
-]
-Objective = Annotated[str, Option(help="loss or tracking.")]
-Floor = Annotated[float | None, Option(help="The least zCDP charge of a step.")]
-Seed = Annotated[int, Option(help="Seeds the design, never the training noise.")]
-Bands = Annotated[int | None, Option(help="Bands of correlated noise; chosen for you by default.")]
-PathCount = Annotated[int | None, Option(help="Simulated runs for each estimate of a design.")]
-FreshPaths = Annotated[bool, Option("--fresh-paths", help="New paths at each pb-amd update.")]
-DesignBatchSize = Annotated[int | None, Option(help="Public records in each simulated batch.")]
-Memory = Annotated[float | None, Option(help="Memory for the simulations.")]
-NoiseMemory = Annotated[float | None, Option(help="Memory for correlated noise in training.")]
-UseGeometry = Annotated[bool, Option(help="Let auto clip and add noise in a geometry that suits each layer.")]
 Reports = Annotated[
     list[Path] | None, Option("--report", help="Write a .html, .json or .csv report. Repeatable.")
 ]
@@ -75,48 +52,33 @@ def demo(as_json: Json = False) -> None:
 
 
 @app.command()
+@grouped
 def design(
     target: Target,
-    epsilon: Epsilon = None,
-    delta: Delta = None,
-    rho: Rho = None,
-    selection_rho: SelectionRho = 0.0,
-    spent: Spent = None,
+    flags: DesignFlags,
     output: Annotated[Path, Option("--output", "-o", help="Where to write the plan.")] = Path("plan.json"),
     method: Annotated[str, Option(help=f"{_METHODS}.")] = "auto",
-    objective: Objective = "loss",
-    floor: Floor = None,
-    seed: Seed = 0,
-    bands: Bands = None,
-    paths: PathCount = None,
-    fresh_paths: FreshPaths = False,
-    design_batch_size: DesignBatchSize = None,
-    memory_gib: Memory = None,
-    noise_memory_gib: NoiseMemory = None,
-    geometry: UseGeometry = True,
     reports: Reports = None,
     as_json: Json = False,
 ) -> None:
     """Design a plan for a recipe, and save it. --report also tests it, as `compare` does."""
-    earlier = [Plan.load(path) for path in spent or []]
-    budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho, spent=earlier)
-    options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib, geometry)
+    asked = flags.arguments()
     file, name = script.split_target(target)
     output, reports = files.fixed(output), [files.fixed(path) for path in reports or []]
-    files.check_writable(output, reports, inputs=[file, *(spent or [])])
+    files.check_writable(output, reports, inputs=[file, *(flags.spent or [])])
     with script.stdout_to_stderr():
         model = script.load_all({target: (file, name)})[target]
         from noiseplan import planner
 
         start, leader = time.perf_counter(), files.is_leader()
-        plan = planner.design(model, budget, method, objective, floor, seed, options=options, progress=leader)
+        plan = planner.design(model, method=method, **asked, progress=leader)
         seconds = time.perf_counter() - start
         if leader:
             files.save_plan(plan, output)  # before the study, which may be stopped
         if reports:
             from noiseplan.study.comparison import examine
 
-            study = examine(model, plan, seconds, floor, options, progress=leader)
+            study = examine(model, plan, seconds, flags.floor, asked["options"], progress=leader)
     if not leader:
         return
     for path in reports:
@@ -132,20 +94,14 @@ def design(
 
 
 @app.command()
+@grouped
 def compare(
     target: Target,
-    epsilon: Epsilon = None,
-    delta: Delta = None,
-    rho: Rho = None,
-    selection_rho: SelectionRho = 0.0,
-    spent: Spent = None,
+    flags: DesignFlags,
     methods: Annotated[
         list[str] | None, Option("--method", help=f"{_METHODS}. Repeat it, or use commas.")
     ] = None,
     plans: Annotated[list[Path] | None, Option("--plan", help="A saved plan to compare. Repeatable.")] = None,
-    objective: Objective = "loss",
-    floor: Floor = None,
-    seed: Seed = 0,
     repeats: Annotated[int, Option(help="Paired runs of each plan.")] = 8,
     tune_rate: Annotated[bool, Option(help="Give every plan the same search for a learning rate.")] = True,
     perturb: Annotated[bool, Option(help="Test under other rates, decay, labels and features.")] = True,
@@ -161,25 +117,16 @@ def compare(
         Path, Option(help="Keeps finished cells and plans, so that a stopped study resumes.")
     ] = Path("noiseplan-cells"),
     output: Annotated[Path | None, Option("--output", "-o", help="Where to write the best plan.")] = None,
-    bands: Bands = None,
-    paths: PathCount = None,
-    fresh_paths: FreshPaths = False,
-    design_batch_size: DesignBatchSize = None,
-    memory_gib: Memory = None,
-    noise_memory_gib: NoiseMemory = None,
-    geometry: UseGeometry = True,
     reports: Reports = None,
     as_json: Json = False,
 ) -> None:
     """Test whether plans beat uniform noise on one certificate, and whether that survives a wrong model."""
-    earlier = [Plan.load(path) for path in spent or []]
-    budget = Budget(epsilon=epsilon, delta=delta, rho=rho, selection_rho=selection_rho, spent=earlier)
-    options = _options(bands, paths, fresh_paths, design_batch_size, memory_gib, noise_memory_gib, geometry)
+    asked = flags.arguments()
     sources = {each: script.split_target(each) for each in (target, *(transfer or []), private_data) if each}
     saved = {str(path): Plan.load(path) for path in plans or []}
     output, reports = output and files.fixed(output), [files.fixed(path) for path in reports or []]
     folder, leader = files.fixed(folder), files.is_leader()
-    inputs = [*(file for file, _ in sources.values()), *(plans or []), *(spent or [])]
+    inputs = [*(file for file, _ in sources.values()), *(plans or []), *(flags.spent or [])]
     files.check_writable(output, reports, inputs, folder)
     with script.stdout_to_stderr():
         loaded = script.load_all(sources)
@@ -192,11 +139,7 @@ def compare(
 
         study = comparison.compare(
             loaded[target],
-            budget,
-            [name.strip() for listed in methods for name in listed.split(",")] if methods else None,
-            objective,
-            floor,
-            seed,
+            methods=[name.strip() for listed in methods for name in listed.split(",")] if methods else None,
             plans=saved,
             repeats=repeats,
             tune_rate=tune_rate,
@@ -204,8 +147,8 @@ def compare(
             transfer=others,
             private_data=loaded[private_data] if private_data else None,
             folder=folder,
-            options=options,
             progress=leader,
+            **asked,
         )
     if not leader:
         return
@@ -243,7 +186,7 @@ def survey(
     if as_json:
         report.print_json(asdict(found))
     else:
-        print_survey(found)
+        report.print_survey(found)
 
 
 @app.command()
@@ -264,42 +207,19 @@ def show(
 
 
 @app.command()
+@grouped
 def certify(
     file: Annotated[Path, Argument(help="A plan, or a column of noise multipliers, one for each step.")],
     more: Annotated[
         list[Path] | None, Argument(help="Further runs on the same records, to certify together with it.")
     ] = None,
-    sample_rate: Annotated[float | None, Option(help="The Poisson rate: batch size / records.")] = None,
+    *,
+    flags: RunFlags,
     delta: Delta = None,
-    sampling: Annotated[SamplingName | None, Option(help="How the batches are drawn.")] = None,
-    batch_size: Annotated[int | None, Option(help="Records in a batch, with --sampling.")] = None,
-    records: Annotated[int | None, Option(help="Records in the data set, with --sampling.")] = None,
-    bands: Annotated[int | None, Option(help="Bands of correlated noise.")] = None,
-    selection_rho: Annotated[float | None, Option(help=_SELECTION)] = None,
     as_json: Json = False,
 ) -> None:
     """Bound the privacy that a plan or a schedule spends. --delta restates a plan at another delta."""
-    flags = RunFlags(sampling, sample_rate, batch_size, records, bands, selection_rho)
     ledger.certify_files([file, *(more or [])], flags, delta, as_json)
-
-
-def _options(
-    bands: int | None,
-    paths: int | None,
-    fresh_paths: bool,
-    batch_size: int | None,
-    memory_gib: float | None,
-    noise_memory_gib: float | None,
-    geometry: bool,
-) -> Options:
-    limits: dict[str, Any] = {
-        name: math.ceil(min(checked(f"--{name.replace('_', '-')}-gib", gib, Positive), 2**30) * 2**30)
-        for name, gib in (("memory", memory_gib), ("noise_memory", noise_memory_gib))
-        if gib is not None
-    }
-    return Options(
-        paths=paths, fresh_paths=fresh_paths, batch_size=batch_size, bands=bands, geometry=geometry, **limits
-    )
 
 
 def main() -> None:

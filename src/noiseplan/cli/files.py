@@ -5,6 +5,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
+from os.path import realpath  # Path.resolve raises RuntimeError on a loop of links.
 from pathlib import Path
 
 from noiseplan.errors import NoiseplanError
@@ -31,18 +32,18 @@ def check_writable(
         report_suffix(path)
     if not is_leader():
         return
-    taken = {_real(path) for path in inputs}
+    taken = {realpath(path) for path in inputs}
     for path in [plan, *reports] if plan else reports:
         flag = "-o" if path is plan else "--report"
         try:
             with suppress(FileNotFoundError):
                 path.stat()  # raises on a loop of links, which exists() hides
-            if (path.exists() and not path.is_file()) or _real(path) in taken:
+            if (path.exists() and not path.is_file()) or realpath(path) in taken:
                 raise NoiseplanError(
                     f"Cannot write {path}: it is a folder, a device, the recipe itself, or another file of "
                     f"this command. Name a file with {flag}."
                 )
-            if folder and _real(path) in map(_real, [folder, *folder.parents]):
+            if folder and realpath(path) in map(realpath, [folder, *folder.parents]):
                 raise NoiseplanError(
                     f"Cannot write {path}: --folder would make it a folder. Change {flag} or --folder."
                 )
@@ -51,7 +52,7 @@ def check_writable(
             raise NoiseplanError(
                 f"Cannot write {path}: {error.strerror}. Choose another path with {flag}."
             ) from error
-        taken.add(_real(path))
+        taken.add(realpath(path))
     if plan and plan.exists() and plan.stat().st_size and not plan_at(plan):
         raise NoiseplanError(
             f"{plan} is not a plan, and would be lost. Move it, or name another file with -o."
@@ -68,8 +69,3 @@ def save_plan(plan: Plan, path: Path) -> None:
             )
         print(f"The earlier plan is kept as {save_beside(other, path)}.", file=sys.stderr)
     plan.save(path)
-
-
-def _real(path: Path) -> str:
-    """Path.resolve raises RuntimeError on a loop of links."""
-    return os.path.realpath(path)

@@ -12,8 +12,7 @@ from noiseplan.files import blame, read_text
 from noiseplan.privacy.certificate import Certificate, runs_of
 from noiseplan.privacy.ledger import certify, compose
 from noiseplan.privacy.plan import Plan
-from noiseplan.study.report.attacks import attack_json, attack_row
-from noiseplan.study.report.plans import certificate_json, guarantee
+from noiseplan.study.report.plans import attack_json, attack_row, certificate_json, guarantee
 
 _ONE_RUN = (
     "The column is taken for one run of independent noise. Correlated noise needs --bands, and several runs "

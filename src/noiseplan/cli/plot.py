@@ -4,7 +4,7 @@ import numpy as np
 
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.checks import Floats
-from noiseplan.study.report.attacks import FALSE_POSITIVE_RATES, TITLE, percent
+from noiseplan.study.report.plans import ATTACKS_TITLE, FALSE_POSITIVE_RATES, percent
 
 _HEIGHT, _LABEL = 8, 9
 
@@ -33,7 +33,7 @@ def plot(sigmas: Floats, width: int, ascii_only: bool = False) -> list[str]:
 def attack_plot(certificate: Certificate, width: int, ascii_only: bool = False) -> list[str]:
     """A bar for each false positive rate, whose full length is 100%."""
     columns, block = max(min(width, 100) - 2 * _LABEL - 4, 10), "#" if ascii_only else "█"
-    lines = [TITLE]
+    lines = [ATTACKS_TITLE]
     for rate in FALSE_POSITIVE_RATES:
         found = certificate.attack_rate(rate)
         bar = block * round(found * columns)

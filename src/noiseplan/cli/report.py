@@ -1,4 +1,4 @@
-"""Plans, certificates and the demo's result, in plain words or as JSON."""
+"""Plans, certificates, a survey and the demo's result, in plain words or as JSON."""
 
 import json
 import statistics
@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -15,8 +15,14 @@ from rich.text import Text
 from noiseplan.cli.plot import attack_plot, plot
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.plan import Plan
-from noiseplan.study.report.attacks import attack_row
-from noiseplan.study.report.plans import certificate_rows, plan_json, plan_rows, printable, round_up
+from noiseplan.study.report.plans import attack_row, certificate_rows, plan_json, plan_rows, round_up
+
+if TYPE_CHECKING:  # They import torch.
+    from noiseplan.advice.survey import Survey
+    from noiseplan.demo import DemoResult
+
+_BAR, _LONGEST = 24, 3.0
+"""The width of a survey's bars, and the multiple of the least noise that fills one."""
 
 
 @contextmanager
@@ -40,7 +46,7 @@ def print_json(content: dict[str, Any]) -> None:
     print(json.dumps(content, allow_nan=False))
 
 
-def demo_json(result: Any) -> dict[str, Any]:
+def demo_json(result: "DemoResult") -> dict[str, Any]:
     plain = ("accuracy", "uniform_accuracy", "learning_rate", "uniform_learning_rate", "records")
     return {name: getattr(result, name) for name in plain} | {
         "gain": {"estimate": result.gain.mean, "low": result.gain.low, "high": result.gain.high},
@@ -81,7 +87,7 @@ def print_attacks(certificate: Certificate) -> None:
         terminal.print(line, no_wrap=True)
 
 
-def print_demo(result: Any) -> None:
+def print_demo(result: "DemoResult") -> None:
     print_plan(result.plan)
     sizes = ", ".join(f"{count:,} {name}" for name, count in result.records.items() if count)
     table = Table(
@@ -93,7 +99,7 @@ def print_demo(result: Any) -> None:
     ):
         spread = f"{min(accuracy):.1%} to {max(accuracy):.1%}"
         mean = f"{statistics.fmean(accuracy):.1%}"
-        table.add_row(name, mean, spread, str(len(accuracy)), f"{rate:.3g}", round_up(plan.epsilon))
+        table.add_row(name, mean, spread, str(len(accuracy)), f"{rate:.3g}", round_up(plan.epsilon or 0))
     gain, low, high = (f"{100 * value:+.1f}" for value in result.gain[:3])
     console().print(
         f"\nA small MLP on handwritten digits, tested by cross-validation: {sizes} records. fit got the "
@@ -106,6 +112,25 @@ def print_demo(result: Any) -> None:
     )
 
 
+def print_survey(survey: "Survey") -> None:
+    terminal, least = console(), min(row.noise for row in survey.rows)
+    block = "#" if terminal.options.ascii_only else "█"
+    table = Table(box=None, pad_edge=False)
+    for name in ("Epochs", "Batch", "Steps", "Bands", "Rate", "Noise"):
+        table.add_column(name, justify="right")
+    table.add_column(no_wrap=True)
+    for row in survey.rows:
+        bar = block * round(_BAR * min(row.noise / least / _LONGEST, 1))
+        table.add_row(
+            *(f"{count:,}" for count in (row.epochs, row.batch_size, row.steps, row.bands)),
+            f"{row.learning_rate:g}" if row.learning_rate else "",
+            f"{row.noise / least:.2f}",
+            bar + " <" * (row == survey.recommended),
+        )
+    terminal.print(table)
+    terminal.print(f"\nNoise is what survives in the model, as a multiple of the least.\n{survey.verdict}")
+
+
 def console() -> Console:
     return Console(markup=False, highlight=False, emoji=False)
 
@@ -116,5 +141,5 @@ def print_rows(*rows: tuple[str, str]) -> None:
     grid.add_column(overflow="fold")
     for label, text in rows:
         # Notes come from a file, and must not be able to send escape codes to the terminal.
-        grid.add_row(label, Text(printable(text)))
+        grid.add_row(label, Text("".join(each if each.isprintable() else " " for each in text)))
     console().print(grid)

@@ -5,13 +5,13 @@ without noise, however much the real run would. Scored on records that it traine
 instead. Public data alone is advised only if it matches even that score.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from noiseplan.study import verdict
-from noiseplan.study.measuring.measurer import Entry, Measurer
-from noiseplan.study.measuring.variants import Variant, as_if_seen, for_evaluation, warm_start
+from noiseplan.study.measuring.measurer import Bench, Entry
+from noiseplan.study.measuring.variants import Variant, as_if_seen, warm_start
 from noiseplan.study.rows import (
     ALONE,
     AS_DESIGNED,
@@ -29,28 +29,18 @@ _LEVEL = ("better", "as good")
 _UNDERSTATED = " A real run, on more records than the simulation has, may still beat it."
 
 
-def measure(
-    model: object,
-    opened: Callable[[Variant], AbstractContextManager[Measurer]],
-    name: str,
-    entry: Entry,
-    cold: Arm,
-    repeats: int,
-    tuned: bool,
-) -> tuple[Row, ...]:
-    """Both beside the plan `name`, whose runs from the description's own weights are `cold`."""
-    base = for_evaluation(model)
-    with opened(base) as measurer:
+def measure(bench: Bench, base: Variant, name: str, entry: Entry, cold: Arm) -> tuple[Row, ...]:
+    """Both beside the plan `name`, whose runs from `base`'s own weights are `cold`."""
+    with bench.opened(base) as measurer:
         rate, alone = measurer.public_alone()
         is_short = measurer.has_fewer_records(entry.plan)
-    with opened(base.then(partial(warm_start, rate))) as measurer:
-        rates = measurer.rates({name: entry.plan}) if tuned else {name: 1.0}
-        warm = measurer.measure({name: Entry(entry.plan, None, rates[name])}, repeats)[name]
+    with bench.opened(base.then(partial(warm_start, rate))) as measurer:
+        warm = measurer.measure({name: Entry(entry.plan, None, measurer.rates({name: entry})[name])})[name]
     arms = {ALONE: alone, WARM: warm}
     rows = corrected(row for way in arms for row in rows_between(AS_DESIGNED, way, arms[way], name, cold))
     if is_short and verdict.deciding(rows, "loss")[0].outcome not in ("worse", "diverged"):
-        with opened(Variant(model, (as_if_seen,))) as measurer:
-            seen = measurer.measure({name: entry}, repeats)[name]
+        with bench.opened(replace(base, changes=(as_if_seen,))) as measurer:
+            seen = measurer.measure({name: entry})[name]
         rows += corrected(rows_between(FLATTERED, ALONE, alone, name, seen))
     return tuple(row for row in rows if row.measure != "tracking")
 

@@ -1,7 +1,7 @@
 """`compare`: whether plans beat uniform noise on one certificate, and whether that survives a wrong model."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from noiseplan.simulate.batches import records_in
 from noiseplan.simulate.team import Team, joined
 from noiseplan.study import baselines, extents, refusals, verdict
 from noiseplan.study.measuring.cache import Cache
-from noiseplan.study.measuring.measurer import Entry, Measurer, opened
+from noiseplan.study.measuring.measurer import Bench, Entries, Entry, Measurer
 from noiseplan.study.measuring.variants import Variant, for_evaluation, perturbations, scale_rate
 from noiseplan.study.report.plans import method_name
 from noiseplan.study.result import Study
@@ -90,17 +90,11 @@ def compare(
     with joined() if options.distributed else nullcontext(Team()) as team:
         cache = Cache(None if folder is None else Path(folder).absolute(), team)
         cache.prepare()
-        work, base = _Comparison(request, cache, repeats), for_evaluation(model)
-        scenarios = work.scenarios(base, perturb, others)
-        # Its own identity: the records that a study reserves are not the ones that a design holds out.
-        with opened(Variant(model, ()), request, cache) as measurer:
-            entries = work.rivals_of(plans, model, measurer.extent)
-            for method in (UNIFORM, *wanted):
-                if entry := work.designed(measurer, model, method, f"{method} is left out", progress):
-                    entries[method] = entry
-        entries = {UNIFORM: entries[UNIFORM]} | entries | {name: Entry(plan) for name, plan in plans.items()}
+        work = _Comparison(model, Bench(request, cache, repeats, tune_rate and objective == "loss"))
+        scenarios = work.scenarios(perturb, others)
+        entries = work.entries(wanted, plans, progress)
         with meter(progress) as bar:
-            study = work.study(base, entries, scenarios, tune_rate and objective == "loss", bar)
+            study = work.study(entries, scenarios, bar)
     if problem.simulate is None:  # A Linear has no learning rate.
         return study
     rates, own_rate = study.lr_scales, problem.starting_rate
@@ -164,92 +158,66 @@ def _design(description: Any, request: Request, method: str, progress: bool = Fa
     return design(description, *asked, options=options, progress=progress)
 
 
-def _best_rates(measurer: Measurer, entries: dict[str, Entry]) -> dict[str, float]:
-    return measurer.rates({name: entry.plan for name, entry in entries.items()})
-
-
 @dataclass
 class _Comparison:
-    request: Request
-    cache: Cache
-    repeats: int
+    """The stages of `compare`, and what they have to tell on the way."""
+
+    model: Any
+    bench: Bench
     warnings: list[str] = field(default_factory=list)
-    unshaped: list[tuple[str, str]] = field(default_factory=list)
+    dropped: list[tuple[str, str]] = field(default_factory=list)
     """The plans that ran without their geometry, and under which scenario."""
     rivals: dict[Extent, str] = field(default_factory=dict)
     """The name of uniform noise at each extent but the description's."""
 
-    def rivals_of(self, plans: Mapping[str, Plan], model: Any, own: Extent) -> dict[str, Entry]:
-        """A plan must not get the credit for its length. One of `plans` may be the rival already."""
-        found = {}
-        for extent in dict.fromkeys(map(extents.extent_of, plans.values())):
-            if extent != own:
-                uniform = _design(Variant(model, (), extent), replace(self.request, floor=None), UNIFORM)
-                alike = (name for name, plan in plans.items() if plan.fingerprint == uniform.fingerprint)
-                name = next(alike, f"{UNIFORM} at {extents.in_words(uniform)}")
-                if plans.get(name, uniform).fingerprint != uniform.fingerprint:
-                    raise NoiseplanError(f"The name {name!r} in plans is the study's own. Choose another.")
-                self.rivals[extent], found[name] = name, Entry(uniform)
-        return found
-
-    def scenarios(self, base: Variant, perturb: bool, others: Mapping[str, Any]) -> dict[str, Variant]:
+    def scenarios(self, perturb: bool, others: Mapping[str, Any]) -> dict[str, Variant]:
         """Each is opened once now, so that a fault in one shows before the long work."""
-        with opened(base, self.request, self.cache) as measurer:
+        with self.bench.opened(base := for_evaluation(self.model)) as measurer:
             changes = perturbations(measurer.simulation) if perturb and measurer.simulation else {}
         found = {name: base.then(change) for name, change in changes.items()}
         for name, description in others.items():
             if name in found:
-                raise NoiseplanError(f"The name {name!r} in transfer is the study's own. Choose another.")
-            found[name] = for_evaluation(description)
+                raise refusals.name_is_taken(name, "transfer")
+            found[name] = replace(for_evaluation(description), is_private=name == PRIVATE)
             with self._opened(name, found[name]):
                 pass
         return found
 
-    def designed(
-        self, measurer: Measurer, description: Any, method: str, failure: str, progress: bool = False
-    ) -> Entry | None:
-        name = measurer.name("plan", self.request.budget, method, self.request.floor)
-        make = partial(_design, description, self.request, method, progress)
-        try:
-            return Entry(*self.cache.plan(name, make))
-        except DivergenceError as error:
-            self.warnings.append(f"{failure}. {error}")
-            return None
+    def entries(self, methods: Sequence[str], plans: Mapping[str, Plan], progress: bool) -> Entries:
+        """Uniform noise first, then its rivals at other extents, the methods' plans, and the user's."""
+        # Its own identity: the records that a study reserves are not the ones that a design holds out.
+        with self.bench.opened(Variant(self.model, ())) as measurer:
+            found = self._rivals_of(plans, extents.extent_of(measurer.problem))
+            for method in (UNIFORM, *methods):
+                if entry := self._designed(measurer, self.model, method, f"{method} is left out", progress):
+                    found[method] = entry
+        return {UNIFORM: found[UNIFORM]} | found | {name: Entry(plan) for name, plan in plans.items()}
 
-    def study(
-        self, base: Variant, entries: dict[str, Entry], scenarios: dict[str, Variant], tuned: bool, bar: Meter
-    ) -> Study:
-        objective, plans = self.request.objective, {name: entry.plan for name, entry in entries.items()}
-        with opened(base, self.request, self.cache, bar) as measurer:
-            lengths = sum(plan.steps for plan in plans.values()) / measurer.extent.steps
-            measurer.expect(bar, lengths, self.repeats, tuned, len(scenarios))
+    def study(self, entries: Entries, scenarios: Mapping[str, Variant], bar: Meter) -> Study:
+        objective, plans = self.bench.request.objective, {name: entry.plan for name, entry in entries.items()}
+        self.bench.advance = bar.advance
+        with self.bench.opened(for_evaluation(self.model)) as measurer:
+            measurer.expect(bar, entries, len(scenarios))
             bar.stage("tuning rates")
-            rates = dict.fromkeys(plans, 1.0)
-            if tuned:
-                rates = self._by_extent(_best_rates, measurer, base, entries, bar)
+            rates = measurer.rates(entries)
             entries = {name: entry._replace(lr_scale=rates[name]) for name, entry in entries.items()}
             bar.stage("comparing plans")
-            measured = {AS_DESIGNED: self._measured(AS_DESIGNED, measurer, base, entries, bar)}
+            measured = {AS_DESIGNED: self._measured(AS_DESIGNED, measurer, entries)}
             bar.stage("checking propagation")
             survival, check = measurer.propagation(plans[UNIFORM])
-            notes = self._notes(measurer, plans, tuned, bool(set(scenarios) - {PRIVATE}))
+            notes = self._notes(measurer, plans, bool(set(scenarios) - {PRIVATE}))
         for index, (name, variant) in enumerate(scenarios.items(), 1):
             bar.stage(f"transfer {index} of {len(scenarios)}")
-            measured[name] = self._transferred(name, variant, dict(entries), bar)
+            measured[name] = self._transferred(name, variant, dict(entries))
         rows = tabulate(measured)
         best, conclusion = verdict.conclude(rows, objective)
         public: tuple[Row, ...] = ()
         if measurer.simulation and objective == "loss":
             bar.stage("training on public data")
-            extent = extents.extent_of(plans[best])
-
-            def opener(variant: Variant) -> AbstractContextManager[Measurer]:
-                return opened(measurer.resized(variant, extent), self.request, self.cache, bar)
-
-            chosen = best, entries[best], measured[AS_DESIGNED][best]
-            public = baselines.measure(base.description, opener, *chosen, self.repeats, tuned)
+            base = measurer.resized(extents.extent_of(plans[best]))
+            public = baselines.measure(self.bench, base, best, entries[best], measured[AS_DESIGNED][best])
         warnings = [verdict.OUTSIDE] * (PRIVATE in scenarios) + verdict.losses(rows, objective)
-        warnings += verdict.without_geometry(self.unshaped)
+        warnings += verdict.without_geometry(self.dropped)
         if check and not check.holds:
             warnings.append(f"{check.verdict} Trust the measured comparison, not the predicted survival.")
         owed = extents.attribution(best, plans, self.rivals, rows)
@@ -269,68 +237,64 @@ class _Comparison:
             notes=(*notes, *(extents.NOTES if self.rivals else ()), *baselines.notes(public)),
         )
 
-    def _transferred(
-        self, name: str, variant: Variant, entries: dict[str, Entry], bar: Meter
-    ) -> dict[str, Arm]:
+    def _rivals_of(self, plans: Mapping[str, Plan], own: Extent) -> dict[str, Entry]:
+        """A plan must not get the credit for its length. One of `plans` may be the rival already."""
+        found, request = {}, replace(self.bench.request, floor=None)
+        for extent in dict.fromkeys(map(extents.extent_of, plans.values())):
+            if extent != own:
+                uniform = _design(Variant(self.model, (), extent), request, UNIFORM)
+                alike = (name for name, plan in plans.items() if plan.fingerprint == uniform.fingerprint)
+                name = next(alike, f"{UNIFORM} at {extents.in_words(uniform)}")
+                if plans.get(name, uniform).fingerprint != uniform.fingerprint:
+                    raise refusals.name_is_taken(name, "plans")
+                self.rivals[extent], found[name] = name, Entry(uniform)
+        return found
+
+    def _designed(
+        self, measurer: Measurer, description: Any, method: str, failure: str, progress: bool = False
+    ) -> Entry | None:
+        request = self.bench.request
+        name = measurer.name("plan", request.budget, method, request.floor)
+        try:
+            return Entry(
+                *self.bench.cache.plan(name, lambda: _design(description, request, method, progress))
+            )
+        except DivergenceError as error:
+            self.warnings.append(f"{failure}. {error}")
+            return None
+
+    def _transferred(self, name: str, variant: Variant, entries: dict[str, Entry]) -> dict[str, Arm]:
         if name != PRIVATE:  # No design reads private data.
             rate = entries[UNIFORM].lr_scale
             at_rate = variant.then(partial(scale_rate, rate))
             with self._opened(name, at_rate) as measurer:
                 failure = f'Under "{name}", no linearized plan could be recomputed'
-                if entry := self.designed(measurer, at_rate, "linearized", failure):
+                if entry := self._designed(measurer, at_rate, "linearized", failure):
                     entries[RECOMPUTED] = entry._replace(lr_scale=rate)
-        with self._opened(name, variant, bar) as measurer:
-            return self._measured(name, measurer, variant, entries, bar)
+        with self._opened(name, variant) as measurer:
+            return self._measured(name, measurer, entries)
 
-    def _by_extent(
-        self,
-        work: Callable[[Measurer, dict[str, Entry]], dict[str, Any]],
-        measurer: Measurer,
-        variant: Variant,
-        entries: dict[str, Entry],
-        bar: Meter,
-    ) -> dict[str, Any]:
-        """Does `work` on each entry at its plan's own steps and batches. `measurer` is open on `variant`."""
-
-        def at(extent: Extent) -> dict[str, Entry]:
-            return {name: entry for name, entry in entries.items() if extents.extent_of(entry.plan) == extent}
-
-        found = work(measurer, at(measurer.extent))
-        for extent in self.rivals:
-            resized = measurer.resized(variant, extent)
-            with opened(resized, self.request, self.cache, bar, measurer.is_private) as other:
-                found |= work(other, at(extent))
-        return {name: found[name] for name in entries}
-
-    def _measured(
-        self, scenario: str, measurer: Measurer, variant: Variant, entries: dict[str, Entry], bar: Meter
-    ) -> dict[str, Arm]:
-        self.unshaped.extend(
+    def _measured(self, scenario: str, measurer: Measurer, entries: Entries) -> dict[str, Arm]:
+        self.dropped += [
             (name, scenario) for name, entry in entries.items() if measurer.drops_geometry(entry.plan)
-        )
-        return self._by_extent(
-            lambda each, own: each.measure(own, self.repeats), measurer, variant, entries, bar
-        )
+        ]
+        return measurer.measure(entries)
 
     @contextmanager
-    def _opened(self, name: str, variant: Variant, bar: Meter | None = None) -> Iterator[Measurer]:
+    def _opened(self, name: str, variant: Variant) -> Iterator[Measurer]:
+        where = "private_data, read as public data is" if name == PRIVATE else f"the transfer model {name!r}"
         try:
-            with opened(variant, self.request, self.cache, bar, is_private=name == PRIVATE) as measurer:
+            with self.bench.opened(variant) as measurer:
                 yield measurer
         except NoiseplanError as error:
-            where = (
-                "private_data, read as public data is" if name == PRIVATE else f"the transfer model {name!r}"
-            )
             raise NoiseplanError(f"In {where}: {error}") from error
 
-    def _notes(
-        self, measurer: Measurer, plans: dict[str, Plan], tuned: bool, transferred: bool
-    ) -> tuple[str, ...]:
+    def _notes(self, measurer: Measurer, plans: dict[str, Plan], transferred: bool) -> tuple[str, ...]:
         if measurer.simulation is None:
             return ("The model is linear, so every figure is exact.",)
         data = measurer.simulation.data
         notes = [
-            f"Each plan was simulated {self.repeats} times on {records_in(data.training):,} public "
+            f"Each plan was simulated {self.bench.repeats} times on {records_in(data.training):,} public "
             "records, all plans sharing batches and noise that no design or tuning used. Loss and accuracy "
             f"are on {records_in(data.selection):,} other records, which no plan or rate was fitted to or "
             "chosen on.",
@@ -338,7 +302,7 @@ class _Comparison:
             "An outcome is better or worse only after Holm's correction within its measure.",
             "Every plan, uniform noise too, ran at the learning rate that the same search found for it. "
             "Tracking error is the distance to the noiseless run at that rate, so it grows with the rate."
-            if tuned
+            if self.bench.tunes_rates
             else "Every plan ran at the recipe's own learning rate, whatever its design advised.",
         ]
         if any(layer.known for plan in plans.values() if plan.geometry for layer in plan.geometry.layers):
@@ -354,6 +318,6 @@ class _Comparison:
         notes.extend(
             f"{name} was designed with another seed, so its design may have read the evaluation records."
             for name, plan in plans.items()
-            if plan.notes.seed != self.request.seed
+            if plan.notes.seed != self.bench.request.seed
         )
         return tuple(notes)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from noiseplan.descriptions.problem import Extent
+from noiseplan.descriptions.problem import Extent, Problem
 from noiseplan.privacy.plan import Plan
 from noiseplan.study import verdict
 from noiseplan.study.rows import AS_DESIGNED, UNIFORM, Row
@@ -15,12 +15,8 @@ NOTES = (
 )
 
 
-def extent_of(plan: Plan) -> Extent:
-    return Extent(plan.steps, plan.sampling)
-
-
-def differ(plans: Mapping[str, Plan]) -> bool:
-    return len(set(map(extent_of, plans.values()))) > 1
+def extent_of(run: Plan | Problem) -> Extent:
+    return Extent(run.steps, run.sampling)
 
 
 def in_words(plan: Plan) -> str:

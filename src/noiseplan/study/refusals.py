@@ -1,10 +1,10 @@
 """Everything about a study that can be refused before any long work."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Set
 from dataclasses import replace
 from typing import Any
 
-from noiseplan.arguments import checked, shown
+from noiseplan.arguments import checked, is_a_list, shown
 from noiseplan.descriptions.problem import Problem, problem_of
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
@@ -43,11 +43,7 @@ def measurable(description: Any) -> Problem:
 
 def check_methods(methods: Any, problem: Problem, options: Options) -> list[str]:
     """Those to design, apart from uniform noise, which is always compared."""
-    if (
-        isinstance(methods, str | Mapping)
-        or not isinstance(methods, Iterable)
-        or getattr(methods, "ndim", 1) != 1
-    ):
+    if not (is_a_list(methods) or isinstance(methods, Set)) or getattr(methods, "ndim", 1) != 1:
         raise NoiseplanError(f'methods must be a list of names, such as ["auto"], not {shown(methods)}.')
     methods = [checked("A finished plan goes in plans=. Each of methods", each, Method) for each in methods]
     problem.sampling.period(options.bands or (2 if "correlated" in methods else 1))
@@ -124,6 +120,10 @@ def on_private(description: Any, private_data: Any) -> Any:
         raise NoiseplanError(f"private_data must have the form of {field}. {error}") from error
 
 
+def name_is_taken(name: str, argument: str) -> NoiseplanError:
+    return NoiseplanError(f"The name {name!r} in {argument} is the study's own. Choose another.")
+
+
 def _check_names(argument: str, named: Mapping[str, Any], taken: set[str]) -> None:
     for name in named:
         if not (name.strip() and name.isprintable() and len(name) <= MAX_NAME):
@@ -131,4 +131,4 @@ def _check_names(argument: str, named: Mapping[str, Any], taken: set[str]) -> No
                 f"A name in {argument} must be one line of 1 to {MAX_NAME} characters, not {name!r:.60}."
             )
         if name in taken:
-            raise NoiseplanError(f"The name {name!r} in {argument} is the study's own. Choose another.")
+            raise name_is_taken(name, argument)

@@ -78,13 +78,13 @@ def losses(rows: Sequence[Row], objective: str) -> list[str]:
     return list(found.values())
 
 
-def without_geometry(unshaped: Sequence[tuple[str, str]]) -> list[str]:
+def without_geometry(dropped: Sequence[tuple[str, str]]) -> list[str]:
     """From pairs of a plan and a scenario. What does not fit the description is said once."""
     return [
         f"{_where(scenario)}, {name} ran without its geometry, which was designed for other layers. "
         "Training would do the same, and the certificate holds."
-        for name, scenario in unshaped
-        if scenario == AS_DESIGNED or (name, AS_DESIGNED) not in unshaped
+        for name, scenario in dropped
+        if scenario == AS_DESIGNED or (name, AS_DESIGNED) not in dropped
     ]
 
 

@@ -21,7 +21,7 @@ from noiseplan.simulate.network.collating import Collating
 from noiseplan.simulate.randomness import normal
 from noiseplan.simulate.simulation import Simulation
 
-PROBED_STEPS = 3
+TRIAL_STEPS = 3
 MAX_DEPTH = 3
 """How far to follow objects of unknown kinds, which can lead to the whole process."""
 _PLAIN = Number | str | bytes | torch.dtype | range | None
@@ -64,7 +64,7 @@ def _software() -> str:
 def _behaviour(simulation: Simulation) -> list[str]:
     training, seen = simulation.training, []
     state = training.start(1)
-    for step in range(min(PROBED_STEPS, training.steps)):
+    for step in range(min(TRIAL_STEPS, training.steps)):
         total = training.query(state, step)
         state = training.update(state, total + normal(step, total.shape, total), step)
         seen.append(total.norm())

@@ -1,18 +1,17 @@
 """Measures plans under one description. Every measurement is a cell of the cache."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from noiseplan.advice.optimizer.closed_form import KnownGains
 from noiseplan.allocate.base import SWEEP_RUNS
 from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, check_propagation
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use
 from noiseplan.allocate.selection.rates import best_rate
-from noiseplan.descriptions.problem import Extent, problem_of
+from noiseplan.descriptions.problem import Extent, Problem, problem_of
 from noiseplan.geometry.whitening import Whitening
 from noiseplan.privacy.plan import Plan
 from noiseplan.progress import Meter
@@ -21,6 +20,7 @@ from noiseplan.simulate.batches import records_in
 from noiseplan.simulate.rounds.dynamics import Rounds
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.team import Team
+from noiseplan.study.extents import extent_of
 from noiseplan.study.measuring.cache import Cache
 from noiseplan.study.measuring.identity import digest, identify
 from noiseplan.study.measuring.pretraining import best_fit
@@ -40,58 +40,104 @@ class Entry(NamedTuple):
     lr_scale: float = 1.0
 
 
-@dataclass(frozen=True)
-class Measurer:
+Entries = Mapping[str, Entry]
+
+
+@dataclass
+class Bench:
+    """What all the measurements of one study share."""
+
     request: Request
     cache: Cache
-    unsimulated: KnownGains
+    repeats: int
+    tunes_rates: bool
+    advance: Callable[[float], None] = lambda runs: None
+    """Hears of each simulated run."""
+
+    @contextmanager
+    def opened(self, variant: Variant) -> Iterator["Measurer"]:
+        problem, request = problem_of(variant), self.request
+        asked = request.objective, request.seed, request.options, self.advance
+        with ExitStack() as stack:
+            with one_thread(problem.is_small):
+                simulation = stack.enter_context(problem.simulate(*asked)) if problem.simulate else None
+            if simulation:
+                simulation.resources.check_sweep()
+                stack.enter_context(one_thread(simulation.resources.is_small))
+            run = problem.sampling, problem.steps, problem.clip, problem.smooth_clip
+            identity = digest(run, identify(variant.description, simulation, request.seed))
+            yield Measurer(self, variant, problem, simulation, self.cache.team.broadcast(identity))
+
+
+@dataclass(frozen=True)
+class Measurer:
+    bench: Bench
+    variant: Variant
+    problem: Problem
     simulation: Simulation | None
     identity: str
-    is_private: bool
-    extent: Extent
 
-    def resized(self, variant: Variant, extent: Extent) -> Variant:
+    def resized(self, extent: Extent) -> Variant:
         """With the same share of each batch simulated as here, so that a larger batch keeps its advantage."""
-        if extent == self.extent or self.simulation is None:
-            return variant
+        if extent == extent_of(self.problem) or self.simulation is None:
+            return self.variant
         training: Any = self.simulation.training
         simulated = training.design_cohort if isinstance(training, Rounds) else training.design_batch
         wanted = round(simulated * extent.sampling.batch_size / training.batch_size)
-        return replace(variant, extent=extent, design_batch=max(1, wanted))
+        return replace(self.variant, extent=extent, design_batch=max(1, wanted))
 
     def name(self, kind: str, *parts: object) -> str:
         """Of the cell that `parts` determine, together with the description and the request."""
-        options = replace(self.request.options, distributed=False)
-        key = digest(self.identity, self.request.objective, self.request.seed, options, parts)
-        return f"{'outside-certificate-' * self.is_private}{kind}-{key}"
+        request = self.bench.request
+        options = replace(request.options, distributed=False)
+        key = digest(self.identity, request.objective, request.seed, options, parts)
+        return f"{'outside-certificate-' * self.variant.is_private}{kind}-{key}"
 
-    def rates(self, plans: Mapping[str, Plan]) -> dict[str, float]:
-        """The best `lr_scale` of each plan. Equal plans share a search."""
-        alike, simulation = (
-            {(plan.fingerprint, plan.lr_scale): plan for plan in plans.values()},
-            self.simulation,
-        )
-        found = {key: self._rate(simulation, plan) if simulation else 1.0 for key, plan in alike.items()}
-        return {name: found[plan.fingerprint, plan.lr_scale] for name, plan in plans.items()}
+    def rates(self, entries: Entries) -> dict[str, float]:
+        """The best `lr_scale` of each plan, or 1 where none is tuned."""
+        if not (self.bench.tunes_rates and self.simulation):
+            return dict.fromkeys(entries, 1.0)
+        return self._by_extent(Measurer._rates, entries)
 
-    def _rate(self, simulation: Simulation, plan: Plan) -> float:
+    def measure(self, entries: Entries) -> dict[str, Arm]:
+        """Each plan at its rate. All of one extent share batches and noise."""
+        return self._by_extent(Measurer._arms, entries)
+
+    def _by_extent(self, work: Callable[["Measurer", Entries], dict], entries: Entries) -> dict[str, Any]:
+        """Does `work` on each entry at its plan's own steps and batches."""
+        found: dict[str, Any] = {}
+        for extent in dict.fromkeys(extent_of(entry.plan) for entry in entries.values()):
+            variant = self.resized(extent)
+            alike = {name: entry for name, entry in entries.items() if extent_of(entry.plan) == extent}
+            with nullcontext(self) if variant is self.variant else self.bench.opened(variant) as measurer:
+                found |= work(measurer, alike)
+        return {name: found[name] for name in entries}
+
+    def _rates(self, entries: Entries) -> dict[str, float]:
+        """Equal plans share a search."""
+        alike = {(plan.fingerprint, plan.lr_scale): plan for plan, _, _ in entries.values()}
+        found = {key: self._rate(plan) for key, plan in alike.items()}
+        return {name: found[plan.fingerprint, plan.lr_scale] for name, (plan, _, _) in entries.items()}
+
+    def _rate(self, plan: Plan) -> float:
+        simulation = self.simulation
+        assert simulation is not None
         # Every plan is tried on one ladder of half octaves, wherever its advice puts the start.
         start = np.clip(2 ** (round(2 * np.log2(plan.lr_scale)) / 2), *RATE_LIMITS)
         paths, first = self._paths(Use.TUNING, simulation), start * np.array([0.5, 1, 2])
-        return self.cache.together(
+        return self.bench.cache.together(
             self.name("rate", plan.fingerprint, plan.lr_scale),
             lambda: best_rate(simulation, self._candidate(plan), paths, first, RATE_LIMITS, halfway=True),
         )
 
-    def measure(self, entries: Mapping[str, Entry], repeats: int) -> dict[str, Arm]:
-        """Each plan at its rate. All share batches and noise."""
+    def _arms(self, entries: Entries) -> dict[str, Arm]:
         distinct = {
             (plan.fingerprint, rate): self._candidate(plan).at_rate(rate)
             for plan, _, rate in entries.values()
         }
         candidates, keys = list(distinct.values()), list(distinct)
         if self.simulation is None:
-            found = [{"error": self.unsimulated.errors(candidates, Paths(0, 1)).mean((1, 2))}]
+            found = [{"error": self.problem.unsimulated.errors(candidates, Paths(0, 1)).mean((1, 2))}]
         else:
             alone = replace(self.simulation, team=Team())
 
@@ -100,7 +146,8 @@ class Measurer:
                 measures = alone.evaluate(candidates, paths, alone.data.selection)
                 return {measure: values.tolist() for measure, values in measures.items()}
 
-            found = self.cache.shared([self.name("runs", keys, index) for index in range(repeats)], repeat)
+            names = [self.name("runs", keys, index) for index in range(self.bench.repeats)]
+            found = self.bench.cache.shared(names, repeat)
         arms = {}
         for name, (plan, seconds, rate) in entries.items():
             place = keys.index((plan.fingerprint, rate))
@@ -118,7 +165,7 @@ class Measurer:
             found = simulation._loss(simulation.data.selection).measures(point[None], scaling=True)
             return {"rate": rate, "measures": {name: values.tolist() for name, values in found.items()}}
 
-        saved = self.cache.together(self.name("public"), train)
+        saved = self.bench.cache.together(self.name("public"), train)
         values = {measure: np.array(each) for measure, each in saved["measures"].items()}
         return saved["rate"], Arm(values, 1.0, None)
 
@@ -132,25 +179,27 @@ class Measurer:
     def propagation(self, uniform: Plan) -> tuple[Array, PropagationCheck | None]:
         """How much of each step's noise survives and, in a simulation, whether real noise agrees."""
         if (simulation := self.simulation) is None:
-            return self.unsimulated.gains, None
+            return self.problem.unsimulated.gains, None
 
         def check() -> dict[str, object]:
-            paths = Use.CHECKING.paths(self.request.seed, max(CHECKED_PATHS, simulation.usual_paths))
+            paths = Use.CHECKING.paths(self.bench.request.seed, max(CHECKED_PATHS, simulation.usual_paths))
             found = check_propagation(simulation, self._candidate(uniform).noise, paths)
             assert found is not None
             return asdict(found) | {"gains": found.gains.tolist()}
 
-        saved = self.cache.together(self.name("propagation", uniform.fingerprint), check)
+        saved = self.bench.cache.together(self.name("propagation", uniform.fingerprint), check)
         gains, windows = np.array(saved["gains"]), tuple(Window(**window) for window in saved["windows"])
         return gains, PropagationCheck(**saved | {"gains": gains, "windows": windows})
 
-    def expect(self, bar: Meter, plans: float, repeats: int, tuned: bool, scenarios: int) -> None:
+    def expect(self, bar: Meter, entries: Entries, scenarios: int) -> None:
+        """Tells the bar how many runs the study will take."""
+        plans = sum(entry.plan.steps for entry in entries.values()) / self.problem.steps
         if simulation := self.simulation:
             paths = self._paths(Use.EVALUATING, simulation).count
             runs: float = max(CHECKED_PATHS, simulation.usual_paths) * (SWEEP_RUNS + WINDOWS + 1)
-            warm = self.request.objective == "loss"  # The warm start is tuned and run like a plan.
-            runs += (plans + warm) * tuned * USUAL_RATE_TRIALS * paths
-            runs += (plans + 2 * warm + scenarios * (plans + 1)) * repeats * (paths + 1)
+            warm = self.bench.request.objective == "loss"  # The warm start is tuned and run like a plan.
+            runs += (plans + warm) * self.bench.tunes_rates * USUAL_RATE_TRIALS * paths
+            runs += (plans + 2 * warm + scenarios * (plans + 1)) * self.bench.repeats * (paths + 1)
             bar.expect([(runs, simulation.seconds_a_run)])
 
     def drops_geometry(self, plan: Plan) -> bool:
@@ -165,23 +214,5 @@ class Measurer:
 
     def _paths(self, use: Use, simulation: Simulation, repeat: int = 0) -> Paths:
         """The loss comes in mirrored pairs, and varies less by path than tracking error does."""
-        count = simulation.usual_paths if self.request.objective == "tracking" else 2
-        return use.paths(self.request.seed, count, repeat=repeat)
-
-
-@contextmanager
-def opened(
-    variant: Variant, request: Request, cache: Cache, bar: Meter | None = None, is_private: bool = False
-) -> Iterator[Measurer]:
-    problem = problem_of(variant)
-    asked = request.objective, request.seed, request.options, bar.advance if bar else lambda runs: None
-    with ExitStack() as stack:
-        with one_thread(problem.is_small):
-            simulation = stack.enter_context(problem.simulate(*asked)) if problem.simulate else None
-        if simulation:
-            simulation.resources.check_sweep()
-            stack.enter_context(one_thread(simulation.resources.is_small))
-        run = problem.sampling, problem.steps, problem.clip, problem.smooth_clip
-        identity = cache.team.broadcast(digest(run, identify(variant.description, simulation, request.seed)))
-        extent = Extent(problem.steps, problem.sampling)
-        yield Measurer(request, cache, problem.unsimulated, simulation, identity, is_private, extent)
+        count = simulation.usual_paths if self.bench.request.objective == "tracking" else 2
+        return use.paths(self.bench.request.seed, count, repeat=repeat)

@@ -37,6 +37,8 @@ class Variant:
     extent: Extent | None = None
     """Steps and a sampling in the place of the description's."""
     design_batch: int | None = None
+    is_private: bool = False
+    """Its records are private, so all that is measured on it is outside the certificate."""
 
     def then(self, change: Change) -> "Variant":
         return replace(self, changes=(*self.changes, change))

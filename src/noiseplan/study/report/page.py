@@ -5,11 +5,10 @@ from itertools import cycle
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from noiseplan.study import extents, verdict
+from noiseplan.study import verdict
 from noiseplan.study.findings import Findings
-from noiseplan.study.report import attacks, charts
+from noiseplan.study.report import charts, tables
 from noiseplan.study.report import plans as plan_words
-from noiseplan.study.report.tables import baseline_table, by_measure, transfer_lines
 from noiseplan.study.rows import AS_DESIGNED, MEASURES, PRIVATE, UNIFORM
 
 
@@ -29,7 +28,6 @@ def page(study: Findings) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["measure_name"] = MEASURES.get
     return environment.get_template("page.html").render(
         study=study,
         plan=plan,
@@ -38,20 +36,16 @@ def page(study: Findings) -> str:
         unit="round" if plan.privacy_unit == "client" else "step",
         multipliers={name: each.noise_multipliers for name, each in plans.items()},
         charges={name: each.charges for name, each in plans.items()},
-        lengths={name: extents.in_words(each) for name, each in plans.items() if extents.differ(plans)},
-        has_geometry=any(each.geometry for each in plans.values()),
         moments={
             name: 100 * np.array([each.geometry.share(step) for step in range(each.steps)])
             for name, each in plans.items()
             if each.geometry and any(each.geometry.shares)
         },
         survival=study.survival / study.survival.max() if is_known else None,
-        public=by_measure(study, AS_DESIGNED),
-        baselines=baseline_table(study),
-        private=by_measure(study, PRIVATE),
-        transfer=transfer_lines(study),
+        public=tables.by_measure(study, AS_DESIGNED),
+        private=tables.by_measure(study, PRIVATE),
         measures=MEASURES,
-        attacks=attacks,
+        tables=tables,
         charts=charts,
         plan_words=plan_words,
         words=verdict,

@@ -11,7 +11,6 @@ from noiseplan.privacy.geometry import ShapedLayer
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import Sampling
 from noiseplan.privacy.spent.statement import Statement
-from noiseplan.study.report.attacks import attack_json
 
 _CHANGES = {
     "add-remove": "adding or removing one {unit}",
@@ -32,10 +31,17 @@ _EVIDENCE = {
 }
 _LONG_VECTORS: Any = {"layers": {"__all__": {"known"}}}
 MAX_LISTED_LAYERS = 8
+FALSE_POSITIVE_RATES = (0.0001, 0.001, 0.01, 0.1, 0.5)
+ATTACKS_TITLE = "The most members that any test finds, by its false positive rate"
 
 
 def certificate_json(certificate: Certificate, sampling: Sampling, steps: int, bands: int) -> dict[str, Any]:
     return asdict(certificate) | {"sampling": sampling.as_json(), "steps": steps, "bands": bands}
+
+
+def attack_json(certificate: Certificate) -> dict[str, Any]:
+    rates = {str(rate): certificate.attack_rate(rate) for rate in FALSE_POSITIVE_RATES}
+    return {"advantage": certificate.advantage, "attack_rates": rates}
 
 
 def plan_json(plan: Plan) -> dict[str, Any]:
@@ -83,6 +89,15 @@ def certificate_rows(certificate: Certificate, steps: int, unit: str) -> list[tu
     ]
 
 
+def attack_row(certificate: Certificate, unit: str) -> tuple[str, str]:
+    advantage = certificate.advantage
+    return "Attacks", (
+        f"A test that wrongly flags 1% of the {unit}s that were not used finds at most "
+        f"{percent(certificate.attack_rate(0.01))} of those that were. At even odds, no attacker guesses "
+        f"right more than {percent((1 + advantage) / 2)} of the time (an advantage of {percent(advantage)})."
+    )
+
+
 def plan_rows(plan: Plan) -> list[tuple[str, str]]:
     low, high = plan.noise_multipliers.min(), plan.noise_multipliers.max()
     noise = (
@@ -121,12 +136,6 @@ def _layer(layer: ShapedLayer) -> str:
     return f"{named} ({', '.join(facts)})"
 
 
-def shaped_layers(plan: Plan) -> str:
-    """For a table's cell."""
-    count = len(plan.geometry.layers) if plan.geometry else 0
-    return f"{count} layer{'s' * (count > 1)}" if count else ""
-
-
 def method_name(plan: Plan) -> str:
     """Uniform noise in a geometry is not the baseline, so it never goes by that name alone."""
     return plan.notes.method + " with a geometry" * (plan.geometry is not None)
@@ -160,5 +169,6 @@ def round_up(value: float) -> str:
     return f"{float(Context(prec=5, rounding=ROUND_CEILING).create_decimal(f'{value:.13g}')):g}"
 
 
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
+def percent(share: float) -> str:
+    """Three digits, rounded up."""
+    return f"{float(Context(prec=3, rounding=ROUND_CEILING).create_decimal(100 * share)):g}%"
