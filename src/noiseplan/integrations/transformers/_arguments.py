@@ -2,12 +2,13 @@
 
 import math
 from copy import copy
-from typing import Any, Protocol
+from typing import Any
 
 from transformers import TrainingArguments
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.privacy.sampling import Sampling
+from noiseplan.integrations.transformers._designing import Order
+from noiseplan.privacy.plan import Plan
 
 USE_FULLY_SHARD = (
     "Remove it. To shard the model, call torch's fully_shard on its blocks and then on the whole"
@@ -30,16 +31,8 @@ _REFUSED = {
 }
 _OWN_LOOP_OPTIMIZERS = ("lomo", "layerwise", "schedule_free")
 
-
-class Outline(Protocol):
-    """A plan, or as much as is known of one before it is designed."""
-
-    @property
-    def steps(self) -> int: ...
-    @property
-    def sampling(self) -> Sampling: ...
-    @property
-    def clip(self) -> float: ...
+Outline = Plan | Order
+"""A plan, or as much as is known of one before it is designed."""
 
 
 def check_kind(args: object, kind: type = TrainingArguments) -> None:
@@ -49,7 +42,6 @@ def check_kind(args: object, kind: type = TrainingArguments) -> None:
 
 def held_to(plan: Outline, given: TrainingArguments, epoch_steps: int) -> TrainingArguments:
     """A copy that takes the plan's steps. It refuses what cannot be certified."""
-    check_kind(given)
     _refuse_uncertified(plan, given)
     args = copy(given)
     args.max_steps, args.gradient_accumulation_steps = plan.steps, 1
@@ -93,7 +85,7 @@ def _refuse_uncertified(plan: Outline, args: TrainingArguments) -> None:
         raise NoiseplanError("The plan sets the batch size. Remove num_steps from accelerator_config.")
 
 
-def overruled(plan: Outline, args: TrainingArguments, epoch_steps: int) -> list[str]:
+def overruled(plan: Plan, args: TrainingArguments, epoch_steps: int) -> list[str]:
     """What the user set, and the plan sets otherwise."""
     found, epochs, size = [], plan.steps / epoch_steps, plan.sampling.batch_size
     if (

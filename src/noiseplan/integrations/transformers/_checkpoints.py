@@ -7,7 +7,9 @@ import warnings
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_callback import TrainerState
@@ -15,7 +17,9 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import blame, make_folder, read_text, write_text
+from noiseplan.integrations.transformers._ranks import together
 from noiseplan.privacy.plan import Plan
+from noiseplan.training.state.checkpoint import save_state
 from noiseplan.training.state.saved_run import damaged
 
 FINISHED_NAME = "finished_plan.txt"
@@ -30,18 +34,30 @@ Shard = tuple[int, int] | None
 """Under `fully_shard`, a rank and the number of ranks."""
 
 
-def optimizer_name(shard: Shard) -> str:
+def _optimizer_name(shard: Shard) -> str:
     return f"optimizer-{shard[0]}-of-{shard[1]}.pt" if shard else OPTIMIZER_NAME
 
 
-def remove_earlier_state(folder: str) -> None:
-    """Another run may have used the folder, and its files must not pass for some of this one's."""
-    for file in (Path(folder, FINISHED_NAME), *Path(folder).glob(_SECRETS)):
-        file.unlink(missing_ok=True)
+def save_run(trainer: Any, folder: Path, shard: Shard) -> None:
+    """Trainer's own state follows, and makes the checkpoint whole, once every rank's file is written."""
+    args, is_last = trainer.args, trainer.state.global_step >= trainer.plan.steps
+    with together(args):
+        if args.should_save:
+            # Another run may have used the folder, and its files must not pass for some of this one's.
+            for file in (folder / FINISHED_NAME, *folder.glob(_SECRETS)):
+                file.unlink(missing_ok=True)
+            if is_last:
+                write_text(folder / FINISHED_NAME, trainer.plan.fingerprint)
+            else:
+                save_state(trainer.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+    with together(args):
+        if not is_last and (shard or args.should_save):
+            save_state(trainer.optimizer.state_dict(), folder / _optimizer_name(shard), secret=True)
 
 
-def mark_finished(folder: str, plan: Plan) -> None:
-    write_text(Path(folder, FINISHED_NAME), plan.fingerprint)
+def load_sharded_run(trainer: Any, folder: Path, shard: Shard) -> None:
+    for part, name in (trainer.optimizer, _optimizer_name(shard)), (trainer.lr_scheduler, SCHEDULER_NAME):
+        part.load_state_dict(torch.load(folder / name, weights_only=True))
 
 
 def is_finished(folder: str | Path) -> bool:
@@ -130,13 +146,13 @@ def check_resumable(folder: Path, step: int, plan: Plan, shard: Shard) -> None:
             )
     else:
         _check_has_state(folder, shard)
-    others = set(folder.glob(_SECRETS)) - {folder / optimizer_name(shard)}
+    others = set(folder.glob(_SECRETS)) - {folder / _optimizer_name(shard)}
     for file in filter(_is_broken, sorted(set(folder.iterdir()) - others)):
         raise damaged(f"{file.name} is truncated or corrupted", f"The checkpoint {folder}")
 
 
 def _check_has_state(folder: Path, shard: Shard) -> None:
-    own, count = optimizer_name(shard), shard and shard[1]
+    own, count = _optimizer_name(shard), shard and shard[1]
     for file in folder.iterdir():
         found = re.fullmatch(r"optimizer(?:-\d+-of-(\d+))?\.pt", file.name)
         if found and (saved := int(found[1]) if found[1] else None) != count:

@@ -4,8 +4,8 @@ Trainer would take a `torch.compile` wrapper for another kind of model, with oth
 So it gets the model itself, and the function that computes the loss is compiled in the wrapper's place.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch._dynamo import OptimizedModule
 from transformers import TrainingArguments
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._swapping import swapped
 from noiseplan.training.sharding.shards import units_of
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -29,18 +30,10 @@ def unwrapped(model: Any) -> tuple[Any, Compile | None]:
     return model._orig_mod, model.dynamo_ctx
 
 
-@contextmanager
-def without_wrappers(model: nn.Module) -> Iterator[None]:
+def without_wrappers(model: nn.Module) -> AbstractContextManager[None]:
     """Meanwhile, the parts that were compiled one by one have their ordinary names."""
     parts = [(x._modules, *part) for x in model.modules() for part in x._modules.items()]
-    wrappers = [(held, name, part) for held, name, part in parts if isinstance(part, OptimizedModule)]
-    for held, name, wrapper in wrappers:
-        held[name] = wrapper._orig_mod
-    try:
-        yield
-    finally:
-        for held, name, wrapper in wrappers:
-            held[name] = wrapper
+    return swapped((held, name, x._orig_mod) for held, name, x in parts if isinstance(x, OptimizedModule))
 
 
 def compiled(loss: Callable[..., Any], args: TrainingArguments, own: Compile | None) -> Callable[..., Any]:

@@ -18,7 +18,6 @@ from noiseplan.arguments import Positive, checked
 from noiseplan.descriptions.problem import problem_of
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.transformers._arguments import check_kind
 from noiseplan.options import Options
 from noiseplan.planner import design
 from noiseplan.privacy.budget import Budget
@@ -56,32 +55,32 @@ class Order:
     sampling: Poisson
     steps: int
     privacy_unit: Any
-    clip: float
-    """Unless the model gets rates by layer, and a clip with them."""
     asked: TrainingArguments
+    clip: float = 1.0
+    """Unless the model gets rates by layer, and a clip with them."""
 
     @classmethod
     def of(cls, budget: Budget, args: TrainingArguments, dataset: Any) -> "Order":
-        check_kind(args)
         records, steps = dataset_length(dataset), args.max_steps
         batch_size = checked("The batch size in args", _batch_size(args), Positive)
         sampling = Poisson(batch_size=min(int(batch_size), records), records=records)
         if steps <= 0:
             epochs = checked("num_train_epochs", args.num_train_epochs, Positive)
             steps = max(1, math.ceil(round(epochs * (records // sampling.batch_size), 6)))
-        return cls(budget, sampling, steps, unit_of(dataset)[0], 1.0, args)
+        return cls(budget, sampling, steps, unit_of(dataset)[0], args)
 
     def designed(self, trainer: Trainer, scale_lr: ScaleLr | None, noise_memory: int) -> Plan:
         """For the optimizer and the scheduler that the trainer will go on to use."""
         trainer.create_optimizer_and_scheduler(self.steps)
-        run: dict[str, Any] = {"steps": self.steps, "clip": self.clip, "sampling": self.sampling}
         recipe = Recipe(
             trainer.model,
             None,
             trainer.optimizer,
             trainer.lr_scheduler,
+            steps=self.steps,
+            clip=self.clip,
+            sampling=self.sampling,
             privacy_unit=self.privacy_unit,
-            **run,
         )
         is_advised = scale_lr in (None, "advised")
         if is_advised and (tolerances := problem_of(recipe).grounds().tolerances):
@@ -154,10 +153,8 @@ class Order:
 
     def _noise(self, times: int) -> float:
         """In the mean of all the run's gradients, with batches that are so many times as large."""
-        steps, sampling = (
-            self.steps // times,
-            replace(self.sampling, batch_size=times * self.sampling.batch_size),
-        )
+        steps = self.steps // times
+        sampling = replace(self.sampling, batch_size=times * self.sampling.batch_size)
         return float(calibrate(np.ones(steps), sampling, self.budget)[0]) / sampling.batch_size / steps**0.5
 
 

@@ -1,7 +1,7 @@
 """Keeps a Trainer's processes in step, whether they share a sharded model or each have a copy."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch.distributed as dist
@@ -9,6 +9,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.integrations._swapping import swapped
 from noiseplan.training.ranks import Ranks
 
 _EXCHANGES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes")
@@ -30,16 +31,10 @@ def together(args: TrainingArguments) -> Iterator[None]:
         raise NoiseplanError(refusal)
 
 
-@contextmanager
-def alone(accelerator: Any) -> Iterator[None]:
+def alone(accelerator: Any) -> AbstractContextManager[None]:
     """A loss that gathers, as TRL's do for their logs, would wait for ranks that have fewer records."""
     names = _EXCHANGES if accelerator.num_processes > 1 else ()
-    vars(accelerator).update(dict.fromkeys(names, lambda own, *_, **__: own))
-    try:
-        yield
-    finally:
-        for name in names:
-            delattr(accelerator, name)
+    return swapped((vars(accelerator), name, lambda own, *_, **__: own) for name in names)
 
 
 def save_only_between_steps(trainer: Trainer, callback: JITCheckpointCallback) -> None:

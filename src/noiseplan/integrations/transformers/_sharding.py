@@ -1,20 +1,22 @@
 """The part of PlanTrainer that takes a model under `fully_shard`, and saves and loads an ordinary one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from transformers import Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import _is_peft_model
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.gradients.operations import is_shard
 from noiseplan.integrations.transformers._arguments import USE_FULLY_SHARD
 from noiseplan.integrations.transformers._compiling import without_wrappers
 from noiseplan.integrations.transformers._ranks import from_all
-from noiseplan.integrations.transformers._weights import taking_whole_state, whole_state
-from noiseplan.training.sharding.shards import reshard, units_of
+from noiseplan.training.sharding.shards import first_row, like, local, reshard, units_of
 
 
 class ShardedModel(Trainer):
@@ -69,20 +71,17 @@ class ShardedModel(Trainer):
             reshard(self.model)
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        reshard(self.model)
-        with without_wrappers(self.model):
+        with _as_ordinary(self.model):
             if self._shard and not _is_peft_model(self.model):  # PEFT gathers its adapter alone.
-                state_dict = whole_state(self.model, self.args.should_save)
+                state_dict = _whole_state(self.model, self.args.should_save)
             super()._save(output_dir, state_dict)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        reshard(self.model)
-        with without_wrappers(self.model), taking_whole_state(self.model):
+        with _as_ordinary(self.model):
             super()._load_from_checkpoint(*args, **kwargs)
 
     def _load_best_model(self) -> None:
-        reshard(self.model)
-        with without_wrappers(self.model), taking_whole_state(self.model):
+        with _as_ordinary(self.model):
             super()._load_best_model()
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
@@ -93,3 +92,28 @@ class ShardedModel(Trainer):
                 "the best one with from_pretrained. For later runs, give all ranks one shared output_dir."
             )
         return super()._finalize_training(*args, **kwargs)
+
+
+@contextmanager
+def _as_ordinary(model: nn.Module) -> Iterator[None]:
+    """Trainer then saves and loads an ordinary model's keys, and each rank loads only its own rows."""
+
+    def cut(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
+        for key, own in model.state_dict().items():
+            whole = state.get(key)
+            if whole is not None and is_shard(own) and not is_shard(whole) and whole.shape == own.shape:
+                state[key] = like(own, whole.narrow(0, first_row(own), len(local(own))))
+
+    reshard(model)
+    with without_wrappers(model), model.register_load_state_dict_pre_hook(cut):
+        yield
+
+
+def _whole_state(model: nn.Module, keeps: bool) -> dict[str, Tensor]:
+    """Every rank calls it. One weight at a time is whole on the device, and then on the host that `keeps`."""
+    state, wholes = model.state_dict(keep_vars=True), {}
+    for value in dict.fromkeys(state.values()):  # A tied weight stays one tensor.
+        whole = value.detach().full_tensor() if is_shard(value) else value.detach()
+        if keeps:
+            wholes[value] = whole.cpu()
+    return {key: wholes[value] for key, value in state.items() if keeps}

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
-from transformers.trainer import SCHEDULER_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import TrainOutput
 
@@ -25,28 +24,10 @@ from noiseplan.arguments import CountOrZero, Positive, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import make_folder
 from noiseplan.gradients.validation import has_frozen_statistics
-from noiseplan.integrations.transformers._arguments import (
-    USE_FULLY_SHARD,
-    Outline,
-    held_to,
-    ignored,
-    loader_options,
-    overruled,
-)
-from noiseplan.integrations.transformers._checkpoints import (
-    check_not_repeated,
-    check_resumable,
-    is_finished,
-    located,
-    mark_finished,
-    note_progress,
-    optimizer_name,
-    remove_earlier_state,
-    warn_of_secrets,
-)
+from noiseplan.integrations.transformers import _arguments, _checkpoints
 from noiseplan.integrations.transformers._compiling import compiled, unwrapped
 from noiseplan.integrations.transformers._designing import PLAN_NAME, Order, budget_of
-from noiseplan.integrations.transformers._evaluation import SafeEvaluation
+from noiseplan.integrations.transformers._logs import SafeEvaluation
 from noiseplan.integrations.transformers._preparing import QuietPreparation
 from noiseplan.integrations.transformers._ranks import alone, from_all, save_only_between_steps, together
 from noiseplan.integrations.transformers._sharding import ShardedModel
@@ -60,7 +41,6 @@ from noiseplan.training.make_private import make_private
 from noiseplan.training.module import PlanModule
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.rates import ScaleLr
-from noiseplan.training.state.checkpoint import save_state
 from noiseplan.training.state.saved_run import damaged
 from noiseplan.training.validation import dataset_length, trained_parameters
 
@@ -134,6 +114,7 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
         **kwargs: Any,
     ) -> None:
         args = TrainingArguments("tmp_trainer") if args is None else args
+        _arguments.check_kind(args)
         budget = budget_of(plan, epsilon, delta)
         self._order = Order.of(budget, args, train_dataset) if budget else None
         if not self._order:
@@ -158,21 +139,23 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
             "insecure_seed": insecure_seed,
         }
         # Under Poisson sampling the dataset's true length is private, and the plan's figure is not.
-        outline = self._outline
+        outline = self._order or self.plan
         self._records: int = getattr(outline.sampling, "records", dataset_length(train_dataset))
         self._epoch_steps = max(1, self._records // outline.sampling.batch_size)
         self._stand_ins: Any = [{}] * self._epoch_steps
         given, undone = self._undone(args)
-        args = held_to(outline, given, self._epoch_steps)
-        self._to_announce = [_NO_LOSS, *ignored(given), *undone] if self._order else None
-        _warn_of([] if self._order else overruled(outline, given, self._epoch_steps) + undone)
+        args = _arguments.held_to(outline, given, self._epoch_steps)
+        self._to_announce = [_NO_LOSS, *_arguments.ignored(given), *undone]
+        if not self._order:
+            _warn_of(_arguments.overruled(self.plan, given, self._epoch_steps) + undone)
         _check_output(args)
         model, self._compile = unwrapped(model)
         self._given_records = train_dataset
         super().__init__(model=model, args=args, train_dataset=train_dataset, **kwargs)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.accelerator.scaler:
             raise NoiseplanError(
-                f"PlanTrainer cannot take DeepSpeed, FSDP or fp16 in `accelerate config`. {USE_FULLY_SHARD}."
+                "PlanTrainer cannot take DeepSpeed, FSDP or fp16 in `accelerate config`. "
+                f"{_arguments.USE_FULLY_SHARD}."
             )
         self._adopt_shards()
         self._private_records = self.train_dataset if is_known else train_dataset
@@ -199,10 +182,10 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
         folder, step, output_dir = None, 0, str(self.args.output_dir)
         with together(self.args):
             if resume_from_checkpoint:
-                found, step = located(resume_from_checkpoint, output_dir)
+                found, step = _checkpoints.located(resume_from_checkpoint, output_dir)
                 if self._order and not self._steps_taken:
                     self._settled_plan = self._order.saved_in(found)
-                check_resumable(found, step, self.plan, self._shard)
+                _checkpoints.check_resumable(found, step, self.plan, self._shard)
                 folder = str(found)
             elif self._order and not self._settled_plan:
                 self._designed(self._order)
@@ -214,10 +197,13 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
                 f"going on from step {step:,} would spend more than the certificate says. Resume from the "
                 "checkpoint of its latest step, or design another plan and `compose` the two."
             )
-        _warn_of(overruled(self.plan, self.args, self._epoch_steps))  # They may have been edited since.
-        self.args = held_to(self.plan, self.args, self._epoch_steps)
+        # The arguments may have been edited since.
+        _warn_of(_arguments.overruled(self.plan, self.args, self._epoch_steps))
+        self.args = _arguments.held_to(self.plan, self.args, self._epoch_steps)
         with together(self.args):
-            check_not_repeated(folder, step, output_dir, self.plan, is_designed=bool(self._order))
+            _checkpoints.check_not_repeated(
+                folder, step, output_dir, self.plan, is_designed=bool(self._order)
+            )
             self._check_same_records()
             _check_output(self.args)
         self._check_best_metric()
@@ -260,7 +246,7 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
         return self._records if dataloader.dataset is self._stand_ins else super().num_examples(dataloader)
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
-        return self._outline.sampling.batch_size
+        return (self._order or self.plan).sampling.batch_size
 
     def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "train_loss" in logs and self.plan.delta and (spent := self._statement()):
@@ -269,7 +255,7 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         if not _internal_call:
-            warn_of_secrets(str(output_dir or self.args.output_dir))
+            _checkpoints.warn_of_secrets(str(output_dir or self.args.output_dir))
             if self._progress:
                 self._note_progress()
         super().save_model(output_dir, _internal_call)
@@ -280,10 +266,6 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
             "`noiseplan.compare` does, and run the plan once."
         )
 
-    @property
-    def _outline(self) -> Outline:
-        return self._order or self.plan
-
     def _undone(self, args: TrainingArguments) -> tuple[TrainingArguments, list[str]]:
         """For a subclass that turns settings off: the arguments without them, and a sentence on each."""
         return args, []
@@ -291,16 +273,6 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
     def _designed(self, order: Order) -> Plan:
         self._settled_plan = order.designed(self, self._scale_lr, self._privacy_options["noise_memory"])
         return self._settled_plan
-
-    def _chosen_scale_lr(self) -> ScaleLr:
-        if self._scale_lr is None and self._order:
-            return True if self.plan.learning_rate is None else "advised"
-        return self._scale_lr or False
-
-    def _announce(self) -> None:
-        if self._order and self._to_announce is not None and self.is_world_process_zero():
-            print(self._order.notice(self.plan, self._chosen_scale_lr(), self._to_announce), file=sys.stderr)
-        self._to_announce = None
 
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
@@ -316,40 +288,45 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
             model = DistributedDataParallel(model)  # Accelerate skips a model that was evaluated first.
         self._record_loss = compiled(self._loss, self.args, self._compile)
         trained_parameters(self.model, self.optimizer.optimizer)  # Accelerate's wrapper hides its kind.
+        scale_lr = self._scale_lr or False
+        if self._scale_lr is None and self._order:
+            scale_lr = True if self.plan.learning_rate is None else "advised"
         self._private_model, self.optimizer, loader = make_private(
             self.plan,
             model,
             self.optimizer,
             self.train_dataset,
             collate_fn=collate,
-            scale_lr=self._chosen_scale_lr(),
-            **loader_options(self.args),
+            scale_lr=scale_lr,
+            **_arguments.loader_options(self.args),
             **self._privacy_options,
         )
         self.callback_handler.optimizer = self.optimizer
-        self._progress = self.optimizer.progress
         self._safe_logs.take_over(self.state)
-        # A run that was never resumed removes this folder at its end, while another rank could write in it.
-        if self.args.should_save or resume_from_checkpoint:
-            self.optimizer.progress.travel_with(self.args.output_dir)
-        if resume_from_checkpoint and is_finished(resume_from_checkpoint):
-            self._steps_taken = self.plan.steps
-            self.optimizer.progress.attempts["finished"] = Attempt(0, self.plan.steps)
-            saved = Path(resume_from_checkpoint, statement.NAME)
-            self._finished_statement = statement.load(saved) if saved.exists() else None
-        else:
-            if (
-                resume_from_checkpoint
-                and (run := Path(resume_from_checkpoint).parent / TRAVELLING_MARKS).is_dir()
-            ):
-                self.optimizer.progress.travel_with(run.parent)
-            with together(self.args):
-                self._load_optimizer_and_scheduler(resume_from_checkpoint)
-                if self.optimizer.steps_taken != self.state.global_step:
-                    raise damaged("its optimizer and its trainer_state.json are at different steps")
-        self._announce()
-        self._batches = iter(loader)
+        self._go_on_from(resume_from_checkpoint)
+        if self._order and self._to_announce and self.is_world_process_zero():
+            print(self._order.notice(self.plan, scale_lr, self._to_announce), file=sys.stderr)
+        self._to_announce, self._batches = [], iter(loader)
         return self.model, train_dataloader
+
+    def _go_on_from(self, checkpoint: str | None) -> None:
+        """Puts the new run where the checkpoint's was, or with None at its start."""
+        self._progress = progress = self.optimizer.progress
+        # A run that was never resumed removes this folder at its end, while another rank could write in it.
+        if self.args.should_save or checkpoint:
+            progress.travel_with(self.args.output_dir)
+        if checkpoint and _checkpoints.is_finished(checkpoint):
+            self._steps_taken = self.plan.steps
+            progress.attempts["finished"] = Attempt(0, self.plan.steps)
+            saved = Path(checkpoint, statement.NAME)
+            self._finished_statement = statement.load(saved) if saved.exists() else None
+            return
+        if checkpoint and (Path(checkpoint).parent / TRAVELLING_MARKS).is_dir():
+            progress.travel_with(Path(checkpoint).parent)
+        with together(self.args):
+            self._load_optimizer_and_scheduler(checkpoint)
+            if self.optimizer.steps_taken != self.state.global_step:
+                raise damaged("its optimizer and its trainer_state.json are at different steps")
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self.plan.steps:  # Trainer checks that only after a step.
@@ -419,29 +396,16 @@ class PlanTrainer(SafeEvaluation, ShardedModel, QuietPreparation):
 
     def _note_progress(self) -> None:
         if self.args.should_save:
-            note_progress(str(self.args.output_dir), self.plan, self.state.global_step)
+            _checkpoints.note_progress(str(self.args.output_dir), self.plan, self.state.global_step)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        """Trainer's own state follows, and makes the checkpoint whole, once every rank's file is written."""
-        is_last = self.state.global_step >= self.plan.steps
-        with together(self.args):
-            if self.args.should_save:
-                remove_earlier_state(output_dir)
-                if is_last:
-                    mark_finished(output_dir, self.plan)
-                else:
-                    save_state(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
-        with together(self.args):
-            if not is_last and (self._shard or self.args.should_save):
-                file = Path(output_dir, optimizer_name(self._shard))
-                save_state(self.optimizer.state_dict(), file, secret=True)
+        _checkpoints.save_run(self, Path(output_dir), self._shard)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if not (checkpoint and self._shard):
+        if checkpoint and self._shard:
+            _checkpoints.load_sharded_run(self, Path(checkpoint), self._shard)
+        else:
             super()._load_optimizer_and_scheduler(checkpoint)
-            return
-        for part, name in (self.optimizer, optimizer_name(self._shard)), (self.lr_scheduler, SCHEDULER_NAME):
-            part.load_state_dict(torch.load(Path(checkpoint, name), weights_only=True))
 
 
 def _warn_of(changes: list[str]) -> None:

@@ -16,7 +16,6 @@ from noiseplan.arguments import WrongCall, checked
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.losses import widened
 from noiseplan.integrations.transformers import PlanTrainer
-from noiseplan.integrations.transformers._arguments import check_kind
 from noiseplan.integrations.trl._configs import undone
 from noiseplan.integrations.trl._records import check_records
 from noiseplan.privacy.plan import Plan
@@ -64,7 +63,6 @@ class TRLTrainer(PlanTrainer):
         return given
 
     def _undone(self, args: Any) -> tuple[Any, list[str]]:
-        check_kind(args)
         return undone(args)
 
     def _object_to(self, fault: str) -> None:

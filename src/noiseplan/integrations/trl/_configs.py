@@ -16,7 +16,7 @@ SAFE = {
     # They prepare each record alone.
     *("dataset_text_field", "dataset_kwargs", "dataset_num_proc", "max_length", "truncation_mode"),
     *("pad_to_multiple_of", "completion_only_loss", "assistant_only_loss"),
-    # They shape one record's loss. A mixture of experts balances its load within each record.
+    # They set one record's loss. A mixture of experts balances its load within each record.
     *("loss_type", "loss_weights", "beta", "label_smoothing", "ld_alpha", "use_weighting", "discopop_tau"),
     *("f_divergence_type", "f_alpha_divergence_coef", "router_aux_loss_coef"),
     # The reference then follows weights that already have their noise.
