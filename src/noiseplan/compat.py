@@ -7,28 +7,34 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, NoReturn
 
+from opacus.data_loader import DPDataLoader
+from opacus.utils.uniform_sampler import (
+    DistributedUniformWithReplacementSampler,
+    UniformWithReplacementSampler,
+)
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler, default_collate
 
-from noiseplan.arguments import Count, Must, Positive, checked, validated
+from noiseplan.arguments import Count, Must, NonNegative, Positive, checked, is_a_list, validated
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.lightning._feeding import feed_fit
-from noiseplan.integrations.opacus import _arguments
+from noiseplan.gradients.validation import trained_by
+from noiseplan.integrations.lightning import feed_fit
+from noiseplan.integrations.opacus import make_private
 from noiseplan.planner import design
 from noiseplan.privacy import checks
 from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.sampling import Poisson
+from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.privacy.spent.open_ended import longest_plan, plan_so_far
 from noiseplan.training.batches.loader import Absent, PlanLoader
-from noiseplan.training.make_private import make_private
 from noiseplan.training.module import PlanModule
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.ranks import unwrap
+from noiseplan.training.validation import check_optimizer, dataset_length
 
 __all__ = ["BatchMemoryManager", "PrivacyEngine"]
 
@@ -39,6 +45,23 @@ GradSampleMode = Annotated[
 Clipping = Annotated[
     Literal["flat", "per_layer"], Must('"flat" or "per_layer" (adaptive clipping is outside the certificate)')
 ]
+_LOADER_OPTIONS = (
+    "num_workers",
+    "pin_memory",
+    "persistent_workers",
+    "prefetch_factor",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+)
+_DEFAULTS_ONLY = {
+    "batch_first": True,
+    "clipping": "flat",
+    "noise_generator": None,
+    "rand_on_empty": False,
+    "wrap_model": True,
+}
+_POISSON_SAMPLERS = UniformWithReplacementSampler, DistributedUniformWithReplacementSampler
 _NO_GAIN = (
     "make_private(noise_multiplier=) adds the same independent noise at every step, as Opacus does, and "
     "gains nothing from a plan. For that gain, give make_private_with_epsilon your budget and epochs."
@@ -107,12 +130,12 @@ class PrivacyEngine:
         Raises:
             NoiseplanError: For no noise, a second call with other settings, or as the other call does.
         """
-        _arguments.check_options(others)
+        _check_options(others)
         data_loader = _source_of(data_loader)
         plan = longest_plan(
-            _arguments.checked_multiplier(noise_multiplier),
-            _arguments.sampling_of(data_loader, poisson_sampling),
-            _arguments.whole_clip(max_grad_norm, clipping, optimizer),
+            _checked_multiplier(noise_multiplier),
+            _sampling_of(data_loader, poisson_sampling),
+            _whole_clip(max_grad_norm, clipping, optimizer),
             loss_reduction,
         )
         earlier = self._optimizer
@@ -163,9 +186,9 @@ class PrivacyEngine:
         """
         if self._optimizer:
             raise NoiseplanError(_SECOND_RUN)
-        _arguments.check_options(others)
+        _check_options(others)
         data_loader = _source_of(data_loader)
-        sampling = _arguments.sampling_of(data_loader, poisson_sampling)
+        sampling = _sampling_of(data_loader, poisson_sampling)
         recipe = Recipe(
             unwrap(module)[0],
             nn.CrossEntropyLoss(reduction=loss_reduction),  # With no public data, it is never called.
@@ -202,7 +225,7 @@ class PrivacyEngine:
     def _start(
         self, plan: Plan, module: nn.Module, optimizer: Optimizer, source: DataLoader[Any], **options: Any
     ) -> tuple[PlanModule, PlanOptimizer, PlanLoader]:
-        options |= _arguments.reading_options(source)
+        options |= _reading_options(source)
         model, private, loader = make_private(
             plan, module, optimizer, source.dataset, secure=self._secure, **options
         )
@@ -284,3 +307,71 @@ def _take_over(earlier: PlanOptimizer, later: PlanOptimizer, model: PlanModule) 
         raise NoiseplanError(_SECOND_RUN) from error
     later.progress.start_marking()
     earlier._is_taken_over = True
+
+
+def _check_options(others: dict[str, Any]) -> None:
+    for name, value in others.items():
+        if name not in _DEFAULTS_ONLY or repr(value) != repr(_DEFAULTS_ONLY[name]):
+            raise NoiseplanError(
+                f"A plan cannot follow {name}={value!r}. Leave it out, or see docs/from-opacus.md for what "
+                "takes its place."
+            )
+
+
+def _checked_multiplier(given: object) -> float:
+    multiplier = checked("noise_multiplier", given, NonNegative)
+    least, most = checks.MIN_MULTIPLIER, checks.MAX_MULTIPLIER
+    if not least <= multiplier <= most:
+        raise NoiseplanError(
+            f"noise_multiplier={multiplier:g} cannot be certified: it must be from {least:g} to "
+            f"{most:g}. To train without noise, and so without privacy, leave out make_private."
+        )
+    return multiplier
+
+
+def _whole_clip(max_grad_norm: Any, clipping: str, optimizer: Optimizer) -> float:
+    """The bound on a record's whole gradient, which is what Opacus scales its noise by."""
+    if clipping == "flat":
+        return checked("max_grad_norm", max_grad_norm, Positive)
+    check_optimizer(optimizer)
+    tensors = len(trained_by(optimizer))
+    given = max_grad_norm if is_a_list(max_grad_norm) else []
+    bounds = [checked("Each of max_grad_norm", bound, Positive) for bound in given]
+    if len(bounds) != tensors or len(set(bounds)) != 1:
+        raise NoiseplanError(
+            f'clipping="per_layer" gives each of the {tensors} trained tensors the same bound. Pass '
+            f'max_grad_norm=[bound] * {tensors}, or one number with clipping="flat".'
+        )
+    return bounds[0] * math.sqrt(tensors)
+
+
+def _sampling_of(loader: object, is_poisson: bool) -> Poisson | FixedOrder:
+    if not isinstance(loader, DataLoader):
+        raise NoiseplanError(f"data_loader must be a DataLoader, not {type(loader).__name__}.")
+    records = dataset_length(loader.dataset)
+    if isinstance(loader, DPDataLoader) and type(loader.batch_sampler) in _POISSON_SAMPLERS:
+        return Poisson(batch_size=max(1, round(loader.sample_rate * records)), records=records)
+    kind = Poisson if is_poisson else FixedOrder
+    return kind(batch_size=_batch_size(loader, records), records=records)
+
+
+def _reading_options(loader: DataLoader[Any]) -> dict[str, Any]:
+    """For noiseplan's own `make_private`."""
+    collate = loader.collate_fn
+    if isinstance(loader, DPDataLoader):  # Its wrapper keeps a copy of the first batch.
+        collate = getattr(collate, "wrapped_collator_fn", collate)
+    options = {name: getattr(loader, name) for name in _LOADER_OPTIONS}
+    return options | {"collate_fn": None if collate is default_collate else collate}
+
+
+def _batch_size(loader: DataLoader[Any], records: int) -> int:
+    """Over all ranks. Opacus drops a sampler without a word, and would train on what it leaves out."""
+    sampler = loader.sampler
+    if loader.batch_size and type(sampler) is DistributedSampler:
+        return loader.batch_size * sampler.num_replicas
+    if loader.batch_size and type(sampler) in (RandomSampler, SequentialSampler) and len(sampler) == records:  # type: ignore[arg-type]
+        return loader.batch_size
+    raise NoiseplanError(
+        "The plan draws its own batches from the whole dataset, so it cannot follow this loader's sampler. "
+        "Build the DataLoader with batch_size and no sampler. For some of the records, use a Subset."
+    )

@@ -134,6 +134,15 @@ def test_a_fit_resumes_from_any_checkpoint(tmp_path):
         assert task.validated[-1] == 9, name
 
 
+def test_a_fit_resumes_with_other_physical_batches(tmp_path):
+    saving = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = flat(fit("fixed", 1, "epoch", callbacks=[saving]))
+    for step in (7, 16):  # Past the new length of an epoch, and at the end of the old one.
+        task = fit("fixed", 4, "epoch", resume=tmp_path / f"step={step}.ckpt")
+        assert task.private.steps_taken == 9
+        assert np.allclose(flat(task), whole, atol=1e-5)
+
+
 @pytest.mark.parametrize(("epochs", "interval"), [(3, "epoch"), (1, None)])
 def test_a_fit_that_was_stopped_in_mid_epoch_resumes_to_the_end(tmp_path, epochs, interval):
     stop = LambdaCallback(on_train_batch_end=lambda t, *_: setattr(t, "should_stop", t.global_step == 3))

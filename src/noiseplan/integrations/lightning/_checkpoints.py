@@ -47,11 +47,8 @@ class _Files:
         path = self._written(filepath)
         is_secret = any("records" in state.get(KEY, {}) for state in checkpoint.get("optimizer_states", []))
         plugin = self.trainer.strategy.checkpoint_io
-        if (
-            path
-            and is_secret
-            and type(getattr(plugin, "checkpoint_io", plugin)).__name__ == "TorchCheckpointIO"
-        ):
+        is_plain = type(getattr(plugin, "checkpoint_io", plugin)).__name__ == "TorchCheckpointIO"
+        if path and is_secret and is_plain:
             save_state(checkpoint, path, secret=True)
         else:
             save(checkpoint, filepath, **options)

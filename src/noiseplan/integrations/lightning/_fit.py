@@ -1,11 +1,11 @@
-"""Keeps Lightning's count of batches and epochs in step with the plan's.
+"""Hands a plan's batches to a fit, keeps its counts in step with the plan's, and isolates its losses.
 
 `Trainer.fit` ends an epoch after `len(loader)` batches, and must know that length before it starts.
 """
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ import torch
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.isolation.state import State
+from noiseplan.integrations._swapping import swapped
 from noiseplan.integrations.lightning._checkpoints import guard_checkpoints
 from noiseplan.integrations.lightning._logs import guard_logs, metrics_in
 from noiseplan.integrations.lightning._patches import patch
@@ -172,22 +173,13 @@ def _is_a_total(value: Any, recorder: Recorder) -> bool:
     return isinstance(value, torch.Tensor) and not value.ndim and recorder.marks.is_of_a_batch(value)
 
 
-@contextmanager
-def _silenced(task: Any, totals: list[str]) -> Iterator[None]:
+def _silenced(task: Any, totals: list[str]) -> AbstractContextManager[None]:
     """The module's logs, its torchmetrics and its running totals have seen the batch already."""
-    places = [
-        (task, "log"),
-        (task, "log_dict"),
-        *((x, name) for x in metrics_in(task) for name in ("forward", "update")),
-    ]
-    before = [(vars(owner), name, vars(owner).get(name)) for owner, name in places]
-    kept = {name: vars(task)[name] for name in totals}
-    try:
-        vars(task).update(dict.fromkeys(totals, np.float64("nan")))
-        for attributes, name, _ in before:
-            attributes[name] = lambda *_, **__: torch.zeros(())
-        yield
-    finally:
-        vars(task).update(kept)
-        for attributes, name, own in before:
-            attributes.update({name: own}) if own else attributes.pop(name)
+
+    def ignore(*_: Any, **__: Any) -> torch.Tensor:
+        return torch.zeros(())
+
+    changes: list[Any] = [(vars(task), name, np.float64("nan")) for name in totals]
+    changes += [(vars(task), name, ignore) for name in ("log", "log_dict")]
+    changes += [(vars(metric), name, ignore) for metric in metrics_in(task) for name in ("forward", "update")]
+    return swapped(changes)

@@ -131,9 +131,8 @@ class _Guard:
 
 
 def metrics_in(task: Any) -> list[Any]:
-    return [
-        x for x in task.modules() if any(kind.__module__ == "torchmetrics.metric" for kind in type(x).__mro__)
-    ]
+    """The module's torchmetrics, found without importing that package."""
+    return [x for x in task.modules() if "torchmetrics.metric" in (c.__module__ for c in type(x).__mro__)]
 
 
 def _spellings(name: str) -> set[str]:
