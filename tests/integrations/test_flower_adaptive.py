@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 
 import noiseplan as npl
-from noiseplan.integrations.flower._input_size import input_sizes
+from noiseplan.integrations.flower._client import input_sizes
 from noiseplan.privacy.geometry import Direction, Geometry, ShapedLayer
 from noiseplan.training.rounds.aggregator import Aggregator
 from noiseplan.training.rounds.moving_clip import MovingClip

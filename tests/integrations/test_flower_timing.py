@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from flwr.app import Message, MetricRecord, RecordDict
 
-from noiseplan.integrations.flower import _requests
+from noiseplan.integrations.flower import _exchange
 from noiseplan.privacy.sampling import FixedOrder
 
 from .federation import (
@@ -41,7 +41,7 @@ def punctual(count):
 @pytest.fixture
 def stall(monkeypatch):
     """An upload that outlasts the test."""
-    monkeypatch.setattr(_requests, "GRACE_SECONDS", 1.0)
+    monkeypatch.setattr(_exchange, "GRACE_SECONDS", 1.0)
     end = threading.Event()
     yield lambda: end.wait(60)
     end.set()
@@ -65,10 +65,10 @@ def test_a_stalled_upload_neither_loses_the_punctual_nor_admits_the_late_in_any_
 
 
 def test_a_reply_that_misses_its_grace_does_not_count_while_another_is_awaited(monkeypatch):
-    monkeypatch.setattr(_requests, "GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(_exchange, "GRACE_SECONDS", 0.01)
     grid = Federation(names(2))
     grid.transfer = lambda name, message: time.sleep(TIMEOUT * 3)
-    request = _requests.Request(grid, Message(RecordDict(), grid.node_of(ODD), "query.client_name"))
+    request = _exchange.Question(grid, Message(RecordDict(), grid.node_of(ODD), "query.client_name"))
     request.listen(TIMEOUT, crowd=1)
     request._thread.join()
     assert request.reply is None

@@ -72,9 +72,8 @@ def clipped_sum(plan: Plan, gradients: Any, mask: ArrayLike | None = None) -> An
             "Every gradient leaf, and the mask, needs one row for each record. Compute the gradients with "
             "jax.vmap(jax.grad(loss))."
         )
-    excess = jnp.stack([jnp.square(leaf / plan.clip).sum(tuple(range(1, leaf.ndim))) for leaf in leaves]).sum(
-        0
-    )
+    squares = [jnp.square(leaf / plan.clip).sum(tuple(range(1, leaf.ndim))) for leaf in leaves]
+    excess = jnp.stack(squares).sum(0)
     weights = jax.lax.rsqrt(excess + 1 if plan.smooth_clip else jnp.maximum(excess, 1))
     kept = jnp.isfinite(excess) & (True if mask is None else jnp.asarray(mask, bool))
 

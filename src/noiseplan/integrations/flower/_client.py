@@ -3,6 +3,10 @@
 import logging
 import random
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Context, Message, MessageType, RecordDict
@@ -12,7 +16,6 @@ from flwr.common.constant import ErrorCode
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.flower import _wire as wire
-from noiseplan.integrations.flower._input_size import input_sizes
 
 PARTITION = "partition-id"
 NO_UPDATE = "This client has no update. Its own log says why."
@@ -130,3 +133,24 @@ def _seed_generators(seed: int) -> None:
     np.random.seed(seeds[1])  # noqa: NPY002
     if torch := sys.modules.get("torch"):  # a client that does without torch should not import it
         torch.manual_seed(seeds[2])
+
+
+@contextmanager
+def input_sizes(shape: list[int] | None) -> Iterator[list[float]]:
+    """Collects the root mean square of the first training batch at the layer whose weight has this shape."""
+    found: list[float] = []
+    if not (shape and (torch := sys.modules.get("torch"))):
+        yield found
+        return
+    thread = threading.get_ident()  # The hook is global, and simulated clients may share a process.
+
+    def look(layer: Any, inputs: tuple[Any, ...]) -> None:
+        if found or threading.get_ident() != thread or not (inputs and torch.is_grad_enabled()):
+            return
+        is_plain = isinstance(layer, torch.nn.Linear | torch.nn.modules.conv._ConvNd)
+        with suppress(RuntimeError):  # Under torch.func the values cannot be read.
+            if is_plain and layer.weight.requires_grad and list(layer.weight.shape) == shape:
+                found.extend(filter(None, [float(inputs[0].detach().float().square().mean().sqrt())]))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(look):
+        yield found

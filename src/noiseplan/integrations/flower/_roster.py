@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from noiseplan.arguments import is_a_list
 from noiseplan.errors import NoiseplanError
-from noiseplan.integrations.flower._requests import Request
+from noiseplan.integrations.flower._exchange import Question
 from noiseplan.integrations.flower._wire import ASK_NAME, NAME, name_in
 
 POLL_SECONDS = 0.25
@@ -39,7 +39,7 @@ class Roster:
             )
         self.nodes: dict[int, str] = {}
         """A node keeps the first name it gave, so its data cannot move on to a second place."""
-        self._questions: dict[int, Request] = {}  # unanswered, by node
+        self._questions: dict[int, Question] = {}  # unanswered, by node
         self._seen: set[int] = set()
         self._unfit: dict[int, str] = {}  # why its last answer gave no name from `clients`, by node
 
@@ -82,7 +82,7 @@ class Roster:
         nameless = online - self.nodes.keys()
         for node in sorted(nameless):
             if node not in self._questions:
-                self._questions[node] = Request(grid, Message(RecordDict(), node, ASK_NAME))
+                self._questions[node] = Question(grid, Message(RecordDict(), node, ASK_NAME))
             self._questions[node].listen(0 if node in self._seen else timeout, len(nameless))
         self._seen |= online
         return online

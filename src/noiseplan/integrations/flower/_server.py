@@ -23,8 +23,6 @@ MOST_SAVED_BASE = 2**26
 
 class Server:
     def __init__(self, model: nn.Module, optimizer: Optimizer, scheduler: LRScheduler | None) -> None:
-        if not isinstance(model, nn.Module):
-            raise NoiseplanError(f"model is a {type(model).__name__}. Pass the global torch.nn.Module.")
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, LBFGS | SparseAdam):
             raise NoiseplanError(
                 f"server_optimizer is a {type(optimizer).__name__}. Pass a torch.optim optimizer that steps "

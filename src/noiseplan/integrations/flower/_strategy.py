@@ -22,7 +22,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.flower import _wire as wire
 from noiseplan.integrations.flower._checkpoint import Checkpoint, CheckpointFile
 from noiseplan.integrations.flower._cohort import Cohort
-from noiseplan.integrations.flower._requests import exchange
+from noiseplan.integrations.flower._exchange import exchange
 from noiseplan.integrations.flower._roster import Roster
 from noiseplan.integrations.flower._server import Server
 from noiseplan.privacy.plan import Plan
@@ -30,12 +30,7 @@ from noiseplan.privacy.spent import statement
 from noiseplan.privacy.spent.attempts import Attempt
 from noiseplan.privacy.spent.progress import Progress
 from noiseplan.training import soundness
-from noiseplan.training.arguments import (
-    NOISE_MEMORY,
-    check_plan,
-    check_unit,
-    check_unspent,
-)
+from noiseplan.training.arguments import NOISE_MEMORY, check_plan, check_unit, check_unspent
 from noiseplan.training.batches.sampler import Sampler
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.noise.stream import NoiseStream
@@ -83,7 +78,7 @@ class PlanStrategy(Strategy):
     0
     """
 
-    @validated("plan", "model", "server_optimizer", "scheduler", "clients")
+    @validated("plan", "server_optimizer", "scheduler", "clients")
     def __init__(
         self,
         plan: Plan,
@@ -220,18 +215,14 @@ class PlanStrategy(Strategy):
             if self._rounds_done < last:
                 self._roster.wait_for(grid, self._min_clients, self._timeout)
             for number in range(self._rounds_done + 1, last + 1):
-                soundness.check_still_finite(
-                    soundness.are_finite(self._server.parameters.values()), number - 1, self._plan.steps
-                )
+                self._check_finite()
                 log(INFO, "[ROUND %s/%s]", number, self._plan.steps)
                 messages = self.configure_train(number, None, train_config or ConfigRecord(), grid)
                 replies = exchange(grid, messages, self._timeout, self._plan.sampling.batch_size)
                 # Flower draws from `random` at each retry, so a known seed would show who was slow.
                 random.seed(self._noise.randomness.stream("server", number).bytes(32))
                 publish(self.aggregate_train(number, replies)[0])
-        soundness.check_still_finite(
-            soundness.are_finite(self._server.parameters.values()), self._rounds_done, self._plan.steps
-        )
+        self._check_finite()
         return result
 
     def configure_train(
@@ -239,7 +230,6 @@ class PlanStrategy(Strategy):
     ) -> list[Message]:
         """Addresses the round's cohort. Nobody stands in for a client that is away."""
         self._check_due(server_round)
-        self._check_usable()
         self._rate_check.check(self._server.optimizer, self._rounds_done)
         nodes = self._roster.connected(grid, self._timeout)
         sampled = (self._roster.names[index] for index in self._sampler.batch(self._rounds_done))
@@ -253,22 +243,18 @@ class PlanStrategy(Strategy):
         if (weight := self._aggregator.voted_weight(self._rounds_done)) is not None:
             asked[wire.FIRST_LAYER] = list(weight.shape)
         config = ConfigRecord({**config, "server-round": server_round})
-        return [
-            Message(
-                RecordDict(
-                    {"arrays": arrays, "config": config, **wire.naming(name, asked | self._seed_of(name))}
-                ),
-                node,
-                MessageType.TRAIN,
-                group_id=cohort.group_id,
-            )
-            for node, name in cohort.clients.items()
-        ]
+        messages = []
+        for node, name in cohort.clients.items():
+            # From a stream of its own, so the seed tells the client nothing of the noise or the cohort.
+            seed = int(self._noise.randomness.stream(f"client {name!r}", self._rounds_done).integers(2**32))
+            own = wire.naming(name, asked | {wire.SEED: seed})
+            content = RecordDict({"arrays": arrays, "config": config, **own})
+            messages.append(Message(content, node, MessageType.TRAIN, group_id=cohort.group_id))
+        return messages
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, None]:
         """Releases the round, once, however many replies there are."""
         self._check_due(server_round)
-        self._check_usable()
         if self._cohort is None:
             raise NoiseplanError(f"Round {server_round} has no cohort yet. Call configure_train first.")
         plan, step = self._plan, self._rounds_done
@@ -301,11 +287,6 @@ class PlanStrategy(Strategy):
         if self._server.arrays.leaves_some_out:
             log(WARNING, "Frozen weights do not travel: clients must have their own, and not load strictly.")
 
-    def _seed_of(self, name: str) -> dict[str, int]:
-        """From a stream of its own, so it tells the client nothing of the noise or the cohort."""
-        stream = self._noise.randomness.stream(f"client {name!r}", self._rounds_done)
-        return {wire.SEED: int(stream.integers(2**32))}
-
     @contextmanager
     def _own_loop(self) -> Iterator[None]:
         state, self._in_own_loop = random.getstate(), True
@@ -328,6 +309,7 @@ class PlanStrategy(Strategy):
                 f"Round {self._rounds_done + 1} is due, not round {server_round}: each runs once, in order. "
                 "Call this strategy's own start(), which follows the checkpoint."
             )
+        self._check_usable()
 
     def _check_usable(self) -> None:
         if self._interrupted:
@@ -335,6 +317,10 @@ class PlanStrategy(Strategy):
                 "This strategy was interrupted while it released a round. Build a new one on the same "
                 "checkpoint."
             )
+
+    def _check_finite(self) -> None:
+        is_finite = soundness.are_finite(self._server.parameters.values())
+        soundness.check_still_finite(is_finite, self._rounds_done, self._plan.steps)
 
     def _apply(self, rounds_done: int, release: Tensor, measured: Tensor) -> None:
         self._progress.reach(rounds_done)
@@ -346,7 +332,7 @@ class PlanStrategy(Strategy):
     def _save(self, rounds_done: int, gradient: Tensor | None, measured: Tensor) -> None:
         if self._file is None:
             return
-        secrets: dict[str, Any] = {}
+        progress, secrets = self._progress, dict[str, Any]()
         if rounds_done < self._plan.steps:
             secrets = {
                 "clients": self._roster.names,
@@ -367,11 +353,9 @@ class PlanStrategy(Strategy):
                 is_advised=self._aggregator.is_advised,
                 base=self._server.base,
                 sent=self._server.arrays.keys,
-                run=self._progress.run,
-                assumed={
-                    name: list(x) for name, x in self._progress.attempts.items() if name != self._progress.run
-                },
-                is_seeded=self._progress.is_seeded,
+                run=progress.run,
+                assumed={name: list(x) for name, x in progress.attempts.items() if name != progress.run},
+                is_seeded=progress.is_seeded,
                 **secrets,
             )
         )
@@ -435,9 +419,8 @@ class PlanStrategy(Strategy):
         """Before the first checkpoint, from which a restart would take the rates again."""
         plan, optimizer = self._plan, self._server.optimizer
         soundness.check_starting_weights(model, self._server.parameters.values())
-        if not (
-            has_scheduler or self._progress.is_seeded or any(x.get("lr", 1) for x in optimizer.param_groups)
-        ):
+        has_a_rate = has_scheduler or any(group.get("lr", 1) for group in optimizer.param_groups)
+        if not (has_a_rate or self._progress.is_seeded):
             raise NoiseplanError(
                 "The learning rate is 0, which trains nothing. Give server_optimizer a rate."
             )

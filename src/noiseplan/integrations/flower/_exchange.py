@@ -14,11 +14,11 @@ from flwr.serverapp import Grid
 
 GRACE_SECONDS = 5.0  # the least time that a transfer gets to finish, if it is under way at the deadline
 LONGEST_PAUSE = 3.0  # Flower's own
-PULLS_PER_SECOND = 100  # by all waiting requests together
+PULLS_PER_SECOND = 100  # by all waiting questions together
 MOST_FAILURES = 3  # the SuperLink hands a reply out once, so a broken one does not come again
 
 
-class Request:
+class Question:
     """One message, which is pushed at once. A thread of its own pulls the reply."""
 
     def __init__(self, grid: Grid, message: Message) -> None:
@@ -46,7 +46,7 @@ class Request:
         return self._reply if self.is_settled else None
 
     def listen(self, seconds: float, crowd: int) -> None:
-        """Looks for the reply now, and until `seconds` have passed, as one of `crowd` requests."""
+        """Looks for the reply now, and until `seconds` have passed, as one of `crowd` questions."""
         if self._thread and self._thread.is_alive():
             return
         self._deadline = time.monotonic() + seconds
@@ -79,7 +79,7 @@ class Request:
             time.sleep(max(min(pause, self._deadline - now), 0))
 
     def _pull(self) -> bool:
-        """Whether that settled the request."""
+        """Whether that settled the question."""
         try:
             replies = list(self._grid.pull_messages([self._id]))
         except Exception:  # Flower parses a client's bytes here, and no reply may stop or mark the run
@@ -99,19 +99,19 @@ def exchange(grid: Grid, messages: Sequence[Message], timeout: float, crowd: int
 
     `crowd` is the planned number of messages: the actual one would let a client set the others' pace.
     """
-    requests = []
+    questions = []
     try:
         for message in messages:
-            requests.append(request := Request(grid, message))
-            request.listen(timeout, crowd)
-        for request in requests:
-            request.wait()
+            questions.append(question := Question(grid, message))
+            question.listen(timeout, crowd)
+        for question in questions:
+            question.wait()
     finally:
-        for request in requests:
-            request.cancel()
+        for question in questions:
+            question.cancel()
     # A fault of the server or its SuperLink must raise, and not pass for a round of silent clients.
-    errors = [request.push_error for request in requests if request.push_error]
-    if errors and len(errors) == len(requests):
+    errors = [question.push_error for question in questions if question.push_error]
+    if errors and len(errors) == len(questions):
         raise errors[0]
     grid.get_node_ids()
-    return [request.reply for request in requests if request.reply is not None]
+    return [question.reply for question in questions if question.reply is not None]
