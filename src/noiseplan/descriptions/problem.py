@@ -12,7 +12,7 @@ from noiseplan.advice.optimizer.drift import USUAL_WIDTH, Drift
 from noiseplan.errors import NoiseplanError
 from noiseplan.geometry.rule import GeometryRule, Whitenable
 from noiseplan.options import Options
-from noiseplan.privacy.assumptions import PrivacyUnit
+from noiseplan.privacy.runs import PrivacyUnit
 from noiseplan.privacy.sampling import Sampling
 
 if TYPE_CHECKING:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from noiseplan.privacy.runs import PrivacyUnit as PrivacyUnit
 from noiseplan.privacy.runs import Run
 
 OMITTED_TUNING = (

@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 
 Quantile = Annotated[Positive, Field(lt=1), Must("a number between 0 and 1")]
 
-# All that tells of a plan that release 90e40fb tuned.
+# Release 90e40fb stored no trials in a plan that it tuned, so only its verdict tells of them.
 _TUNED = re.compile(r"Its learning rate, \S+, was tuned on private data: \d+ of (\d+) trials")
 
 

@@ -10,12 +10,11 @@ from pydantic import ValidationError
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import read_text, write_text
-from noiseplan.privacy.assumptions import PrivacyUnit
 from noiseplan.privacy.budget import Budget, budget_json
 from noiseplan.privacy.certificate import Certificate
 from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.notes import DesignNotes, LayerRate, Record
-from noiseplan.privacy.runs import Run, checked_run
+from noiseplan.privacy.runs import PrivacyUnit, Run, checked_run
 from noiseplan.privacy.sampling import SAMPLINGS, Sampling
 from noiseplan.privacy.spent.sealed import checksum, whole_numbers
 from noiseplan.privacy.strategy import Strategy

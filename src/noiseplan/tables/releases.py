@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from noiseplan.privacy.assumptions import PrivacyUnit
-from noiseplan.privacy.runs import Run, checked_run
+from noiseplan.privacy.runs import PrivacyUnit, Run, checked_run
 from noiseplan.privacy.sampling import Sampling
 from noiseplan.training.noise.randomness import Randomness
 
