@@ -34,8 +34,8 @@ class NotCompiled(Exception):
     pass
 
 
-class Site(NamedTuple):
-    """A tapped layer."""
+class TappedLayer(NamedTuple):
+    """What a trial run shows of one layer that needs a tap."""
 
     rules: dict[int, Rule]
     """By the parameter's place among the graph's inputs."""
@@ -72,11 +72,11 @@ class MappedGraph:
         program, kept = self._programs[kinds], list[Tensor]()
         run.used.update(id(x if i is None else run.trained.parameters[i]) for x, i in zip(inputs, positions))  # noqa: B905
         zeros = [
-            torch.zeros((), dtype=site.dtype, device=site.device).expand(run.size, *site.shape)
-            for site in program.sites
+            torch.zeros((), dtype=layer.dtype, device=layer.device).expand(run.size, *layer.shape)
+            for layer in program.layers
         ]
         if zeros:
-            record = partial(_record, run, program.sites, positions, kept)
+            record = partial(_record, run, program.layers, positions, kept)
             zeros = Tap.apply(record, run.trained.anchor.clone(), None, *zeros)
         found = program(run.size, tensors, zeros)
         found = _handing_back(kept, found[len(program.is_own) :], found[: len(program.is_own)])
@@ -111,13 +111,13 @@ def _handing_back(kept: list[Tensor], inputs: Sequence[Tensor], outputs: Sequenc
 
 
 def _record(
-    run: Pass, sites: list[Site], positions: list[Any], kept: list[Tensor], _: None, backprops: Any
+    run: Pass, layers: list[TappedLayer], positions: list[Any], kept: list[Tensor], _: None, backprops: Any
 ) -> None:
     waiting, uses = iter(kept), []
-    for site, backprop in zip(sites, backprops, strict=True):
-        inputs = next(waiting) if site.keeps_inputs else None
+    for layer, backprop in zip(layers, backprops, strict=True):
+        inputs = next(waiting) if layer.keeps_inputs else None
         if backprop is not None:
-            uses.append(Use({positions[i]: x for i, x in site.rules.items()}, run.records, inputs, backprop))
+            uses.append(Use({positions[i]: x for i, x in layer.rules.items()}, run.records, inputs, backprop))
     kept.clear()
     run.trained.report(uses)
 
@@ -126,7 +126,7 @@ def _record(
 class _Trace:
     outputs: list[Tensor] = field(default_factory=list)
     is_own: list[bool] = field(default_factory=list)
-    sites: list[Site] = field(default_factory=list)
+    layers: list[TappedLayer] = field(default_factory=list)
     kept: list[tuple[Tensor, int]] = field(default_factory=list)
     """The tapped layers' inputs, each with its version at the time."""
     draws: bool = False
@@ -147,7 +147,7 @@ class _Program:
         if any(x._version != version for x, version in versions + trial.kept):
             raise NotCompiled("it writes into an input, a buffer or a parameter")
         self._kinds, self._sizes = kinds, set[int]()
-        self.sites, self.is_own, self.draws = trial.sites, trial.is_own, trial.draws
+        self.layers, self.is_own, self.draws = trial.layers, trial.is_own, trial.draws
 
         def mapped(records: Tensor, *given: Tensor) -> tuple[Tensor, ...]:
             found = _traced(graph, kinds, records.shape[0], given[: len(kinds)], given[len(kinds) :])
@@ -228,9 +228,9 @@ class _Tracing(Pass):
         return super().__torch_function__(func, types, args, kwargs)
 
     def _tapped(self, found: list[dict[int, Rule]], inputs: Tensor | None, *outputs: Tensor) -> Any:
-        [rules], [output], place = found, outputs, len(self.trace.sites)
-        self.trace.sites.append(
-            Site(rules, output.shape[1:], output.dtype, output.device, inputs is not None)
+        [rules], [output], place = found, outputs, len(self.trace.layers)
+        self.trace.layers.append(
+            TappedLayer(rules, output.shape[1:], output.dtype, output.device, inputs is not None)
         )
         if inputs is not None:
             self.trace.kept.append((inputs, inputs._version))
