@@ -19,6 +19,7 @@ from noiseplan.gradients.products import wide_type
 from noiseplan.training.loop import padding, safe
 from noiseplan.training.loop.batch import Batch
 from noiseplan.training.loop.marks import Call, Mark, Mixed, One, Reduction, Rows, Terms, Total, is_neutral
+from noiseplan.training.loop.safe import crosses_rows
 
 ADDING = {"add", "radd", "sub", "subtract", "rsub"}
 _FLOORING = {"clamp", "clamp_min", "clip", "max", "maximum"}
@@ -33,7 +34,7 @@ def reduced(batch: Batch, call: Call) -> tuple[Any, Mark] | None:
     if reduction in (None, "none"):
         if call.name not in safe.ADDING_UP | safe.NORMS or not isinstance(call.marks[0], Rows):
             return None
-        if not safe.crosses_rows(call):
+        if not crosses_rows(call):
             return None
         reduction = "mean" if "mean" in call.name else "sum"
     if call.name in safe.NORMS:
