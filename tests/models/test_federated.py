@@ -194,7 +194,6 @@ def test_compare_takes_a_federated_model():
 
 def test_a_cohort_in_pieces_has_the_right_slopes_under_dropout_layers(simulate):
     with simulate(federated(network(nn.Dropout(0.3)), local_steps=2)) as simulation:
-        assert simulation.training.gradients.has_dropout
         simulation.training = replace(simulation.training, piece_size=3)
         check_slopes(simulation)
 

@@ -46,8 +46,12 @@ def test_slopes_match_finite_differences(name, smooth, objective, make_recipe, s
         check_slopes(simulation)
 
 
-def test_a_batch_in_pieces_has_the_right_slopes_under_dropout(make_recipe, simulate):
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_a_batch_in_pieces_has_the_right_slopes_under_dropout(is_traced, make_recipe, simulate, monkeypatch):
+    if is_traced:
+        monkeypatch.setattr("noiseplan.simulate.training.preparing.FEWEST_TRACED_STEPS", 0)
     with simulate(make_recipe(with_dropout())) as simulation:
+        assert simulation.resources.maps_paths == is_traced
         simulation.training = replace(simulation.training, piece_size=6)
         check_slopes(simulation)
 

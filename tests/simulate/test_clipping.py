@@ -1,5 +1,7 @@
 """Clipped sums and their derivatives against a loop over single records through the user's own module."""
 
+import random
+
 import pytest
 import torch
 from torch import nn
@@ -10,8 +12,7 @@ from torch.utils._pytree import tree_map
 from noiseplan import NoiseplanError
 from noiseplan.gradients.factors import Dense
 from noiseplan.simulate.network.functional import Network
-from noiseplan.simulate.training.inspection import inspect_network
-from noiseplan.simulate.training.record_gradients import RecordGradients
+from noiseplan.simulate.training.preparing import prepare
 
 RECORDS = 9
 
@@ -69,29 +70,34 @@ def attention():
 
 # name: (model, inputs, how records must pass)
 CASES = {
-    "mlp": (lambda: head(nn.Linear(4, 5)), normal(4), "together"),
-    "in-place activation": (lambda: head(nn.Linear(4, 5), nn.ReLU(inplace=True)), normal(4), "together"),
-    "short sequences": (lambda: head(nn.Linear(12, 12)), normal(2, 12), "together"),
-    "long sequences": (lambda: head(nn.Linear(3, 2, bias=False)), normal(4, 5, 3), "together"),
-    "conv1d": (lambda: head(nn.Conv1d(2, 3, 3, stride=2, padding=1, dilation=2)), normal(2, 11), "together"),
-    "conv2d": (lambda: head(nn.Conv2d(2, 3, (3, 2), (1, 2), (1, 0)), nn.MaxPool2d(2), nn.Conv2d(3, 9, 3)), normal(2, 6, 12), "together"),
-    "grouped, reflected": (lambda: head(nn.Conv2d(4, 6, 2, padding="same", groups=2, padding_mode="reflect")), normal(4, 4, 4), "together"),
-    "embedding": (lambda: head(nn.Embedding(6, 4, padding_idx=0)), tokens, "together"),
-    "layer norm": (lambda: head(nn.Linear(4, 4), nn.LayerNorm(4), nn.LayerNorm((3, 4))), normal(3, 4), "together"),
-    "group norm": (lambda: head(nn.GroupNorm(1, 2), nn.Conv2d(2, 4, 1), nn.GroupNorm(2, 4)), normal(2, 3, 3), "together"),
-    "reused layer": (lambda: Wired(lambda m, x: m.a(m.a(x).tanh()), a=nn.Linear(3, 3)), normal(3), "together"),
-    "tied table": (tied_table, tokens, "together"),
-    "frozen": (frozen_first, normal(4), "together"),
-    "unused layer": (lambda: Wired(lambda m, x: m.a(x), a=nn.Linear(4, 3), b=nn.Linear(2, 2)), normal(4), "together"),
-    "tuple inputs": (TwoInputs, lambda: (normal(4)(), tokens()), "together"),
-    "dict inputs": (TwoInputs, lambda: {"tokens": tokens(), "values": normal(4)()}, "together"),
-    "one dict argument": (lambda: Wired(lambda m, x: m.a(x["x"]), a=nn.Linear(4, 3)), lambda: {"x": normal(4)()}, "together"),
-    "layer without a rule": (lambda: head(nn.Linear(4, 4), nn.PReLU(4)), normal(4), "alone"),
-    "weight used outside its layer": (lambda: Wired(lambda m, x: m.a(x).tanh() @ m.a.weight, a=nn.Linear(3, 3)), normal(3), "alone"),
-    "sequence first": (lambda: Wired(lambda m, x: m.a(x.transpose(0, 1)).tanh().sum(0), a=nn.Linear(4, 3)), normal(7, 4), "alone"),
-    "shared positions": (lambda: Wired(lambda m, x: (x + m.a(torch.arange(5)[None])).tanh().sum(1), a=nn.Embedding(5, 3)), normal(5, 3), "alone"),
-    "attention": (attention, normal(3, 4), "alone"),
-    "lstm": (lambda: Wired(lambda m, x: m.a(x)[0][:, -1], a=nn.LSTM(2, 3, batch_first=True)), normal(4, 2), "alone"),
+    "mlp": (lambda: head(nn.Linear(4, 5), nn.GELU(), nn.SiLU(), nn.Mish()), normal(4), "traced"),
+    "in-place activation": (lambda: head(nn.Linear(4, 5), nn.ReLU(inplace=True)), normal(4), "traced"),
+    "short sequences": (lambda: head(nn.Linear(12, 12)), normal(2, 12), "traced"),
+    "long sequences": (lambda: head(nn.Linear(3, 2, bias=False)), normal(4, 5, 3), "traced"),
+    "conv1d": (lambda: head(nn.Conv1d(2, 3, 3, stride=2, padding=1, dilation=2)), normal(2, 11), "traced"),
+    "conv2d": (lambda: head(nn.Conv2d(2, 3, (3, 2), (1, 2), (1, 0)), nn.MaxPool2d(2), nn.Conv2d(3, 9, 3)), normal(2, 6, 12), "traced"),
+    "grouped, reflected": (lambda: head(nn.Conv2d(4, 6, 2, padding="same", groups=2, padding_mode="reflect")), normal(4, 4, 4), "traced"),
+    "embedding": (lambda: head(nn.Embedding(6, 4, padding_idx=0)), tokens, "traced"),
+    "layer norm": (lambda: head(nn.Linear(4, 4), nn.LayerNorm(4), nn.LayerNorm((3, 4))), normal(3, 4), "traced"),
+    "group norm": (lambda: head(nn.GroupNorm(1, 2), nn.Conv2d(2, 4, 1), nn.GroupNorm(2, 4)), normal(2, 3, 3), "traced"),
+    "reused layer": (lambda: Wired(lambda m, x: m.a(m.a(x).tanh()), a=nn.Linear(3, 3)), normal(3), "traced"),
+    "tied table": (tied_table, tokens, "traced"),
+    "frozen": (frozen_first, normal(4), "traced"),
+    "unused layer": (lambda: Wired(lambda m, x: m.a(x), a=nn.Linear(4, 3), b=nn.Linear(2, 2)), normal(4), "traced"),
+    "tuple inputs": (TwoInputs, lambda: (normal(4)(), tokens()), "traced"),
+    "dict inputs": (TwoInputs, lambda: {"tokens": tokens(), "values": normal(4)()}, "traced"),
+    "one dict argument": (lambda: Wired(lambda m, x: m.a(x["x"]), a=nn.Linear(4, 3)), lambda: {"x": normal(4)()}, "traced"),
+    "layer without a rule": (lambda: head(nn.Linear(4, 4), nn.PReLU(4)), normal(4), "traced"),
+    "weight used outside its layer": (lambda: Wired(lambda m, x: m.a(x).tanh() @ m.a.weight, a=nn.Linear(3, 3)), normal(3), "traced"),
+    "sequence first": (lambda: Wired(lambda m, x: m.a(x.transpose(0, 1)).tanh().sum(0), a=nn.Linear(4, 3)), normal(7, 4), "traced"),
+    "shared positions": (lambda: Wired(lambda m, x: (x + m.a(torch.arange(5)[None])).tanh().sum(1), a=nn.Embedding(5, 3)), normal(5, 3), "traced"),
+    "attention": (attention, normal(3, 4), "traced"),
+    "lstm": (lambda: Wired(lambda m, x: m.a(x)[0][:, -1], a=nn.LSTM(2, 3, batch_first=True)), normal(4, 2), "traced"),
+    "a branch on the record": (lambda: Wired(lambda m, x: m.a(x if x.max() < 50 else -x), a=nn.Linear(4, 3)), normal(4), "isolated"),
+    "a list from the record": (lambda: Wired(lambda m, x: m.a(x * (x.max() < 50).tolist()), a=nn.Linear(4, 3)), normal(4), "isolated"),
+    "a coin from Python": (lambda: Wired(lambda m, x: m.a(x * (random.random() < 1)), a=nn.Linear(4, 3)), normal(4), "isolated"),
+    "a weight's values alone": (lambda: Wired(lambda m, x: m.a(x) * m.a.bias.data, a=nn.Linear(4, 3)), normal(4), "isolated"),
+    "a stopped gradient": (lambda: Wired(lambda m, x: m.a(x) * m.a(x).detach(), a=nn.Linear(4, 3)), normal(4), "isolated"),
 }  # fmt: skip
 
 
@@ -131,16 +137,16 @@ def test_clipped_sum_and_its_derivative_match_a_loop(name, paths, smooth):
     forward(model, {}, batch[0])  # Sizes the lazy layers.
     with sdpa_kernel(SDPBackend.MATH):
         network = network_of(model)
-        gradients = inspect_network(network, batch).gradients
-        assert (type(gradients).__name__.lower(), gradients.maps_paths) == (passage, passage == "together")
+        gradients = prepare(network, batch, steps=100).gradients
+        assert type(gradients).__name__.lower() == passage
 
         start = network.start()
         points = start + 0.3 * torch.randn(
-            paths if gradients.maps_paths else 1, len(start), dtype=torch.float64
+            1 if passage == "isolated" else paths, len(start), dtype=torch.float64
         )
         direction = torch.randn_like(points)
-        untaped = RecordGradients.clipped_sum(gradients, points, batch, 1.5, smooth)
-        found = RecordGradients.clipped_sum(gradients, points.requires_grad_(), batch, 1.5, smooth)
+        untaped = gradients.clipped_sum(points, batch, 1.5, smooth)
+        found = gradients.clipped_sum(points.requires_grad_(), batch, 1.5, smooth)
         expected = torch.stack([looped_sum(model, point, batch, 1.5, smooth) for point in points])
     assert not untaped.requires_grad
     torch.testing.assert_close(untaped, expected)
@@ -150,9 +156,22 @@ def test_clipped_sum_and_its_derivative_match_a_loop(name, paths, smooth):
     )
 
 
+def test_a_model_that_constrains_its_weights_is_not_traced():
+    def constrained(model, inputs):
+        with torch.no_grad():
+            model.a.weight.clamp_(-5, 5)  # It changes nothing until the weights have grown.
+        return model.a(inputs)
+
+    network = network_of(Wired(constrained, a=nn.Linear(4, 3)).double())
+    assert (
+        type(prepare(network, (normal(4)(), torch.arange(RECORDS) % 3), steps=100).gradients).__name__
+        == "Isolated"
+    )
+
+
 def test_linear_weights_get_no_per_record_gradient():
     network, batch = network_of(nn.Linear(4, 3).double()), (normal(4)(), torch.randint(3, (RECORDS,)))
-    [(weight, _)] = inspect_network(network, batch).gradients(network.start().repeat(2, 1), batch)
+    [(weight, _)] = prepare(network, batch).gradients.record_gradients(network.start().repeat(2, 1), batch)
     assert not isinstance(weight, Dense)
     assert (weight.backprops.shape, weight.activations.shape) == ((2, RECORDS, 1, 3), (1, RECORDS, 1, 4))
 
@@ -160,7 +179,7 @@ def test_linear_weights_get_no_per_record_gradient():
 def test_linear_weights_keep_their_factors_when_records_pass_alone():
     model, batch = nn.Sequential(nn.Linear(4, 3), nn.PReLU()), (normal(4)(), torch.randint(3, (RECORDS,)))
     network = network_of(model.double())
-    [cohort] = inspect_network(network, batch).gradients(network.start()[None], batch)
+    [cohort] = prepare(network, batch).gradients.record_gradients(network.start()[None], batch)
     assert [isinstance(part, Dense) for part in cohort] == [False, True, True]
 
 
@@ -170,8 +189,8 @@ def test_either_reduction_gives_each_record_its_own_gradient(reduction):
     network = network_of(
         model, lambda outputs, targets: nn.functional.cross_entropy(outputs, targets, reduction=reduction)
     )
-    gradients = inspect_network(network, batch).gradients
-    assert gradients.loss_is_mean == (reduction == "mean")
+    gradients = prepare(network, batch).gradients
+    assert network.loss_is_mean == (reduction == "mean")
     expected = looped_sum(model, network.start().requires_grad_(), batch, 1.5, False)
     torch.testing.assert_close(gradients.clipped_sum(network.start()[None], batch, 1.5, False)[0], expected)
 
@@ -191,4 +210,4 @@ def test_either_reduction_gives_each_record_its_own_gradient(reduction):
 )
 def test_what_cannot_be_clipped_is_refused(model, loss, cause):
     with pytest.raises(NoiseplanError, match=cause):
-        inspect_network(network_of(model.double(), loss), (normal(4)(), torch.arange(RECORDS) % 3))
+        prepare(network_of(model.double(), loss), (normal(4)(), torch.arange(RECORDS) % 3))

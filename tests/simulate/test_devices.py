@@ -1,7 +1,5 @@
 """What accelerators do differently, acted out on the CPU. None of this runs on an accelerator."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch import nn
@@ -9,7 +7,6 @@ from torch.overrides import TorchFunctionMode
 
 import noiseplan as npl
 from noiseplan.allocate.response import Candidate, Noise, Paths
-from noiseplan.simulate.network.trials import draws_randomness
 from noiseplan.simulate.objectives.lanczos import root_times
 from noiseplan.simulate.randomness import seeded
 
@@ -50,8 +47,8 @@ def test_tf32_does_not_pass_for_coupling(is_rounding, tf32, make_recipe, simulat
             return values.tanh() * (1 + 1e-3 * len(values) * is_rounding())
 
     model = nn.Sequential(nn.Linear(5, 4), Rounding(), nn.Linear(4, 3)).double()
-    with simulate(make_recipe(model)) as simulation:
-        assert type(simulation.training.gradients).__name__ == "Together"
+    with simulate(make_recipe(model, steps=100)) as simulation:
+        assert type(simulation.training.gradients).__name__ == "Traced"
         assert is_rounding()  # The simulation itself may be fast.
 
 
@@ -82,20 +79,13 @@ def test_doubles_and_eigenvectors_stay_off_the_device(make_recipe, simulate):
 
 
 @pytest.mark.parametrize("kind", ["mps", "cuda", "xpu"])
-def test_a_devices_own_generator_is_seen_seeded_and_restored(kind, monkeypatch):
+def test_a_devices_own_generator_is_seeded_and_restored(kind, monkeypatch):
     own, device = torch.Generator(), torch.device(kind, 0)
     if kind == "mps":
         monkeypatch.setattr(torch.mps, "_get_default_mps_generator", lambda: own)
     else:
         monkeypatch.setattr(getattr(torch, kind), "default_generators", (own,))
 
-    def draws(loss):
-        network = SimpleNamespace(loss_at=lambda *_: loss())
-        return draws_randomness(network, SimpleNamespace(device=device), None)
-
-    assert draws(lambda: torch.rand((), generator=own))
-    assert draws(lambda: torch.rand(()))
-    assert not draws(lambda: torch.ones(()))
     before, drawn = (own.get_state(), torch.get_rng_state()), []
     for seed in (1, 1, 2):
         with seeded(device, seed):

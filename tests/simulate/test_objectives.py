@@ -12,7 +12,7 @@ def held_out(loss, targets, piece_size=7):
     torch.manual_seed(0)
     model, features = nn.Linear(2, 3, bias=False).double(), torch.randn(20, 2).double()
     network = Network(model, loss, list(model.parameters()))
-    return HeldOutLoss(network, (features, targets), True, piece_size), network.start(), features
+    return HeldOutLoss(network, (features, targets), piece_size), network.start(), features
 
 
 def covariance(objective, point):
@@ -77,7 +77,7 @@ def test_records_alone_give_the_measures_of_whole_batches_where_those_keep_them_
     points, found = torch.randn(2, 9).double(), []
     for wrap in (lambda network: network, Isolated):
         network = wrap(Network(model, nn.CrossEntropyLoss(), list(model.parameters())))
-        loss = HeldOutLoss(network, records, True, 7)
+        loss = HeldOutLoss(network, records, 7)
         distance = loss.squared_distance(points[:1], points[1:])
         found.append(
             [loss.measures(points, True), loss.gradient(points), loss.probe(points, [0, 1]), distance]

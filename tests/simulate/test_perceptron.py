@@ -6,8 +6,10 @@ from torch import nn, optim
 from torch.nn import functional
 from torch.utils.data import TensorDataset
 
+from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.simulate.network.functional import Network
 from noiseplan.simulate.training.perceptron import Perceptron
+from noiseplan.simulate.training.preparing import prepare
 
 RECORDS = 9
 LABELS = torch.arange(RECORDS) % 3
@@ -92,13 +94,17 @@ def test_the_sum_and_its_derivative_match_a_loop_over_records(case, smooth):
     model, loss, targets = CASES[case]()
     names = [name for name, _ in model.double().named_parameters()][::-1]  # An optimizer may list them so.
     network = Network(model, loss, [model.get_parameter(name) for name in names])
-    perceptron = Perceptron.of(network, getattr(loss, "reduction", "mean") == "mean")
     batch = torch.randn(RECORDS, *((2, 2) if "flattened" in case else (4,))).double(), targets
+    perceptron = prepare(network, batch).gradients
+    assert isinstance(perceptron, Perceptron)
     points, direction = torch.randn(2, 2, sum(network.sizes)).double()
     clip = one_by_one(model, loss, names, points.requires_grad_()[0], batch, smooth)
     expected = torch.stack([one_by_one(model, loss, names, point, batch, smooth, clip) for point in points])
     found = perceptron.clipped_sum(points, batch, clip, smooth)
     torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(
+        clipped_sum(*perceptron.record_gradients(points, batch), clip, smooth), expected
+    )
     torch.testing.assert_close(perceptron.clipped_sum(points[1:].detach(), batch, clip, smooth), expected[1:])
     torch.testing.assert_close(*(torch.autograd.grad(each, points, direction) for each in (found, expected)))
 
@@ -141,13 +147,13 @@ OTHERS = {
 def test_any_other_model_is_left_to_autograd(case):
     model = OTHERS[case]()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    assert Perceptron.of(Network(model, nn.CrossEntropyLoss(), trained), True) is None
+    assert Perceptron.of(Network(model, nn.CrossEntropyLoss(), trained), (torch.zeros(3, 4), None)) is None
 
 
 def test_a_record_that_is_reshaped_to_several_rows_is_left_to_autograd():
     model = written(lambda x: x.view(-1, 4))
-    perceptron = Perceptron.of(Network(model, nn.CrossEntropyLoss(), list(model.parameters())), True)
-    assert [perceptron.takes((torch.zeros(3, rows, 4), None)) for rows in (1, 2)] == [True, False]
+    network = Network(model, nn.CrossEntropyLoss(), list(model.parameters()))
+    assert [bool(Perceptron.of(network, (torch.zeros(3, rows, 4), None))) for rows in (1, 2)] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -162,8 +168,9 @@ def test_a_record_that_is_reshaped_to_several_rows_is_left_to_autograd():
 )
 def test_only_a_stock_loss_on_valid_labels_is_known_to_keep_records_apart(loss, label, expected):
     model = stack(nn.Tanh())
-    perceptron = Perceptron.of(Network(model, loss, list(model.parameters())), True)
-    assert perceptron.keeps_apart((torch.zeros(3, 4), torch.tensor([0, label, 1]))) == expected
+    records = torch.zeros(3, 4), torch.tensor([0, label, 1])
+    perceptron = Perceptron.of(Network(model, loss, list(model.parameters())), records)
+    assert perceptron.keeps_apart(records) == expected
 
 
 @pytest.mark.parametrize(("shape", "is_used"), [((30, 4), True), ((30, 2, 4), False)])

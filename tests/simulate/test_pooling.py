@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from noiseplan.simulate.network.pooling import PoolingByChannel
+from noiseplan.simulate.network.kernels import Replacing, kernels_for
 
 POOLS = [
     nn.MaxPool2d(2, 1),
@@ -25,7 +25,7 @@ def test_values_gradients_and_layout_are_those_of_plain_pooling(pool, is_mapped)
     # ReLU leaves ties, which must go the same way.
     images = torch.randn(2, 3, 5, 7, 6, generator=generator).relu().requires_grad_()
     expected = torch.stack([flat(each) for each in images])
-    with PoolingByChannel():
+    with Replacing(kernels_for(nn.Conv2d(1, 1, 1), images.device)):
         found = torch.vmap(flat)(images) if is_mapped else torch.stack([flat(each) for each in images])
     assert torch.equal(found, expected)
     assert torch.equal(*(torch.autograd.grad(each.sum(), images)[0] for each in (found, expected)))

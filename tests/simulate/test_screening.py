@@ -1,4 +1,4 @@
-"""One odd record among many is found, wherever the seed puts it, and only then is the fast path left."""
+"""One odd record among many is never simulated in a whole batch, wherever the seed puts it."""
 
 import pytest
 import torch
@@ -8,9 +8,7 @@ from torch.utils.data import TensorDataset
 
 import noiseplan as npl
 from noiseplan.descriptions.problem import problem_of
-from noiseplan.simulate.network import screening
 from noiseplan.simulate.network.isolated import Isolated
-from noiseplan.simulate.training.record_gradients import Alone, Together
 
 RECORDS, TOKENS = 400, 48
 
@@ -86,26 +84,23 @@ def federated(model, loss, data):
     )
 
 
-def is_isolated(gradients):
-    return isinstance(gradients, Alone) and isinstance(gradients.network, Isolated) and gradients.loss_is_mean
+def is_isolated(training):
+    return isinstance(training.network, Isolated) and training.network.loss_is_mean
 
 
 def opened(task, seed):
     with problem_of(task).simulate("loss", seed, npl.Options(), lambda runs: None) as simulation:
-        return simulation.training.gradients
+        return simulation.training
 
 
-@pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("name", COUPLED)
-def test_a_rare_divisor_is_found_on_every_seed(name, is_large, monkeypatch):
-    if is_large:  # Too costly to pass every record through.
-        monkeypatch.setattr(screening, "SCAN_WORK", 0)
+def test_a_rare_divisor_sees_one_record_on_every_seed(name):
     for seed in range(10):
         torch.manual_seed(seed)
         assert is_isolated(opened(recipe(*COUPLED[name]()), seed))
 
 
-def test_a_divisor_is_found_on_a_record_that_looks_like_any_other():
+def test_so_does_a_divisor_on_a_record_that_looks_like_any_other():
     def loss(outputs, targets):
         counted = targets != 0.25
         return ((outputs - targets).square() * counted).sum() / counted.sum()
@@ -118,14 +113,14 @@ def test_a_divisor_is_found_on_a_record_that_looks_like_any_other():
         assert is_isolated(opened(recipe(nn.Linear(5, 3), loss, data), seed))
 
 
-@pytest.mark.parametrize(("kind", "way"), [(nn.Linear, Together), (Noisy, Alone)])
-def test_a_loss_that_keeps_records_apart_takes_the_fast_path_if_it_can_be_checked(kind, way):
+@pytest.mark.parametrize(("kind", "way"), [(nn.Linear, "Perceptron"), (Noisy, "Isolated")])
+def test_ignored_labels_hide_neither_the_reduction_nor_a_perceptron(kind, way):
     for seed in range(5):
         torch.manual_seed(seed)
         model, data = nn.Sequential(kind(5, 16), nn.ReLU(), nn.Linear(16, 4)), labelled(-100, 40)
         for loss, is_mean in (npl.token_loss, True), (nn.CrossEntropyLoss(reduction="sum"), False):
-            gradients = opened(recipe(model, loss, data), seed)
-            assert (type(gradients), gradients.loss_is_mean) == (way, is_mean)
+            training = opened(recipe(model, loss, data), seed)
+            assert (type(training.gradients).__name__, training.network.loss_is_mean) == (way, is_mean)
 
 
 def test_token_loss_is_let_through_on_padded_texts():
@@ -138,14 +133,13 @@ def test_token_loss_is_let_through_on_padded_texts():
 def test_clients_with_a_rare_ignored_label_train_one_by_one():
     for seed in range(3):
         torch.manual_seed(seed)
-        assert not opened(federated(*COUPLED["1% ignored"]()), seed).mapped
-        assert opened(federated(nn.Linear(5, 4), nn.CrossEntropyLoss(), labelled(1)), seed).mapped
+        assert not opened(federated(*COUPLED["1% ignored"]()), seed).gradients.mapped
+        assert opened(federated(nn.Linear(5, 4), nn.CrossEntropyLoss(), labelled(1)), seed).gradients.mapped
 
 
 @pytest.mark.parametrize("build", [recipe, federated])
 @pytest.mark.parametrize("label", [4, -1])
-def test_a_label_out_of_range_is_named(label, build, monkeypatch):
-    monkeypatch.setattr(screening, "SCAN_WORK", 0)
+def test_a_label_out_of_range_is_named(label, build):
     for seed in range(5):
         torch.manual_seed(seed)
         data = labelled(-100, 40)

@@ -64,7 +64,12 @@ KNOWN = (Direction(strength=0.7, vector=(0.5, 0.5, 0.5, 0.5)),)
 @pytest.mark.parametrize(
     "shape", [geometry(4), geometry(2), geometry(0, KNOWN)], ids=["whole", "sketched", "known"]
 )
-def test_with_next_to_no_noise_it_ends_where_training_does(shape, make_recipe, simulate):
+@pytest.mark.parametrize("is_traced", [False, True])
+def test_with_next_to_no_noise_it_ends_where_training_does(
+    shape, is_traced, make_recipe, simulate, monkeypatch
+):
+    if is_traced:
+        monkeypatch.setattr("noiseplan.simulate.training.preparing.FEWEST_TRACED_STEPS", 0)
     recipe = make_recipe(convolution(), steps=STEPS, sampling=SAMPLING)
     plain = npl.design(recipe, npl.Budget(rho=1e8), "uniform")
     plan = replace(plain, geometry=shape)

@@ -73,7 +73,7 @@ def train_for_real(recipe, batches):
 def check_against_torch(recipe, simulate, **options):
     with simulate(recipe, **options) as simulation:
         training = simulation.training
-        paths = 1 + training.gradients.maps_paths
+        paths = 1 + simulation.resources.maps_paths
         start, end = training.parameters(training.start(1))[0], Run(training, paths, lambda step: 0).final()
     expected = train_for_real(recipe, [training.batch(step) for step in range(recipe.steps)])
     assert (expected - start).norm() > 0.01
@@ -177,13 +177,14 @@ def test_a_rate_factor_is_the_same_as_that_rate(make_recipe, simulate):
     assert errors[0][0] != pytest.approx(errors[1][0])
 
 
-def test_dropout_is_simulated_and_its_masks_are_shared_with_the_noiseless_run(make_recipe, simulate):
+@pytest.mark.parametrize("steps", [12, 30], ids=["isolated", "traced"])
+def test_dropout_is_simulated_and_its_masks_are_shared_with_the_noiseless_run(steps, make_recipe, simulate):
     ends = []
     for rate in (0.0, 0.5):
         torch.manual_seed(1)
         model = nn.Sequential(nn.Linear(5, 8), nn.Dropout(rate), nn.Linear(8, 3)).double().eval()
-        with simulate(make_recipe(model), "tracking") as simulation:
-            assert simulation.errors([Candidate(Noise(np.full(12, 1e-9)))], Paths(0, 3)).max() < 1e-15
+        with simulate(make_recipe(model, steps=steps), "tracking") as simulation:
+            assert simulation.errors([Candidate(Noise(np.full(steps, 1e-9)))], Paths(0, 3)).max() < 1e-15
             ends.append(Run(simulation.training, 1, lambda step: 0).final())
     assert (ends[0] - ends[1]).norm() > 0.01
 

@@ -30,9 +30,8 @@ from noiseplan.gradients.validation import check_layers, is_scripted, keeps_stat
 from noiseplan.options import Options
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.simulate.batches import collate
-from noiseplan.simulate.network.functional import hook_masks
-from noiseplan.simulate.network.opening import shared_network
-from noiseplan.simulate.network.trials import TRIAL_RECORDS
+from noiseplan.simulate.network.functional import hook_masks, shared_network
+from noiseplan.simulate.rehearsal import TRIAL_RECORDS, try_network
 from noiseplan.simulate.resources import Resources
 from noiseplan.simulate.rounds.client_gradients import client_gradients
 from noiseplan.simulate.rounds.clients import Clients, check_clients
@@ -147,8 +146,9 @@ def _whitenable(federated: Federated, seed: int, options: Options) -> list[White
 def _loss_is_mean(federated: Federated) -> bool:
     trained, largest = trained_by(federated.server_optimizer), max(federated.public_clients or (), key=len)
     records = collate(largest, list(range(min(len(largest), TRIAL_RECORDS))), trained[0].device)
-    with shared_network(federated.model, federated.loss, trained, 0, distributed=False) as (network, _):
-        return client_gradients(network, records).loss_is_mean
+    with shared_network(federated.model, federated.loss, trained) as (network, _):
+        try_network(network, records)
+        return network.loss_is_mean
 
 
 @contextmanager
@@ -170,14 +170,13 @@ def _simulated(
     with shared_network(federated.model, federated.loss, trained, seed, options.distributed) as opened:
         network, team = opened
         clients = Clients.read(federated.public_clients, seed, trained[0].device, options.memory // 4)
-        records, largest = clients.data.training, int(clients.sizes.max())
-        gradients = client_gradients(network, records, clients.data.whole())
+        gradients, record_bytes = client_gradients(network, clients.data.whole())
+        largest = int(clients.sizes.max())
         steps, width = schedule.steps_of(largest), schedule.width(largest)
         local = LocalOptimizer.read(federated.local_optimizer, trained, steps)
         cohort = min(options.batch_size or DESIGN_COHORT, sampling.batch_size, len(clients.sizes))
 
-        point_bytes, pair_bytes = network.start().nbytes, gradients.kept_bytes(records, 2)
-        record_bytes = max(1, (gradients.kept_bytes(records, 4) - pair_bytes) // 2)
+        point_bytes = network.start().nbytes
         step_bytes = width * record_bytes + (3 + 3 * max(map(len, local.moments))) * point_bytes
         by_client = Resources(
             memory=options.memory * 3 // 4,
@@ -193,6 +192,7 @@ def _simulated(
             by_client, design_batch=cohort * steps * width, record_bytes=math.ceil(step_bytes / width)
         )
         rounds = Rounds(
+            network=network,
             gradients=gradients,
             groups=groups,
             batch_size=sampling.batch_size,

@@ -17,10 +17,8 @@ from noiseplan.gradients.losses import token_loss
 from noiseplan.simulate.batch_forms import Split, own_loss
 from noiseplan.simulate.batches import SIZED_AT_ONCE, UNSTACKABLE, Batch, Collated, Read, collate, take
 from noiseplan.simulate.network.collating import Collating, collated_loss
-from noiseplan.simulate.network.functional import Loss
+from noiseplan.simulate.network.functional import Loss, naming_failures, shared_network
 from noiseplan.simulate.network.kernels import full_precision
-from noiseplan.simulate.network.opening import shared_network
-from noiseplan.simulate.network.trials import naming_failures
 from noiseplan.simulate.randomness import seeded
 from noiseplan.simulate.rehearsal import TRIAL_RECORDS, split_that_runs
 from noiseplan.training.batches.collation import Collate, Collator
@@ -116,12 +114,13 @@ def _rows_are_records(parts: Parts, count: int, read: Reader, alone: Reader) -> 
     pairs = [(take(whole, twice + row), take(alone([row]), twice)) for row in shortest]
     if all(all(map(torch.equal, *map(tree_leaves, pair))) for pair in pairs):
         return True
-    opened = shared_network(parts.model, parts.loss, parts.trained, 0, distributed=False)
-    with opened as (network, _), network.evaluating(), full_precision(), naming_failures():
+    opened = shared_network(parts.model, parts.loss, parts.trained)
+    with opened as (network, _), network.evaluating(), full_precision(read.device), naming_failures():
         point = network.start()
         point += 0.01 * torch.randn_like(point)  # A head that starts at zero would hide any difference.
         losses = [
-            torch.stack([network.loss_at(point, each) for each in side]) for side in zip(*pairs, strict=True)
+            torch.stack([network.batch_loss(network.split(point), each) for each in side])
+            for side in zip(*pairs, strict=True)
         ]
     return torch.allclose(losses[0], losses[1], rtol=PADDING_TOLERANCE, equal_nan=True)
 

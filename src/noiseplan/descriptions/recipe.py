@@ -34,16 +34,18 @@ from noiseplan.gradients.validation import (
 from noiseplan.options import Options
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.simulate.batch_forms import own_loss
-from noiseplan.simulate.batches import PublicData, check_dataset, collate, random_rows, records_in
-from noiseplan.simulate.network.functional import hook_masks
-from noiseplan.simulate.network.opening import shared_network
-from noiseplan.simulate.network.trials import TRIAL_RECORDS
-from noiseplan.simulate.rehearsal import training_refusal
+from noiseplan.simulate.batches import PublicData, check_dataset, collate, random_rows, records_in, take
+from noiseplan.simulate.network.functional import hook_masks, shared_network
+from noiseplan.simulate.network.isolated import Isolated
+from noiseplan.simulate.rehearsal import TRIAL_RECORDS, is_mean, training_refusal
 from noiseplan.simulate.resources import RUN_WORK, Resources, design_batch_size
 from noiseplan.simulate.simulation import Simulation
 from noiseplan.simulate.training.dynamics import Training
-from noiseplan.simulate.training.inspection import INSPECTED_COPIES, inspect_network, keeps_its_size
+from noiseplan.simulate.training.preparing import prepare
 from noiseplan.training.batches.units import Units
+
+TRIED_COPIES = 4 * TRIAL_RECORDS
+"""About how many vectors of the parameters' size a trial holds at once."""
 
 
 @validated("loss", "optimizer", "steps", "sampling")
@@ -143,10 +145,10 @@ def _loss_is_mean(recipe: Recipe) -> bool:
     trained, (model, loss, public, equivalents) = trained_by(recipe.optimizer), _feed(recipe)
     rows = [*range(TRIAL_RECORDS), *random_rows(public, 0, Options().memory // 4)]
     records = collate(public, rows, trained[0].device)
-    with shared_network(model, loss, trained, 0, distributed=False) as (network, _):
-        if INSPECTED_COPIES * sum(parameter.nbytes for parameter in trained) > Options.memory:
-            return keeps_its_size(network, records)
-        return inspect_network(network, records, equivalents).gradients.loss_is_mean
+    with shared_network(model, loss, trained) as (network, _):
+        if TRIED_COPIES * sum(parameter.nbytes for parameter in trained) > Options.memory:
+            return is_mean(network, network.parameters(), take(records, slice(2)))
+        return prepare(network, records, equivalents).network.loss_is_mean
 
 
 @contextmanager
@@ -168,21 +170,22 @@ def _simulated(
     with shared_network(model, loss, trained, seed, options.distributed) as (network, team):
         data = PublicData.read(public, seed, trained[0].device, options.memory // 4)
         network.masks = hook_masks(trained)
-        found = inspect_network(network, data.whole(), equivalents)
+        found = prepare(network, data.whole(), equivalents, recipe.steps)
         wanted = options.batch_size or design_batch_size(recipe.sampling.batch_size, found.record_work)
         design_batch = min(wanted, records_in(data.training))
         resources = replace(
             least,
             design_batch=design_batch,
             record_bytes=found.record_bytes,
-            maps_paths=found.gradients.maps_paths,
+            maps_paths=not isinstance(found.gradients, Isolated),
             missing_derivative=found.missing_derivative,
         )
         training = Training(
-            found.gradients,
+            found.network,
             groups,
             recipe.clip,
             recipe.sampling.batch_size,
+            found.gradients,
             data.training,
             recipe.smooth_clip,
             design_batch,

@@ -3,23 +3,25 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from noiseplan.advice.pretrained.body import pretrained_layers
-from noiseplan.errors import MODEL_FAILURES, NoiseplanError
+from noiseplan.errors import explained
 from noiseplan.geometry.blocks import Block, blocks_of
 from noiseplan.geometry.directions import MIXES, for_rounds, for_training, samples_of
 from noiseplan.geometry.rule import Whitenable
 from noiseplan.gradients.factors import Outer
+from noiseplan.gradients.rules import Window
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Direction
 from noiseplan.simulate.batch_forms import own_loss
-from noiseplan.simulate.batches import MIN_RECORDS, collate, first_non_finite, random_rows
-from noiseplan.simulate.network.functional import Call, Network
-from noiseplan.simulate.network.opening import shared_network
+from noiseplan.simulate.batches import MIN_RECORDS, finite_batch, random_rows
+from noiseplan.simulate.network.functional import shared_network
 
 MOST_RECORDS, RECORDS_AT_ONCE = 1_024, 16
 
@@ -59,37 +61,42 @@ def _layers(
     count = min(MOST_RECORDS, max(MIN_RECORDS, options.memory // 4 // record_bytes))
     rows = random_rows(records, seed, options.memory // 4)[:count]
     samples: dict[Block, list[Tensor]] = defaultdict(list)
-    with shared_network(model, loss, trained, seed, distributed=False) as (network, _):
-        watched = {
-            slot.layer: block for slot in network.slots for block in blocks if slot.parameter == block.weight
-        }
+
+    def sample(block: Block, layer: nn.Module, arguments: Any, keywords: Any, outputs: Tensor) -> None:
+        inputs = arguments[0] if arguments else keywords["input"]
+        if not inputs.requires_grad:  # What follows a trained layer changes with its weights.
+            samples[block].append(samples_of(block, _patches(layer, inputs, outputs.detach())))
+
+    with shared_network(model, loss, trained, seed) as (network, _):
+        by_weight = {block.weight: block for block in blocks}
+        for layer, _name, index in network.slots:
+            if index in by_weight and _reads_patches(layer):
+                layer.register_forward_hook(partial(sample, by_weight[index]), with_kwargs=True)
         for start in range(0, len(rows), RECORDS_AT_ONCE):
-            for call in _calls(network, records, rows[start : start + RECORDS_AT_ONCE], watched):
-                if not call.inputs.requires_grad:  # What follows a trained layer changes with its weights.
-                    samples[watched[call.layer]] += _samples(network, watched[call.layer], call)
-        known = {block: directions(torch.cat(found)) for block, found in samples.items() if found}
+            inputs, _ = finite_batch(records, rows[start : start + RECORDS_AT_ONCE], trained[0].device)
+            with explained(
+                "The model fails on a batch of the public inputs ({}). Each of public_inputs must be what "
+                "the model takes for one record, with no target."
+            ):
+                network.outputs(network.parameters(), inputs)
+        known = {block: directions(torch.cat(found)) for block, found in samples.items()}
     return [replace(layer, known=known.get(block, ())) for layer, block in zip(layers, blocks, strict=True)]
 
 
-def _calls(network: Network, records: Any, rows: list[int], layers: Any) -> list[Call]:
-    parameters = network.parameters()
-    inputs, _ = batch = collate(records, rows, parameters[0].device)
-    if (bad := first_non_finite(batch)) is not None:
-        raise NoiseplanError(f"Public record {rows[bad]} holds NaN or infinity. Remove or repair it.")
-    try:
-        with network.watching(layers, parameters[0].new_zeros(())) as calls:
-            network.outputs(parameters, inputs)
-    except MODEL_FAILURES as error:
-        raise NoiseplanError(
-            f"The model fails on a batch of the public inputs ({error}). Each of public_inputs must be what "
-            "the model takes for one record, with no target."
-        ) from error
-    return calls
+def _reads_patches(layer: nn.Module) -> bool:
+    """Whether it computes as torch's own does, and all its output units read the same inputs."""
+    stock = [kind.forward for kind in (nn.Linear, nn.Conv1d, nn.Conv2d)]
+    return getattr(layer.forward, "__func__", None) in stock and getattr(layer, "groups", 1) == 1
 
 
-@torch.no_grad()
-def _samples(network: Network, block: Block, call: Call) -> list[Tensor]:
-    """None for a grouped convolution, whose output units read different inputs."""
-    inputs, outputs = (values[None, :, None] for values in (call.inputs, call.tap))
-    gradients = network.rules[call.layer](call.layer, inputs, outputs, "weight")
-    return [samples_of(block, gradients.activations[0])] if isinstance(gradients, Outer) else []
+def _patches(layer: Any, inputs: Tensor, outputs: Tensor) -> Tensor:
+    """What an output unit reads: (records, positions, inputs)."""
+    if isinstance(layer, nn.Linear):
+        return inputs.reshape(len(inputs), -1, inputs.shape[-1])
+    padded = functional.pad(
+        inputs, layer._reversed_padding_repeated_twice, layer.padding_mode.replace("zeros", "constant")
+    )
+    window = Window.of(layer.kernel_size, layer.stride, 0, layer.dilation, 1)
+    gradients = window.weight(padded[None, :, None], outputs[None, :, None])
+    assert isinstance(gradients, Outer)
+    return gradients.activations[0]

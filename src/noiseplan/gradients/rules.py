@@ -4,19 +4,15 @@ The backprop is the loss's gradient at the layer's output. Both have the axes (p
 shape that the layer would see for a batch of one record. An input that all paths share has one path.
 """
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from noiseplan.gradients.factors import Dense, Gradients, Lookup, Outer
 from noiseplan.gradients.products import wide_type
-
-Rule = Callable[[Any, Tensor, Tensor, str], Gradients]
-"""From the layer, its input, its backprop and the parameter's name."""
 
 
 def _by_position(values: Tensor, width: int | None = None) -> Tensor:
@@ -66,9 +62,8 @@ class Window(NamedTuple):
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     padding: tuple[int, ...]
-    """As `functional.pad` takes it, with its `mode`."""
+    """As `functional.pad` takes it."""
     groups: int
-    mode: str = "constant"
 
     @classmethod
     def of(cls, size: Sequence[int], stride: Any, padding: Any, dilation: Any, groups: int) -> "Window":
@@ -92,7 +87,7 @@ class Window(NamedTuple):
         backprops = _by_position(backprops.movedim(-len(self.size) - 1, -1))
         images = inputs.reshape(-1, *inputs.shape[-len(self.size) - 1 :])
         if any(self.padding):
-            images = functional.pad(images, self.padding, self.mode)
+            images = functional.pad(images, self.padding)
         patches = self._patches(images).mT.reshape(*inputs.shape[:2], backprops.shape[2], -1)
         if self.groups == 1:
             return Outer(backprops, patches)
@@ -110,75 +105,3 @@ class Window(NamedTuple):
                 ..., :: gap[axis]
             ]
         return images.permute(0, 1, 4, 5, 2, 3).reshape(len(images), -1, images.shape[2:4].numel())
-
-
-def _linear(layer: nn.Linear, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    return (bias if name == "bias" else linear)(inputs, backprops)
-
-
-def _transposed_linear(layer: Any, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    return (bias if name == "bias" else transposed_linear)(inputs, backprops)
-
-
-def _convolution(layer: nn.Conv1d | nn.Conv2d, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    padding, mode = (
-        tuple(layer._reversed_padding_repeated_twice),
-        layer.padding_mode.replace("zeros", "constant"),
-    )
-    window = Window(layer.kernel_size, layer.stride, layer.dilation, padding, layer.groups, mode)
-    return (window.bias if name == "bias" else window.weight)(inputs, backprops)
-
-
-def _embedding(layer: nn.Embedding, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    return lookup(inputs, backprops, layer.num_embeddings, layer.padding_idx)
-
-
-def _layer_norm(layer: nn.LayerNorm, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    return layer_norm(inputs if name == "weight" else None, backprops, layer.normalized_shape, layer.eps)
-
-
-def _group_norm(layer: nn.GroupNorm, inputs: Tensor, backprops: Tensor, name: str) -> Gradients:
-    if name == "weight":
-        normalised = functional.group_norm(inputs.flatten(0, 2), layer.num_groups, eps=layer.eps)
-        backprops = backprops * normalised.view_as(inputs)
-    return Dense(backprops.reshape(*backprops.shape[:4], -1).sum((2, 4)))
-
-
-RULES: dict[type[nn.Module], Rule] = {
-    nn.Linear: _linear,
-    nn.Conv1d: _convolution,
-    nn.Conv2d: _convolution,
-    nn.Embedding: _embedding,
-    nn.LayerNorm: _layer_norm,
-    nn.GroupNorm: _group_norm,
-}
-_COMPUTING = ("forward", "_conv_forward")
-_HUGGING_FACE = "transformers.pytorch_utils"
-
-
-def rule_for(layer: nn.Module) -> Rule | None:
-    """The rule for a layer that computes what one of the known types does."""
-    transposed = transposed_kind(layer)
-    for kind, rule in ({transposed: _transposed_linear} if transposed else RULES).items():
-        if isinstance(layer, kind) and all(
-            getattr(type(layer), name, None) is getattr(kind, name, None) for name in _COMPUTING
-        ):
-            return None if is_patched(layer) else rule
-    return None
-
-
-def transposed_kind(layer: Any) -> type[nn.Module] | None:
-    """Hugging Face's `Conv1D`, if the layer is one with the usual bias."""
-    # A model with such a layer has imported it, and other models should not wait for transformers.
-    kind = getattr(sys.modules.get(_HUGGING_FACE), "Conv1D", None)
-    is_usual = kind and isinstance(layer, kind) and getattr(layer.bias, "shape", None) == (layer.nf,)
-    return kind if is_usual else None
-
-
-def is_patched(layer: nn.Module) -> bool:
-    """Whether a stock layer was made to compute something else, on the instance or on its class."""
-    if any(name in vars(layer) for name in _COMPUTING):
-        return True
-    stock = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
-    home = getattr(stock.forward, "__globals__", {}).get("__name__", "")  # type: ignore[attr-defined]
-    return any(stock.__module__.startswith(x) and not home.startswith(x) for x in ("torch.", _HUGGING_FACE))

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.data import TensorDataset, default_collate
 
 from noiseplan.arguments import is_one_value
-from noiseplan.errors import NoiseplanError
+from noiseplan.errors import NoiseplanError, explained
 
 Batch = Any
 """A pair (inputs, targets): tensors, or dicts and tuples of tensors, whose first axis is the record."""
@@ -87,9 +87,7 @@ class PublicData:
     @classmethod
     def read(cls, dataset: Any, seed: int, device: torch.device, memory: int) -> "PublicData":
         rows = random_rows(dataset, seed, memory)
-        records = collate(dataset, rows, device)
-        if (bad := first_non_finite(records)) is not None:
-            raise NoiseplanError(f"Public record {rows[bad]} holds NaN or infinity. Remove or repair it.")
+        records = finite_batch(dataset, rows, device)
         held = min(MAX_HELD_OUT, round(HELD_OUT_SHARE * len(rows)))
         parts = slice(2 * held, None), slice(held), slice(held, 2 * held)
         return cls(*(take(records, part) for part in parts))
@@ -106,6 +104,13 @@ def random_rows(dataset: Any, seed: int, memory: int) -> list[int]:
 def most_records(dataset: Any, memory: int) -> int:
     record_bytes = sum(values.nbytes for values in tree_leaves(collate(dataset, [0])))
     return min(MAX_RECORDS, max(MIN_RECORDS, memory // record_bytes))
+
+
+def finite_batch(dataset: Any, rows: list[int], device: torch.device) -> Batch:
+    records = collate(dataset, rows, device)
+    if (bad := first_non_finite(records)) is not None:
+        raise NoiseplanError(f"Public record {rows[bad]} holds NaN or infinity. Remove or repair it.")
+    return records
 
 
 def first_non_finite(records: Batch) -> int | None:
@@ -131,15 +136,13 @@ def check_dataset(dataset: Any) -> None:
 
 
 def collate(dataset: Any, rows: list[int], device: torch.device | str = "cpu") -> Batch:
-    try:
+    with explained(UNSTACKABLE):
         if isinstance(dataset, Collated):
             batch = dataset.batch(rows)
         elif type(dataset) is TensorDataset:
             batch = dataset[rows]
         else:
             batch = default_collate([dataset[row] for row in rows])
-    except (RuntimeError, TypeError, KeyError) as error:
-        raise NoiseplanError(UNSTACKABLE.format(error)) from error
     is_pair = isinstance(batch, tuple | list) and len(batch) == 2
     if not is_pair or not all(isinstance(values, Tensor) for values in tree_leaves(batch)):
         raise NoiseplanError(NOT_A_PAIR)

@@ -19,19 +19,10 @@ from noiseplan.simulate.randomness import Stream, derived_seed
 
 
 @dataclass(frozen=True)
-class Differentiator:
-    """A way to the gradients that are clipped, with what a trial has shown of the network."""
-
-    network: Network
-    loss_is_mean: bool
-    has_dropout: bool
-
-
-@dataclass(frozen=True)
 class Descent(ABC):
     """An optimizer that steps on each release. Subclasses say what is clipped and summed."""
 
-    gradients: Differentiator
+    network: Network
     groups: list[Group]
     clip: float
     batch_size: int
@@ -50,7 +41,7 @@ class Descent(ABC):
         return len(self.groups[0].rate)
 
     def start(self, paths: int) -> State:
-        points = self.gradients.network.start().split([group.size for group in self.groups])
+        points = self.network.start().split([group.size for group in self.groups])
         return {
             f"{index}.{name}": values.repeat(paths, 1)
             for index, (group, point) in enumerate(zip(self.groups, points, strict=True))

@@ -51,14 +51,8 @@ def global_generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]
 
 
-def global_states(device: torch.device) -> list[object]:
-    """To compare. A model may also draw from Python, or from NumPy as SpecAugment does."""
-    _, keys, *place = np.random.get_state()  # noqa: NPY002
-    states = (generator.get_state().numpy().tobytes() for generator in global_generators(device))
-    return [*states, random.getstate(), np.asarray(keys).tobytes(), place]
-
-
 def seed_globally(device: torch.device, seed: int) -> None:
+    """A model may also draw from Python, or from NumPy as SpecAugment does."""
     random.seed(seed)
     np.random.seed(seed % 2**32)  # noqa: NPY002
     for generator in global_generators(device):

@@ -1,13 +1,13 @@
 """Runs a copy of the model on a few records, so that a mistake shows before time or budget is spent on it."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.data import default_collate
 
 from noiseplan.errors import MODEL_FAILURES, NoiseplanError, explained
@@ -17,15 +17,17 @@ from noiseplan.privacy.notes import undesigned
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import AnyBatches
 from noiseplan.simulate.batch_forms import Split, own_loss, splits
-from noiseplan.simulate.batches import Batch, Read
+from noiseplan.simulate.batches import Batch, Read, records_in, take
 from noiseplan.simulate.network.copying import copy_of, start_training
-from noiseplan.simulate.network.functional import Loss, ModelCall
+from noiseplan.simulate.network.functional import Loss, ModelCall, Network, naming_failures
 from noiseplan.simulate.randomness import seeded
-from noiseplan.training.batches.units import records_in
+from noiseplan.training.batches import units
 
 Score = Callable[[Any, Any], Tensor | float]
 """From one record's outputs and targets, as a batch of one, to a number from 0 to 1. Higher is better."""
 TRIAL_RECORDS = 7
+TOLERANCE = 2e-3
+"""The share by which rounding may part a fast path's gradients from the plain ones."""
 HOST_MEMORY = 2**31
 """What a physical batch may take, where the device cannot say what is free."""
 MEMORY_OF_SAVED = 4
@@ -78,6 +80,66 @@ def record_bytes(compute: Callable[[int], Tensor], point: Tensor, records: int =
     return max(1, (kept(2 * records) - kept(records)) // records)
 
 
+class Trial(NamedTuple):
+    """A few public records, on which a fast path must agree with the plain one."""
+
+    point: Tensor
+    """Off the starting point, where zero weights would hide differences."""
+    rows: Tensor
+    """(batches, TRIAL_RECORDS): the first records, and then the unusual ones."""
+
+
+@torch.no_grad()
+def try_network(network: Network, records: Batch) -> Trial:
+    """Names any failure of the model or the loss on whole batches, and finds whether the loss is a mean."""
+    start = network.start()
+    point = start + 0.01 * torch.randn_like(start)
+    rows = sorted({*range(min(TRIAL_RECORDS, records_in(records))), *_unusual_rows(records)})
+    rows += [0] * (-len(rows) % TRIAL_RECORDS)
+    trial = Trial(point, torch.tensor(rows, device=point.device).view(-1, TRIAL_RECORDS))
+    with naming_failures():
+        loss, *_ = [network.batch_loss(network.split(point), take(records, each)) for each in trial.rows]
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise NoiseplanError("The loss must return one number for a batch: the mean or the sum over records.")
+    if not loss.isfinite():
+        raise NoiseplanError(f"The loss is {loss.item()} on public records before any training.")
+    network.loss_is_mean = is_mean(network, network.split(point), take(records, trial.rows[0]))
+    return trial
+
+
+@torch.no_grad()
+def is_mean(network: Network, parameters: list[Tensor], batch: Batch) -> bool:
+    """A mean stays as it is when every record is repeated, and a sum doubles."""
+    doubled = tree_map(lambda values: torch.cat([values, values]), batch)
+    with naming_failures(), network.evaluating():
+        once, twice = (float(network.batch_loss(parameters, each)) for each in (batch, doubled))
+    return not abs(twice - 2 * once) < abs(twice - once)
+
+
+def is_close(found: Tensor, expected: Tensor) -> bool:
+    """In each row."""
+    return bool(((found - expected).norm(dim=1) <= TOLERANCE * expected.norm(dim=1)).all())
+
+
+def _unusual_rows(records: Batch) -> Iterator[int]:
+    """Records with an extreme value, the most or least padding, or the rarest label."""
+    for leaf in tree_leaves(records):
+        if not leaf.numel() or leaf.is_complex():
+            continue
+        values = leaf.reshape(len(leaf), -1)
+        values = values.byte() if values.dtype == torch.bool else values
+        blanks = (values <= 0).sum(1, dtype=torch.int32)
+        found = [values.amin(1).argmin(), values.amax(1).argmax(), blanks.argmin(), blanks.argmax()]
+        if values.dtype in (torch.int32, torch.int64):
+            # A label of -1 among ignored ones of -100, and a run of any padding token.
+            found.append(values.where(values < 0, values.min()).amax(1).argmax())
+            found.append((values[:, 1:] == values[:, :-1]).sum(1).argmax())
+            if values.shape[1] == 1:
+                _, labels, counts = values.flatten().cpu().unique(return_inverse=True, return_counts=True)
+                found.append(counts[labels].argmin())
+        yield from map(int, found)
+
+
 class Rehearsal(NamedTuple):
     """What one private record showed. Nothing of it may outlast the checks before a run."""
 
@@ -97,7 +159,7 @@ def rehearse(
     (model, loss), device = copy_of((model, loss)), originals[0].device
 
     def batch(count: int) -> Any:
-        return on_device((collate_fn or default_collate)([records_in(dataset)[0]] * count), device)
+        return on_device((collate_fn or default_collate)([units.records_in(dataset)[0]] * count), device)
 
     def run(count: int) -> tuple[Any, Any]:
         return _outputs_and_targets(model.eval(), split(batch(count)))

@@ -72,7 +72,7 @@ class Simulation:
         return self.optimizer.gains
 
     def loss_reduction(self) -> Literal["mean", "sum"]:
-        return "mean" if self.training.gradients.loss_is_mean else "sum"
+        return "mean" if self.training.network.loss_is_mean else "sum"
 
     def seconds_a_run(self) -> float:
         """A timed guess, with every process at work, for display alone."""
@@ -245,8 +245,7 @@ class Simulation:
         return self._loss(self.data.selection if selecting else self.data.objective)
 
     def _loss(self, records: Any) -> HeldOutLoss:
-        gradients = self.training.gradients
-        return HeldOutLoss(gradients.network, records, gradients.loss_is_mean, self.resources.piece_size)
+        return HeldOutLoss(self.training.network, records, self.resources.piece_size)
 
     def _noiseless_end(self, draw: int) -> Tensor:
         if draw not in self._noiseless:
@@ -264,7 +263,7 @@ class Simulation:
 
     @cached_property
     def _like(self) -> Tensor:
-        return self.training.gradients.network.start()
+        return self.training.network.start()
 
 
 def _jobs(arms: int, paths: list[Path]) -> list[tuple[int, Path]]:

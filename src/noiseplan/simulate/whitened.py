@@ -35,7 +35,7 @@ class WhitenedRun(Run):
             release = noised(query, self.noise(step))
             if moments.numel():
                 moments = moments * scales.moments + white(step) * multiplier
-            whitening.restore(release[:, : len(like)].split(training.gradients.network.sizes, 1), step)
+            whitening.restore(release[:, : len(like)].split(training.network.sizes, 1), step)
             whitening.learn(step, moments / size, multiplier / size)
             state = training.update(state, release, step)
             self.on_step(1)

@@ -3,14 +3,13 @@
 Each is collated when it is run.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
 
 from noiseplan.simulate.batches import Batch, Read
-from noiseplan.simulate.network.functional import ModelCall
+from noiseplan.simulate.network.functional import Loss, ModelCall
 
 
 class Collating(nn.Module):
@@ -27,11 +26,6 @@ class Collating(nn.Module):
         return ModelCall(self.model)(inputs), targets
 
 
-def collated_loss(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def collated_loss(loss: Loss) -> Loss:
     """The loss of what `Collating` returns."""
-
-    def of_pair(pair: tuple[Any, Any], _: object) -> Tensor:
-        return loss(*pair)
-
-    of_pair.reduction = getattr(loss, "reduction", "mean")  # type: ignore[attr-defined]
-    return of_pair
+    return lambda pair, _: loss(*pair)

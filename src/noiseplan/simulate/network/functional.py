@@ -1,24 +1,26 @@
 """A private copy of the user's model, run as a function of a flat parameter vector."""
 
 import inspect
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from noiseplan.errors import NoiseplanError
+from noiseplan.errors import MODEL_FAILURES, NoiseplanError
 from noiseplan.gradients.masks import kept_by_hooks, padding_rows, users_hooks
-from noiseplan.gradients.rules import rule_for
+from noiseplan.simulate.batches import Batch, records_in
 from noiseplan.simulate.network.copying import copy_of, start_training
-from noiseplan.simulate.network.kernels import unfused
-from noiseplan.simulate.network.layout import CrossEntropyByFeature, linear_by_feature
-from noiseplan.simulate.network.pooling import PoolingByChannel
-from noiseplan.simulate.network.unfusing import Unfusing, needs_unfusing
+from noiseplan.simulate.network.kernels import Replacing, kernels_for, unfused, without_checkpoints
+from noiseplan.simulate.randomness import seeded
+from noiseplan.simulate.team import Team, joined
 
 Loss = Callable[..., Tensor]
+Measure = Callable[[Batch], Tensor]
+"""Runs the network's `call` on a batch, and gives numbers that add up over the records."""
 
 
 class Slot(NamedTuple):
@@ -27,14 +29,6 @@ class Slot(NamedTuple):
     layer: nn.Module
     name: str
     parameter: int
-
-
-class Call(NamedTuple):
-    """One call of a watched layer. The gradient at `tap`, a zero added to its output, is the output's."""
-
-    layer: nn.Module
-    inputs: Tensor
-    tap: Tensor
 
 
 class ModelCall:
@@ -59,9 +53,14 @@ class ModelCall:
 
 
 class Network:
+    """It runs whole batches, as a federated client does. `Isolated` runs each record alone."""
+
     def __init__(self, model: nn.Module, loss: Loss, trained: Sequence[Tensor]) -> None:
         self.module, self._parameters = copy_of((model, list(trained)))
+        self.call: Callable[[Any], Any] = ModelCall(self.module)
         self.loss = loss
+        self.loss_is_mean = True
+        """Whether the loss of a whole batch is a mean. A rehearsal finds that out."""
         self.shapes = [parameter.shape for parameter in trained]
         self.sizes = [parameter.numel() for parameter in trained]
         start_training(self.module)
@@ -79,17 +78,9 @@ class Network:
         self.masks: dict[int, Tensor] = {}
         """For some parameters, by position: the only entries that get a gradient."""
         self._is_recurrent = any(isinstance(layer, nn.RNNBase) for layer in model.modules())
-        self._needs_unfusing = any(map(needs_unfusing, model.modules()))
-        self._may_pool = trained[0].is_cpu and any(isinstance(layer, nn.Conv2d) for layer in model.modules())
+        self._kernels = kernels_for(model, trained[0].device)
         is_patched = any("forward" in vars(layer) for layer in model.modules())
         self._twins = list(zip(model.modules(), self.module.modules(), strict=True)) if is_patched else []
-        self._call = ModelCall(self.module)
-        self._watch: tuple[Container[nn.Module], Tensor, list[Call]] | None = None
-        self.rules = {slot.layer: rule for slot in self.slots if (rule := rule_for(slot.layer))}
-        for layer in self.rules:
-            layer.register_forward_hook(self._tap, prepend=True, with_kwargs=True)
-            if isinstance(layer, nn.Linear):
-                layer.forward = partial(linear_by_feature, layer)  # type: ignore[method-assign]
         self._padding = padding_rows(self.module)
 
     def moving_entries(self) -> Tensor | None:
@@ -115,27 +106,47 @@ class Network:
         return [piece.reshape((*flat.shape[:-1], *shape)) for piece, shape in pieces]
 
     def outputs(self, parameters: Sequence[Tensor], inputs: Any) -> Any:
-        masked = list(parameters)
-        for index, mask in self.masks.items():
-            masked[index] = masked[index].where(mask, masked[index].detach())
-        self.place(masked)
-        with self.running():
-            return self._call(inputs)
+        with self._running(parameters):
+            return self.call(inputs)
 
-    def place(self, parameters: Sequence[Tensor]) -> None:
-        # The copy is ours alone, so nothing needs restoring: a fraction of functional_call's cost.
-        for layer, name, index in self.slots:
-            layer._parameters[name] = parameters[index]  # type: ignore[assignment]
+    def measured(self, measure: Measure, parameters: Sequence[Tensor], batch: Batch) -> Tensor:
+        """With a first axis for what was run apart. Here that is the one batch."""
+        with self._running(parameters):
+            return measure(batch).unsqueeze(0)
+
+    def total_loss(self, outputs: Any, batch: Batch) -> Tensor:
+        """The sum over a batch's records, from the `outputs` for it."""
+        return self.loss(outputs, batch[1]).sum() * self.divisor(batch)
+
+    def divisor(self, batch: Batch) -> int:
+        """What the loss divides the sum over a batch's records by."""
+        return records_in(batch) if self.loss_is_mean else 1
+
+    def batch_loss(self, parameters: Sequence[Tensor], batch: Batch) -> Tensor:
+        """As the user's own loop computes it."""
+        with self._running(parameters):
+            return self.loss(self.call(batch[0]), batch[1])
+
+    @torch.enable_grad()
+    def gradient(self, point: Tensor, batch: Batch) -> Tensor:
+        """Of the total loss, by plain autograd."""
+        leaf = point.detach().requires_grad_()
+        return torch.autograd.grad(self.total_loss(self.outputs(self.split(leaf), batch[0]), batch), leaf)[0]
 
     @contextmanager
-    def running(self) -> Iterator[None]:
+    def _running(self, parameters: Sequence[Tensor]) -> Iterator[None]:
+        self._place(parameters)
         with (
             unfused() if self._is_recurrent and torch.is_grad_enabled() else nullcontext(),
-            Unfusing() if self._needs_unfusing else nullcontext(),
-            PoolingByChannel() if self._may_pool else nullcontext(),
+            Replacing(self._kernels) if self._kernels else nullcontext(),
             self._lending() if self._twins else nullcontext(),
         ):
             yield
+
+    def _place(self, parameters: Sequence[Tensor]) -> None:
+        # The copy is ours alone, so nothing needs restoring: a fraction of functional_call's cost.
+        for layer, name, index in self.slots:
+            layer._parameters[name] = parameters[index]  # type: ignore[assignment]
 
     @contextmanager
     def _lending(self) -> Iterator[None]:
@@ -148,31 +159,6 @@ class Network:
         finally:
             for theirs, parameters, training in held:
                 theirs._parameters, theirs.training = parameters, training
-
-    def batch_loss(self, parameters: Sequence[Tensor], batch: Any) -> Tensor:
-        inputs, targets = batch
-        outputs = self.outputs(parameters, inputs)
-        with CrossEntropyByFeature():
-            return self.loss(outputs, targets)
-
-    def loss_at(self, point: Tensor, batch: Any) -> Tensor:
-        return self.batch_loss(self.split(point), batch)
-
-    @torch.enable_grad()
-    def gradient(self, point: Tensor, batch: Any, scale: int = 1) -> Tensor:
-        """Of `scale` times the batch's loss, by plain autograd."""
-        leaf = point.detach().requires_grad_()
-        return torch.autograd.grad(self.loss_at(leaf, batch).sum() * scale, leaf)[0]
-
-    @contextmanager
-    def watching(self, layers: Container[nn.Module], zero: Tensor) -> Iterator[list[Call]]:
-        """Collect the calls of `layers`. Their taps are views of `zero`, so they share its vmap axes."""
-        calls: list[Call] = []
-        self._watch = (layers, zero, calls)
-        try:
-            yield calls
-        finally:
-            self._watch = None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -187,12 +173,37 @@ class Network:
             for layer, training in modes.items():
                 layer.training = training
 
-    def _tap(self, layer: nn.Module, arguments: Any, keywords: Any, output: Tensor) -> Tensor | None:
-        if self._watch is None or layer not in self._watch[0]:
-            return None
-        _, zero, calls = self._watch
-        calls.append(Call(layer, arguments[0] if arguments else keywords["input"], zero.expand(output.shape)))
-        return output + calls[-1].tap
+
+@contextmanager
+def shared_network(
+    model: nn.Module, loss: Loss, trained: list[Tensor], seed: int = 0, distributed: bool = False
+) -> Iterator[tuple[Network, Team]]:
+    """A copy of the model to simulate, the same in every process. On exit, torch is as it was found."""
+    with (
+        joined() if distributed else nullcontext(Team()) as team,
+        seeded(trained[0].device, seed),
+        torch.enable_grad(),
+        sdpa_kernel(SDPBackend.MATH),  # Fused attention has no second derivative.
+        without_checkpoints(),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "There is a performance drop")
+        network = Network(model, loss, trained)
+        if team.size > 1:  # Unseeded processes build different weights; as in DDP, the first one's count.
+            weights = {name: values.cpu() for name, values in network.module.state_dict().items()}
+            network.module.load_state_dict(team.broadcast(weights))
+        yield network, team
+
+
+@contextmanager
+def naming_failures() -> Iterator[None]:
+    try:
+        yield
+    except MODEL_FAILURES as error:
+        hint = " (is a label or a token out of range?)" if isinstance(error, IndexError) else ""
+        raise NoiseplanError(
+            f"loss(model(inputs), targets) fails on a batch of public records{hint}: {error}"
+        ) from error
 
 
 def hook_masks(trained: Sequence[Tensor]) -> dict[int, Tensor]:

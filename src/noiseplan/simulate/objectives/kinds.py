@@ -9,7 +9,7 @@ from torch import Tensor
 
 from noiseplan.gradients.trees import flattened
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
-from noiseplan.simulate.network.functional import Network
+from noiseplan.simulate.network.functional import Measure, Network
 from noiseplan.simulate.network.isolated import Isolated
 from noiseplan.simulate.objectives.lanczos import root_times
 from noiseplan.simulate.objectives.logits import Marking, Sharpened
@@ -65,12 +65,10 @@ class HeldOutLoss:
 
     network: Network
     records: Batch
-    loss_is_mean: bool
     piece_size: int
 
     def values(self, points: Tensor) -> Tensor:
-        with self.network.evaluating():
-            return points.new_tensor([self._means(point, self.records, [1.0])[0] for point in points])
+        return torch.cat([self._losses(point, [1.0], folds=1)[0] for point in points])
 
     def scores(self, points: Tensor) -> Tensor:
         """For a classifier, the loss at its best temperature.
@@ -84,10 +82,9 @@ class HeldOutLoss:
         """The raw loss and, for a classifier, the accuracy and (if `scaling`) `scores`: (paths, folds)."""
         losses = self._by_fold(points, [False, True] if scaling and self.is_classifier() else [False])
         found = dict(zip(("loss", "scaled_loss"), losses.unbind(2), strict=False))
-        shares = self._shares()
-        with self.network.evaluating():
-            marks = points.new_tensor([[self._marks(point, share) for share in shares] for point in points])
-        right, asked = marks.unbind(2)
+        right, asked = torch.stack(
+            [self._totals(self._marks, point, self._folds) for point in points]
+        ).unbind(2)
         if asked.any():  # A fold counts by its number of answers, so the mean is the whole set's accuracy.
             totals = asked.mean(1, keepdim=True)
             overall = right.mean(1, keepdim=True) / totals
@@ -97,7 +94,7 @@ class HeldOutLoss:
     def gradient(self, points: Tensor) -> Tensor:
         parts = pieces(self.records, self.piece_size)
         with self.network.evaluating():
-            rows = [sum(self._gradient(point, piece) for piece in parts) for point in points]
+            rows = [sum(self.network.gradient(point, piece) for piece in parts) for point in points]
         return torch.stack(rows) / records_in(self.records)  # type: ignore[arg-type]
 
     def probe(self, points: Tensor, seeds: Sequence[int]) -> Tensor:
@@ -108,54 +105,60 @@ class HeldOutLoss:
         return torch.stack([self._excess_loss(*ends) for ends in zip(first, second, strict=True)])
 
     def is_classifier(self) -> bool:
-        inputs, targets = take(self.records, slice(2))
+        batch = take(self.records, slice(2))
         with torch.no_grad(), self.network.evaluating():
-            outputs = self.network.outputs(self.network.split(self.network.start()), inputs)
+            outputs = self.network.outputs(self.network.split(self.network.start()), batch[0])
             with Sharpened(1.0) as mode:
-                self.network.loss(outputs, targets)
+                self.network.total_loss(outputs, batch)
         return mode.found_logits
 
-    def _divisor(self, batch: Batch) -> int:
-        """What the loss divides the sum over a batch's records by."""
-        return records_in(batch) if self.loss_is_mean else 1
-
-    def _shares(self) -> list[Batch]:
-        folds = min(FOLDS, records_in(self.records) // 2)
-        return [take(self.records, slice(fold, None, folds)) for fold in range(folds)]
+    @property
+    def _folds(self) -> int:
+        return min(FOLDS, records_in(self.records) // 2)
 
     def _by_fold(self, points: Tensor, scalings: Sequence[bool]) -> Tensor:
         """(paths, folds, scalings), each saying whether the logits get the point's best temperature."""
-        shares, table = self._shares(), []
-        with self.network.evaluating():
-            for point in points:
-                factors = [self._best_factor(point) if is_scaled else 1.0 for is_scaled in scalings]
-                table.append([self._means(point, share, factors) for share in shares])
-        return points.new_tensor(table)
+        table = []
+        for point in points:
+            factors = [self._best_factor(point) if is_scaled else 1.0 for is_scaled in scalings]
+            table.append(self._losses(point, factors, self._folds))
+        return torch.stack(table)
 
     def _best_factor(self, point: Tensor) -> float:
-        means = point.new_tensor(self._means(point, self.records, LOGIT_FACTORS))
-        return LOGIT_FACTORS[means.nan_to_num(torch.inf).argmin()]
+        return LOGIT_FACTORS[self._losses(point, LOGIT_FACTORS, folds=1).nan_to_num(torch.inf).argmin()]
 
-    @torch.no_grad()
-    def _marks(self, point: Tensor, batch: Batch) -> tuple[int, int]:
-        parameters = self.network.split(point)
-        size = 1 if isinstance(self.network, Isolated) else self.piece_size  # No count leaves the map.
-        with Marking() as marking:
-            for inputs, targets in pieces(batch, size):
-                self.network.loss(self.network.outputs(parameters, inputs), targets)
-        return marking.right, marking.asked
+    def _losses(self, point: Tensor, factors: Sequence[float], folds: int) -> Tensor:
+        """The mean loss with any logits multiplied by each factor: (folds, factors)."""
 
-    @torch.no_grad()
-    def _means(self, point: Tensor, batch: Batch, factors: Sequence[float]) -> list[float]:
-        """The mean loss with any logits multiplied by each factor."""
-        parameters, totals = self.network.split(point), [0.0] * len(factors)
-        for piece in pieces(batch, self.piece_size):
-            outputs = self.network.outputs(parameters, piece[0])
-            for index, factor in enumerate(factors):
+        def losses(batch: Batch) -> Tensor:
+            outputs, found = self.network.call(batch[0]), []
+            for factor in factors:
                 with Sharpened(factor):
-                    loss = self.network.loss(outputs, piece[1])
-                totals[index] += float(loss.sum()) * self._divisor(piece)
-        return [total / records_in(batch) for total in totals]
+                    found.append(self.network.loss(outputs, batch[1]).sum())
+            return torch.stack(found) * self.network.divisor(batch)
+
+        sizes = [[len(range(fold, records_in(self.records), folds))] for fold in range(folds)]
+        return self._totals(losses, point, folds) / point.new_tensor(sizes)
+
+    def _marks(self, batch: Batch) -> Tensor:
+        with Marking() as marking:
+            loss = self.network.loss(self.network.call(batch[0]), batch[1])
+        return marking.counts(loss.device)
+
+    @torch.no_grad()
+    def _totals(self, measure: Measure, point: Tensor, folds: int) -> Tensor:
+        """Over the records of each fold, which are every so many."""
+
+        def rows(records: Batch) -> Tensor:
+            parameters, parts = self.network.split(point), pieces(records, self.piece_size)
+            return torch.cat([self.network.measured(measure, parameters, part) for part in parts]).to(point)
+
+        shares = [slice(fold, None, folds) for fold in range(folds)]
+        with self.network.evaluating():
+            if isinstance(self.network, Isolated):  # It gives each record's own, so one pass serves all.
+                own = rows(self.records)
+                return torch.stack([own[share].sum(0) for share in shares])
+            return torch.stack([rows(take(self.records, share)).sum(0) for share in shares])
 
     @torch.no_grad()
     def _excess_loss(self, first: Tensor, second: Tensor) -> Tensor:
@@ -167,14 +170,10 @@ class HeldOutLoss:
         for piece in pieces(self.records, self.piece_size):
             with network.evaluating():
                 ends = [network.outputs(network.split(point), piece[0]) for point in (first, second)]
-            found = [network.loss(outputs, piece[1]).sum() for outputs in (*ends, _middle(*ends))]
-            losses += torch.stack(found) * self._divisor(piece)
+            losses += torch.stack([network.total_loss(outputs, piece) for outputs in (*ends, _middle(*ends))])
         excess = losses[:2].mean() - losses[2]
         is_round_off = excess.abs() < ROUND_OFF * torch.finfo(excess.dtype).eps * losses[2].abs()
         return excess.masked_fill(is_round_off, 0) / records_in(self.records)
-
-    def _gradient(self, point: Tensor, batch: Batch) -> Tensor:
-        return self.network.gradient(point, batch, self._divisor(batch))
 
     def _probe(self, point: Tensor, seed: int) -> Tensor:
         count, total = records_in(self.records), torch.zeros_like(point)
@@ -185,7 +184,7 @@ class HeldOutLoss:
             # so the covariance of the records' gradients stands in for it.
             count = min(count, FISHER_RECORDS)
             for weight, record in zip(normal(seed, (count,), point), pieces(self.records, 1), strict=False):
-                total += weight * self._gradient(point, record)
+                total += weight * self.network.gradient(point, record)
         return total / (2 * count) ** 0.5
 
     @torch.enable_grad()
@@ -199,7 +198,7 @@ class HeldOutLoss:
         free = outputs.detach().requires_grad_()
         for index, part in zip(live, free.split([leaves[index].numel() for index in live]), strict=True):
             leaves[index] = part.view_as(leaves[index])
-        loss = self.network.loss(rebuilt(leaves), batch[1]).sum() * self._divisor(batch)
+        loss = self.network.total_loss(rebuilt(leaves), batch)
         [slope] = torch.autograd.grad(loss, free, create_graph=True)
         if not slope.requires_grad:
             return torch.zeros_like(point)

@@ -93,15 +93,12 @@ class Rounds(Descent):
         return torch.cat([total, clips], 1) if self.clip_quantile else total, moments * scale
 
     def _deltas(self, rows: Sequence[Indices], seed: int, point: Tensor) -> Tensor:
-        if self.gradients.has_dropout:
-            seed_globally(self._device, seed)
+        seed_globally(self._device, seed)  # For dropout.
         return self.optimizer.deltas(self.gradients, point, self.clients.data.training, rows)
 
     def _whitened(self, whitening: Whitening | None, deltas: Tensor, moments: Tensor) -> Tensor:
         least = SMALLEST if self.clip_quantile else self.clip
-        return (
-            whitening.prepared(deltas, self.gradients.network.sizes, least, moments) if whitening else deltas
-        )
+        return whitening.prepared(deltas, self.network.sizes, least, moments) if whitening else deltas
 
     @torch.no_grad()
     def _clips(self, pieces: Iterable[Tensor]) -> Tensor:

@@ -54,3 +54,16 @@ def _reads_shape(node: fx.Node) -> bool:
         return isinstance(node.args[0], fx.Node) and _reads_shape(node.args[0])
     is_size = (node.op, node.target) == ("call_method", "size")
     return is_size or (node.target is getattr and node.args[1] == "shape")
+
+
+def is_stock(layer: nn.Module) -> bool:
+    """Whether it has no hooks, and its `forward` was replaced neither on it nor on torch's class."""
+    registry = nn.modules.module
+    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_hooks, layer._backward_pre_hooks
+    if any((*hooks, registry._global_forward_hooks, registry._global_forward_pre_hooks)):
+        return False
+    owner = next(kind for kind in type(layer).__mro__ if "forward" in vars(kind))
+    home = getattr(vars(owner)["forward"], "__globals__", {}).get("__name__", "")
+    return "forward" not in vars(layer) and (
+        home.startswith("torch.") or not owner.__module__.startswith("torch.")
+    )

@@ -14,13 +14,15 @@ from noiseplan.gradients.factors import Gradients
 from noiseplan.simulate.adjoint import State
 from noiseplan.simulate.batches import Batch, pieces, records_in, take
 from noiseplan.simulate.descent import Descent, summed
+from noiseplan.simulate.network.isolated import Isolated
 from noiseplan.simulate.randomness import seed_globally
-from noiseplan.simulate.training.record_gradients import RecordGradients
+from noiseplan.simulate.training.perceptron import Perceptron
+from noiseplan.simulate.training.tracing import Traced
 
 
 @dataclass(frozen=True)
 class Training(Descent):
-    gradients: RecordGradients
+    gradients: Isolated | Traced | Perceptron
     records: Batch
     smooth_clip: bool
     design_batch: int
@@ -59,14 +61,14 @@ class Training(Descent):
 
     def record_gradients(self, point: Tensor, batch: Batch, seed: int) -> list[list[Gradients]]:
         self._seed_dropout(seed)
-        return self.gradients(point, batch)
+        return self.gradients.record_gradients(point, batch)
 
     def _clipped_sum(self, batch: Batch, seed: int, point: Tensor) -> Tensor:
         self._seed_dropout(seed)
         return self.gradients.clipped_sum(point, batch, self.clip, self.smooth_clip)
 
     def _seed_dropout(self, seed: int) -> None:
-        if self.gradients.has_dropout:
+        if isinstance(self.network, Isolated):  # Otherwise the model and its loss are known to draw nothing.
             seed_globally(self._device, seed)
 
 

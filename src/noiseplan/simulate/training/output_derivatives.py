@@ -8,18 +8,16 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map
 
-from noiseplan.gradients.rules import is_patched
+from noiseplan.simulate.network.functional import Loss
+from noiseplan.simulate.training.chain import is_stock
 
-Loss = Callable[..., Tensor]
 Derivatives = tuple[Tensor, Callable[[Tensor], Tensor]]
 """The gradients, and what multiplies a change of each record's outputs by its Hessian."""
 
 
 def closed_form(loss: Loss, targets: Any) -> Callable[[Tensor, Tensor], Derivatives] | None:
     """For the stock cross-entropies with no weights, whether they take the mean or the sum."""
-    if not isinstance(targets, Tensor):
-        return None
-    if isinstance(loss, nn.Module) and (is_patched(loss) or loss._forward_hooks or loss._forward_pre_hooks):
+    if not isinstance(targets, Tensor) or (isinstance(loss, nn.Module) and not is_stock(loss)):
         return None
     if type(loss) is nn.CrossEntropyLoss:
         is_plain = loss.weight is None and not loss.label_smoothing and loss.ignore_index < 0
@@ -29,21 +27,24 @@ def closed_form(loss: Loss, targets: Any) -> Callable[[Tensor, Tensor], Derivati
     if loss is functional.cross_entropy and targets.dim() == 1:
         return _of_classes
     # With more outputs than one, the mean also divides by their number.
-    return (
-        _of_one_logit
-        if loss is functional.binary_cross_entropy_with_logits and targets.shape[1:] == (1,)
-        else None
-    )
+    is_binary = loss is functional.binary_cross_entropy_with_logits and targets.shape[1:] == (1,)
+    return _of_one_logit if is_binary else None
 
 
-def by_autograd(loss: Loss, is_mean: bool, outputs: Tensor, targets: Any) -> Derivatives:
-    """For a loss that takes each row as a record. Each path's records then count as more records."""
+def is_entrywise(loss: Loss) -> bool:
+    """Whether it is one of torch's own that scores each output by its own target."""
+    if isinstance(loss, nn.Module):
+        return type(loss) in (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss) and is_stock(loss)
+    return loss in (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
+
+
+def by_autograd(total_loss: Loss, outputs: Tensor, targets: Any) -> Derivatives:
+    """From the sum of each row's own loss. Each path's records count as more records."""
     paths, width, count = outputs.shape
     rows = outputs.mT.reshape(-1, width).detach().requires_grad_()
     with torch.enable_grad():
-        total = loss(rows.clone(), tree_map(lambda values: torch.cat([values] * paths), targets))
-        scale = torch.full_like(total, len(rows) if is_mean else 1)
-        [gradient] = torch.autograd.grad(total, rows, scale, create_graph=True)
+        total = total_loss(rows.clone(), tree_map(lambda values: torch.cat([values] * paths), targets))
+        [gradient] = torch.autograd.grad(total, rows, create_graph=True)
 
     def curvature(change: Tensor) -> Tensor:
         if not gradient.requires_grad:  # The loss is linear.

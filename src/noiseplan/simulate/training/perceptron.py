@@ -14,11 +14,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
-from noiseplan.gradients.rules import is_patched
+from noiseplan.gradients.factors import Dense, Gradients, Outer
 from noiseplan.simulate.batches import Batch
 from noiseplan.simulate.network.functional import Network
-from noiseplan.simulate.training.chain import chain_of
-from noiseplan.simulate.training.output_derivatives import Derivatives, by_autograd, closed_form
+from noiseplan.simulate.network.isolated import Isolated, rows_apart
+from noiseplan.simulate.training.chain import chain_of, is_stock
+from noiseplan.simulate.training.output_derivatives import Derivatives, by_autograd, closed_form, is_entrywise
 
 
 class Activation(NamedTuple):
@@ -48,19 +49,18 @@ class Layer(NamedTuple):
     bias: int | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Perceptron:
     network: Network
-    loss_is_mean: bool
+    """It computes the loss. Unless the perceptron `keeps_apart` the records, it must be an `Isolated`."""
     layers: list[Layer]
     activations: list[Activation]
-    flattens: bool
 
     @classmethod
-    def of(cls, network: Network, loss_is_mean: bool) -> "Perceptron | None":
-        """For a Linear, or a chain of them with activations between, all trained and stock."""
+    def of(cls, network: Network, records: Batch) -> "Perceptron | None":
+        """For a Linear or a chain of them with activations between, all trained and stock."""
         model = network.module
-        is_plain = not network.masks and all(_is_stock(each, network) for each in model.modules())
+        is_plain = not network.masks and all(map(is_stock, model.modules()))
         if not (is_plain and all(type(slot.layer) is nn.Linear for slot in network.slots)):
             return None
         if len(network.sizes) < len([*model.parameters()]):  # Spares tracing a large, frozen model.
@@ -72,6 +72,7 @@ class Perceptron:
         places = {(layer, name): index for layer, name, index in network.slots}
         layers = [Layer(places.get((each, "weight"), -1), places.get((each, "bias"))) for each in linears]
         used = sorted(index for layer in layers for index in layer if index is not None)
+        shape = _features(records).shape
         if (
             len(linears) == len(between) + 1
             and all(type(each) is nn.Linear for each in linears)
@@ -79,20 +80,34 @@ class Perceptron:
             and all((each.beta, each.threshold) == (1, 20) for each in between if type(each) is nn.Softplus)
             and used == list(range(len(network.sizes)))  # None is tied or used twice.
             and len(used) == sum(1 + (each.bias is not None) for each in linears)  # None is frozen.
+            and shape[1:].numel() == network.shapes[layers[0].weight][1]  # A record is one row.
+            and (flattens or len(shape) == 2)
         ):
-            return cls(network, loss_is_mean, layers, [ACTIVATIONS[type(each)] for each in between], flattens)
+            return cls(network, layers, [ACTIVATIONS[type(each)] for each in between])
         return None
 
-    def takes(self, batch: Batch) -> bool:
-        shape, width = _features(batch).shape, self.network.shapes[self.layers[0].weight][1]
-        return shape[1:].numel() == width and (self.flattens or len(shape) == 2)
+    @property
+    def record_bytes(self) -> int:
+        """About what a pass and its derivative hold for each record and path."""
+        outputs, inputs = zip(*(self.network.shapes[layer.weight] for layer in self.layers), strict=True)
+        return (inputs[0] // 2 + 4 * sum(outputs) + 4) * self.network.start().element_size()
 
     def keeps_apart(self, records: Batch) -> bool:
         """Whether its form alone shows that none of these records breaks the loss or affects another."""
-        targets, width = records[1], self.network.shapes[self.layers[-1].weight][0]
-        if not (self.takes(records) and closed_form(self.network.loss, targets)):
-            return False
+        loss, targets, width = self.network.loss, records[1], self.network.shapes[self.layers[-1].weight][0]
+        if not closed_form(loss, targets):
+            return is_entrywise(loss) and isinstance(targets, Tensor) and targets.shape[1:] == (width,)
         return targets.is_floating_point() or bool(targets.min() >= 0 and targets.max() < width)
+
+    def record_gradients(self, flat: Tensor, batch: Batch) -> list[list[Gradients]]:
+        """Each parameter's, as one cohort. Unlike `clipped_sum`, they cannot be differentiated."""
+        run, found = _Pass(self, flat.detach(), batch, 1.0, False), dict[int, Gradients]()
+        for (weight, bias), inputs, backprops in zip(self.layers, run.inputs, run.backprops, strict=True):
+            inputs = inputs if inputs.dim() == 3 else inputs.unsqueeze(0)
+            found[weight] = Outer(backprops.mT.unsqueeze(2), inputs.mT.unsqueeze(2))
+            if bias is not None:
+                found[bias] = Dense(backprops.mT)
+        return [[found[index] for index in range(len(found))]]
 
     def clipped_sum(self, flat: Tensor, batch: Batch, clip: float, smooth: bool) -> Tensor:
         if flat.requires_grad and torch.is_grad_enabled():
@@ -119,7 +134,11 @@ class Perceptron:
     def loss_derivatives(self, outputs: Tensor, targets: Any) -> Derivatives:
         if known := closed_form(self.network.loss, targets):
             return known(outputs, targets)
-        return by_autograd(self.network.loss, self.loss_is_mean, outputs, targets)
+        return by_autograd(self._total_loss, outputs, targets)
+
+    def _total_loss(self, rows: Tensor, targets: Any) -> Tensor:
+        outputs = [rows_apart(rows)] if isinstance(self.network, Isolated) else rows
+        return self.network.total_loss(outputs, (rows, targets))
 
 
 class _Pass:
@@ -195,18 +214,6 @@ class _ClippedSum(torch.autograd.Function):
     def backward(context: Any, *pulled: Tensor) -> tuple[Tensor | None, ...]:
         kept, context.kept = context.kept, None  # Freed now, as autograd frees what it saved.
         return kept.pull_back(pulled[0]), None, None, None, None
-
-
-def _is_stock(layer: nn.Module, network: Network) -> bool:
-    """The network itself gives each stock Linear a forward and one hook."""
-    is_ruled, registry = layer in network.rules, nn.modules.module
-    hooks = layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    global_hooks = registry._global_forward_hooks, registry._global_forward_pre_hooks
-    return (
-        (is_ruled or not is_patched(layer))
-        and len(layer._forward_hooks) == is_ruled
-        and not any(hooks + global_hooks)
-    )
 
 
 def _features(batch: Batch) -> Tensor:

@@ -25,7 +25,7 @@ TRIAL_STEPS = 3
 MAX_DEPTH = 3
 """How far to follow objects of unknown kinds, which can lead to the whole process."""
 _PLAIN = Number | str | bytes | torch.dtype | range | None
-_DERIVED = ("gradients", "piece_size")
+_DERIVED = ("network", "gradients", "piece_size")
 """These follow from the rest and the options, and a measured size can differ a little between processes."""
 _TORCH_FIELDS = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
 
@@ -43,7 +43,7 @@ def identify(description: object, simulation: Simulation | None, seed: int = 0) 
         return digest(_software(), vars(description))
     code = [part for part in vars(description).values() if callable(part)]  # The network and the loss.
     records = [simulation.data, _inputs_read(getattr(description, "public_inputs", None), seed)]
-    if isinstance(module := simulation.training.gradients.network.module, Collating):
+    if isinstance(module := simulation.training.network.module, Collating):
         records.append(module.read(simulation.data.whole()[0].tolist()))  # The data holds only their numbers.
     return digest(_software(), code, simulation.training, records, _behaviour(simulation))
 

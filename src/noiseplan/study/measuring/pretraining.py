@@ -29,12 +29,12 @@ def best_fit(simulation: Simulation) -> tuple[float, Tensor]:
 
     coarse = best_with(*FIRST_RATES)
     best = best_with(coarse / 3, coarse * 3)
-    return best, fits[best][1].to(simulation.training.gradients.network.start())
+    return best, fits[best][1].to(simulation.training.network.start())
 
 
 def fitted(simulation: Simulation, records: Batch, rate: float) -> Tensor:
     """By Adam, with a rate that falls to zero. The recipe's optimizer is set for clipped, noisy gradients."""
-    network, loss = simulation.training.gradients.network, simulation._loss(records)
+    network, loss = simulation.training.network, simulation._loss(records)
     point, count = network.start(), records_in(records)
     moving = 1 if simulation.training.moving is None else simulation.training.moving
     batches = math.ceil(count / np.clip(count * PASSES / MOST_STEPS, *BATCH_SIZES))
@@ -47,7 +47,7 @@ def fitted(simulation: Simulation, records: Batch, rate: float) -> Tensor:
             batch = take(records, order[position::batches])
             gradient = torch.zeros_like(point)
             for piece in pieces(batch, loss.piece_size):
-                gradient += network.gradient(point, piece, records_in(piece) if loss.loss_is_mean else 1)
+                gradient += network.gradient(point, piece)
             point.grad = gradient * moving / records_in(batch)
             optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
             optimizer.step()

@@ -81,7 +81,7 @@ def warm_start(rate: float, simulation: Simulation) -> Simulation:
         half = records_in(records) // 2
         known, new = take(records, slice(half)), take(records, slice(half, None))
         simulation = _with_data(simulation, replace(simulation.data, training=new))
-    network = training.gradients.network  # This simulation's own copy.
+    network = training.network  # This simulation's own copy.
     point = simulation.team.broadcast(fitted(simulation, known, rate).cpu())
     for parameter, values in zip(network.parameters(), network.split(point), strict=True):
         parameter.detach().copy_(values)
