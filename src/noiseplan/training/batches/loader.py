@@ -62,7 +62,7 @@ class PlanLoader:
         self._plan, self._cursor, self._recorder, self._ranks = progress.plan, cursor, recorder, ranks
         sampling = self._plan.sampling
         self._max_rows = max_rows
-        self._recut()
+        self._parts = count_parts(sampling, max_rows, ranks.count)
         records: int = getattr(sampling, "records", cursor.sampler.records)
         self.epoch_steps = records // sampling.batch_size
         self.sample_rate = sampling.batch_size / records

@@ -178,12 +178,12 @@ class NoiseStream:
 
     def _rest_of(self, step: int, first: int) -> Iterator[_Chunk]:
         length = DEVICE_CHUNK if self.drawing(self._device).is_on_device else HOST_CHUNK
-        row = self._strategy.recurrence(step) if len(self._history) else None
+        weights, diagonal = self._strategy.recurrence(step)
         for start, span in _pieces(self._spans, first, length):
             noise = self._normal("noise", step, span, self._device)
-            if row:
+            if len(self._history):
                 earlier = self._history[:, start : start + len(span)]
-                noise = next_noise(noise.to(earlier.device), earlier, *row, _subtract)
+                noise = next_noise(noise.to(earlier.device), earlier, weights, diagonal, _subtract)
             # Noted first: keeping it erases what it was computed from, and only keeping can be done twice.
             self._latest = chunk = _Chunk(step, start, noise)
             self._keep(chunk)
