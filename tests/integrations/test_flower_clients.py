@@ -251,3 +251,14 @@ def test_a_stray_node_that_connects_first_does_not_stop_the_server(least):
     grid.get_node_ids = get_node_ids
     (strategy := server(vector_model(3), min_clients=least)).start(grid, timeout=60)
     assert strategy.rounds_done == 2
+
+
+def test_a_client_answers_a_server_that_names_no_trained_arrays():
+    """As those of earlier releases do, whose state may hold integers such as BatchNorm's count."""
+    content = {
+        "arrays": record({"w": [1.0], "count": [3]}),
+        "noiseplan": ConfigRecord({"client-name": "0"}),
+    }
+    context = Context(1, 1, {"partition-id": 0}, RecordDict(), {})
+    reply = app_of(lambda state, _: state)(Message(RecordDict(content), 1, "train"), context)
+    assert list(reply.content["arrays"]) == ["w"]

@@ -65,8 +65,10 @@ class NamedClientApp(ClientApp):
         raise NoiseplanError(NO_UPDATE)
 
     def _train(self, message: Message, context: Context, name: str) -> Message:
-        shapes = {key: tuple(array.shape) for key, array in message.content.array_records["arrays"].items()}
-        trained = wire.read(message, wire.TRAINED, list) or list(shapes)
+        sent = message.content.array_records["arrays"]
+        shapes = {key: tuple(array.shape) for key, array in sent.items()}
+        floats = [key for key, array in sent.items() if array.dtype.startswith("float")]
+        trained = wire.read(message, wire.TRAINED, list) or floats  # A server of release 90e40fb names none.
         aliases = dict(zip(trained, wire.read(message, wire.ALIASES, list) or trained, strict=True))
         if (seed := wire.read(message, wire.SEED, int)) is not None:
             _seed_generators(seed)
