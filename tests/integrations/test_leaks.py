@@ -205,7 +205,7 @@ def test_nothing_that_we_call_safe_tells_neighbours_apart(run, tmp_path, capfd):
 
 
 def test_the_comparison_sees_a_leak(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr("noiseplan.training.batches.loader.guard_logs", lambda *_: None)
+    monkeypatch.setattr("noiseplan.integrations.lightning._fit.guard_logs", lambda *_: None)
     one, other = (shared_by(under_lightning, records, tmp_path / "run", capfd) for records in (18, 19))
     assert {Path(name).name for name in one if one[name] != other[name]} == {"output", "metrics.csv"}
 
