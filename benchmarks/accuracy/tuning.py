@@ -17,7 +17,7 @@ from benchmarks.accuracy.learning_rate import advised
 from benchmarks.accuracy.rate_tasks import Setting
 from benchmarks.common import training
 from benchmarks.common.results import interval, print_table, saved
-from noiseplan.advice.tuning.search import STRIDE
+from noiseplan.advice.rate_search import STRIDE
 
 # The survey's constant was chosen on the first two.
 SURVEYED = [

@@ -18,7 +18,7 @@ class Options:
     2
 
     Args:
-        paths: Simulated noise paths in each sweep. If set, "auto" compares plans in full, however costly.
+        paths: Simulated noise paths behind each estimate. If set, "auto" runs them all, however costly.
         fresh_paths: Whether "pb-amd" draws new paths at each update.
         batch_size: Public records in a simulated step.
         bands: The bands of a correlated plan.

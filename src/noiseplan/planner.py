@@ -12,10 +12,9 @@ from noiseplan.advice import cautions
 from noiseplan.advice.learning_rate import advise_rate, scale_instruction
 from noiseplan.allocate.base import BaseDesigner
 from noiseplan.allocate.methods import FORWARD_ONLY, SIMULATING, Designer
-from noiseplan.allocate.response import Noise, Response
+from noiseplan.allocate.response import Candidate, Noise, Response
 from noiseplan.allocate.robust.designer import RobustDesigner, blame
 from noiseplan.allocate.selection.advice import Advice, shared_advice
-from noiseplan.allocate.selection.verdicts import Choice
 from noiseplan.arguments import NonNegative, validated
 from noiseplan.descriptions.problem import Problem
 from noiseplan.errors import NoDerivativeError, TooLargeError
@@ -162,14 +161,14 @@ def _simulations(
     return simulations, list(left_out.values())
 
 
-def _choose(designer: BaseDesigner, simulations: dict[int, Simulation], bar: Meter) -> Choice:
+def _choose(designer: BaseDesigner, simulations: dict[int, Simulation], bar: Meter) -> Candidate:
     """The same choice in every process."""
     if not simulations:
         return designer.choose()
     bar.expect([(designer.most_runs(each), each.seconds_a_run) for each in simulations.values()])
     for index, simulation in simulations.items():
         with blame(index, designer.responses):
-            simulation.check_convergence(designer.first_compared(), designer.first_noise())
+            simulation.check_convergence(*designer.first_compared())
     return simulations[min(simulations)].team.broadcast(designer.choose())
 
 
@@ -178,7 +177,7 @@ def _evidence(responses: Sequence[Response], method: str) -> Any:
     return "none" if method == "uniform" and weakest != "exact" else weakest
 
 
-def _instructions(problems: list[Problem], budget: Budget, choice: Choice) -> list[str]:
+def _instructions(problems: list[Problem], budget: Budget, choice: Candidate) -> list[str]:
     """What whoever runs the plan must know."""
     sampling, scale, found = problems[0].sampling, choice.settings.lr_scale, []
     if any(problem.sampling != sampling for problem in problems):

@@ -28,7 +28,7 @@ class Sampled:
         kicks = draws * (np.sqrt(self.gains / self.width) * noise.multipliers)[:, None]
         return (kicks.sum(1) ** 2).sum(1), 2 * np.einsum("ptw,pw->pt", kicks, kicks.sum(1))
 
-    def errors(self, candidates, paths):
+    def errors(self, candidates, paths, selecting=False):
         return np.reshape([self.gains @ each.noise.multipliers**2 for each in candidates], (-1, 1, 1, 1))
 
 

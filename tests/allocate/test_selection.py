@@ -6,15 +6,13 @@ from scipy import stats
 
 from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.allocate.selection.advice import Advice
-from noiseplan.allocate.selection.choosing import choose_by_simulation
-from noiseplan.allocate.selection.proposals import Proposal
-from noiseplan.allocate.selection.rates import best_rate
+from noiseplan.allocate.selection.comparison import Comparison
 from noiseplan.allocate.selection.verdicts import decided_gain, is_clear, paired_gain
 from noiseplan.privacy.strategy import Strategy
 
 UNIFORM = Noise(np.ones(4))
-TIMED = Proposal(Noise(np.arange(1.0, 5)), "linearized", 0.9)
-CORRELATED = Proposal(Noise(np.ones(4), Strategy.toeplitz([1, 0.5], 4)), "correlated", 0.04)
+TIMED = Candidate(Noise(np.arange(1.0, 5)), "linearized", 0.9)
+CORRELATED = Candidate(Noise(np.ones(4), Strategy.toeplitz([1, 0.5], 4)), "correlated", 0.04)
 
 
 class Scripted:
@@ -38,12 +36,10 @@ class Scripted:
 
 def choose(error, candidates, may_decline=True, slowdown=1, blind=None):
     def advise(noise):
-        return Advice(slowdown=slowdown if noise.bands > 1 else 1)
+        return Advice(slowdown, slowdown) if noise.bands > 1 else Advice()
 
     paths = Paths(0, 2), Paths(1, 2, 4)
-    return choose_by_simulation(
-        Scripted(error), UNIFORM, candidates, *paths, advise=advise, may_decline=may_decline, blind=blind
-    )
+    return Comparison(Scripted(error), UNIFORM, *paths, may_decline, advise).choose(candidates, blind)
 
 
 def gain_of(*errors):
@@ -86,7 +82,7 @@ def test_a_gain_that_the_records_disagree_on_is_called_unclear_not_absent():
             return errors
 
     model, paths = Divided(lambda noise, rate, selecting: 1), (Paths(0, 2), Paths(1, 2, 4))
-    choice = choose_by_simulation(model, UNIFORM, [TIMED], *paths, advise=None, may_decline=True)
+    choice = Comparison(model, UNIFORM, *paths, may_decline=True).choose([TIMED])
     assert choice.noise is UNIFORM
     assert choice.verdict.startswith("Uniform is kept, as no gain is clear")
 
@@ -111,10 +107,10 @@ def test_a_diverging_candidate_loses():
 
 def test_the_best_rate_is_found():
     def error(noise, rate, selecting):
-        return 0.5 + np.log(rate / 3) ** 2 if noise.bands > 1 else rate
+        return 0.5 + np.log(rate / 2.8) ** 2 if noise.bands > 1 else rate
 
     choice = choose(error, [TIMED, CORRELATED])
-    assert (choice.method, choice.settings.lr_scale) == ("correlated", 3)
+    assert (choice.method, choice.settings.lr_scale) == ("correlated", 2.8)
     assert choice.gain.low < 0.5 < choice.gain.high
 
 
@@ -122,7 +118,7 @@ def test_a_gain_that_a_higher_rate_gives_uniform_noise_too_is_not_the_plans():
     assert choose(lambda noise, rate, selecting: 1 + np.log(rate / 3) ** 2, [CORRELATED]).method == "uniform"
 
 
-@pytest.mark.parametrize(("slowdown", "best"), [(6, 24), (6, 6), (16, 3)])
+@pytest.mark.parametrize(("slowdown", "best"), [(6, 24), (6, 6), (16, 2.8)])
 def test_the_search_starts_at_uniform_noises_speed_and_can_go_lower(slowdown, best):
     def error(noise, rate, selecting):
         return 0.5 + np.log(rate / best) ** 2 if noise.bands > 1 else 1
@@ -147,27 +143,10 @@ def test_a_promising_gain_in_scattered_runs_is_retested_on_other_draws(saving, l
             return np.reshape([np.ones(paths.draws), 1 - saving + np.array(draws)], (2, -1, 1, 1))
 
     choices = [
-        choose_by_simulation(
-            Scattered(None), UNIFORM, [TIMED], Paths(0, 1), Paths(seed, 1, 4), advise=None, may_decline=True
-        )
+        Comparison(Scattered(None), UNIFORM, Paths(0, 1), Paths(seed, 1, 4), True).choose([TIMED])
         for seed in range(0, 30_000, 100)
     ]
     assert least <= np.mean([choice.method != "uniform" for choice in choices]) <= most
-
-
-@pytest.mark.parametrize("halfway", [False, True])
-@pytest.mark.parametrize(("best", "found"), [(0.001, 1 / 16), (0.35, 0.35), (1, 1), (5.7, 5.7), (1000, 20)])
-def test_the_rate_search_walks_either_way_and_stops_at_its_limits(best, found, halfway):
-    scorer = Scripted(lambda noise, rate, selecting: 100 * np.log(rate / best) ** 2)
-    rate = best_rate(scorer, Candidate(UNIFORM), Paths(0, 2), np.array([0.5, 1, 2]), (1 / 16, 20), halfway)
-    assert rate == pytest.approx(found, rel=0.01)
-
-
-@pytest.mark.parametrize(("edge", "found"), [(0.2, 0.18), (0, 0.01)])
-def test_the_rate_search_backs_away_from_runs_that_diverge(edge, found):
-    scorer = Scripted(lambda noise, rate, selecting: 1 / rate if rate < edge else np.inf)
-    first = np.array([0.5, 1, 2])
-    assert best_rate(scorer, Candidate(UNIFORM), Paths(0, 2), first, (0.01, 64), halfway=True) == found
 
 
 @pytest.mark.parametrize(("gain", "scatter", "draws"), [(0.2, 1, [2]), (-0.2, 1, [2]), (0.01, 300, [2, 4])])

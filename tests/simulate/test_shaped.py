@@ -90,7 +90,7 @@ def test_noise_spreads_its_ends_as_far_as_those_of_training(make_recipe, simulat
 
 def test_a_candidate_scores_the_same_in_any_company(make_recipe, simulate):
     noise = Noise(np.ones(STEPS), Strategy.toeplitz(np.array([1, 0.5]), STEPS))
-    candidates = [Candidate(noise), *(Candidate(noise).shaped(geometry(probes)) for probes in (4, 2))]
+    candidates = [Candidate(noise), *(Candidate(noise).in_geometry(geometry(probes)) for probes in (4, 2))]
     with simulate(make_recipe(convolution(), steps=STEPS)) as simulation:
         together = simulation.errors(candidates, Paths(1, 2))
         alone = np.concatenate([simulation.errors([each], Paths(1, 2)) for each in candidates])

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from noiseplan.advice.tuning.search import best_power, next_power
+from noiseplan.advice.rate_search import best_factor, best_power, next_power
+
+LIMITS = 1 / 64, 64
 
 
 @pytest.mark.parametrize("top", np.linspace(-2.4, 1.4, 9))
@@ -25,3 +27,18 @@ def test_scores_that_tie_send_the_search_both_ways_and_keep_the_start():
         scores[next_power(scores, 0.01)] = 0.5 + 0.005 * trial
     assert sorted(scores) == [-2.5, -1, 0, 1.5, 3]
     assert best_power(scores, 0.01) == 0
+
+
+@pytest.mark.parametrize("start", [0, 0.5, 6])
+@pytest.mark.parametrize(("top", "found"), [(-9, -6), (-1.4, -1.5), (0, 0), (0.3, 0.5), (2.6, 2.5), (9, 6)])
+def test_a_search_without_noise_walks_either_way_and_stops_at_its_limits(start, top, found):
+    assert best_factor(lambda rates: (np.log2(rates) - top) ** 2, 2**start, LIMITS) == 2**found
+
+
+@pytest.mark.parametrize(("edge", "found"), [(-2.3, -2.5), (-9, -6)])
+def test_a_search_backs_away_from_runs_that_diverge(edge, found):
+    assert best_factor(lambda rates: np.where(rates < 2**edge, -rates, np.inf), 1, LIMITS) == 2**found
+
+
+def test_a_rate_that_changes_nothing_is_kept():
+    assert best_factor(np.zeros_like, 4.2, LIMITS) == 4

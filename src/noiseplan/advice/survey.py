@@ -13,10 +13,9 @@ from noiseplan.advice.optimizer.closed_form import OptimizerAlone
 from noiseplan.advice.optimizer.drift import USUAL_WIDTH, Drift
 from noiseplan.allocate.correlated.fitting import LONG_WIDTH, band_choices, predicted_error
 from noiseplan.allocate.correlated.toeplitz import fit_coefficients, power_spectrum
-from noiseplan.allocate.response import Noise
+from noiseplan.allocate.response import Candidate, Noise
 from noiseplan.allocate.selection.advice import rounded
-from noiseplan.allocate.selection.choosing import choose_by_closed_form
-from noiseplan.allocate.selection.proposals import Proposal
+from noiseplan.allocate.selection.closed_form import choose_by_closed_form
 from noiseplan.allocate.spending import Spending
 from noiseplan.arguments import Count, Must, validated
 from noiseplan.descriptions.problem import Problem, problem_of
@@ -136,16 +135,16 @@ class _Estimator:
         drift, uniform = Drift(groups, self._problem.clip, batch_size), spending.uniform
         prior = OptimizerAlone(groups).prior(LONG_WIDTH)
         power, baseline = power_spectrum(prior), predicted_error(prior, uniform)
-        proposals: list[Proposal] = []
+        candidates: list[Candidate] = []
         for bands in band_choices(spending, self._problem.most_bands(Options())):
             strategy = Strategy.toeplitz(fit_coefficients(power, bands), spending.steps)
             noise = Noise(np.full(spending.steps, self._multiplier(spending, epochs, bands)), strategy)
-            proposals.append(Proposal(noise, "correlated", predicted_error(prior, noise) / baseline))
-            if proposals[1:] and proposals[-1].predicted > proposals[-2].predicted:
+            candidates.append(Candidate(noise, "correlated", predicted_error(prior, noise) / baseline))
+            if candidates[1:] and candidates[-1].predicted > candidates[-2].predicted:
                 break
         noise = uniform
-        if proposals:
-            noise = choose_by_closed_form(uniform, proposals, lambda n: drift.advice(uniform, n), True).noise
+        if candidates:
+            noise = choose_by_closed_form(uniform, candidates, lambda n: drift.advice(uniform, n), True).noise
         fitted = is_advised and fitted_rate(self._problem, noise, drift)
         rate = rounded(fitted) if fitted else None
         return Row(

@@ -7,14 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
+from noiseplan.advice.rate_search import USUAL_TRIALS
 from noiseplan.allocate.correlated.fitting import Correlator, band_choices, factor_width
-from noiseplan.allocate.linearity import PropagationCheck, check_propagation, measured_gains
-from noiseplan.allocate.response import Array, Noise, Paths, Propagation, Response, Scorer, Use
+from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, check_propagation, measured_gains
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagation, Response, Scorer, Use
 from noiseplan.allocate.selection.advice import Adviser
-from noiseplan.allocate.selection.brief import choose_briefly
-from noiseplan.allocate.selection.choosing import choose_by_simulation
-from noiseplan.allocate.selection.proposals import Proposal
-from noiseplan.allocate.selection.verdicts import Choice
+from noiseplan.allocate.selection.comparison import Comparison
 from noiseplan.allocate.spending import Spending
 from noiseplan.errors import DivergenceError, NoDerivativeError, TooLargeError
 from noiseplan.geometry.rule import GeometryRule, Whitenable
@@ -23,7 +21,7 @@ from noiseplan.privacy.geometry import Geometry
 
 SELECTING = ("auto", "correlated")
 """The methods that choose among several plans, correlated ones included."""
-CONFIRMING_DRAWS = 4
+CONFIRMING_DRAWS, SCREENING_RUNS = 4, 6
 SWEEP_RUNS = 4
 """A forward run and its pull-back cost about this many forward runs."""
 
@@ -44,25 +42,27 @@ class BaseDesigner(ABC):
     geometry_rule: GeometryRule = GeometryRule()  # noqa: RUF009
 
     @abstractmethod
-    def choose(self) -> Choice: ...
+    def choose(self) -> Candidate: ...
 
     @abstractmethod
     def most_runs(self, response: Response) -> float:
         """An upper estimate of the work on one response, in forward runs of one path."""
 
-    def first_compared(self) -> Paths:
-        """The first paths that need a noiseless run, which can then serve the check for divergence too."""
-        return self._screening
-
-    def first_noise(self) -> Noise | None:
-        """Noise that runs on those paths in any case, if it should spare the check a run of its own."""
-        return self.spending.uniform if self._is_brief else None
+    def first_compared(self) -> tuple[Paths, Noise | None]:
+        """Paths for the check for divergence, with any noise whose run on them can stand in for its own."""
+        if self._is_frugal:
+            return replace(self._confirming, draws=1), self.spending.uniform
+        return self._screening, None
 
     @property
-    def _is_brief(self) -> bool:
-        """Whether to make do with a dozen runs. Whoever sets the number of paths asks for all of them."""
+    def _is_frugal(self) -> bool:
+        """Whether to compare on single paths. Whoever sets the number of paths asks for all of them."""
         is_default = self.method in SELECTING and self.objective == "loss" and not self.options.paths
-        return is_default and len(self.responses) == 1 and self.responses[0].is_costly
+        return is_default and any(response.is_costly for response in self.responses)
+
+    def _takes_derivative(self, response: Response) -> bool:
+        """Beside bands, a plan fitted to the derivative trains no better model than the closed form's."""
+        return response.evidence == "public-data" and (self.objective == "tracking" or not self._correlator)
 
     @property
     def _may_decline(self) -> bool:
@@ -74,7 +74,11 @@ class BaseDesigner(ABC):
     @property
     def _screening(self) -> Paths:
         count = self.options.paths or min(response.usual_paths for response in self.responses)
-        return Use.SCREENING.paths(self.seed, 1 if self._is_brief else count + count % 2)
+        return Use.SCREENING.paths(self.seed, 1 if self._is_frugal else count + count % 2)
+
+    @property
+    def _confirming(self) -> Paths:
+        return Use.CONFIRMING.paths(self.seed, self._screening.count, CONFIRMING_DRAWS)
 
     @cached_property
     def _correlator(self) -> Correlator | None:
@@ -87,12 +91,10 @@ class BaseDesigner(ABC):
     def _prior(self, response: Response) -> Array:
         return response.prior(factor_width(response.steps))
 
-    def _assumed(self, response: Response) -> Propagation:
-        """The closed form's gains, in place of measured ones."""
-        return Propagation(np.square(self._prior(response)).sum(1)[None])
-
     def _measure(self, response: Response, name: str) -> tuple[Propagation | None, PropagationCheck | None]:
         """The derivative where real noise bears it out, or else gains from that noise, if it gives any."""
+        if not self._takes_derivative(response):
+            return Propagation(response.assumed_gains()[None]), None
         uniform, probes = self.spending.uniform, self._probing(response)
         width = factor_width(response.steps) if self._correlator else 0
         self.on_stage(f"measuring {name}")
@@ -111,21 +113,30 @@ class BaseDesigner(ABC):
         if check is None or check.holds:
             return measured, check
         check = replace(check, verdict=shortfall or check.verdict)
-        gains = measured_gains(check, uniform, self._assumed(response).gains[0])
+        gains = measured_gains(check, uniform, np.square(self._prior(response)).sum(1))
         return None if gains is None else Propagation(gains[None]), check
 
-    def _compare(self, scorer: Scorer, proposals: list[Proposal], blind: Proposal | None = None) -> Choice:
+    def _selecting_runs(self, response: Response) -> float:
+        """The most runs that measuring and comparing usually take."""
+        measuring = (SWEEP_RUNS + WINDOWS + 1) * self._probing(response).count
+        screening = SCREENING_RUNS + (0 if self._is_frugal else 2 * USUAL_TRIALS)
+        comparing = (screening + 3 * CONFIRMING_DRAWS) * self._screening.count
+        return measuring * self._takes_derivative(response) + comparing
+
+    def _compare(
+        self, scorer: Scorer, candidates: list[Candidate], blind: Candidate | None = None
+    ) -> Candidate:
         self.on_stage("comparing plans")
-        confirming = Use.CONFIRMING.paths(self.seed, self._screening.count, CONFIRMING_DRAWS)
-        contest = scorer, self.spending.uniform, proposals, self._screening, confirming
-        if self._is_brief:
-            return choose_briefly(
-                *contest, advise=self.advise, may_decline=self._may_decline, shape=self._geometry, blind=blind
-            )
-        advise = self.advise if self.objective == "loss" else None
-        return choose_by_simulation(
-            *contest, advise=advise, may_decline=self._may_decline, shape=self._geometry, blind=blind
-        )
+        return Comparison(
+            scorer,
+            self.spending.uniform,
+            self._screening,
+            self._confirming,
+            self._may_decline,
+            self.advise if self.objective == "loss" else None,
+            self._geometry,
+            self._is_frugal,
+        ).choose(candidates, blind)
 
     def _geometry(self, noise: Noise) -> Geometry | None:
         if not self.whitenable:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from noiseplan.privacy.geometry import Geometry
+from noiseplan.privacy.notes import Gain
 from noiseplan.privacy.strategy import Strategy
 
 Array = NDArray[np.float64]
@@ -34,16 +35,37 @@ class Settings:
 
 @dataclass(frozen=True)
 class Candidate:
-    """A plan before it is certified. Allocators shape its noise, and selection picks its settings."""
+    """A plan before it is certified. Allocators give its noise, and selection all the rest."""
 
     noise: Noise
+    method: str = "uniform"
+    predicted: float = 1.0
+    """Its error over uniform noise's, under the optimizer's closed form."""
     settings: Settings = field(default=Settings(), kw_only=True)
+    verdict: str = field(default="", kw_only=True)
+    gain: Gain | None = field(default=None, kw_only=True)
+
+    @property
+    def name(self) -> str:
+        bands = self.noise.bands
+        noise = f"correlated noise with {bands} bands" if bands > 1 else f"the {self.method} schedule"
+        if self.settings.geometry is None:
+            return noise
+        return "a geometry" if self.method == "uniform" else f"{noise} and a geometry"
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is uniform noise with no geometry."""
+        return self.method == "uniform" and self.settings.geometry is None
 
     def at_rate(self, lr_scale: float) -> Self:
         return replace(self, settings=replace(self.settings, lr_scale=lr_scale))
 
-    def shaped(self, geometry: Geometry | None) -> Self:
+    def in_geometry(self, geometry: Geometry | None) -> Self:
         return replace(self, settings=replace(self.settings, geometry=geometry))
+
+    def chosen(self, verdict: str, gain: Gain | None = None) -> Self:
+        return replace(self, verdict=verdict, gain=gain)
 
 
 @dataclass(frozen=True)
@@ -101,8 +123,10 @@ class Scorer(Protocol):
         """
 
 
-def mean_errors(scorer: Scorer, candidates: Sequence[Candidate], paths: Paths) -> Array:
-    return scorer.errors(candidates, paths).mean((1, 2, 3))
+def mean_errors(
+    scorer: Scorer, candidates: Sequence[Candidate], paths: Paths, *, selecting: bool = False
+) -> Array:
+    return scorer.errors(candidates, paths, selecting=selecting).mean((1, 2, 3))
 
 
 class Response(Scorer, Protocol):
@@ -120,7 +144,7 @@ class Response(Scorer, Protocol):
 
     @property
     def is_costly(self) -> bool:
-        """Whether one run takes so long that a design should make do with a dozen."""
+        """Whether one run takes so long that a design should make do with single paths."""
 
     def rates(self) -> Array:
         """The learning rate at each step."""

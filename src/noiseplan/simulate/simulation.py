@@ -88,9 +88,9 @@ class Simulation:
 
     def check_convergence(self, paths: Paths, noise: Noise | None = None) -> None:
         """Refuse a recipe that blows up even without noise. One that learns under `noise` needs no more."""
-        loss = self._loss(self.data.objective)
+        loss = self._loss(self.data.objective if noise is None else self.data.selection)
         before = float(loss.values(self._like.unsqueeze(0)))
-        if noise is not None and self.errors([Candidate(noise)], paths).mean() < before:
+        if noise is not None and self.errors([Candidate(noise)], paths, selecting=True).mean() < before:
             return
         after = float(loss.values(self._noiseless_end(_draw(paths, 0))))
         if not after < MOST_LOSS_GROWTH * max(abs(before), 1):

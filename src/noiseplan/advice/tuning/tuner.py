@@ -8,11 +8,11 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from noiseplan.advice import rate_search
 from noiseplan.advice.learning_rate import reworded
 from noiseplan.advice.running.checks import check_agreement, check_options
 from noiseplan.advice.running.folder import locked
 from noiseplan.advice.running.task import task_of
-from noiseplan.advice.tuning import search
 from noiseplan.advice.tuning.journal import Journal, Result
 from noiseplan.advice.tuning.plans import designed
 from noiseplan.advice.tuning.trials import Trial, default_score
@@ -99,7 +99,7 @@ def tune(
         for number in range(1, trials + 1):
             bar.stage(f"trial {number} of {trials}", trials)
             if number > journal.started:  # One that was started and not finished stays spent.
-                power = search.next_power(_scores(journal), plans.score_deviation)
+                power = rate_search.next_power(_scores(journal), plans.score_deviation)
                 plan = replace(plans.trial, learning_rate=_rate(plans.trial, power))
                 trial = Trial(recipe, plan, dataset, score, _seeded(training, number))
                 journal.start(number, task)
@@ -110,7 +110,7 @@ def tune(
                         journal.take_back(number)
             bar.advance(1)
         scores, final = _scores(journal), journal.whole_plan(budget)
-    rate = _rate(final, search.best_power(scores, plans.score_deviation))
+    rate = _rate(final, rate_search.best_power(scores, plans.score_deviation))
     outcome = _outcome(rate, scores, trials, plans.score_deviation)
     final = reworded(replace(final, learning_rate=rate), f"{outcome} Before that:")
     journal.keep(final)
@@ -126,7 +126,7 @@ def _outcome(rate: float, scores: dict[float, float], trials: int, deviation: fl
     count = f"{len(scores)} of {trials} trials finished"
     if len(scores) < 2:
         reason = f"Only {len(scores)} of the {trials} trials finished"
-    elif search.all_tie(scores, deviation):
+    elif rate_search.all_tie(scores, deviation):
         reason = f"{count}, and their scores tie within their noise (check `score` and `share`)"
     else:
         return f"Its learning rate, {rate:g}, was tuned on private data: {count}."
@@ -135,7 +135,7 @@ def _outcome(rate: float, scores: dict[float, float], trials: int, deviation: fl
 
 
 def _rate(plan: Plan, power: float) -> float:
-    return float(f"{(plan.learning_rate or 0) * search.STRIDE**power:.3g}")
+    return float(f"{(plan.learning_rate or 0) * rate_search.STRIDE**power:.3g}")
 
 
 def _seeded(training: dict[str, Any], number: int) -> dict[str, Any]:

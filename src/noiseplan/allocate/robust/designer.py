@@ -6,17 +6,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from noiseplan.allocate.base import CONFIRMING_DRAWS, SELECTING, SWEEP_RUNS, BaseDesigner
+from noiseplan.allocate.base import SELECTING, SWEEP_RUNS, BaseDesigner
 from noiseplan.allocate.correlated.fitting import better, halves, predicted_error
-from noiseplan.allocate.linearity import WINDOWS
-from noiseplan.allocate.response import Array, Noise, Response
+from noiseplan.allocate.response import Array, Candidate, Noise, Propagation, Response
 from noiseplan.allocate.robust.minimax import ratios, robust_correlation, robust_schedule
 from noiseplan.allocate.robust.worst_case import WorstCase
 from noiseplan.allocate.schedules.square_root import square_root_noise
 from noiseplan.allocate.selection.advice import CLOSED_FORM_GAIN, advised
-from noiseplan.allocate.selection.choosing import RATE_TRIALS
-from noiseplan.allocate.selection.proposals import Proposal
-from noiseplan.allocate.selection.verdicts import EXACT_GAIN, Choice
+from noiseplan.allocate.selection.verdicts import EXACT_GAIN
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.notes import Gain
 
@@ -43,10 +40,10 @@ class _Reading:
 class RobustDesigner(BaseDesigner):
     """Every plan, each response's own included, is held to the one `spending`."""
 
-    def choose(self) -> Choice:
+    def choose(self) -> Candidate:
         uniform = self.spending.uniform
         if self.method == "uniform" and not self._all("exact"):
-            return Choice(uniform, self.method, "The same noise at every step, as asked.")
+            return Candidate(uniform).chosen("The same noise at every step, as asked.")
         readings = []
         for index, response in enumerate(self.responses):
             with blame(index, self.responses):
@@ -56,19 +53,19 @@ class RobustDesigner(BaseDesigner):
         errors = np.array([[each.error(noise) for each in readings] for noise in (uniform, *plans.values())])
         alone = [min(each.error(each.own), each.error(each.schedule)) for each in readings]
         baseline, *table = ratios(errors, np.minimum(errors.min(0), alone))
-        proposals = [
-            Proposal(noise, name, row.max() / baseline.max())
+        candidates = [
+            Candidate(noise, name, row.max() / baseline.max())
             for (name, noise), row in zip(plans.items(), table, strict=True)
         ]
         if self._simulates:
-            return self._simulated(proposals, [each.own for each in readings])
-        best = int(np.argmin([proposal.predicted for proposal in proposals]))
-        return self._predicted(proposals[best], table[best], baseline)
+            return self._simulated(candidates, [each.own for each in readings])
+        best = int(np.argmin([candidate.predicted for candidate in candidates]))
+        return self._predicted(candidates[best], table[best], baseline)
 
     def most_runs(self, response: Response) -> float:
-        compared = 2 * (RATE_TRIALS + 4 + 2 * CONFIRMING_DRAWS) * self._screening.count
-        measuring = SWEEP_RUNS + (WINDOWS + 1) * (self.method in SELECTING)
-        return measuring * self._probing(response).count + compared * self._simulates
+        if self.method not in SELECTING:
+            return SWEEP_RUNS * self._probing(response).count
+        return 2 * self._selecting_runs(response)  # Each candidate runs beside the response's own plan.
 
     def _all(self, evidence: str) -> bool:
         return all(response.evidence == evidence for response in self.responses)
@@ -80,7 +77,7 @@ class RobustDesigner(BaseDesigner):
     def _read(self, response: Response, name: str) -> _Reading:
         if self.method in SELECTING:
             measured, _ = self._measure(response, name)
-            measured = measured or self._assumed(response)
+            measured = measured or Propagation(response.assumed_gains()[None])
         else:
             self.on_stage(f"measuring {name}")
             measured = response.propagation(self.spending.uniform, self._probing(response))
@@ -107,14 +104,14 @@ class RobustDesigner(BaseDesigner):
             plans["correlated"] = robust_correlation(factors, [each.own for each in readings], correlator)
         return plans
 
-    def _simulated(self, proposals: list[Proposal], own: list[Noise]) -> Choice:
+    def _simulated(self, candidates: list[Candidate], own: list[Noise]) -> Candidate:
         worst = WorstCase(self.responses, own)
-        choice = self._compare(worst, proposals)
+        choice = self._compare(worst, candidates)
         baseline, found = worst.confirmed
         finding = f"Simulated on {len(own)} models, {_finding('that plan', found, baseline)}"
         return replace(choice, verdict=f"{choice.verdict} {finding}")
 
-    def _predicted(self, best: Proposal, found: Array, baseline: Array) -> Choice:
+    def _predicted(self, best: Candidate, found: Array, baseline: Array) -> Candidate:
         is_exact, saving = self._all("exact"), 1 - best.predicted
         finding = _finding(best.name, found, baseline)
         if is_exact:
@@ -127,10 +124,10 @@ class RobustDesigner(BaseDesigner):
                 f"These ratios are predicted, from {source}: the plan was not simulated."
             )
         if self._may_decline and saving <= (EXACT_GAIN if is_exact else CLOSED_FORM_GAIN):
-            return Choice(self.spending.uniform, "uniform", f"Uniform is as good here. {verdict}")
+            return Candidate(self.spending.uniform).chosen(f"Uniform is as good here. {verdict}")
         advice = self.advise(best.noise)
         if self._may_decline and advice.obstacle:
-            return Choice(self.spending.uniform, "uniform", f"Uniform is kept. {verdict} {advice.obstacle}")
+            return Candidate(self.spending.uniform).chosen(f"Uniform is kept. {verdict} {advice.obstacle}")
         gain = Gain(measure="worst ratio of error", estimate=saving, low=saving, high=saving)
         return advised(best.chosen(verdict, gain if is_exact else None), advice)
 

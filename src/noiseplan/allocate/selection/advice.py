@@ -3,8 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from noiseplan.allocate.response import Noise
-from noiseplan.allocate.selection.verdicts import Choice
+from noiseplan.allocate.response import Candidate, Noise
 
 CLOSED_FORM_GAIN = 0.1
 """The least predicted saving that is acted on without a simulation."""
@@ -51,7 +50,7 @@ class Advice:
 Adviser = Callable[[Noise], Advice]
 
 
-def advised(choice: Choice, advice: Advice) -> Choice:
+def advised(choice: Candidate, advice: Advice) -> Candidate:
     """The choice at the advised rate, with a word on any obstacle."""
     verdict = f"{choice.verdict} {advice.obstacle}" if advice.obstacle else choice.verdict
     return replace(choice.at_rate(advice.lr_scale), verdict=verdict)

@@ -1,6 +1,6 @@
 """What a design may claim: gains with their intervals, and the words for them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,14 +13,6 @@ CLEAR_GAIN = 0.005
 DECISIVE_LEVEL = 0.005
 """Stopping at a p-value this small adds little to the chance of a false claim."""
 EXACT_GAIN = 1e-9
-NOT_SIMULATED = "This comes from the optimizer alone: no run was simulated on public data."
-
-
-@dataclass(frozen=True)
-class Choice(Candidate):
-    method: str
-    verdict: str
-    gain: Gain | None = None
 
 
 def paired_gain(scorer: Scorer, baseline: Candidate, candidate: Candidate, paths: Paths) -> Gain | None:

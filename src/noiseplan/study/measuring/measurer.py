@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from noiseplan.advice.rate_search import USUAL_TRIALS, best_factor
 from noiseplan.allocate.base import SWEEP_RUNS
 from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, Window, check_propagation
-from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use
-from noiseplan.allocate.selection.rates import best_rate
+from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Settings, Use, mean_errors
+from noiseplan.allocate.selection.advice import rounded
 from noiseplan.descriptions.problem import Extent, Problem, problem_of
 from noiseplan.geometry.whitening import Whitening
 from noiseplan.privacy.plan import Plan
@@ -29,7 +30,7 @@ from noiseplan.study.rows import Arm
 from noiseplan.threads import one_thread
 
 CHECKED_PATHS = 8
-RATE_LIMITS, USUAL_RATE_TRIALS = (1 / 64, 64), 6
+RATE_LIMITS = 1 / 64, 64
 
 
 class Entry(NamedTuple):
@@ -122,12 +123,14 @@ class Measurer:
     def _rate(self, plan: Plan) -> float:
         simulation = self.simulation
         assert simulation is not None
-        # Every plan is tried on one ladder of half octaves, wherever its advice puts the start.
-        start = np.clip(2 ** (round(2 * np.log2(plan.lr_scale)) / 2), *RATE_LIMITS)
-        paths, first = self._paths(Use.TUNING, simulation), start * np.array([0.5, 1, 2])
+        candidate, paths = self._candidate(plan), self._paths(Use.TUNING, simulation)
+
+        def errors(rates: Array) -> Array:
+            return mean_errors(simulation, [candidate.at_rate(rate) for rate in rates], paths)
+
         return self.bench.cache.together(
             self.name("rate", plan.fingerprint, plan.lr_scale),
-            lambda: best_rate(simulation, self._candidate(plan), paths, first, RATE_LIMITS, halfway=True),
+            lambda: rounded(best_factor(errors, plan.lr_scale, RATE_LIMITS)),
         )
 
     def _arms(self, entries: Entries) -> dict[str, Arm]:
@@ -198,7 +201,7 @@ class Measurer:
             paths = self._paths(Use.EVALUATING, simulation).count
             runs: float = max(CHECKED_PATHS, simulation.usual_paths) * (SWEEP_RUNS + WINDOWS + 1)
             warm = self.bench.request.objective == "loss"  # The warm start is tuned and run like a plan.
-            runs += (plans + warm) * self.bench.tunes_rates * USUAL_RATE_TRIALS * paths
+            runs += (plans + warm) * self.bench.tunes_rates * USUAL_TRIALS * paths
             runs += (plans + 2 * warm + scenarios * (plans + 1)) * self.bench.repeats * (paths + 1)
             bar.expect([(runs, simulation.seconds_a_run)])
 

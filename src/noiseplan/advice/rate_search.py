@@ -1,11 +1,19 @@
-"""Which rate to try next, and which to keep. Rates are powers of STRIDE times the starting rate."""
+"""The one search for a learning rate, for designs, studies and tunings: which to try next, and to keep.
+
+A rate is a power of some stride, times the starting rate. Higher scores are better.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 STRIDE = 4.0
+"""A tuning's, whose trials are few. A simulation's is 2."""
 TIED = 3.0
 """Scores within this many deviations of each other tell nothing of which rate is better."""
 LEAP = 1.5
+USUAL_TRIALS = 6
 
 
 def next_power(scores: dict[float, float], deviation: float) -> float:
@@ -39,6 +47,16 @@ def best_power(scores: dict[float, float], deviation: float) -> float:
     powers = _around(best, tried)
     curvature, slope, _ = np.polyfit(powers, [scores[power] for power in powers], 2)
     return float(-slope / (2 * curvature))
+
+
+def best_factor(errors: Callable[[NDArray], NDArray], start: float, limits: tuple[float, float]) -> float:
+    """For simulated runs: the factor on a rate with the least error, on one ladder of half octaves."""
+    first, lowest, highest = np.round(2 * np.log2([np.clip(start, *limits), *limits])) / 2
+    powers, scores = np.unique(np.clip(first + np.arange(-1, 2), lowest, highest)), {}
+    while 2 * powers[0] % 1 == 0 and powers[0] not in scores:
+        scores.update(zip(powers.tolist(), (-errors(2**powers)).tolist(), strict=True))
+        powers = np.clip([next_power(scores, 0) if len(scores) > 1 else first], lowest, highest)
+    return float(2 ** (first if all_tie(scores, 0) else max(sorted(scores), key=scores.__getitem__)))
 
 
 def all_tie(scores: dict[float, float], deviation: float) -> bool:

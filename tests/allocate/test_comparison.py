@@ -1,4 +1,4 @@
-"""The dozen runs that `auto` makes do with for a costly model."""
+"""The comparison's rates and geometries, and the few runs that it takes for a costly model."""
 
 from dataclasses import replace
 
@@ -7,10 +7,9 @@ import pytest
 import torch
 
 import noiseplan as npl
-from noiseplan.allocate.response import Noise, Paths
+from noiseplan.allocate.response import Candidate, Noise, Paths
 from noiseplan.allocate.selection.advice import Advice
-from noiseplan.allocate.selection.brief import choose_briefly
-from noiseplan.allocate.selection.proposals import Proposal
+from noiseplan.allocate.selection.comparison import Comparison
 from noiseplan.errors import DivergenceError
 from noiseplan.geometry.rule import GeometryRule, Whitenable
 from noiseplan.privacy.strategy import Strategy
@@ -18,7 +17,7 @@ from noiseplan.progress import Meter
 from noiseplan.simulate.simulation import Simulation
 
 UNIFORM = Noise(np.ones(8))
-PROMISING = Proposal(Noise(np.ones(8), Strategy.toeplitz([1, 0.5], 8)), "correlated", 0.5)
+PROMISING = Candidate(Noise(np.ones(8), Strategy.toeplitz([1, 0.5], 8)), "correlated", 0.5)
 DOUBTFUL = replace(PROMISING, predicted=0.97)
 
 
@@ -26,7 +25,9 @@ def geometry(noise):
     return GeometryRule().choose([Whitenable("layer", 4)], noise.multipliers, 10_000)
 
 
-def choose(error, proposal=PROMISING, headroom=1.5, shape=lambda *_: None, scatter=1e-4, **more):
+def choose(
+    error, proposal=PROMISING, headroom=1.5, geometry_for=lambda _: None, scatter=1e-4, may_decline=True
+):
     """`error` takes whether the noise has bands, the speed of learning, and whether it has a geometry."""
 
     class Scripted:
@@ -46,9 +47,12 @@ def choose(error, proposal=PROMISING, headroom=1.5, shape=lambda *_: None, scatt
     def advise(noise):
         return Advice(4 * headroom, slowdown=4)
 
-    blind = proposal.at_rate(4 * headroom).shaped(shape(proposal.noise)) if proposal is PROMISING else None
-    settings = {"advise": advise, "may_decline": True, "shape": shape, "blind": blind} | more
-    return choose_briefly(Scripted(), UNIFORM, [proposal], Paths(0, 1), Paths(1, 1, 4), **settings)
+    comparison = Comparison(
+        Scripted(), UNIFORM, Paths(0, 1), Paths(1, 1, 4), may_decline, advise, geometry_for, is_frugal=True
+    )
+    if proposal is DOUBTFUL:
+        return comparison.choose([proposal])
+    return comparison.choose([], proposal.at_rate(4 * headroom).in_geometry(geometry_for(proposal.noise)))
 
 
 @pytest.mark.parametrize("proposal", [PROMISING, DOUBTFUL])
@@ -89,14 +93,20 @@ def test_an_unclear_result_leaves_the_closed_forms_choice_and_claims_no_gain():
 
 @pytest.mark.parametrize(("scatter", "method"), [(0.001, "uniform"), (0.2, "correlated")])
 def test_only_a_clear_loss_overrules_the_plan_that_no_data_would_give(scatter, method):
-    choice = choose(lambda banded, speed, shaped: 1 + shaped / 50, shape=geometry, scatter=scatter)
+    choice = choose(lambda banded, speed, shaped: 1 + banded / 50, geometry_for=geometry, scatter=scatter)
     assert (choice.method, bool(choice.settings.geometry)) == (method, method == "correlated")
+
+
+def test_a_geometry_that_does_harm_is_dropped_and_the_bands_stay():
+    choice = choose(lambda banded, speed, shaped: 1 - banded / 10 + shaped / 5, geometry_for=geometry)
+    assert (choice.method, choice.settings.geometry) == ("correlated", None)
+    assert choice.gain.estimate == pytest.approx(0.1)
 
 
 def test_uniform_noise_gets_the_geometry_when_bands_hide_it():
     choice = choose(
         lambda banded, speed, shaped: 0.8 if shaped else 1,
-        shape=lambda noise: geometry(noise) if noise.bands == 1 else None,
+        geometry_for=lambda noise: geometry(noise) if noise.bands == 1 else None,
     )
     assert choice.noise is UNIFORM
     assert choice.settings.geometry
@@ -121,16 +131,18 @@ class TestACostlyRecipe:
         monkeypatch.setattr(Meter, "expect", lambda _, listed: work.update(announced=listed[0][0]))
         return work
 
-    def test_takes_a_dozen_runs_and_no_derivative(self, make_recipe, work):
+    def test_takes_few_runs_and_no_derivative(self, make_recipe, work):
         plan = npl.design(make_recipe(sampling=self.SAMPLING), self.BUDGET)
-        assert 7 <= round(work["runs"]) <= work["announced"] == 18
+        assert 5 <= round(work["runs"]) <= work["announced"] == 18
         assert (work["sweeps"], plan.notes.evidence) == (0, "public-data")
 
-    @pytest.mark.parametrize("asked", [{"options": npl.Options(paths=2)}, {"objective": "tracking"}])
-    def test_is_measured_in_full_for_whoever_asks(self, make_recipe, work, asked):
-        npl.design(make_recipe(sampling=self.SAMPLING, steps=4), self.BUDGET, **asked)
+    def test_runs_on_the_paths_that_are_asked_for(self, make_recipe, work):
+        npl.design(make_recipe(sampling=self.SAMPLING, steps=4), self.BUDGET, options=npl.Options(paths=4))
+        assert (work["sweeps"], round(work["runs"]) >= 4 * 5) == (0, True)
+
+    def test_is_measured_for_the_tracking_objective(self, make_recipe, work):
+        npl.design(make_recipe(sampling=self.SAMPLING, steps=4), self.BUDGET, objective="tracking")
         assert work["sweeps"] == 1
-        assert work["runs"] > 14
 
     def test_is_measured_where_timing_is_all_that_a_plan_can_change(self, make_recipe, work):
         npl.design(make_recipe(steps=4), npl.Budget(rho=5))
