@@ -52,7 +52,8 @@ def best_power(scores: dict[float, float], deviation: float) -> float:
 def best_factor(errors: Callable[[NDArray], NDArray], start: float, limits: tuple[float, float]) -> float:
     """For simulated runs: the factor on a rate with the least error, on one ladder of half octaves."""
     first, lowest, highest = np.round(2 * np.log2([np.clip(start, *limits), *limits])) / 2
-    powers, scores = np.unique(np.clip(first + np.arange(-1, 2), lowest, highest)), {}
+    powers = np.unique(np.clip(first + np.arange(-1, 2), lowest, highest))
+    scores: dict[float, float] = {}
     while 2 * powers[0] % 1 == 0 and powers[0] not in scores:
         scores.update(zip(powers.tolist(), (-errors(2**powers)).tolist(), strict=True))
         powers = np.clip([next_power(scores, 0) if len(scores) > 1 else first], lowest, highest)
