@@ -21,7 +21,7 @@ from noiseplan.integrations.opacus import make_private
 
 DESIGNS = {
     "default": lambda recipe: npl.design(recipe, BUDGET),
-    "full": lambda recipe: npl.design(recipe, BUDGET, options=npl.Options(paths=2)),
+    "two-paths": lambda recipe: npl.design(recipe, BUDGET, options=npl.Options(paths=2)),
     "whole-batches": lambda recipe: npl.design(
         recipe, BUDGET, options=npl.Options(batch_size=recipe.sampling.batch_size)
     ),

@@ -120,9 +120,7 @@ def designed(sampling: str, epsilon: float, method: str) -> npl.Plan:
         recipes.recipe(recipes.mlp, SAMPLINGS[sampling], rate),
         npl.Budget(epsilon=epsilon, delta=DELTA),
     )
-    # Setting the paths makes a design measure the run's derivative, which the default does without.
-    options = replace(recipes.PLAIN, paths=2 if method == "correlated" else None)
-    return npl.design(recipe, budget, method, options=options)
+    return npl.design(recipe, budget, method, options=recipes.PLAIN)
 
 
 @cache
@@ -175,13 +173,13 @@ def rates() -> None:
 def ablation() -> None:
     rows = []
     for setting in SETTINGS:
-        uniform, generic, fitted = (mlp(*setting, method) for method in ("uniform", "generic", "correlated"))
+        uniform, generic, fitted = (mlp(*setting, method) for method in ("uniform", "generic", "auto"))
         timed = mlp(*setting, "nonlinear").above(uniform) if setting[1] == TIMED_EPSILON else ""
-        bands = f"{plan_of(*setting, 'generic').bands}, {plan_of(*setting, 'correlated').bands}"
+        bands = f"{plan_of(*setting, 'generic').bands}, {plan_of(*setting, 'auto').bands}"
         rows.append(
             [*setting, timed, generic.above(uniform), fitted.above(uniform), fitted.above(generic), bands]
         )
-    print_table(["Sampling", "Epsilon", "Timing", "Generic", "Fitted", "Fitted over generic", "Bands"], rows)
+    print_table(["Sampling", "Epsilon", "Timing", "Generic", "auto", "auto over generic", "Bands"], rows)
 
 
 def plot(path: Path) -> None:

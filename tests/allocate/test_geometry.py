@@ -106,7 +106,7 @@ def accuracy_under(plan):
     [
         {},
         {"public_inputs": offset_records(100, 0).tensors[0]},
-        {"public_data": offset_records(150, 0)},
+        {"public_data": offset_records(100, 0)},
         {"public_data": offset_records(3_000, 0)},
     ],
     ids=["nothing", "inputs", "too few records to be sure", "records"],
@@ -116,7 +116,7 @@ def test_auto_finds_the_gain_where_one_direction_hogs_the_clip(public):
     plain = npl.design(offset_recipe(), BUDGET, options=npl.Options(geometry=False))
     assert "geometry" in plan.notes.verdict
     assert plain.geometry is None
-    assert (plan.notes.gain is not None) == (len(public.get("public_data", ())) > 150)
+    assert (plan.notes.gain is not None) == (len(public.get("public_data", ())) > 100)
     assert bool(plan.geometry.layers[0].known) == bool(public)
     assert accuracy_under(plan) > accuracy_under(plain) + 0.1
 
