@@ -17,13 +17,9 @@ MOST_BUNDLED = 2**21
 
 def clipped_sum(gradients: Sequence[Gradients], clip: float, smooth: bool) -> Tensor:
     """For a design: differentiable, of shape (paths, entries of all the parameters)."""
-    return torch.cat(clipped_sums(gradients, clip, smooth), 1)
-
-
-def clipped_sums(gradients: Sequence[Gradients], clip: float, smooth: bool) -> list[Tensor]:
     first, *rest = (part.squared_norms() for part in gradients)
     weights = _weights(sum(rest, first) / clip**2, smooth)
-    return [part.weighted_sum(weights) for part in gradients]
+    return torch.cat([part.weighted_sum(weights) for part in gradients], 1)
 
 
 class Clipped:

@@ -1,7 +1,7 @@
 """Layer rules: a parameter's per-record gradients, from its layer's input and backprop.
 
 The backprop is the loss's gradient at the layer's output. Both have the axes (paths, records) before the
-shape that the layer would see for a batch of one record. An input that all paths share has one path.
+shape that the layer would see for a batch of one record. There is always one path here.
 """
 
 from collections.abc import Sequence
