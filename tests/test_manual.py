@@ -16,6 +16,7 @@ from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+BENCHMARK_PAGES = sorted(ROOT.glob("benchmarks/*/*.md"))
 OTHER_LANGUAGES = {"sh", "text", "json", "toml"}
 LOOKS_LIKE_PYTHON = re.compile(
     r"^\s*(>>> |import \w|from [\w.]+ import |[\w, ]+ = (npl|torch)\.)", re.MULTILINE
@@ -34,8 +35,6 @@ OUTCOMES = {
     "tutorial.md": "auc > 0.75 and accuracy > 0.7 and plan.certificate.attack_rate(0.01) < 0.1",
     "units.md": "len(inputs) == 2000 and optimizer.steps_taken == plan.steps",
 }
-
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
 @cache
@@ -205,12 +204,12 @@ def test_the_flower_page_protects_records_over_several_rounds(tmp_path, monkeypa
     assert torch.equal(spent["weight"], model.weight)
 
 
-@each_page
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_python_is_left_out(page):
     assert not lines_of_python_that_is_not_run(page), f"Label blocks python, or one of {OTHER_LANGUAGES}."
 
 
-@each_page
+@pytest.mark.parametrize("page", PAGES + BENCHMARK_PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_resolve(page):
     assert not [*broken_links(page)]
 
