@@ -40,8 +40,8 @@ def grounds_for_advice(model: nn.Module, loss: object, optimizer: Optimizer) -> 
     return Grounds(found) if isinstance(found, str) else Grounds(None, found)
 
 
-def grounds_for_rounds(model: nn.Module, loss: object, optimizer: Optimizer, has_clip: bool) -> Grounds:
-    if has_clip:
+def grounds_for_rounds(model: nn.Module, loss: object, optimizer: Optimizer, clip: float | None) -> Grounds:
+    if clip:
         return Grounds(
             "the best one depends on how many updates the clip cuts. Leave the clip out to get one"
         )

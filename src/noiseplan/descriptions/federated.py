@@ -18,13 +18,14 @@ from noiseplan.advice.optimizer.hyperparameters import Group, why_unmodelled
 from noiseplan.advice.optimizer.updates import first_moments
 from noiseplan.arguments import Count, Must, NonNegative, Positive, validated
 from noiseplan.descriptions.advisable import grounds_for_rounds
+from noiseplan.descriptions.feeding import check_inputs, unlabelled
 from noiseplan.descriptions.length import Steps
 from noiseplan.descriptions.parts import Parts
 from noiseplan.descriptions.problem import Extent, Problem
-from noiseplan.descriptions.unlabelled import check_inputs, unlabelled
-from noiseplan.descriptions.whitenable import layers_for_rounds
+from noiseplan.descriptions.whitenable import whitenable_layers
 from noiseplan.errors import NoiseplanError
 from noiseplan.geometry.blocks import blocks_of
+from noiseplan.geometry.directions import for_rounds
 from noiseplan.geometry.rule import ROUNDS_RULE, Whitenable
 from noiseplan.gradients.validation import check_layers, is_scripted, keeps_statistics, trained_by
 from noiseplan.options import Options
@@ -112,9 +113,7 @@ class Federated:
             whitenable=partial(_whitenable, self),
             geometry_rule=ROUNDS_RULE,
             grounds=cache(
-                partial(
-                    grounds_for_rounds, self.model, self.loss, self.server_optimizer, self.clip is not None
-                )
+                lambda: grounds_for_rounds(self.model, self.loss, self.server_optimizer, self.clip)
             ),
             **self._clipping,
         )
@@ -139,8 +138,9 @@ def _whitenable(federated: Federated, seed: int, options: Options) -> list[White
     inputs = federated.public_inputs
     if inputs is None and federated.public_clients is not None:
         inputs = _Inputs(federated.public_clients)
-    records = None if inputs is None else unlabelled(inputs)
-    return layers_for_rounds(federated.model, trained_by(federated.server_optimizer), records, seed, options)
+    model, trained = federated.model, trained_by(federated.server_optimizer)
+    feed = None if inputs is None else partial(unlabelled, model, inputs)
+    return whitenable_layers(model, trained, feed, lambda rows: for_rounds(rows, len(inputs)), seed, options)
 
 
 def _loss_is_mean(federated: Federated) -> bool:
@@ -225,7 +225,7 @@ def _checked_parts(federated: Federated) -> Parts:
     if not any(group["lr"] > 0 for group in federated.local_optimizer.param_groups):
         raise NoiseplanError("The learning rate of local_optimizer is zero, so there is no training to plan.")
     if federated.public_inputs is not None:
-        check_inputs(federated.public_inputs)
+        check_inputs(federated.model, federated.public_inputs)
     if clients is None:
         return parts
     check_clients(clients)

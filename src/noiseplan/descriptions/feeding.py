@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.data import default_collate
+from torch.utils.data import StackDataset, default_collate
 
 from noiseplan.descriptions.parts import Parts
-from noiseplan.errors import explained
+from noiseplan.errors import NoiseplanError, explained
 from noiseplan.gradients.losses import token_loss
+from noiseplan.simulate import batches
 from noiseplan.simulate.batch_forms import Split, own_loss
-from noiseplan.simulate.batches import SIZED_AT_ONCE, UNSTACKABLE, Batch, Collated, Read, collate, take
+from noiseplan.simulate.batches import Batch, Collated, Read, collate, is_indexable, take
 from noiseplan.simulate.network.collating import Collating, collated_loss
 from noiseplan.simulate.network.functional import Loss, naming_failures, shared_network
 from noiseplan.simulate.network.kernels import full_precision
@@ -49,7 +50,9 @@ class Reader:
         # A collator may draw, to mask tokens. The reverse sweep must see what the run saw.
         with seeded(torch.device("cpu"), sum(rows)):
             records = [self.record(row) for row in rows]
-            with explained("collate_fn fails on public records: {}" if self.collate_fn else UNSTACKABLE):
+            with explained(
+                "collate_fn fails on public records: {}" if self.collate_fn else batches.UNSTACKABLE
+            ):
                 batch = (self.collate_fn or _stacked)(records)
         return self.split(self._placed(batch))
 
@@ -98,6 +101,23 @@ def feed_of(parts: Parts, records: Any, collate_fn: Collate | None) -> Feed:
     return Feed(model, collated_loss(loss), numbers, tuple(map(collated_loss, equivalents)))
 
 
+def unlabelled(model: nn.Module, inputs: Any, collate_fn: Collate | None = None) -> Feed:
+    """Inputs as records whose targets nothing reads. A `collate_fn` for dicts can pad those too."""
+    if not isinstance(inputs[0], Mapping):
+        return Feed(model, own_loss, StackDataset(inputs, range(len(inputs))))  # type: ignore[arg-type]
+    read = Reader(inputs.__getitem__, collate_fn, torch.device("cpu"), lambda batch: (batch, ()))
+    return Feed(model, own_loss, Collated(len(inputs), read, read.record_bytes))
+
+
+def check_inputs(model: nn.Module, inputs: Any, collate_fn: Collate | None = None) -> None:
+    least = batches.MIN_RECORDS
+    if not is_indexable(inputs) or isinstance(inputs, dict) or len(inputs) < least:
+        raise NoiseplanError(
+            f"public_inputs must be a tensor, list or Dataset of at least {least} inputs of the model."
+        )
+    collate(unlabelled(model, inputs, collate_fn).records, [0])
+
+
 def _as_in_training(read: Reader, model: nn.Module) -> Reader:
     """For a single record, whose padded length then depends on its own length alone."""
     collator = Collator.of(read.collate_fn or _stacked, model)
@@ -107,7 +127,7 @@ def _as_in_training(read: Reader, model: nn.Module) -> Reader:
 @torch.no_grad()
 def _rows_are_records(parts: Parts, count: int, read: Reader, alone: Reader) -> bool:
     """Whether the shortest records have the same loss among others as alone. One batch can then hold all."""
-    rows = list(range(min(count, SIZED_AT_ONCE)))
+    rows = list(range(min(count, batches.SIZED_AT_ONCE)))
     whole, shortest = read(rows), sorted(rows, key=lambda row: read.record_bytes([row]))[:TRIAL_RECORDS]
     # Each record twice, since a model that squeezes its output fails on a batch of one.
     twice = torch.zeros(2, dtype=torch.long, device=read.device)

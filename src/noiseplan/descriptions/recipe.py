@@ -15,22 +15,15 @@ from noiseplan.advice.optimizer.hyperparameters import Group
 from noiseplan.advice.optimizer.updates import moment_names
 from noiseplan.arguments import Positive, validated
 from noiseplan.descriptions.advisable import grounds_for_advice
-from noiseplan.descriptions.feeding import Feed, feed_of, is_plain, reader_of
+from noiseplan.descriptions.feeding import Feed, check_inputs, feed_of, is_plain, reader_of, unlabelled
 from noiseplan.descriptions.length import Length, Steps, length_of, scheduler_period
 from noiseplan.descriptions.parts import Parts
 from noiseplan.descriptions.problem import Extent, Problem
-from noiseplan.descriptions.unlabelled import check_inputs, unlabelled
-from noiseplan.descriptions.whitenable import layers_for_training
+from noiseplan.descriptions.whitenable import whitenable_layers
 from noiseplan.errors import NoiseplanError
 from noiseplan.geometry.blocks import blocks_of
-from noiseplan.geometry.rule import Whitenable
-from noiseplan.gradients.validation import (
-    check_layers,
-    is_scripted,
-    keeps_statistics,
-    mixes_records,
-    trained_by,
-)
+from noiseplan.geometry.directions import for_training
+from noiseplan.gradients.validation import check_layers, is_scripted, keeps_statistics, mixes_records
 from noiseplan.options import Options
 from noiseplan.privacy.sampling import Sampling, check_sampling
 from noiseplan.simulate.batch_forms import own_loss
@@ -109,40 +102,29 @@ class Recipe:
     def _problem(self, extent: Extent | None = None) -> Problem:
         run = replace(self, epochs=None, **extent._asdict()) if extent else self
         parts = _checked_parts(self)
+        feed = partial(feed_of, parts, self.public_data, self.collate_fn)
         reader = partial(reader_of, parts, self.public_data, self.collate_fn) if parts.is_simulated else None
+        inputs = feed if parts.is_simulated else None
+        if self.public_inputs is not None:
+            inputs = partial(unlabelled, self.model, self.public_inputs, self.collate_fn)
         return parts.problem(
             run.steps,
-            partial(_simulated, run),
-            partial(_loss_is_mean, self),
+            partial(_simulated, run, feed),
+            partial(_loss_is_mean, parts.trained, feed),
             resized=self._problem,
             sampling=run.sampling,
             clip=self.clip,
             privacy_unit=self.privacy_unit,
             smooth_clip=bool(self.smooth_clip),
             training_refusal=partial(training_refusal, self.model, parts.loss, parts.trained, reader),
-            whitenable=partial(_whitenable, self),
+            whitenable=partial(whitenable_layers, self.model, parts.trained, inputs, for_training),
             grounds=cache(partial(grounds_for_advice, self.model, parts.loss, self.optimizer)),
             scheduler_interval=self.scheduler_interval,
         )
 
 
-def _feed(recipe: Recipe) -> Feed:
-    return feed_of(_checked_parts(recipe), recipe.public_data, recipe.collate_fn)
-
-
-def _whitenable(recipe: Recipe, seed: int, options: Options) -> list[Whitenable]:
-    def source() -> tuple[nn.Module, Callable[..., Tensor], Any]:
-        if recipe.public_inputs is None:
-            return _feed(recipe)[:3]
-        return recipe.model, own_loss, unlabelled(recipe.public_inputs, recipe.collate_fn)
-
-    has_source = recipe.public_data is not None or recipe.public_inputs is not None
-    trained = trained_by(recipe.optimizer)
-    return layers_for_training(recipe.model, trained, source if has_source else None, seed, options)
-
-
-def _loss_is_mean(recipe: Recipe) -> bool:
-    trained, (model, loss, public, equivalents) = trained_by(recipe.optimizer), _feed(recipe)
+def _loss_is_mean(trained: list[Tensor], feed: Callable[[], Feed]) -> bool:
+    model, loss, public, equivalents = feed()
     rows = [*range(TRIAL_RECORDS), *random_rows(public, 0, Options().memory // 4)]
     records = collate(public, rows, trained[0].device)
     with shared_network(model, loss, trained) as (network, _):
@@ -154,6 +136,7 @@ def _loss_is_mean(recipe: Recipe) -> bool:
 @contextmanager
 def _simulated(
     recipe: Recipe,
+    feed: Callable[[], Feed],
     groups: list[Group],
     objective: str,
     seed: int,
@@ -166,7 +149,7 @@ def _simulated(
     copies = 1 + max(len(moment_names(group)) for group in groups)
     # For a record of no size, so that too large a model is refused before it is copied and tried.
     least = Resources(options.memory * 3 // 4, recipe.steps, 1, 0, point_bytes, copies * point_bytes, False)
-    model, loss, public, equivalents = _feed(recipe)
+    model, loss, public, equivalents = feed()
     with shared_network(model, loss, trained, seed, options.distributed) as (network, team):
         data = PublicData.read(public, seed, trained[0].device, options.memory // 4)
         network.masks = hook_masks(trained)
@@ -219,5 +202,5 @@ def _checked_parts(recipe: Recipe) -> Parts:
         if is_plain(loss, recipe.public_data, recipe.collate_fn):
             collate(recipe.public_data, [0])
     if recipe.public_inputs is not None:
-        check_inputs(recipe.public_inputs, recipe.collate_fn)
+        check_inputs(recipe.model, recipe.public_inputs, recipe.collate_fn)
     return parts

@@ -11,52 +11,36 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from noiseplan.advice.pretrained.body import pretrained_layers
+from noiseplan.descriptions.feeding import Feed
 from noiseplan.errors import explained
 from noiseplan.geometry.blocks import Block, blocks_of
-from noiseplan.geometry.directions import MIXES, for_rounds, for_training, samples_of
+from noiseplan.geometry.directions import MIXES, samples_of
 from noiseplan.geometry.rule import Whitenable
 from noiseplan.gradients.factors import Outer
 from noiseplan.gradients.rules import Window
 from noiseplan.options import Options
 from noiseplan.privacy.geometry import Direction
-from noiseplan.simulate.batch_forms import own_loss
 from noiseplan.simulate.batches import MIN_RECORDS, finite_batch, random_rows
 from noiseplan.simulate.network.functional import shared_network
 
 MOST_RECORDS, RECORDS_AT_ONCE = 1_024, 16
 
-Source = Callable[[], tuple[nn.Module, Callable[..., Tensor], Any]]
-"""Gives a model, its loss and public records, as a simulation takes them. It is called only if needed."""
 
-
-def layers_for_training(
-    model: nn.Module, trained: list[Tensor], source: Source | None, seed: int, options: Options
-) -> list[Whitenable]:
-    return _layers(model, trained, source, for_training, seed, options)
-
-
-def layers_for_rounds(
-    model: nn.Module, trained: list[Tensor], inputs: Any, seed: int, options: Options
-) -> list[Whitenable]:
-    """`inputs` are records whose targets nothing reads, or None."""
-    source = None if inputs is None else lambda: (model, own_loss, inputs)
-    return _layers(model, trained, source, lambda x: for_rounds(x, len(inputs)), seed, options)
-
-
-def _layers(
+def whitenable_layers(
     model: nn.Module,
     trained: list[Tensor],
-    source: Source | None,
+    feed: Callable[[], Feed] | None,
     directions: Callable[[Tensor], tuple[Direction, ...]],
     seed: int,
     options: Options,
 ) -> list[Whitenable]:
+    """`feed` gives the public records, and is called only if they are needed."""
     blocks = blocks_of(model, trained)
     body = pretrained_layers(model, [block.name for block in blocks])
     layers = [Whitenable(block.name, block.width, is_pretrained=block.name in body) for block in blocks]
-    if len(body) == len(blocks) or source is None:
+    if len(body) == len(blocks) or feed is None:
         return layers
-    model, loss, records = source()
+    model, loss, records, _ = feed()
     record_bytes = 4 * MIXES * sum(block.width for block in blocks)
     count = min(MOST_RECORDS, max(MIN_RECORDS, options.memory // 4 // record_bytes))
     rows = random_rows(records, seed, options.memory // 4)[:count]

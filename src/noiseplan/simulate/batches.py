@@ -74,7 +74,7 @@ def pieces(batch: Batch, size: int) -> list[Batch]:
 
 @dataclass(frozen=True)
 class PublicData:
-    """Disjoint parts: simulated runs train on one, shapes are fitted to the next, and judged on the last."""
+    """Disjoint parts: simulated runs train on one, plans are fitted to the next, and judged on the last."""
 
     training: Batch
     objective: Batch

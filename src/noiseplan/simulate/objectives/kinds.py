@@ -76,15 +76,15 @@ class HeldOutLoss:
         Clipped training grows overconfident, so the raw loss would pick about half of the learning rate
         that gives the best accuracy.
         """
-        return self._by_fold(points, [self.is_classifier()])[:, :, 0]
+        return torch.stack([self._at_best_temperature(point) for point in points])
 
     def measures(self, points: Tensor, scaling: bool) -> dict[str, Tensor]:
         """The raw loss and, for a classifier, the accuracy and (if `scaling`) `scores`: (paths, folds)."""
-        losses = self._by_fold(points, [False, True] if scaling and self.is_classifier() else [False])
-        found = dict(zip(("loss", "scaled_loss"), losses.unbind(2), strict=False))
-        right, asked = torch.stack(
-            [self._totals(self._marks, point, self._folds) for point in points]
-        ).unbind(2)
+        found = {"loss": torch.stack([self._losses(point, [1.0], self._folds)[:, 0] for point in points])}
+        if scaling and self.is_classifier():
+            found["scaled_loss"] = self.scores(points)
+        marks = [self._totals(self._marks, point, self._folds) for point in points]
+        right, asked = torch.stack(marks).unbind(2)
         if asked.any():  # A fold counts by its number of answers, so the mean is the whole set's accuracy.
             totals = asked.mean(1, keepdim=True)
             overall = right.mean(1, keepdim=True) / totals
@@ -116,16 +116,12 @@ class HeldOutLoss:
     def _folds(self) -> int:
         return min(FOLDS, records_in(self.records) // 2)
 
-    def _by_fold(self, points: Tensor, scalings: Sequence[bool]) -> Tensor:
-        """(paths, folds, scalings), each saying whether the logits get the point's best temperature."""
-        table = []
-        for point in points:
-            factors = [self._best_factor(point) if is_scaled else 1.0 for is_scaled in scalings]
-            table.append(self._losses(point, factors, self._folds))
-        return torch.stack(table)
-
-    def _best_factor(self, point: Tensor) -> float:
-        return LOGIT_FACTORS[self._losses(point, LOGIT_FACTORS, folds=1).nan_to_num(torch.inf).argmin()]
+    def _at_best_temperature(self, point: Tensor) -> Tensor:
+        """For each fold. A loss that takes no logits is the same at every temperature."""
+        is_apart = isinstance(self.network, Isolated)  # Its folds cost no further passes.
+        table = self._losses(point, LOGIT_FACTORS, self._folds if is_apart else 1)
+        best = table.mean(0).nan_to_num(torch.inf).argmin()
+        return table[:, best] if is_apart else self._losses(point, [LOGIT_FACTORS[best]], self._folds)[:, 0]
 
     def _losses(self, point: Tensor, factors: Sequence[float], folds: int) -> Tensor:
         """The mean loss with any logits multiplied by each factor: (folds, factors)."""

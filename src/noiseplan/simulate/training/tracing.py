@@ -27,7 +27,9 @@ from noiseplan.simulate.randomness import seeded
 from noiseplan.simulate.rehearsal import is_close
 
 aten = torch.ops.aten
-_WRITTEN_OUT = [aten.native_group_norm_backward, aten.silu_backward, aten.mish_backward]
+_WRITTEN_OUT: Any = get_decompositions(
+    [aten.native_group_norm_backward, aten.silu_backward, aten.mish_backward]
+)
 """These kernels have no derivative."""
 _REWRITTEN = {
     aten.detach.default: aten.alias.default,  # The isolator's own would hide the derivative.
@@ -90,7 +92,7 @@ class Traced:
 
 def _trace(network: Isolated, point: Tensor, batch: Batch) -> _Trace:
     """Fails if another step could do something else. torch itself refuses to trace `item` and `bool`."""
-    watched, states, example = copy(network), [], []
+    watched, states, example = copy(network), list[object](), list[Gradients]()
 
     def call_once(inputs: Any) -> Any:
         if states:  # The records did not pass together.
@@ -105,7 +107,7 @@ def _trace(network: Isolated, point: Tensor, batch: Batch) -> _Trace:
 
     watched.call = call_once
     with seeded(point.device, 0):
-        graph = make_fx(gradients, get_decompositions(_WRITTEN_OUT))(point.detach(), *tensors_in(batch))
+        graph = make_fx(gradients, _WRITTEN_OUT)(point.detach(), *tensors_in(batch))
         if states != [_python_states()]:
             _refuse()
     for node in graph.graph.nodes:
