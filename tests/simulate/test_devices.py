@@ -94,8 +94,9 @@ def test_a_devices_own_generator_is_seeded_and_restored(kind, monkeypatch):
     assert all(map(torch.equal, before, (own.get_state(), torch.get_rng_state())))
 
 
-def test_the_default_device_does_not_enter_a_design(make_recipe):
-    recipe = make_recipe(nn.Sequential(nn.Linear(5, 4), nn.Dropout(), nn.Linear(4, 3)).double(), steps=4)
+@pytest.mark.parametrize("steps", [4, 20], ids=["isolated", "traced"])
+def test_the_default_device_does_not_enter_a_design(steps, make_recipe):
+    recipe = make_recipe(nn.Sequential(nn.Linear(5, 4), nn.Dropout(), nn.Linear(4, 3)).double(), steps=steps)
     expected = npl.design(recipe, BUDGET)
     with torch.device("meta"):
         assert npl.design(recipe, BUDGET) == expected

@@ -156,6 +156,15 @@ def test_frozen_and_tied_parameters(make_recipe, simulate):
     check_against_torch(make_recipe(model), simulate)
 
 
+@pytest.mark.parametrize("batch_size", [1, 5])
+def test_a_traced_model_with_buffers_takes_batches_of_any_size(batch_size, make_recipe, simulate):
+    model = nn.Sequential(nn.Linear(5, 4), nn.BatchNorm1d(4).eval(), nn.GELU(), nn.Linear(4, 3)).double()
+    recipe = make_recipe(model, steps=20)
+    with simulate(recipe) as simulation:
+        assert simulation.resources.maps_paths
+    check_against_torch(recipe, simulate, batch_size=batch_size)
+
+
 def test_few_public_records_stand_in_for_a_large_batch(make_recipe, simulate):
     recipe = make_recipe(records=20, sampling=npl.Poisson(batch_size=4096, records=10**6))
     check_against_torch(recipe, simulate)

@@ -16,10 +16,10 @@ from torch import Tensor, fx
 from torch._decomp import get_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from noiseplan.errors import MODEL_FAILURES, NoiseplanError
+from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.clipping import clipped_sum
 from noiseplan.gradients.factors import Gradients
-from noiseplan.gradients.trees import tensors_in
+from noiseplan.gradients.trees import tensors_in, with_tensors
 from noiseplan.simulate.batches import Batch, records_in
 from noiseplan.simulate.network.isolated import Isolated, refilled
 from noiseplan.simulate.network.kernels import Replacing, full_precision
@@ -62,7 +62,7 @@ class Traced:
                 total = way.clipped_sum(points[:paths], batch, 1.0, True)
             return total.detach(), torch.autograd.grad(total.mv(direction).sum(), points)[0]
 
-        with suppress(NoiseplanError, *MODEL_FAILURES), full_precision(point.device):
+        with suppress(Exception), full_precision(point.device):  # Tracing can fail in any way.
             traced._traces[records_in(batch)] = _trace(network, point, batch)
             step(traced, 2)
             # Under vmap, dropout would draw other masks than the isolator does.
@@ -73,7 +73,10 @@ class Traced:
 
     def record_gradients(self, points: Tensor, batch: Batch) -> list[list[Gradients]]:
         """Each parameter's, as one cohort."""
-        if (count := records_in(batch)) not in self._traces:
+        if (count := records_in(batch)) == 1:  # The isolator would not map it, and would read its values.
+            twice = self.record_gradients(points, with_tensors(lambda x: torch.cat([x, x]), batch))
+            return with_tensors(lambda values: values[:, :1], twice)
+        if count not in self._traces:
             self._traces[count] = _trace(self.network, points[0], batch)
         graph, example, draws = self._traces[count]
 
