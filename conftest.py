@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 collect_ignore = ["src/noiseplan/training/noise/kernel.py"]  # Looking for doctests would import Triton.
+collect_ignore += ["tests/released/programs"]  # It would run these.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,12 +1,18 @@
-"""A program written against a release keeps working: every call that it could make means what it did."""
+"""A program written against a release keeps working: every call that it could make means what it did.
+
+`released/programs/COMMIT/` holds programs that follow that release's manual, and that passed on its source.
+They stand for users' programs, so edit one only to take an upgrade step that CHANGELOG.md gives.
+"""
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
 
 HERE = Path(__file__).parent
+PROGRAMS = sorted(HERE.glob("released/programs/*/*.py"))
 
 
 def breaks(released, current):
@@ -32,6 +38,19 @@ def test_every_released_name_argument_and_flag_is_still_there(release):
     assert not released.keys() - current.keys()
     found = {name: list(breaks(listed or [], current[name] or [])) for name, listed in released.items()}
     assert not {name: reasons for name, reasons in found.items() if reasons}
+
+
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_a_program_from_a_released_manual_runs_unchanged(program, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # The command line changes these, and imports the user's train.py.
+    monkeypatch.setattr(sys, "argv", [str(program)])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    try:
+        runpy.run_path(str(program), run_name="__main__")
+    finally:
+        sys.modules.pop("train", None)
 
 
 def test_a_break_is_seen():
