@@ -20,9 +20,9 @@ from noiseplan.integrations.opacus import make_private
 from noiseplan.integrations.transformers import PlanTrainer
 from noiseplan.integrations.trl import PlanDPOTrainer, PlanSFTTrainer
 
-from .integrations.chats import chat_model, chat_tokenizer, dataset_of
-from .integrations.federation import Federation, client_plan, names, strategy_of, vector_model
-from .integrations.plans import plan_of
+from .support.chats import chat_model, chat_tokenizer, dataset_of
+from .support.federation import Federation, client_plan, names, strategy_of, vector_model
+from .support.plans import plan_of
 from .test_junk_design import FLAG, JUNK, RECORDS, TEXT
 
 SAMPLING = npl.FixedOrder(batch_size=10, records=40)

@@ -161,7 +161,7 @@ def test_the_flower_apps_train_the_federated_plan(tmp_path, monkeypatch):
     from flwr.app import Context, RecordDict
     from flwr.supercore.task_identity import TaskIdentity
 
-    from .integrations.federation import Federation
+    from .support.federation import Federation
 
     monkeypatch.chdir(tmp_path)
     for name in ("_task_id", "_run_id", "_node_id"):

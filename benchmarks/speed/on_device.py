@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 
 DEVICE_TESTS = [
-    "tests/integrations/test_neighbours.py::test_opacus",
-    "tests/integrations/test_neighbours.py::test_physical_batches_and_smooth_clipping",
-    "tests/integrations/test_neighbours.py::test_a_tied_head",
+    "tests/guarantee/test_neighbours.py::test_opacus",
+    "tests/guarantee/test_neighbours.py::test_physical_batches_and_smooth_clipping",
+    "tests/guarantee/test_neighbours.py::test_a_tied_head",
     "tests/gradients/test_bounds.py",
     "tests/training/test_compile.py::test_autocast_and_dropout",
-    "tests/integrations/test_noise_kernel.py::test_the_kernel_on_the_real_device",
-    "tests/integrations/test_noise_kernel.py::test_the_real_device_is_not_waited_for_and_compiles_nothing_more",
-    "tests/integrations/test_noise_chunks.py::test_training_on_the_real_device",
+    "tests/noise/test_noise_kernel.py::test_the_kernel_on_the_real_device",
+    "tests/noise/test_noise_kernel.py::test_the_real_device_is_not_waited_for_and_compiles_nothing_more",
+    "tests/noise/test_noise_chunks.py::test_training_on_the_real_device",
 ]
 
 

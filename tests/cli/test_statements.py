@@ -7,7 +7,7 @@ import pytest
 
 import noiseplan as npl
 
-from ..integrations.support import classifier, named_plan, train_step
+from ..support.loops import classifier, named_plan, train_step
 
 TWO_STEPS = "import noiseplan as npl\nrecipe = npl.Linear([0, 1 / 3])\n"
 TUNING = Path(__file__).parents[1] / "tuning" / "samples" / "tuning-1"

@@ -9,7 +9,7 @@ from noiseplan.gradients.clipping import Clipped
 from noiseplan.gradients.factors import Dense, Lookup, Outer, Tied, cast
 from noiseplan.gradients.forms import cheapest
 
-from ..integrations.support import TEST_DEVICE
+from ..support.loops import TEST_DEVICE
 
 TYPES = [torch.bfloat16, torch.float32]
 SLACK = 1 + 2e-5

@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 
 from noiseplan.errors import NoiseplanError
 
-from .support import accuracy_of_example, classifier, flat, named_plan
+from ..support.loops import accuracy_of_example, classifier, flat, named_plan
 
 accelerate = pytest.importorskip("accelerate")
 

@@ -32,10 +32,10 @@ from noiseplan.privacy.sampling import Poisson
 from noiseplan.training import host
 from noiseplan.training.batches.sampler import Sampler, count_parts
 
-from ..training.truth import clipped, everyone, own_gradients, released, without_noise
-from . import neighbours
-from .plans import plan_of
-from .support import accuracy_of_example, classifier, flat, named_plan, release, train_step
+from ..support import neighbours
+from ..support.loops import accuracy_of_example, classifier, flat, named_plan, release, train_step
+from ..support.plans import plan_of
+from ..support.truth import clipped, everyone, own_gradients, released, without_noise
 
 pytestmark = pytest.mark.filterwarnings(
     "error:Lightning may stop", "error:This loop trains nothing", "error:The last batch had"

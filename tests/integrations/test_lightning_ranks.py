@@ -11,9 +11,9 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from noiseplan.errors import NoiseplanError
 
-from .lightning_ranks import Task, fit, run
-from .processes import run_script
-from .support import flat, train_step
+from ..support.lightning_ranks import Task, fit, run
+from ..support.loops import flat, train_step
+from ..support.processes import run_script
 
 pytestmark = pytest.mark.xdist_group("lightning ranks")
 NO_SEARCH_FOR_A_PORT = {"MASTER_PORT": "1"}
@@ -22,7 +22,7 @@ NO_SEARCH_FOR_A_PORT = {"MASTER_PORT": "1"}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fits")
-    run_script("integrations.lightning_ranks", folder, NOISEPLAN_HOME=folder / "home", **NO_SEARCH_FOR_A_PORT)
+    run_script("support.lightning_ranks", folder, NOISEPLAN_HOME=folder / "home", **NO_SEARCH_FOR_A_PORT)
     return folder
 
 

@@ -17,7 +17,7 @@ from noiseplan.integrations.optax import NoiseState, add_noise, clipped_sum, eps
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder
 
-from .plans import GEOMETRY, TOLERATED, covariance_error, plan_of
+from ..support.plans import GEOMETRY, TOLERATED, covariance_error, plan_of
 
 SAMPLES = Path(__file__).parent / "samples"
 SUM = {"bias": np.full(2000, 8, np.float32), "weight": np.full((100, 80), -4, np.float32)}

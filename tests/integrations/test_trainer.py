@@ -22,9 +22,9 @@ from noiseplan.integrations.transformers import PlanTrainer
 from noiseplan.training.batches.overlap import Overlap
 from noiseplan.training.batches.sampler import Sampler
 
-from .plans import plan_of
-from .support import Composed, flat, named_plan
-from .trainers import (
+from ..support.loops import Composed, flat, named_plan
+from ..support.plans import plan_of
+from ..support.trainers import (
     WORDS,
     StopAt,
     language_model,

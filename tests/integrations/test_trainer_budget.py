@@ -19,9 +19,9 @@ from noiseplan.integrations.opacus import Units
 from noiseplan.integrations.transformers import _designing
 from noiseplan.privacy.notes import LayerRate
 
-from .plans import plan_of
-from .support import flat, named_plan
-from .trainers import StopAt, language_model, quick_and_offline, sentences, trainer_for  # noqa: F401
+from ..support.loops import flat, named_plan
+from ..support.plans import plan_of
+from ..support.trainers import StopAt, language_model, quick_and_offline, sentences, trainer_for  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SHORT = {"max_steps": 3, "gradient_accumulation_steps": 2}

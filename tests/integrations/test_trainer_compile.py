@@ -9,9 +9,9 @@ from transformers import default_data_collator
 
 from noiseplan.privacy.sampling import FixedOrder
 
-from .plans import plan_of
-from .support import flat
-from .trainers import language_model, quick_and_offline, trainer_for  # noqa: F401
+from ..support.loops import flat
+from ..support.plans import plan_of
+from ..support.trainers import language_model, quick_and_offline, trainer_for  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be compiled", "error:Some records run uncompiled")
 

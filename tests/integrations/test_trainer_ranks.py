@@ -8,9 +8,9 @@ from transformers import GPT2LMHeadModel
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.spent import statement
 
-from .processes import run_script
-from .trainer_ranks import outcome, plan, trainer_of, weights
-from .trainers import language_model, quick_and_offline  # noqa: F401
+from ..support.processes import run_script
+from ..support.trainer_ranks import outcome, plan, trainer_of, weights
+from ..support.trainers import language_model, quick_and_offline  # noqa: F401
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard needs a GPU in torch 2.6")
 
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(torch.__version__ < "2.7", reason="fully_shard n
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trainer")
-    run_script("integrations.trainer_ranks", folder, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    run_script("support.trainer_ranks", folder, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     return folder
 
 

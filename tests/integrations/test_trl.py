@@ -24,7 +24,7 @@ from noiseplan.gradients.isolation.isolator import Isolator
 from noiseplan.integrations.transformers import PlanTrainer
 from noiseplan.integrations.trl import PlanDPOTrainer, PlanSFTTrainer, _configs
 
-from .chats import (
+from ..support.chats import (
     adapter,
     chat_model,
     chat_tokenizer,
@@ -36,8 +36,8 @@ from .chats import (
     trainer_of,
     turn,
 )
-from .support import flat, named_plan
-from .trainers import StopAt, language_model, quick_and_offline, sentences, tokenizer  # noqa: F401
+from ..support.loops import flat, named_plan
+from ..support.trainers import StopAt, language_model, quick_and_offline, sentences, tokenizer  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -9,7 +9,7 @@ from noiseplan.privacy.certificate import certify_runs, runs_of
 from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.privacy.spent.attempts import Attempt, repeated_steps, run_of
 
-from ..integrations.plans import plan_of
+from ..support.plans import plan_of
 
 
 def spent(plan, *spans):

@@ -26,9 +26,9 @@ from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.training import make_private as _make_private
 from noiseplan.training.sharding import gathering
 
-from ..integrations.geometries import geometry_for
-from ..integrations.plans import plan_of
-from ..integrations.processes import fork_ranks, refusal
+from ..support.geometries import geometry_for
+from ..support.plans import plan_of
+from ..support.processes import fork_ranks, refusal
 
 SAMPLE = Path(__file__).parent / "samples" / "sharded-checkpoint-3.pt"
 """The plan's entry in the state of each of three ranks."""

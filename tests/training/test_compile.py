@@ -20,10 +20,10 @@ from noiseplan.gradients.isolation import graphs
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import Poisson
 
-from ..integrations.plans import plan_of
-from ..integrations.support import TEST_DEVICE, Composed, flat
-from .stock import STOCK
-from .truth import by_training, clipped, error, everyone, own_gradients
+from ..gradients.stock import STOCK
+from ..support.loops import TEST_DEVICE, Composed, flat
+from ..support.plans import plan_of
+from ..support.truth import by_training, clipped, error, everyone, own_gradients
 
 pytestmark = pytest.mark.filterwarnings("error:.*cannot be compiled")
 needs_newer = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 captures less as one graph")

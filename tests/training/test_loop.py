@@ -18,9 +18,9 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import Poisson
 
-from ..integrations.plans import plan_of
-from ..integrations.support import Composed
-from .truth import by_training, clipped, error, everyone, own_gradients, released, without_noise
+from ..support.loops import Composed
+from ..support.plans import plan_of
+from ..support.truth import by_training, clipped, error, everyone, own_gradients, released, without_noise
 
 SETTINGS = SimpleNamespace(weight=0.37, views=13, classes=torch.tensor([0.5, 1.0, 4.0, 2.0]))
 TEACHER = nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.GELU(), nn.Linear(6, 4)).requires_grad_(False)

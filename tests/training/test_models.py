@@ -21,8 +21,8 @@ from torch.utils.checkpoint import checkpoint
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import Units, make_private
 
-from ..integrations.support import Composed
-from .truth import by_training, clipped, error, everyone, own_gradients
+from ..support.loops import Composed
+from ..support.truth import by_training, clipped, error, everyone, own_gradients
 
 pytestmark = pytest.mark.filterwarnings("error:The model runs one record", "ignore:.*weight_norm")
 SAMPLES = Path(__file__).parents[1] / "integrations" / "samples"

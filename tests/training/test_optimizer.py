@@ -15,8 +15,8 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.training import clipping
 from noiseplan.training.noise.randomness import Randomness
 
-from ..integrations.plans import plan_of
-from ..integrations.support import classifier, flat, named_plan, train_step
+from ..support.loops import classifier, flat, named_plan, train_step
+from ..support.plans import plan_of
 
 
 def finish(model, optimizer, loader):

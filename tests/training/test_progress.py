@@ -13,8 +13,8 @@ import torch
 import noiseplan as npl
 from noiseplan.errors import NoiseplanError
 
-from ..integrations.plans import plan_of
-from ..integrations.support import SAMPLINGS, classifier, flat, named_plan, train_step
+from ..support.loops import SAMPLINGS, classifier, flat, named_plan, train_step
+from ..support.plans import plan_of
 
 STEP_RHO = 1 / (2 * 2.0**2)
 PLAN = plan_of(npl.FixedOrder(batch_size=18, records=18), 8, sigma=2.0)

@@ -10,7 +10,7 @@ from torch import nn
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
 
-from ..integrations.support import flat, named_plan, train_step
+from ..support.loops import flat, named_plan, train_step
 
 PLAN = named_plan("fixed-correlated", lr_scale=2.0)
 KINDS = [(torch.optim.SGD, {"lr": 0.1, "momentum": 0.9}), (torch.optim.AdamW, {"lr": 0.01})]

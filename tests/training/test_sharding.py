@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ..integrations.processes import run_script
+from ..support.processes import run_script
 from .sharded import CASES, COUNT, private, train, trained
 
 PLAIN = "uneven and empty batches"

@@ -7,7 +7,7 @@ from torch import nn
 import noiseplan as npl
 from noiseplan.integrations.opacus import make_private
 
-from ..integrations.plans import plan_of
+from ..support.plans import plan_of
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
 from noiseplan.training.signal import SignalWatch
 
-from ..integrations.plans import plan_of
+from ..support.plans import plan_of
 
 PLAN = plan_of(npl.Poisson(batch_size=50, records=200), 20, sigma=2.0)
 INPUTS = torch.randn(200, 5, generator=torch.Generator().manual_seed(0))
