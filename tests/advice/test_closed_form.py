@@ -39,7 +39,7 @@ def impulse_responses(name):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_gains_and_prior_match_torchs_impulse_responses(name):
     closed, responses = OptimizerAlone(read_groups(*build(name)[1:], STEPS)), impulse_responses(name)
-    assert closed.gains == pytest.approx(responses[:, -1] ** 2, rel=1e-6)
+    assert closed.sensitivities == pytest.approx(responses[:, -1] ** 2, rel=1e-6)
     assert closed.prior(STEPS)[:, len(RELAXATIONS) :] == pytest.approx(responses / STEPS**0.5, rel=1e-6)
 
 

@@ -95,7 +95,7 @@ def test_gains_and_their_factors_match_the_exact_linear_model(make_recipe, simul
         weight = held.T @ held / len(held) if objective == "loss" else np.eye(3)
         powers = [np.linalg.matrix_power(transition, 4 - step) for step in range(5)]
         exact = np.array([[np.trace(a.T @ weight @ b) for a in powers] for b in powers])
-        assert measured.gains.mean(0) == pytest.approx(exact.diagonal(), rel=0.15)
+        assert measured.sensitivities.mean(0) == pytest.approx(exact.diagonal(), rel=0.15)
         assert np.einsum("psk,ptk->st", measured.factors, measured.factors) / 600 == pytest.approx(
             exact, rel=0.15
         )
@@ -107,7 +107,7 @@ def test_sketched_factors_keep_the_gains(make_recipe, simulate):
     ) as simulation:
         measured = simulation.propagation(Noise(MULTIPLIERS), Paths(0, 2), width=500)
     assert measured.factors.shape == (2, 12, 500)
-    assert (measured.factors**2).sum(2) == pytest.approx(measured.gains, rel=0.25)
+    assert (measured.factors**2).sum(2) == pytest.approx(measured.sensitivities, rel=0.25)
 
 
 class Shrinking:

@@ -173,7 +173,7 @@ def test_few_public_records_stand_in_for_a_large_batch(make_recipe, simulate):
 def test_noise_is_divided_by_the_recipes_batch_not_the_designs(make_recipe, simulate):
     recipe = make_recipe(optimizer=OPTIMIZERS["sgd"], steps=1, sampling=npl.AnyBatches(batch_size=1000))
     with simulate(recipe, "tracking", batch_size=8) as simulation:
-        [[gain]] = simulation.propagation(Noise(np.ones(1)), Paths(0, 1)).gains
+        [[gain]] = simulation.propagation(Noise(np.ones(1)), Paths(0, 1)).sensitivities
     assert gain == pytest.approx(39 * (0.3 * recipe.clip / 1000) ** 2)
 
 

@@ -1,1 +1,1 @@
-"""Allocators: they propose shapes, and never certify."""
+"""Allocators: they propose schedules, and never certify."""

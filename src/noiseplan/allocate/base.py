@@ -9,7 +9,7 @@ import numpy as np
 
 from noiseplan.advice.rate_search import USUAL_TRIALS
 from noiseplan.allocate.correlated.fitting import Correlator, band_choices, factor_width
-from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, check_propagation, measured_gains
+from noiseplan.allocate.linearity import WINDOWS, PropagationCheck, check_propagation, measured_sensitivities
 from noiseplan.allocate.response import Array, Candidate, Noise, Paths, Propagation, Response, Scorer, Use
 from noiseplan.allocate.selection.advice import Adviser
 from noiseplan.allocate.selection.comparison import Comparison
@@ -92,9 +92,9 @@ class BaseDesigner(ABC):
         return response.prior(factor_width(response.steps))
 
     def _measure(self, response: Response, name: str) -> tuple[Propagation | None, PropagationCheck | None]:
-        """The derivative where real noise bears it out, or else gains from that noise, if it gives any."""
+        """Sensitivities from the derivative if real noise bears it out, or else from that noise, if any."""
         if not self._takes_derivative(response):
-            return Propagation(response.assumed_gains()[None]), None
+            return Propagation(response.assumed_sensitivities()[None]), None
         uniform, probes = self.spending.uniform, self._probing(response)
         width = factor_width(response.steps) if self._correlator else 0
         self.on_stage(f"measuring {name}")
@@ -109,12 +109,12 @@ class BaseDesigner(ABC):
         except TooLargeError:
             shortfall = "The run's derivative does not fit in Options(memory=), and was not measured."
         self.on_stage(f"checking {name}")
-        check = check_propagation(response, uniform, probes, measured.gains.mean(0))
+        check = check_propagation(response, uniform, probes, measured.sensitivities.mean(0))
         if check is None or check.holds:
             return measured, check
         check = replace(check, verdict=shortfall or check.verdict)
-        gains = measured_gains(check, uniform, np.square(self._prior(response)).sum(1))
-        return None if gains is None else Propagation(gains[None]), check
+        sensitivities = measured_sensitivities(check, uniform, np.square(self._prior(response)).sum(1))
+        return None if sensitivities is None else Propagation(sensitivities[None]), check
 
     def _selecting_runs(self, response: Response) -> float:
         """The most runs that measuring and comparing usually take."""

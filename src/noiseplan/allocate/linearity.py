@@ -16,7 +16,7 @@ WINDOWS = 4
 MOST_REGRET = 0.05
 """The linear model holds if timing fitted to it leaves at most this much more error than measured timing,"""
 MOST_MISMATCH = 3.0
-"""and its total is within this factor. A few probes know the shape much better than the total."""
+"""and its total is within this factor. A few probes know the proportions much better than the total."""
 NEGLIGIBLE = 1e-3
 """A window's share of the error, below which its exact size cannot matter."""
 
@@ -37,46 +37,46 @@ class Window:
 class PropagationCheck:
     windows: tuple[Window, ...]
     gains: Array
-    """The predicted error from unit noise at each step; infinite where the derivative overflows."""
+    """The sensitivities, under the name that saved studies hold. Infinite where the derivative overflows."""
     holds: bool
     verdict: str
 
 
 def check_propagation(
-    response: Response, noise: Noise, paths: Paths, gains: Array | None = None
+    response: Response, noise: Noise, paths: Paths, sensitivities: Array | None = None
 ) -> PropagationCheck | None:
     """For independent `noise`, on at least two paths. None for a response that simulates nothing."""
     if not isinstance(response, Simulated):
         return None
-    if gains is None:
+    if sensitivities is None:
         try:
-            gains = response.propagation(noise, paths).gains.mean(0)
+            sensitivities = response.propagation(noise, paths).sensitivities.mean(0)
         except DivergenceError:
-            gains = np.full(response.steps, np.inf)
+            sensitivities = np.full(response.steps, np.inf)
     edges = np.unique(np.linspace(0, response.steps, WINDOWS + 1).round().astype(int)).tolist()
     spans = [range(*pair) for pair in pairwise(edges)]
     samples = response.injected(noise, paths, spans)
-    predicted, measured = np.add.reduceat(gains * noise.multipliers**2, edges[:-1]), samples.mean(0)
+    predicted, measured = np.add.reduceat(sensitivities * noise.multipliers**2, edges[:-1]), samples.mean(0)
     with np.errstate(invalid="ignore"):
         intervals = [student(column[:, None]) for column in samples.T]
     windows = tuple(
         Window(span.start, span.stop, expected, found.mean, found.low, found.high)
         for span, expected, found in zip(spans, predicted.tolist(), intervals, strict=True)
     )
-    return PropagationCheck(windows, gains, *_judge(predicted, measured, np.diff(edges)))
+    return PropagationCheck(windows, sensitivities, *_judge(predicted, measured, np.diff(edges)))
 
 
-def measured_gains(check: PropagationCheck, noise: Noise, shape: Array) -> Array | None:
-    """Gains that follow `shape` from step to step, and the measured errors from window to window."""
+def measured_sensitivities(check: PropagationCheck, noise: Noise, assumed: Array) -> Array | None:
+    """They follow the `assumed` ones from step to step, and the measured errors from window to window."""
     measured = np.array([window.measured for window in check.windows])
-    if not (np.isfinite(measured).all() and shape.any()):
+    if not (np.isfinite(measured).all() and assumed.any()):
         return None
     if measured.max() <= 0:
-        return shape
-    expected = np.add.reduceat(shape * noise.multipliers**2, [window.start for window in check.windows])
+        return assumed
+    expected = np.add.reduceat(assumed * noise.multipliers**2, [window.start for window in check.windows])
     middles = [(window.start + window.stop - 1) / 2 for window in check.windows]
     corrections = np.log(_shares(measured) / _shares(expected))
-    return shape * np.exp(np.interp(np.arange(len(shape)), middles, corrections))
+    return assumed * np.exp(np.interp(np.arange(len(assumed)), middles, corrections))
 
 
 def _judge(predicted: Array, measured: Array, lengths: Array) -> tuple[bool, str]:

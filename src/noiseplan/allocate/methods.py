@@ -86,10 +86,12 @@ class Designer(BaseDesigner):
         if method == "pb-amd":
             fresh = self.options.fresh_paths
             return mirror_descent.mirror_descent(response, spending, self._descending, fresh, self._choosing)
-        gains = response.propagation(spending.uniform, self._probing(response, least=1)).gains.mean(0)
+        sensitivities = response.propagation(
+            spending.uniform, self._probing(response, least=1)
+        ).sensitivities.mean(0)
         if method == "linearized":
-            return square_root_noise(gains, spending)
-        return nonlinear.nonlinear(response, spending, gains, self._descending)
+            return square_root_noise(sensitivities, spending)
+        return nonlinear.nonlinear(response, spending, sensitivities, self._descending)
 
     def _select(self) -> Candidate:
         response, uniform = self.response, self.spending.uniform
@@ -101,7 +103,7 @@ class Designer(BaseDesigner):
         self.on_stage("fitting plans")
         prior = self._prior(response)
         correlated = [self._correlator.fit(prior)] if self._correlator else []
-        offered = self._offered(prior, response.assumed_gains(), "linearized", correlated)
+        offered = self._offered(prior, response.assumed_sensitivities(), "linearized", correlated)
         if not offered:
             return Candidate(uniform).chosen("Uniform noise is kept: with bands, no step can pay the floor.")
         choice = choose_by_closed_form(uniform, offered, self.advise, self._may_decline)
@@ -129,14 +131,14 @@ class Designer(BaseDesigner):
         if measured and measured.factors is not None and self._correlator:
             refitted = self._correlator.fit_measured(measured.factors, prior, correlated[0])
             correlated = [*correlated, refitted] if refitted else correlated
-        return self._offered(prior, measured.gains.mean(0) if measured else None, name, correlated)
+        return self._offered(prior, measured.sensitivities.mean(0) if measured else None, name, correlated)
 
     def _offered(
-        self, prior: Array, gains: Array | None, name: str, correlated: list[Noise]
+        self, prior: Array, sensitivities: Array | None, name: str, correlated: list[Noise]
     ) -> list[Candidate]:
-        """The correlated noise and, for "auto", the square-root rule on `gains` under this name."""
+        """The correlated noise and, for "auto", the square-root rule on `sensitivities` under this name."""
         named = [("correlated", noise) for noise in correlated]
-        if self.method == "auto" and gains is not None:
-            named.insert(0, (name, square_root_noise(gains, self.spending)))
+        if self.method == "auto" and sensitivities is not None:
+            named.insert(0, (name, square_root_noise(sensitivities, self.spending)))
         baseline = predicted_error(prior, self.spending.uniform)
         return [Candidate(noise, method, predicted_error(prior, noise) / baseline) for method, noise in named]

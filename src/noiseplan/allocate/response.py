@@ -86,7 +86,7 @@ def column_blocks(factor: Array) -> list[Array]:
 
 
 class Use(IntEnum):
-    """Each use of randomness has its own thousand seeds, so no plan is judged on paths that shaped it."""
+    """Each use of randomness has its own thousand seeds, so no plan is judged on paths that made it."""
 
     PROBING, DESCENDING, SCREENING, CONFIRMING = 0, 1, 2, 3  # in a design
     TUNING, CHECKING, EVALUATING = 7, 8, 9  # in a study
@@ -99,11 +99,11 @@ class Use(IntEnum):
 class Propagation:
     """How noise reaches the objective, to second order, as seen by several independent probes.
 
-    Independent noise adds `gains @ multipliers**2` to the objective. Noise of covariance S over the steps
-    adds `tr(G S)`, where G is `factor @ factor.T`. Each probe's estimate is unbiased.
+    Independent noise adds `sensitivities @ multipliers**2` to the objective. Noise of covariance S over the
+    steps adds `tr(G S)`, where G is `factor @ factor.T`. Each probe's estimate is unbiased.
     """
 
-    gains: Array
+    sensitivities: Array
     """(probes, steps)"""
     factors: Array | None = None
     """(probes, steps, width)"""
@@ -155,8 +155,8 @@ class Response(Scorer, Protocol):
     def prior(self, width: int) -> Array:
         """A factor of G, from the optimizer alone, on no particular scale. Exact if `width` is `steps`."""
 
-    def assumed_gains(self) -> Array:
-        """The gains that a design goes by if it simulates nothing."""
+    def assumed_sensitivities(self) -> Array:
+        """The sensitivities that a design goes by if it simulates nothing."""
 
     def propagation(self, noise: Noise, paths: Paths, width: int = 0) -> Propagation:
         """Measured along runs with independent noise. Factors come only with a positive `width`."""

@@ -1,7 +1,7 @@
 """The budget as allocators see it: a total cost for each group of steps that can share a record.
 
 Under Poisson sampling the cost is a stand-in, the Renyi divergence of order 2. It only steers:
-`noise` hands every shape to the real accountant.
+`noise` hands every schedule to the real accountant.
 """
 
 from dataclasses import dataclass, replace
@@ -28,9 +28,9 @@ class Spending:
     floor_share: float = 0.0
     """Where `floor` is zero, the least charge as a share of uniform noise's."""
 
-    def noise(self, shape: Array, correlation: Strategy | None = None) -> Noise:
-        """The calibrated noise whose charges follow `shape`."""
-        return self._calibrated(shape, self.least_charge, correlation)
+    def noise(self, schedule: Array, correlation: Strategy | None = None) -> Noise:
+        """The calibrated noise whose charges follow `schedule`."""
+        return self._calibrated(schedule, self.least_charge, correlation)
 
     @cached_property
     def uniform(self) -> Noise:
@@ -45,8 +45,10 @@ class Spending:
         is_changed = bands != self.bands and self.sampling.is_amplified
         return replace(self, floor=self.least_charge, bands=bands) if is_changed else self
 
-    def _calibrated(self, shape: Array, floor: float, correlation: Strategy | None = None) -> Noise:
-        return Noise(calibrate(shape, self.sampling, self.budget, floor=floor, bands=self.bands), correlation)
+    def _calibrated(self, schedule: Array, floor: float, correlation: Strategy | None = None) -> Noise:
+        return Noise(
+            calibrate(schedule, self.sampling, self.budget, floor=floor, bands=self.bands), correlation
+        )
 
     def charges(self, noise: Noise) -> Array:
         return self.sampling.unit_charge / noise.multipliers**2

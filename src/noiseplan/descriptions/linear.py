@@ -9,7 +9,7 @@ from numbers import Real
 import numpy as np
 from numpy.typing import ArrayLike
 
-from noiseplan.advice.optimizer.closed_form import KnownGains
+from noiseplan.advice.optimizer.closed_form import KnownSensitivities
 from noiseplan.allocate.response import Array
 from noiseplan.arguments import validated
 from noiseplan.descriptions.problem import Problem
@@ -118,16 +118,16 @@ class Linear:
 
 
 @dataclass
-class _Exact(KnownGains):
+class _Exact(KnownSensitivities):
     linear: Linear
     evidence, measure = "exact", "error"
 
     @cached_property
-    def gains(self) -> Array:
+    def sensitivities(self) -> Array:
         return self.linear._terms / SAMPLING.unit_charge
 
     def rates(self) -> Array:
-        return np.linalg.norm(self.linear._scales.reshape(len(self.gains), -1), axis=1)
+        return np.linalg.norm(self.linear._scales.reshape(len(self.sensitivities), -1), axis=1)
 
     def retention(self) -> Array:
         chances, transitions = self.linear._probabilities, self.linear._transitions

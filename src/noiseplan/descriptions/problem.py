@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from noiseplan.advice.optimizer.closed_form import KnownGains, Unmodelled
+from noiseplan.advice.optimizer.closed_form import KnownSensitivities, Unmodelled
 from noiseplan.advice.optimizer.drift import USUAL_WIDTH, Drift
 from noiseplan.errors import NoiseplanError
 from noiseplan.geometry.rule import GeometryRule, Whitenable
@@ -46,7 +46,7 @@ class Grounds(NamedTuple):
 class Problem:
     sampling: Sampling
     steps: int
-    unsimulated: KnownGains
+    unsimulated: KnownSensitivities
     """The exact model, or the optimizer's closed form."""
     simulate: Simulate | None = None
     """None without public data."""

@@ -8,9 +8,9 @@ from noiseplan.errors import NoDerivativeError, TooLargeError
 STEP_WORK = 2_500_000
 """Multiplications in a design batch's forward pass, above which the batch is made smaller."""
 RUN_WORK = 500_000_000
-"""Multiplications in a simulated run's forward passes, above which `auto` simulates only a dozen runs."""
-MIN_DESIGN_BATCH = 16
-MAX_BATCH_REDUCTION = 16
+"""Multiplications in a simulated run's forward passes, above which `auto` compares on single paths."""
+MIN_DESIGN_BATCH = 8
+MAX_BATCH_REDUCTION = 32
 OVERHEAD_BYTES = 2_000_000
 """A step that touches this much memory takes about as long as its calls into torch."""
 CACHE_BYTES = 24_000_000

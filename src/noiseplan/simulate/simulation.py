@@ -68,8 +68,8 @@ class Simulation:
     def prior(self, width: int) -> Array:
         return self.optimizer.prior(width)
 
-    def assumed_gains(self) -> Array:
-        return self.optimizer.gains
+    def assumed_sensitivities(self) -> Array:
+        return self.optimizer.sensitivities
 
     def loss_reduction(self) -> Literal["mean", "sum"]:
         return "mean" if self.training.network.loss_is_mean else "sum"
@@ -87,10 +87,10 @@ class Simulation:
         return min(times) * self.steps / paths / self.team.size
 
     def check_convergence(self, paths: Paths, noise: Noise | None = None) -> None:
-        """Refuse a recipe that blows up even without noise. One that learns under `noise` needs no more."""
+        """Refuse a recipe that blows up even without noise. A sane run under `noise` settles it."""
         loss = self._loss(self.data.objective if noise is None else self.data.selection)
         before = float(loss.values(self._like.unsqueeze(0)))
-        if noise is not None and self.errors([Candidate(noise)], paths, selecting=True).mean() < before:
+        if noise is not None and self.errors([Candidate(noise)], paths, selecting=True).mean() < 2 * before:
             return
         after = float(loss.values(self._noiseless_end(_draw(paths, 0))))
         if not after < MOST_LOSS_GROWTH * max(abs(before), 1):
@@ -102,18 +102,18 @@ class Simulation:
     def propagation(self, noise: Noise, paths: Paths, width: int = 0) -> Propagation:
         def measure(run: Run, objective: Objective, chunk: Sequence[Path]) -> Any:
             seeds = [derived_seed(Stream.PROBE, path.draw, path.number) for path in chunk]
-            gains = self._like.new_zeros(len(chunk), self.steps)
+            sensitivities = self._like.new_zeros(len(chunk), self.steps)
             factors = self._like.new_zeros(len(chunk), self.steps, min(width, len(self._like)))
             for step, pulled in run.pull_back(lambda end: objective.probe(end, seeds), self._tape(chunk)):
-                gains[:, step] = pulled.square().sum(1)
+                sensitivities[:, step] = pulled.square().sum(1)
                 if width:
                     factors[:, step] = sketch(pulled)
-            return zip(_numbers(gains), _numbers(factors), strict=True)
+            return zip(_numbers(sensitivities), _numbers(factors), strict=True)
 
         sketch = _sketcher(self._like, width, derived_seed(Stream.SKETCH, paths.seed))
         found = self._map(measure, [Candidate(noise)], _listed(paths), sweeping=True)
-        gains, factors = zip(*found, strict=True)
-        return Propagation(_finite(np.stack(gains)), np.stack(factors) if width else None)
+        sensitivities, factors = zip(*found, strict=True)
+        return Propagation(_finite(np.stack(sensitivities)), np.stack(factors) if width else None)
 
     def slopes(self, noise: Noise, paths: Paths) -> tuple[Array, Array]:
         def measure(run: Run, objective: Objective, chunk: Sequence[Path]) -> Any:

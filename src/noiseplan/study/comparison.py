@@ -144,7 +144,7 @@ def _unmeasured(problem: Problem, plan: Plan, seconds: float, cause: str) -> Stu
         plans={name: plan},
         design_seconds={name: seconds},
         lr_scales={},
-        survival=problem.unsimulated.gains,
+        survival=problem.unsimulated.sensitivities,
         notes=(
             f"The survival of noise {'is unknown, and drawn flat' if problem.why_unmodelled else origin}.",
         ),

@@ -36,8 +36,8 @@ class _Recurrence(NamedTuple):
     decay: Array
 
 
-class KnownGains(Response):
-    """A response whose error is `gains @ multipliers**2`, with nothing to simulate."""
+class KnownSensitivities(Response):
+    """A response whose error is `sensitivities @ multipliers**2`, with nothing to simulate."""
 
     groups: Sequence[Group] = ()
     """The optimizer's, if there is one."""
@@ -46,31 +46,33 @@ class KnownGains(Response):
 
     @property
     @abstractmethod
-    def gains(self) -> Array: ...
+    def sensitivities(self) -> Array: ...
 
     @cached_property
     def steps(self) -> int:
         return len(self.rates())
 
-    def assumed_gains(self) -> Array:
-        return self.gains
+    def assumed_sensitivities(self) -> Array:
+        return self.sensitivities
 
     def prior(self, width: int) -> Array:
-        return self.gains[:, None] ** 0.5
+        return self.sensitivities[:, None] ** 0.5
 
     def propagation(self, noise: Noise, paths: Paths, width: int = 0) -> Propagation:
-        return Propagation(self.gains[None])
+        return Propagation(self.sensitivities[None])
 
     def slopes(self, noise: Noise, paths: Paths) -> tuple[Array, Array]:
-        terms = (self.gains * noise.multipliers**2)[None]
+        terms = (self.sensitivities * noise.multipliers**2)[None]
         return terms.sum(1), 2 * terms
 
     def errors(self, candidates: Sequence[Candidate], paths: Paths, *, selecting: bool = False) -> Array:
-        return np.reshape([self.gains @ each.noise.multipliers**2 for each in candidates], (-1, 1, 1, 1))
+        return np.reshape(
+            [self.sensitivities @ each.noise.multipliers**2 for each in candidates], (-1, 1, 1, 1)
+        )
 
 
 @dataclass
-class Unmodelled(KnownGains):
+class Unmodelled(KnownSensitivities):
     """An optimizer whose update noiseplan does not know, so no step is known to matter more than another."""
 
     reason: str
@@ -78,18 +80,18 @@ class Unmodelled(KnownGains):
     evidence, measure = "optimizer-only", "noise"
 
     @property
-    def gains(self) -> Array:
+    def sensitivities(self) -> Array:
         return np.ones(self.length)
 
     def rates(self) -> Array:
-        return self.gains
+        return self.sensitivities
 
     def retention(self) -> Array:
-        return self.gains
+        return self.sensitivities
 
 
 @dataclass
-class OptimizerAlone(KnownGains):
+class OptimizerAlone(KnownSensitivities):
     """Adam and RMSprop count as momentum with a fixed preconditioner, as they are once noise dominates."""
 
     groups: Sequence[Group]
@@ -102,7 +104,7 @@ class OptimizerAlone(KnownGains):
         return self._shares @ np.array([abs(1 - group.rate * group.weight_decay) for group in self.groups])
 
     @cached_property
-    def gains(self) -> Array:
+    def sensitivities(self) -> Array:
         """The squared response of the final parameters to each step's noise, on a flat loss."""
         return self._shares @ np.array([final_response(group)[:, 0] ** 2 for group in self.groups])
 

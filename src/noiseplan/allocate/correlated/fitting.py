@@ -128,8 +128,9 @@ class Correlator:
         smooth: Array = reduce(np.add, ((block**2).sum(1) for block in left))
         for _ in range(2):
             smooth = ndimage.uniform_filter1d(smooth, max(4 * stationary.bands, len(factor) // 50))
-        shape = np.maximum(smooth / smooth.mean(), 1e-4) ** (0.5 if spending.amplified_rate is None else 0.25)
-        return better(factor, stationary, spending.noise(shape, strategy))
+        power = 0.5 if spending.amplified_rate is None else 0.25
+        schedule = np.maximum(smooth / smooth.mean(), 1e-4) ** power
+        return better(factor, stationary, spending.noise(schedule, strategy))
 
 
 def better(factor: Array, *noises: Noise) -> Noise:

@@ -24,7 +24,7 @@ ROBUST_METHODS = ("auto", "uniform", "linearized", "correlated")
 class _Reading:
     """What was measured of one response, and the best noise found for it alone."""
 
-    gains: Array
+    sensitivities: Array
     schedule: Noise
     own: Noise
     fitting: Array | None = None
@@ -33,7 +33,7 @@ class _Reading:
 
     def error(self, noise: Noise) -> float:
         if self.judging is None:
-            return float(self.gains @ noise.multipliers**2)
+            return float(self.sensitivities @ noise.multipliers**2)
         return predicted_error(self.judging, noise)
 
 
@@ -77,28 +77,30 @@ class RobustDesigner(BaseDesigner):
     def _read(self, response: Response, name: str) -> _Reading:
         if self.method in SELECTING:
             measured, _ = self._measure(response, name)
-            measured = measured or Propagation(response.assumed_gains()[None])
+            measured = measured or Propagation(response.assumed_sensitivities()[None])
         else:
             self.on_stage(f"measuring {name}")
             measured = response.propagation(self.spending.uniform, self._probing(response))
-        gains = measured.gains.mean(0)
-        schedule = square_root_noise(gains, self.spending)
+        sensitivities = measured.sensitivities.mean(0)
+        schedule = square_root_noise(sensitivities, self.spending)
         if (correlator := self._correlator) is None:
-            return _Reading(gains, schedule, schedule)
+            return _Reading(sensitivities, schedule, schedule)
         prior = self._prior(response)
         own = correlator.fit(prior)
-        if measured.factors is None or not gains.any():
-            return _Reading(gains, schedule, own, prior, prior)
+        if measured.factors is None or not sensitivities.any():
+            return _Reading(sensitivities, schedule, own, prior, prior)
         fitting, judging = halves(measured.factors)
         # A few probes overfit, so the closed form gets an equal say.
         blend = np.hstack([part / predicted_error(part, own) ** 0.5 for part in (fitting, prior)])
-        return _Reading(gains, schedule, better(judging, own, correlator.fit(blend)), blend, judging)
+        return _Reading(sensitivities, schedule, better(judging, own, correlator.fit(blend)), blend, judging)
 
     def _plans(self, readings: list[_Reading]) -> dict[str, Noise]:
         plans = {"uniform": self.spending.uniform} if self.method == "uniform" else {}
         if self.method in ("auto", "linearized"):
-            gains = np.array([each.gains for each in readings])
-            plans["linearized"] = robust_schedule(gains, [each.schedule for each in readings], self.spending)
+            sensitivities = np.array([each.sensitivities for each in readings])
+            plans["linearized"] = robust_schedule(
+                sensitivities, [each.schedule for each in readings], self.spending
+            )
         if correlator := self._correlator:
             factors = [each.fitting for each in readings if each.fitting is not None]
             plans["correlated"] = robust_correlation(factors, [each.own for each in readings], correlator)

@@ -29,26 +29,26 @@ def ratios(errors: Array, least: Array) -> Array:
     return np.divide(errors, least, out=np.ones_like(errors), where=least > 0)
 
 
-def robust_schedule(gains: Array, own: Sequence[Noise], spending: Spending) -> Noise:
-    """For `gains` of shape (responses, steps), where each response does best with its `own` noise."""
-    least = np.einsum("ms,ms->m", gains, [noise.multipliers**2 for noise in own])
+def robust_schedule(sensitivities: Array, own: Sequence[Noise], spending: Spending) -> Noise:
+    """For `sensitivities` of shape (responses, steps), where each response does best with its `own` noise."""
+    least = np.einsum("ms,ms->m", sensitivities, [noise.multipliers**2 for noise in own])
     if not (least > 0).any():
         return spending.uniform
-    gains = gains[least > 0] / least[least > 0, None]
+    sensitivities = sensitivities[least > 0] / least[least > 0, None]
 
     def respond(weights: Array) -> tuple[Array, Array]:
-        charges = square_root_charges(weights @ gains, spending)
-        return charges, gains @ (1 / charges)
+        charges = square_root_charges(weights @ sensitivities, spending)
+        return charges, sensitivities @ (1 / charges)
 
     if spending.amplified_rate is None:
-        return spending.noise(balance(respond, len(gains), EXACT_GAP, EXACT_ROUNDS))
-    shape, found = balance(respond, len(gains), STEERING_GAP, STEERING_ROUNDS), [spending.uniform]
+        return spending.noise(balance(respond, len(sensitivities), EXACT_GAP, EXACT_ROUNDS))
+    schedule, found = balance(respond, len(sensitivities), STEERING_GAP, STEERING_ROUNDS), [spending.uniform]
 
     def worst(noise: Noise) -> float:
-        return float((gains @ noise.multipliers**2).max())
+        return float((sensitivities @ noise.multipliers**2).max())
 
     def tempered(power: float) -> float:
-        found.append(spending.noise(shape**power))
+        found.append(spending.noise(schedule**power))
         return worst(found[-1])
 
     # The real accountant punishes small multipliers more than the stand-in, so it picks how flat to go.

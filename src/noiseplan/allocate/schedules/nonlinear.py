@@ -1,7 +1,7 @@
 """Smoothed square-root steps from the linearized plan.
 
-A path's derivative in a multiplier estimates that step's gain at the current plan, but noisily. The
-linearized gains carry the jumps and the fine shape with little noise, so the paths need only supply a
+A path's derivative in a multiplier estimates that step's sensitivity at the current plan, but noisily. The
+linearized ones carry the jumps and the fine detail with little noise, so the paths need only supply a
 smooth correction to them: a few numbers, pooled over every sweep and shrunk toward no correction.
 """
 
@@ -21,16 +21,16 @@ NEGLIGIBLE = 3e-4
 """A share of the error that is not worth another sweep."""
 
 
-def nonlinear(response: Response, spending: Spending, gains: Array, paths: Paths) -> Noise:
-    """Correct the linearized `gains`, on fresh `paths` at each sweep."""
-    if response.evidence != "public-data" or not gains.any():
-        return square_root_noise(gains, spending)
+def nonlinear(response: Response, spending: Spending, sensitivities: Array, paths: Paths) -> Noise:
+    """Correct the linearized `sensitivities`, on fresh `paths` at each sweep."""
+    if response.evidence != "public-data" or not sensitivities.any():
+        return square_root_noise(sensitivities, spending)
     basis = legvander(np.linspace(-1, 1, response.steps), min(CORRECTION_DEGREE, response.steps - 1))
     correction, pooled = np.ones(response.steps), []
     for sweep in range(MAX_SWEEPS):
-        noise = spending.uncalibrated(square_root_charges(gains * correction, spending))
+        noise = spending.uncalibrated(square_root_charges(sensitivities * correction, spending))
         _, slopes = response.slopes(noise, replace(paths, seed=paths.seed + sweep))
-        predicted = 2 * gains * noise.multipliers**2
+        predicted = 2 * sensitivities * noise.multipliers**2
         # Least squares for slopes = predicted * (basis @ fit), where a slope's variance follows `predicted`.
         pooled.append(slopes @ basis @ np.linalg.pinv(basis.T @ (predicted[:, None] * basis)) @ basis.T)
         shares = predicted * correction / (predicted @ correction)
@@ -39,7 +39,7 @@ def nonlinear(response: Response, spending: Spending, gains: Array, paths: Paths
         correction = target
         if remaining <= error + NEGLIGIBLE:
             break
-    return square_root_noise(gains * correction, spending)
+    return square_root_noise(sensitivities * correction, spending)
 
 
 def _shrunk(samples: Array, shares: Array, current: Array) -> tuple[Array, float]:
@@ -47,7 +47,7 @@ def _shrunk(samples: Array, shares: Array, current: Array) -> tuple[Array, float
     mean = samples.mean(0)
     if (level := shares @ mean) <= 0:  # Noise does not raise the objective on these paths.
         return current, np.inf
-    # Only the shape matters, so each path's overall level is taken out before its scatter is measured.
+    # Only the proportions matter, so each path's overall level is taken out before its scatter is measured.
     scatter = (samples - np.outer(samples @ shares, mean / level)) / level
     error = float(_spread(scatter, shares).sum()) / (len(samples) * (len(samples) - 1))
     signal = _spread(mean / level, shares)
@@ -56,5 +56,5 @@ def _shrunk(samples: Array, shares: Array, current: Array) -> tuple[Array, float
 
 
 def _spread(ratios: Array, shares: Array) -> Array:
-    """The relative error that a plan gives up when its gains are off by these ratios, to second order."""
+    """The relative error that a plan gives up when its sensitivities are off by these ratios."""
     return (ratios - (ratios @ shares)[..., None]) ** 2 @ shares / 4

@@ -1,4 +1,4 @@
-"""The square-root rule: the least `sum(gains * multipliers**2)` that the budget allows."""
+"""The square-root rule: the least `sum(sensitivities * multipliers**2)` that the budget allows."""
 
 import numpy as np
 
@@ -9,23 +9,23 @@ AMPLIFIED_ROUNDS = 20
 FLATTENING_POWERS = (0.6, 0.3, 0.0)
 
 
-def square_root_charges(gains: Array, spending: Spending) -> Array:
+def square_root_charges(sensitivities: Array, spending: Spending) -> Array:
     """Equal marginal gain for each unit of cost, except where the floor binds."""
     charges = spending.charges(spending.uniform)
     for _ in range(1 if spending.amplified_rate is None else AMPLIFIED_ROUNDS):
-        marginal = np.sqrt(gains / spending.marginal_cost(charges)) / charges
+        marginal = np.sqrt(sensitivities / spending.marginal_cost(charges)) / charges
         charges = np.maximum(spending.bought(spending.fill(spending.cost(charges) * marginal)), 1e-300)
     return charges
 
 
-def square_root_noise(gains: Array, spending: Spending) -> Noise:
-    charges = square_root_charges(gains, spending)
+def square_root_noise(sensitivities: Array, spending: Spending) -> Noise:
+    charges = square_root_charges(sensitivities, spending)
     best = spending.noise(charges)
     if spending.amplified_rate is not None:
-        # The real accountant punishes small multipliers more than the stand-in, so try flatter shapes.
+        # The real accountant punishes small multipliers more than the stand-in, so try flatter schedules.
         for power in FLATTENING_POWERS:
             flatter = spending.noise(charges**power) if power else spending.uniform
-            if gains @ flatter.multipliers**2 >= gains @ best.multipliers**2:
+            if sensitivities @ flatter.multipliers**2 >= sensitivities @ best.multipliers**2:
                 break
             best = flatter
     return best

@@ -182,7 +182,7 @@ class Measurer:
     def propagation(self, uniform: Plan) -> tuple[Array, PropagationCheck | None]:
         """How much of each step's noise survives and, in a simulation, whether real noise agrees."""
         if (simulation := self.simulation) is None:
-            return self.problem.unsimulated.gains, None
+            return self.problem.unsimulated.sensitivities, None
 
         def check() -> dict[str, object]:
             paths = Use.CHECKING.paths(self.bench.request.seed, max(CHECKED_PATHS, simulation.usual_paths))
@@ -191,8 +191,11 @@ class Measurer:
             return asdict(found) | {"gains": found.gains.tolist()}
 
         saved = self.bench.cache.together(self.name("propagation", uniform.fingerprint), check)
-        gains, windows = np.array(saved["gains"]), tuple(Window(**window) for window in saved["windows"])
-        return gains, PropagationCheck(**saved | {"gains": gains, "windows": windows})
+        sensitivities, windows = (
+            np.array(saved["gains"]),
+            tuple(Window(**window) for window in saved["windows"]),
+        )
+        return sensitivities, PropagationCheck(**saved | {"gains": sensitivities, "windows": windows})
 
     def expect(self, bar: Meter, entries: Entries, scenarios: int) -> None:
         """Tells the bar how many runs the study will take."""
