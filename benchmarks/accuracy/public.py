@@ -16,12 +16,12 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from benchmarks.accuracy.rate_tasks import Setting
 from benchmarks.accuracy.tasks import TASKS
 from benchmarks.common.rates import TUNING_SEED, best_rate, rounded
 from benchmarks.common.recipes import DELTA, PRIVATE_RECORDS
 from benchmarks.common.results import interval, print_table, saved
 from benchmarks.common.training import accuracy, train_with_opacus, train_with_plan
+from benchmarks.rates.tasks import Setting
 
 TASK, EPSILON, TUNING_RECORDS = TASKS["standardised"], 2, 40_000
 PUBLIC_EPOCHS, PUBLIC_BATCH = (5, 10, 20, 40), 100

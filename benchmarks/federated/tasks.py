@@ -14,9 +14,9 @@ from torch.func import functional_call, vmap
 from torch.utils.data import TensorDataset
 
 import noiseplan as npl
-from benchmarks.accuracy import rate_tasks
 from benchmarks.common import recipes
 from benchmarks.federated.loop import schedules
+from benchmarks.rates import tasks as rate_tasks
 from noiseplan.training.rates import scaled_rates
 from noiseplan.training.rounds.aggregator import Aggregator
 

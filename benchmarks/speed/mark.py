@@ -12,8 +12,8 @@ import time
 import torch
 
 import noiseplan as npl
-from noiseplan.privacy.spent import marks
 from noiseplan.privacy.spent.progress import Progress
+from noiseplan.privacy.storage import marks
 
 STEPS = 1_000
 

@@ -30,11 +30,11 @@ from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.privacy.spent.open_ended import longest_plan, plan_so_far
-from noiseplan.training.batches.loader import Absent, PlanLoader
+from noiseplan.training.checks.validation import check_optimizer, dataset_length
+from noiseplan.training.loader import Absent, PlanLoader
 from noiseplan.training.module import PlanModule
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.ranks import unwrap
-from noiseplan.training.validation import check_optimizer, dataset_length
 
 __all__ = ["BatchMemoryManager", "PrivacyEngine"]
 

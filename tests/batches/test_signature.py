@@ -6,7 +6,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.training.state import signature as _signature
+from noiseplan.training.batches import signature as _signature
 
 from ..support.loops import named_plan, noise_only
 

@@ -8,10 +8,10 @@ from torch import nn
 
 import noiseplan as npl
 from noiseplan.advice.fitting import checkpoints
+from noiseplan.privacy.attempts import Attempt, run_beyond, run_of
 from noiseplan.privacy.certificate import certify_runs
 from noiseplan.privacy.runs import checked_run
 from noiseplan.privacy.spent import statement
-from noiseplan.privacy.spent.attempts import Attempt, run_beyond, run_of
 
 SAMPLES = Path(__file__).parent / "samples"
 YEARS = 2000 + 5 * torch.linspace(-2, 2, 600)[:, None]

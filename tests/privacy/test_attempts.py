@@ -5,9 +5,9 @@ import pytest
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
 
+from noiseplan.privacy.attempts import Attempt, repeated_steps, run_of
 from noiseplan.privacy.certificate import certify_runs, runs_of
 from noiseplan.privacy.sampling import FixedOrder, Poisson
-from noiseplan.privacy.spent.attempts import Attempt, repeated_steps, run_of
 
 from ..support.plans import plan_of
 

@@ -10,7 +10,7 @@ import pytest
 
 from noiseplan import AnyBatches, Budget, NoiseplanError, Plan
 from noiseplan.privacy.geometry import Geometry
-from noiseplan.privacy.spent.sealed import checksum
+from noiseplan.privacy.storage.sealed import checksum
 from noiseplan.privacy.strategy import Strategy
 
 # All but the last are from the first release. Never regenerate one: every later release must open it.

@@ -12,9 +12,9 @@ from torch.utils.data import TensorDataset
 from noiseplan import Budget, FixedOrder, NoiseplanError
 from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.notes import LayerRate
+from noiseplan.training.batches.signature import Signature
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.ranks import Ranks
-from noiseplan.training.state.signature import Signature
 
 from ..support.loops import flat, train_step
 from ..support.plans import plan_of

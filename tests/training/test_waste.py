@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 import noiseplan as npl
 from noiseplan.errors import NoiseplanError
 from noiseplan.integrations.opacus import make_private
-from noiseplan.training.signal import SignalWatch
+from noiseplan.training.checks.signal import SignalWatch
 
 from ..support.plans import plan_of
 

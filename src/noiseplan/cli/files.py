@@ -10,7 +10,7 @@ from pathlib import Path
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan, plan_at, save_beside
-from noiseplan.privacy.spent import marks
+from noiseplan.privacy.storage import marks
 from noiseplan.study.result import report_suffix
 
 

@@ -7,8 +7,8 @@ import warnings
 from dataclasses import dataclass, replace
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.attempts import Attempt, repeated_steps
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.spent.attempts import Attempt, repeated_steps
 from noiseplan.privacy.spent.progress import BEFORE_MARKS, Progress
 from noiseplan.training.state.saved_run import BEFORE_MARKS_WARNING, check_position, check_version, damaged
 

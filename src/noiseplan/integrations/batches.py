@@ -8,8 +8,8 @@ from noiseplan.arguments import Count, CountOrZero, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import Indices
-from noiseplan.training.arguments import check_plan, warn_of_geometry
 from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.checks.arguments import check_plan, warn_of_geometry
 from noiseplan.training.noise.randomness import Randomness
 
 __all__ = ["BatchIndices"]

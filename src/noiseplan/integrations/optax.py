@@ -18,7 +18,7 @@ from noiseplan.integrations._jax_runs import VERSION, Place, progress_at, step_f
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.spent import statement
 from noiseplan.privacy.strategy import next_noise
-from noiseplan.training.arguments import (
+from noiseplan.training.checks.arguments import (
     NOISE_MEMORY,
     check_noise_memory,
     check_plan,

@@ -19,7 +19,7 @@ from scipy import sparse
 from noiseplan.arguments import Must, Positive, UserPath, checked, validated
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import blame
-from noiseplan.privacy import checks, events, planfile
+from noiseplan.privacy import checks, events
 from noiseplan.privacy.assumptions import OMITTED_TUNING
 from noiseplan.privacy.budget import (
     ROUND_OFF_OF_A_SUM,
@@ -37,7 +37,7 @@ from noiseplan.privacy.ledger import all_runs, remember
 from noiseplan.privacy.notes import DesignNotes, LayerRate
 from noiseplan.privacy.runs import PrivacyUnit, Run, checked_run
 from noiseplan.privacy.sampling import Sampling, check_sampling
-from noiseplan.privacy.spent import marks
+from noiseplan.privacy.storage import marks, planfile
 from noiseplan.privacy.strategy import Strategy
 
 if TYPE_CHECKING:

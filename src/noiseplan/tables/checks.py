@@ -8,8 +8,8 @@ from torch.utils.data import TensorDataset
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.tables.records import Table, first_pair
+from noiseplan.training.batches.signature import arrays_in
 from noiseplan.training.batches.units import records_in
-from noiseplan.training.state.signature import arrays_in
 
 
 def check_records(dataset: Any, *, fills_missing: bool, labels: list[int] | None = None) -> None:

@@ -15,13 +15,16 @@ from noiseplan.arguments import Count, CountOrZero, Must, NonNegative, validated
 from noiseplan.gradients.validation import check_layers
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.spent.progress import Progress
-from noiseplan.training.arguments import NOISE_MEMORY, check_plan, check_unit
 from noiseplan.training.batches.cursor import Cursor
-from noiseplan.training.batches.loader import PlanLoader
 from noiseplan.training.batches.reading import Reader
 from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.batches.signature import Signature
 from noiseplan.training.batches.units import Units, unit_of, units_within
+from noiseplan.training.checks.arguments import NOISE_MEMORY, check_plan, check_unit
+from noiseplan.training.checks.soundness import check_starting_weights
+from noiseplan.training.checks.validation import dataset_length, trained_parameters
 from noiseplan.training.clipping import Clipper, Clipping
+from noiseplan.training.loader import PlanLoader
 from noiseplan.training.loop.sizes import SizeWatch
 from noiseplan.training.module import PlanModule
 from noiseplan.training.noise.randomness import Randomness
@@ -31,10 +34,7 @@ from noiseplan.training.ranks import Ranks, unwrap
 from noiseplan.training.rates import RateFactor, ScaleLr, is_advised, layer_factors, rate_factor
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.several import Optimizers
-from noiseplan.training.soundness import check_starting_weights
 from noiseplan.training.state.saving import RunState
-from noiseplan.training.state.signature import Signature
-from noiseplan.training.validation import dataset_length, trained_parameters
 
 Workers = Annotated[int, Field(ge=0, le=4096), Must("an integer from 0 to 4,096")]
 

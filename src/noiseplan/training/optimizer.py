@@ -18,16 +18,17 @@ from noiseplan.gradients.precision import exact_products
 from noiseplan.gradients.validation import trained_by
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.spent import statement
-from noiseplan.training import host, soundness
-from noiseplan.training.arguments import check_unspent
+from noiseplan.training import host
 from noiseplan.training.batches.cursor import Ticket
+from noiseplan.training.checks import soundness
+from noiseplan.training.checks.arguments import check_unspent
+from noiseplan.training.checks.signal import SignalWatch
 from noiseplan.training.loop.watch import lifted
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.ranks import Ranks
 from noiseplan.training.rates import scaled_rates
 from noiseplan.training.recorder import Recorder
 from noiseplan.training.sharding.shards import local
-from noiseplan.training.signal import SignalWatch
 from noiseplan.training.state.checkpoint import KEY
 from noiseplan.training.state.saving import RunState
 

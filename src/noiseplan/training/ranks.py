@@ -20,9 +20,9 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.sampling.base import Indices, Sampling
 from noiseplan.training import host
+from noiseplan.training.batches.signature import Signature
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.sharding.shards import reshard, units_of
-from noiseplan.training.state.signature import Signature
 
 
 @dataclass

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from noiseplan.errors import NoiseplanError
 from noiseplan.gradients.validation import trained_by
-from noiseplan.training.validation import check_optimizer
+from noiseplan.training.checks.validation import check_optimizer
 
 
 class Optimizers(Optimizer):

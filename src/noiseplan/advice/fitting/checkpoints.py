@@ -14,10 +14,10 @@ from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import write_text
 from noiseplan.gradients.validation import trained_by
+from noiseplan.privacy.attempts import repeated_steps, run_beyond
 from noiseplan.privacy.calibration import own_budget
 from noiseplan.privacy.certificate import certify_runs, runs_of
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.spent.attempts import repeated_steps, run_beyond
 from noiseplan.privacy.spent.progress import amount
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.state.checkpoint import checksum, save_state

@@ -22,8 +22,8 @@ from noiseplan.privacy.sampling import FixedOrder, Poisson
 from noiseplan.progress import Meter, meter
 from noiseplan.tables.columns import Missing
 from noiseplan.tables.records import as_dataset
+from noiseplan.training.checks.validation import dataset_length
 from noiseplan.training.optimizer import PlanOptimizer
-from noiseplan.training.validation import dataset_length
 
 
 @validated("dataset")

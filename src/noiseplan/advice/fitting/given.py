@@ -22,8 +22,8 @@ from noiseplan.privacy.sampling.base import FromRecords
 from noiseplan.privacy.spent.progress import amount
 from noiseplan.tables.columns import Missing
 from noiseplan.training.batches.units import unit_of
+from noiseplan.training.checks.validation import dataset_length
 from noiseplan.training.state.checkpoint import checksum
-from noiseplan.training.validation import dataset_length
 
 _DECIDES = {"plan": ("sampling", "batch_size", "epochs", "clip", "standardise"), "sampling": ("batch_size",)}
 

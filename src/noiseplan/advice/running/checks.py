@@ -7,12 +7,12 @@ from noiseplan.arguments import checked
 from noiseplan.descriptions.recipe import Recipe
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.budget import Budget, check_budget
-from noiseplan.training.arguments import check_unit
 from noiseplan.training.batches.sampler import check_length
 from noiseplan.training.batches.units import unit_of
+from noiseplan.training.checks.arguments import check_unit
+from noiseplan.training.checks.validation import dataset_length
 from noiseplan.training.make_private import make_private
 from noiseplan.training.ranks import is_one_of_several
-from noiseplan.training.validation import dataset_length
 
 
 def check_agreement(recipe: Recipe, budget: Budget, dataset: Any) -> None:

@@ -17,8 +17,9 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.files import blame, make_folder
 from noiseplan.privacy.notes import Record
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.spent import marks, sealed, statement
-from noiseplan.training.state.signature import Signature
+from noiseplan.privacy.spent import statement
+from noiseplan.privacy.storage import marks, sealed
+from noiseplan.training.batches.signature import Signature
 
 Content = TypeVar("Content", bound=Record)
 CHOSEN, COLUMNS, TUNING, DESIGN = "fit.json", "columns.json", ".tuning", "design.json"

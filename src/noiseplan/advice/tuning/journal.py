@@ -19,7 +19,7 @@ from noiseplan.privacy.budget import Budget
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.notes import Record
 from noiseplan.privacy.plan import Plan, plan_at
-from noiseplan.privacy.spent import sealed
+from noiseplan.privacy.storage import sealed
 
 _SETUP, _PLAN_FILES = "tuning.json", ("trial.json", "score.json", "final.json")
 _CLAIM = ".designing"

@@ -25,18 +25,18 @@ from noiseplan.integrations.flower._cohort import Cohort
 from noiseplan.integrations.flower._exchange import exchange
 from noiseplan.integrations.flower._roster import Roster
 from noiseplan.integrations.flower._server import Server
+from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.spent import statement
-from noiseplan.privacy.spent.attempts import Attempt
 from noiseplan.privacy.spent.progress import Progress
-from noiseplan.training import soundness
-from noiseplan.training.arguments import NOISE_MEMORY, check_plan, check_unit, check_unspent
 from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.checks import soundness
+from noiseplan.training.checks.arguments import NOISE_MEMORY, check_plan, check_unit, check_unspent
+from noiseplan.training.checks.signal import SignalWatch
 from noiseplan.training.noise.randomness import Randomness
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.rates import ScaleLr, is_at_server_rate, rate_factor
 from noiseplan.training.rounds.aggregator import Aggregator
-from noiseplan.training.signal import SignalWatch
 from noiseplan.training.state.saved_run import check_position, damaged
 
 TIMEOUT = 3600.0  # Flower's own default

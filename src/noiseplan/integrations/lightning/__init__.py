@@ -12,8 +12,8 @@ from noiseplan.integrations.lightning._fit import Fit, refuse_searches
 from noiseplan.integrations.lightning._patches import patch
 from noiseplan.integrations.lightning._ranks import COPIED, check_strategy
 from noiseplan.privacy.spent.progress import Progress
+from noiseplan.training.batches.signature import Signature
 from noiseplan.training.host import Host, caller_in
-from noiseplan.training.state.signature import Signature
 
 
 class Lightning(Host):

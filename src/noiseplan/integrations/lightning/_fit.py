@@ -20,8 +20,8 @@ from noiseplan.integrations.lightning._checkpoints import guard_checkpoints
 from noiseplan.integrations.lightning._logs import guard_logs, metrics_in
 from noiseplan.integrations.lightning._patches import patch
 from noiseplan.integrations.lightning._ranks import exchange_check, join_ranks
-from noiseplan.training.batches.loader import PlanLoader
 from noiseplan.training.host import caller_in
+from noiseplan.training.loader import PlanLoader
 from noiseplan.training.loop import watch
 from noiseplan.training.recorder import Recorder
 

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.training.batches.loader import PlanLoader
 from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.loader import PlanLoader
 from noiseplan.training.ranks import Ranks
 
 _DDP_OPTIONS = {

@@ -25,8 +25,8 @@ from noiseplan.privacy.calibration import calibrate
 from noiseplan.privacy.plan import Plan, plan_at
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.training.batches.units import unit_of
+from noiseplan.training.checks.validation import dataset_length
 from noiseplan.training.rates import ScaleLr
-from noiseplan.training.validation import dataset_length
 
 PLAN_NAME = "trainer_plan.json"
 """Not plan.json, which `noiseplan design` writes by default: the folder may hold one of the user's."""

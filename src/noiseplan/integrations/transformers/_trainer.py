@@ -31,18 +31,18 @@ from noiseplan.integrations.transformers._logs import SafeEvaluation
 from noiseplan.integrations.transformers._preparing import QuietPreparation
 from noiseplan.integrations.transformers._ranks import alone, from_all, save_only_between_steps, together
 from noiseplan.integrations.transformers._sharding import ShardedModel
+from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.spent import statement
-from noiseplan.privacy.spent.attempts import Attempt
 from noiseplan.privacy.spent.progress import TRAVELLING_MARKS, Progress
-from noiseplan.training.arguments import NOISE_MEMORY, check_plan
+from noiseplan.training.checks.arguments import NOISE_MEMORY, check_plan
+from noiseplan.training.checks.validation import dataset_length, trained_parameters
 from noiseplan.training.clipping import Clipping
 from noiseplan.training.make_private import make_private
 from noiseplan.training.module import PlanModule
 from noiseplan.training.optimizer import PlanOptimizer
 from noiseplan.training.rates import ScaleLr
 from noiseplan.training.state.saved_run import damaged
-from noiseplan.training.validation import dataset_length, trained_parameters
 
 _PREPARES_EACH_RECORD_ALONE = ("trl.trainer.sft_trainer", "trl.trainer.dpo_trainer")
 """Trainers that may replace the dataset: without `packing`, they only tokenise and filter it."""

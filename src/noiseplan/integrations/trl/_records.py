@@ -7,7 +7,7 @@ import datasets
 from trl.data_utils import is_conversational, is_conversational_from_value
 
 from noiseplan.errors import NoiseplanError
-from noiseplan.training.validation import dataset_length
+from noiseplan.training.checks.validation import dataset_length
 
 _REFUSED_COLUMNS = {
     "seq_lengths": "its rows are packed, so one example may have changed many. Pass the examples unpacked",

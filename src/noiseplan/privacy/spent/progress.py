@@ -11,11 +11,11 @@ from noiseplan.errors import NoiseplanError
 from noiseplan.files import blame, make_folder, read_text
 from noiseplan.privacy import checks
 from noiseplan.privacy.accounting import bounds
+from noiseplan.privacy.attempts import Attempt, repeated_steps, run_of
 from noiseplan.privacy.certificate import Certificate, certify_runs, runs_of
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.spent import marks, sealed
-from noiseplan.privacy.spent.attempts import Attempt, repeated_steps, run_of
-from noiseplan.privacy.spent.marks import Mark
+from noiseplan.privacy.storage import marks, sealed
+from noiseplan.privacy.storage.marks import Mark
 
 TRAVELLING_MARKS = ".noiseplan"
 BEFORE_MARKS = "earlier"

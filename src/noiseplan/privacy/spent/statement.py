@@ -7,12 +7,12 @@ from typing import Literal
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import blame, make_folder
 from noiseplan.privacy.assumptions import OMITTED_TUNING
+from noiseplan.privacy.attempts import repeated_steps
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.notes import Record
 from noiseplan.privacy.runs import PrivacyUnit
-from noiseplan.privacy.spent import sealed
-from noiseplan.privacy.spent.attempts import repeated_steps
 from noiseplan.privacy.spent.progress import BEFORE_MARKS, Progress
+from noiseplan.privacy.storage import sealed
 
 NAME = "privacy.json"
 FORMAT = "noiseplan statement"

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from noiseplan.errors import NoiseplanError
 from noiseplan.files import make_folder
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.spent import sealed
+from noiseplan.privacy.storage import sealed
 from noiseplan.simulate.team import Team
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from scipy.stats import binom
 from torch.utils.data import IterableDataset, Subset
 
+from noiseplan.training.batches.signature import arrays_in
 from noiseplan.training.batches.units import records_in
 from noiseplan.training.noise.draws import repeating_draws
-from noiseplan.training.state.signature import arrays_in
 
 MOST_PRIVATE, MOST_EVALUATED = 50_000, 2_000
 """Records to read of each. Larger datasets are sampled."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from noiseplan.errors import NoiseplanError
 from noiseplan.privacy.plan import Plan
 from noiseplan.privacy.strategy import next_noise
-from noiseplan.training.arguments import check_noise_memory
+from noiseplan.training.checks.arguments import check_noise_memory
 from noiseplan.training.noise.device_normal import device_normal
 from noiseplan.training.noise.fused import FusedPass
 from noiseplan.training.noise.randomness import Randomness

@@ -12,10 +12,10 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor
 
 from noiseplan.files import make_folder, replacing
-from noiseplan.privacy.spent.attempts import Attempt
+from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.spent.progress import BEFORE_MARKS
+from noiseplan.training.batches.signature import Signature
 from noiseplan.training.state.saved_run import SavedRun, check_version, damaged
-from noiseplan.training.state.signature import Signature
 
 KEY = "noiseplan"
 VERSION = 3

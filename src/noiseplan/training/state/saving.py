@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.certificate import runs_of
 from noiseplan.privacy.plan import Plan
-from noiseplan.privacy.spent.attempts import Attempt
 from noiseplan.privacy.spent.progress import BEFORE_MARKS, SIZES_SHOWN, Progress
 from noiseplan.training.batches.cursor import Cursor
 from noiseplan.training.batches.sampler import Sampler
+from noiseplan.training.batches.signature import Signature
 from noiseplan.training.clipping import Clipper
 from noiseplan.training.noise.stream import NoiseStream
 from noiseplan.training.rates import RateFactor
 from noiseplan.training.state.checkpoint import VERSION, Checkpoint
 from noiseplan.training.state.saved_run import BEFORE_MARKS_WARNING, check_position, damaged
-from noiseplan.training.state.signature import Signature
 
 
 @dataclass

@@ -16,7 +16,7 @@ from noiseplan.privacy.geometry import Geometry
 from noiseplan.privacy.notes import DesignNotes, LayerRate, Record
 from noiseplan.privacy.runs import PrivacyUnit, Run, checked_run
 from noiseplan.privacy.sampling import SAMPLINGS, Sampling
-from noiseplan.privacy.spent.sealed import checksum, whole_numbers
+from noiseplan.privacy.storage.sealed import checksum, whole_numbers
 from noiseplan.privacy.strategy import Strategy
 
 FORMAT, VERSION = "noiseplan", 3

@@ -7,9 +7,9 @@ from typing import Literal
 from platformdirs import user_state_path
 
 from noiseplan.errors import NoiseplanError
+from noiseplan.privacy.attempts import Attempt
 from noiseplan.privacy.notes import Record
-from noiseplan.privacy.spent import sealed
-from noiseplan.privacy.spent.attempts import Attempt
+from noiseplan.privacy.storage import sealed
 
 HOME = "NOISEPLAN_HOME"
 

@@ -1,6 +1,6 @@
 """The advised learning rate: its fit, unseen settings against tuned Opacus, the clip and pretrained weights.
 
-python -m benchmarks.accuracy.learning_rate [fit | regression | unseen | geometry | clip | pretrained]
+python -m benchmarks.rates.learning_rate [fit | regression | unseen | geometry | clip | pretrained]
 """
 
 import sys
@@ -14,10 +14,10 @@ import torch
 from scipy.interpolate import CubicSpline
 
 import noiseplan as npl
-from benchmarks.accuracy.rate_tasks import FAINT, FITTED, REGRESSIONS, UNSEEN, Setting
 from benchmarks.common import recipes, training
 from benchmarks.common.rates import TUNING_SEED, best_rate
 from benchmarks.common.results import interval, print_table, saved
+from benchmarks.rates.tasks import FAINT, FITTED, REGRESSIONS, UNSEEN, Setting
 from noiseplan.advice.learning_rate import fitted_rate
 from noiseplan.advice.optimizer.drift import STRIDE_HARM, USUAL_WIDTH, Motion
 from noiseplan.allocate.response import Noise

@@ -1,6 +1,6 @@
 """`survey` against real training, and `tune` against the advice and against an equal split of the budget.
 
-python -m benchmarks.accuracy.tuning [survey | tune]
+python -m benchmarks.rates.tuning [survey | tune]
 """
 
 import sys
@@ -13,10 +13,10 @@ import torch
 from scipy import stats
 
 import noiseplan as npl
-from benchmarks.accuracy.learning_rate import advised
-from benchmarks.accuracy.rate_tasks import Setting
 from benchmarks.common import training
 from benchmarks.common.results import interval, print_table, saved
+from benchmarks.rates.learning_rate import advised
+from benchmarks.rates.tasks import Setting
 from noiseplan.advice.rate_search import STRIDE
 
 # The survey's constant was chosen on the first two.

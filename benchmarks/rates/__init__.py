@@ -1,0 +1,1 @@
+"""How good the advised rate, the survey and the tuning are."""

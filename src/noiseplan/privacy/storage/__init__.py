@@ -1,0 +1,1 @@
+"""The files that hold a plan and the progress of its runs, each with a checksum."""

@@ -1,0 +1,1 @@
+"""What a run checks of its arguments, and so that it does not waste its budget."""
