@@ -31,6 +31,7 @@ from noiseplan.integrations.opacus import make_private
 from noiseplan.privacy.sampling import Poisson
 from noiseplan.training import host
 from noiseplan.training.batches.sampler import Sampler, count_parts
+from noiseplan.training.loop import program
 
 from ..support import neighbours
 from ..support.loops import accuracy_of_example, classifier, flat, named_plan, release, train_step
@@ -447,6 +448,19 @@ def test_a_checkpoint_saved_before_the_first_batch_is_guarded_too(tmp_path):
 
 def test_the_example_learns(monkeypatch, capsys):
     assert accuracy_of_example("lightning_digits.py", monkeypatch, capsys) > 60
+
+
+def test_the_adapters_variables_are_not_taken_for_the_programs_settings(monkeypatch):
+    step, found = Task.training_step, set()
+
+    def searching(task, *args):
+        found.update(x[0] for x in program.reachable_numbers(0) if type(x) is tuple)
+        return step(task, *args)
+
+    monkeypatch.setattr(Task, "training_step", searching)
+    fit("fixed", None)
+    assert "batch_idx" in found
+    assert "may_repeat" not in found
 
 
 def test_a_fit_is_refused_if_its_guards_were_never_installed(monkeypatch):

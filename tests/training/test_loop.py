@@ -392,6 +392,18 @@ def test_halves_of_the_features_are_not_taken_for_two_records():
         by_training(network(), records(2), loss, 1.0)
 
 
+@pytest.mark.parametrize(
+    "scaled", [lambda z, rows: z / rows, lambda z, records: z / records], ids=["rows", "records"]
+)
+def test_the_size_is_no_setting_under_the_name_that_the_run_gives_it(scaled):
+    def loss(model, batch):
+        return F.cross_entropy(scaled(model(batch[0]), len(batch[0])), batch[1])
+
+    plan = plan_of(Poisson(batch_size=20, records=80), 1)
+    with pytest.raises(NoiseplanError, match="may be the batch's size"):
+        by_training(network(), records(80), loss, 1.0, plan, insecure_seed=0)
+
+
 def test_picking_each_rows_label_holds_no_batch_beyond_its_step():
     seen = []
 

@@ -20,6 +20,7 @@ from noiseplan.gradients.operations import is_library, operands, users_frame
 DEEPEST, MOST_OBJECTS, LONGEST, CALLERS = 4, 20_000, 500, 3
 """Limits of the search for the program's own settings. A number beyond them is not trusted."""
 _OPAQUE = ModuleType | type | Tensor
+_OURS = ("noiseplan.training", "noiseplan.integrations.lightning")
 _LOADING = ("LOAD_CONST", "LOAD_SMALL_INT")
 _PASSING = ("CALL", "TO_BOOL", "EXTENDED_ARG")
 
@@ -124,7 +125,12 @@ def _library_frames() -> Iterator[FrameType]:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("noiseplan.training")
+    return str(frame.f_globals.get("__name__")).startswith(_OURS)
+
+
+def _may_hold_settings(kind: type) -> bool:
+    """A private model leads to its recorder, which holds the size of the very batch that is in doubt."""
+    return not issubclass(kind, _OPAQUE) and kind.__module__ != "noiseplan.training.recorder"
 
 
 def reachable_numbers(deepest: int) -> Iterator[Any]:
@@ -142,7 +148,7 @@ def reachable_numbers(deepest: int) -> Iterator[Any]:
                 if kind.__module__ in ("builtins", "numpy"):
                     yield from [(name, value)] * (type(name) is str)
                     yield from [value] * (not isinstance(value, Integral))
-            elif depth < deepest and id(value) not in seen and not issubclass(kind, _OPAQUE):
+            elif depth < deepest and id(value) not in seen and _may_hold_settings(kind):
                 seen[id(value)] = value
                 if issubclass(kind, dict | list | tuple):
                     waiting.append((name, value, depth + 1))
