@@ -12,6 +12,7 @@ from noiseplan.privacy.attempts import Attempt, run_beyond, run_of
 from noiseplan.privacy.certificate import certify_runs
 from noiseplan.privacy.runs import checked_run
 from noiseplan.privacy.spent import statement
+from noiseplan.privacy.storage import marks
 
 SAMPLES = Path(__file__).parent / "samples"
 YEARS = 2000 + 5 * torch.linspace(-2, 2, 600)[:, None]
@@ -90,6 +91,16 @@ def test_a_folder_refuses_another_run_or_a_lost_state(tmp_path, monkeypatch):
         damage()
         with pytest.raises(npl.NoiseplanError, match="is damaged"):
             fit(tmp_path)
+
+
+def test_a_damaged_signature_is_refused_with_a_remedy_that_spends_nothing(tmp_path):
+    _, plan = fit(tmp_path)
+    [file] = (marks.home() / "tunings").glob("*.json")
+    file.write_text("{")
+    with pytest.raises(npl.NoiseplanError, match=f"{file.name}.* Delete it to resume"):
+        fit(tmp_path)
+    file.unlink()
+    assert fit(tmp_path)[1] == plan
 
 
 def test_no_lost_file_makes_a_finished_run_spend_again(tmp_path):

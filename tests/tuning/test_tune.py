@@ -16,6 +16,7 @@ from noiseplan.advice.running.folder import locked
 from noiseplan.advice.tuning import plans as tuning_plans
 from noiseplan.advice.tuning.trials import Trial, default_score
 from noiseplan.integrations.opacus import make_private
+from noiseplan.privacy.storage import marks
 from noiseplan.training.noise.randomness import Randomness
 
 RECORDS, BUDGET = 400, npl.Budget(rho=20)
@@ -328,6 +329,16 @@ def test_a_resume_on_another_task_is_refused(tmp_path):
     ]:
         with pytest.raises(npl.NoiseplanError, match=f"another {part}"):
             npl.tune(described, BUDGET, data, folder=tmp_path, trials=2)
+
+
+def test_a_damaged_signature_is_refused_with_a_remedy_that_spends_nothing(tmp_path):
+    scores = npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2).scores
+    [file] = (marks.home() / "tunings").glob("*.json")
+    file.write_text("{")
+    with pytest.raises(npl.NoiseplanError, match=f"{file.name}.* Delete it to resume"):
+        npl.tune(recipe(), BUDGET, DATA, folder=tmp_path, trials=2)
+    file.unlink()
+    assert npl.tune(recipe(), BUDGET, Unreadable(), folder=tmp_path, trials=2).scores == scores
 
 
 def test_a_loss_that_training_refuses_costs_no_trial(tmp_path):

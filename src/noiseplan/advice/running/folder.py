@@ -114,10 +114,16 @@ class Folder:
 
     def check_signature(self, key: str) -> None:
         """It is missing on another machine. It guards the result, and not the privacy."""
-        if os.path.isfile(file := self._signature_file(key)):
-            with blame(file):
-                is_same = sealed.read(Signature, file).agrees_with(self._signature)
-            self.check_same({"dataset": True}, {"dataset": is_same})
+        if not os.path.isfile(file := self._signature_file(key)):
+            return
+        try:
+            saved = sealed.read(Signature, file)
+        except NoiseplanError as error:
+            raise NoiseplanError(
+                f"Cannot load {file}: {error} Delete it to resume. It serves only to check that the "
+                f"{self.kind} in {self.path} goes on with the same records."
+            ) from error
+        self.check_same({"dataset": True}, {"dataset": saved.agrees_with(self._signature)})
 
     def _signature_file(self, key: str) -> Path:
         """The signature is secret and the folder is not, so it is kept with the user's marks."""
