@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from noiseplan import _moved
 from noiseplan.errors import NoiseplanError
 from noiseplan.options import Options
 from noiseplan.privacy.budget import Budget
@@ -47,6 +48,8 @@ __all__ = [
     "token_loss",
     "tune",
 ]
+
+_moved.answer_to_released_names()
 
 # Imported on first use, so that reading and running a plan loads neither torch nor the designers.
 _LAZY = {

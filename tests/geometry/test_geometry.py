@@ -313,7 +313,7 @@ def test_the_moments_noise_is_the_plans_and_independent_of_all_other_noise(name,
 def test_a_model_that_the_geometry_does_not_fit_trains_without_it(designed_for):
     with pytest.warns(UserWarning, match="designed for other layers") as caught:
         runs = [classifier(named_plan("fixed", geometry=geometry_for(designed_for)), insecure_seed=0)]
-    assert caught[0].filename.endswith("support.py")
+    assert caught[0].filename.endswith("loops.py")
     runs.append(classifier(named_plan("fixed"), insecure_seed=0))
     for model, optimizer, loader in runs:
         optimizer.load_state_dict(optimizer.state_dict())

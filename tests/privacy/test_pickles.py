@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -10,7 +12,7 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from noiseplan import Plan
+from noiseplan import Budget, Plan, design
 from noiseplan.integrations.opacus import make_private
 
 FOLDER = Path(__file__).parent / "samples" / "pickled"
@@ -54,3 +56,20 @@ def trained(plan):
 def test_a_pickled_plan_trains_as_its_file_does(name):
     plan, twin = twins(name)
     assert trained(plan) == (6, trained(twin)[1])
+
+
+MOVED = Path(__file__).parent / "samples" / "moved-90e40fb.pickle"
+
+
+def test_objects_whose_classes_have_moved_open_whole():
+    saved = pickle.loads(MOVED.read_bytes())
+    assert saved["survey"].recommended in saved["survey"].rows
+    assert len(saved["tuning"].scores) == 3
+    assert saved["tuning"].certificate.epsilon == pytest.approx(8, abs=0.01)
+    assert design(saved["linear"], Budget(rho=1)).charges == pytest.approx([0.25, 0.75])
+    assert [design(saved[name], Budget(rho=50)).steps for name in ("recipe", "federated")] == [8, 4]
+
+
+def test_a_moved_class_opens_before_noiseplan_is_imported():
+    program = f"import pathlib, pickle; pickle.loads(pathlib.Path({str(MOVED)!r}).read_bytes())"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -187,5 +187,5 @@ def test_a_simulation_uses_it_where_each_record_is_one_row(
         public_data=data,
     )
     with simulate(recipe) as simulation:
-        simulation.training.query(simulation.training.start(2), 0)
+        simulation.training.query(simulation.training.start(1), 0)
     assert bool(calls) == is_used
