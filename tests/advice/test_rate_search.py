@@ -42,3 +42,11 @@ def test_a_search_backs_away_from_runs_that_diverge(edge, found):
 
 def test_a_rate_that_changes_nothing_is_kept():
     assert best_factor(np.zeros_like, 4.2, LIMITS) == 4
+
+
+def test_errors_that_are_relative_to_the_best_of_one_call_lead_to_the_same_rate():
+    def relative(rates):
+        errors = 1 + np.log2(rates / 4) ** 2
+        return errors / errors.min()
+
+    assert best_factor(relative, 1, LIMITS) == 4

@@ -50,14 +50,19 @@ def best_power(scores: dict[float, float], deviation: float) -> float:
 
 
 def best_factor(errors: Callable[[NDArray], NDArray], start: float, limits: tuple[float, float]) -> float:
-    """For simulated runs: the factor on a rate with the least error, on one ladder of half octaves."""
+    """For simulated runs: the factor on a rate with the least error, on one ladder of half octaves.
+
+    `errors` gets all the factors so far each time, since a worst ratio compares only those of one call.
+    A simulation remembers its runs.
+    """
     first, lowest, highest = np.round(2 * np.log2([np.clip(start, *limits), *limits])) / 2
     powers = np.unique(np.clip(first + np.arange(-1, 2), lowest, highest))
-    scores: dict[float, float] = {}
-    while 2 * powers[0] % 1 == 0 and powers[0] not in scores:
-        scores.update(zip(powers.tolist(), (-errors(2**powers)).tolist(), strict=True))
-        powers = np.clip([next_power(scores, 0) if len(scores) > 1 else first], lowest, highest)
-    return float(2 ** (first if all_tie(scores, 0) else max(sorted(scores), key=scores.__getitem__)))
+    while True:
+        scores = dict(zip(powers.tolist(), (-errors(2**powers)).tolist(), strict=True))
+        power = np.clip(next_power(scores, 0), lowest, highest)
+        if power in scores or 2 * power % 1:
+            return float(2 ** (first if all_tie(scores, 0) else max(scores, key=scores.__getitem__)))
+        powers = np.union1d(powers, power)
 
 
 def all_tie(scores: dict[float, float], deviation: float) -> bool:

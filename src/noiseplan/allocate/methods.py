@@ -86,9 +86,8 @@ class Designer(BaseDesigner):
         if method == "pb-amd":
             fresh = self.options.fresh_paths
             return mirror_descent.mirror_descent(response, spending, self._descending, fresh, self._choosing)
-        sensitivities = response.propagation(
-            spending.uniform, self._probing(response, least=1)
-        ).sensitivities.mean(0)
+        measured = response.propagation(spending.uniform, self._probing(response, least=1))
+        sensitivities = measured.sensitivities.mean(0)
         if method == "linearized":
             return square_root_noise(sensitivities, spending)
         return nonlinear.nonlinear(response, spending, sensitivities, self._descending)
@@ -112,9 +111,8 @@ class Designer(BaseDesigner):
             return choice
         blind = None if choice.is_plain else choice
         if not self._takes_derivative(response):
-            return self._compare(
-                response, [] if blind else [min(offered, key=lambda each: each.predicted)], blind
-            )
+            likeliest = min(offered, key=lambda each: each.predicted)
+            return self._compare(response, [] if blind else [likeliest], blind)
         measured, check = self._measure(response, "propagation")
         doubt = f" {check.verdict} So no plan relies on it." if check and not check.holds else ""
         offered = self._fitted(prior, measured, "simulated" if doubt else "linearized", correlated)
